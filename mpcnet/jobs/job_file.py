@@ -12,9 +12,9 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from mpcnet.jobs import yaml_file
 from mpcnet.jobs.auditing.keys import Audit
-from mpcnet.jobs.column_names import canonical
+from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.party_file import PartyFile
-from mpcnet.jobs.sections import Data, Metrics, Model, Pins, Predict, Reveal, Train
+from mpcnet.jobs.sections import Metrics, Model, Pins, Predict, Reveal, Train
 from mpcnet.jobs.session import EXACT_PARTIES
 from mpcnet.jobs.split import keys as split_keys
 from mpcnet.jobs.yaml_file import Document, Fault, Key, PartyId, Section, one_of
@@ -255,9 +255,7 @@ class Job(Document):
             digest = hashlib.sha256(self.program.source).hexdigest()
             terms["program"] = {"function": self.program.function, "sha256": digest}
         if self.data is not None:
-            terms["data"]["label"] = self.data.label and canonical(self.data.label)
-            terms["data"]["id"] = self.data.id and canonical(self.data.id)
-            terms["data"]["text"] = self.data.text and list(map(canonical, self.data.text))
+            terms["data"] = self.data.terms()
             terms["train"]["loss"] = self.loss
             terms["audit"] = self.audit and self.audit.terms(self.data.owners[0])
         return terms

@@ -13,11 +13,11 @@ from mpcnet.errors import InputError
 from mpcnet.jobs import images
 from mpcnet.jobs.coding import Coding, Missing
 from mpcnet.jobs.column_names import canonical
+from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.labels import MAX_CHARACTERS, MAX_CLASSES, Labels
 from mpcnet.jobs.party_file import PartyFile
 from mpcnet.jobs.reading import Reading
-from mpcnet.jobs.sections import Data
 from mpcnet.ml.importers.hub.pictures import list_images
 from mpcnet.ml.scaling import REACH, Floats
 

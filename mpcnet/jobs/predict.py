@@ -10,6 +10,7 @@ from mpcnet.jobs.architecture import Architecture
 from mpcnet.jobs.batches import Joint
 from mpcnet.jobs.clear_model import open_scaled
 from mpcnet.jobs.committed import ledger
+from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.imported.description import Brought, Imported, read_early
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
@@ -18,7 +19,6 @@ from mpcnet.jobs.own_data import Form, Own, describe
 from mpcnet.jobs.party_file import PartyFile
 from mpcnet.jobs.predictor import Predictor, open_probabilities
 from mpcnet.jobs.saved_model import Header, Saved, Trained
-from mpcnet.jobs.sections import Data
 from mpcnet.ml import scaling
 from mpcnet.ml.scaling import Moments, Scaling
 from mpcnet.online import Party

@@ -22,11 +22,11 @@ from mpcnet.jobs.architecture import Architecture
 from mpcnet.jobs.coding import Coding
 from mpcnet.jobs.committed import ledger, store
 from mpcnet.jobs.committed.store import Seed
+from mpcnet.jobs.data_section import Split
 from mpcnet.jobs.dataset import Dataset
 from mpcnet.jobs.imported.description import Imported
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.own_data import Own
-from mpcnet.jobs.sections import Split
 from mpcnet.ml import nn
 from mpcnet.ml.scaling import Scaling
 from mpcnet.online import Party, Tensor

@@ -1,25 +1,19 @@
 """The sections of a job file that say what is trained or predicted, and who learns what."""
 
 import re
-from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
-from mpcnet.jobs import labels
-from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.layers import MAX_LAYERS, Layers, walk
 from mpcnet.jobs.split.keys import Networks, by_party
 from mpcnet.jobs.yaml_file import Fault, PartyId, Section, one_of
 
 MAX_RATES = 64
 MAX_TOKENS = 8192
-USUAL_TOKENS = 128
 
-Split = Literal["columns", "rows"]
 Kind = Literal["logistic", "linear", "network", "imported", "trained", "split"]
-Unseen = Literal["refuse", "ignore"]
 Head = Literal["keep", "new"]
 Output = Literal["probabilities", "multi_label", "logits", "embedding"]
 Optimizer = Literal["sgd", "adam"]
@@ -40,25 +34,12 @@ def _parties(ids: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(ids))
 
 
-def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
-    if len(set(map(labels.key, classes))) < len(classes):
-        raise ValueError("names a class twice, letter case aside; list each once")
-    return classes
+ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 
-
-_ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
-
-PartyIds = Annotated[tuple[PartyId, ...], _ONE_OR_MORE, AfterValidator(_parties)]
+PartyIds = Annotated[tuple[PartyId, ...], ONE_OR_MORE, AfterValidator(_parties)]
 ColumnName = Annotated[str, Field(min_length=1, max_length=1000)]
-TextColumns = Annotated[tuple[ColumnName, ...], _ONE_OR_MORE, Field(min_length=1, max_length=2)]
 Prefixes = Annotated[
-    tuple[ColumnName, ...], _ONE_OR_MORE, Field(max_length=1000), AfterValidator(_as_set)
-]
-ClassName = Annotated[str, Field(min_length=1, max_length=labels.MAX_CHARACTERS)]
-Classes = Annotated[
-    tuple[ClassName, ...],
-    Field(min_length=2, max_length=labels.MAX_CLASSES),
-    AfterValidator(_distinct),
+    tuple[ColumnName, ...], ONE_OR_MORE, Field(max_length=1000), AfterValidator(_as_set)
 ]
 Rate = Annotated[float, Field(gt=0, le=100, allow_inf_nan=False)]
 Rates = Annotated[
@@ -69,7 +50,7 @@ Rates = Annotated[
 ]
 Metrics = Annotated[
     tuple[Annotated[Metric, one_of(Metric)], ...],
-    _ONE_OR_MORE,
+    ONE_OR_MORE,
     Field(min_length=1),
     AfterValidator(_as_set),
 ]
@@ -93,54 +74,6 @@ Pins = Annotated[
     ],
     BeforeValidator(partial(by_party, "{0: {train: DIGEST}}")),
 ]
-
-
-def _rule(given: object) -> str | float:
-    text = str(given).strip().lower()
-    if text in ("refuse", "mean"):
-        return text
-    with suppress(ValueError):
-        if abs(float(text)) <= 1e15:
-            return float(text)
-    raise ValueError("must be refuse, mean, or the number to fill in, such as 0")
-
-
-class Data(Section):
-    owners: PartyIds
-    split: Annotated[Split, one_of(Split)] = "columns"
-    id: ColumnName | None = None
-    label: ColumnName | None = None
-    text: TextColumns | None = None
-    max_tokens: int = Field(default=USUAL_TOKENS, ge=1, le=MAX_TOKENS)
-    truncate: bool = False
-    classes: Classes | None = None
-    holdout: float | None = Field(default=None, gt=0, lt=1)
-    max_rows: int | None = Field(default=None, ge=1, le=100_000_000)
-    missing: Annotated[Literal["refuse", "mean"] | float, BeforeValidator(_rule)] = "refuse"
-    unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"  # categories, when predicting
-
-    @property
-    def matches(self) -> bool:
-        """Whether the rows are those whose ids all owners have."""
-        return self.id is not None and self.split == "columns" and len(self.owners) > 1
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if not self.owners:
-            raise Fault(("owners",), "is empty; list the parties that bring a table")
-        if len(self.owners) > 1 and "split" not in self.model_fields_set:
-            raise Fault(("split",), "is missing; set columns (the same people) or rows (others)")
-        columns = ("id", self.id), ("label", self.label), *(("text", x) for x in self.text or ())
-        seen: dict[str, str] = {}
-        for key, name in columns:
-            if name and canonical(name) in seen:
-                problem = f"is the same column as data.{seen[canonical(name)]}; name two columns"
-                raise Fault((key,), problem)
-            seen[canonical(name or "")] = key
-        for key in ("max_tokens", "truncate"):
-            if self.text is None and key in self.model_fields_set:
-                raise Fault((key,), "needs data.text, the column of the texts; add that")
-        return self
 
 
 class Model(Networks):

@@ -13,10 +13,10 @@ import pytest
 from mpcnet.errors import ConfigError, InputError, OutOfMemoryError
 from mpcnet.jobs import table_file
 from mpcnet.jobs.arrays import read_input
+from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.imported.texts import read_texts
 from mpcnet.jobs.party_file import load_party
 from mpcnet.jobs.reading import Reading
-from mpcnet.jobs.sections import Data
 from mpcnet.jobs.tables import read_table
 from mpcnet.kernels import memory
 

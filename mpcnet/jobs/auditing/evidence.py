@@ -14,11 +14,12 @@ from mpcnet.jobs.architecture import Architecture
 from mpcnet.jobs.committed import encoding
 from mpcnet.jobs.committed.owning import Owner
 from mpcnet.jobs.committed.store import Store
+from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.own_data import Own
 from mpcnet.jobs.party_file import PartyFile
 from mpcnet.jobs.saved_model import Saved
-from mpcnet.jobs.sections import Data, Kind, Loss, Model, PartyIds, Reveal, Train
+from mpcnet.jobs.sections import Kind, Loss, Model, PartyIds, Reveal, Train
 
 _TRAINING_INPUTS = ("train", "train_labels", "test", "test_labels")
 

@@ -18,11 +18,11 @@ from mpcnet.jobs import alignment, dataset
 from mpcnet.jobs.batches import Joint
 from mpcnet.jobs.committed.admission import Admission
 from mpcnet.jobs.committed.examples import as_committed
+from mpcnet.jobs.data_section import USUAL_TOKENS
 from mpcnet.jobs.imported.description import Accessories, Imported
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.own_data import Layout, Own, Rows, describe
-from mpcnet.jobs.sections import USUAL_TOKENS
 from mpcnet.jobs.yaml_file import Fault
 from mpcnet.ml.importers.hub.pictures import ImageSettings
 from mpcnet.online import Party

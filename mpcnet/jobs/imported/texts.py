@@ -20,8 +20,8 @@ from mpcnet.jobs import sheet as sheets
 from mpcnet.jobs import tables
 from mpcnet.jobs.cells import Numbers
 from mpcnet.jobs.column_names import canonical
+from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.reading import Reading
-from mpcnet.jobs.sections import Data
 from mpcnet.jobs.sheet import Block, Sheet
 from mpcnet.jobs.table_file import TableFile
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from mpcnet.errors import ConfigError
 from mpcnet.jobs import labels, own_rows
+from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.labels import Labels
 from mpcnet.jobs.own_data import Form, Layout, Own
 from mpcnet.jobs.planning.sizes import Array, Sizes, of_owner
-from mpcnet.jobs.sections import Data
 from mpcnet.online.protocols.planned.blanks import blank
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from mpcnet.errors import InputError
+from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.imported.texts import read_texts
-from mpcnet.jobs.sections import Data
 
 CLEAN = 'id,text,y\n1,"Good, ""very""\ngood",2\n2,a 5" disk; 1|2,0.5\n'
 TEXTS = ['Good, "very"\ngood', 'a 5" disk; 1|2']
