@@ -22,7 +22,7 @@ from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.labels import Labels
 from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.own_data import Classes, Layout, Own, Rows, describe, missing
+from mpcnet.jobs.own_data import Classes, Layout, Own, Rows, describe, missing, places
 from mpcnet.kernels import memory
 from mpcnet.ml.training import shuffled
 from mpcnet.net import Channel
@@ -58,6 +58,8 @@ def agree(
     parties raise the same error.
     """
     assert job.data is not None
+    if own is not None and _hides_kinds(job):
+        own = replace(own, layout=own.layout.model_copy(update={"categories": {}}))
     layouts = _layouts(party, job, own, job.data.matches)
     if job.data.matches:
         own = _match(party, job, own, layouts, observer)
@@ -74,6 +76,20 @@ def divide(layout: Layout, holdout: float | None, seed: int, block: int) -> tupl
     count = min(max(round(holdout * layout.rows), 1), layout.rows - 1)
     order = shuffled(layout.rows, seed, "holdout", block)
     return np.sort(order[count:]), np.sort(order[:count])
+
+
+def fits_joint_means(job: Job) -> bool:
+    """Whether the job fills a missing number with a secret mean over all owners' training rows."""
+    assert job.data is not None
+    return (job.task, job.data.split, job.data.missing) == ("train", "rows", "mean")
+
+
+def _hides_kinds(job: Job) -> bool:
+    """Whether the owners find out in private which columns hold categories.
+
+    An empty column is read as numbers, so an owner's own list would show that it is empty there.
+    """
+    return fits_joint_means(job) and job.model.kind != "imported"
 
 
 def keeps_names(party: Party, job: Job) -> bool:
@@ -109,7 +125,7 @@ def _match(
     room = (job.data.max_rows or 2 * MAX_IDS) - min(test.values())
     for at, (name, sizes) in enumerate(((job.task, train), ("test", test))):
         count = min(sizes.values())
-        places: list[int] | Rows
+        matched: list[int] | Rows
         if not count:
             found.append(np.arange(0))
             continue
@@ -117,11 +133,11 @@ def _match(
             count = count if at else min(count, max(room, 1))
             matching.rehearse(engine.channel, sizes, count)
             # Rows from all over a real table are the likeliest to have all its categories.
-            places = np.arange(count) * (sizes[party.id] if own and own.ids else count) // count
+            matched = np.arange(count) * (sizes[party.id] if own and own.ids else count) // count
         else:
             observer.stage(activity := "matching test rows" if at else "matching rows")
             ids, progress = own.ids[at] if own and own.ids else (), observer.progress
-            count, places = matching.match(
+            count, matched = matching.match(
                 engine.channel, sizes, ids, partial(progress, activity=activity)
             )
         if not count:
@@ -135,7 +151,7 @@ def _match(
         if own is not None and count < sizes[party.id]:
             observer.notice(f"{count:,} of the {sizes[party.id]:,} rows of `{name}` have a match")
         engine.revealed[f"the ids that all `{name}` tables have", (count,), owners] += 1
-        found.append(np.array(places, np.intp))
+        found.append(np.array(matched, np.intp))
     if engine.rehearsing and own is not None and isinstance(own.labels, Labels):
         own = replace(own, labels=replace(own.labels, texts=None))  # so that it keeps all classes
     return own and own_rows.cut(own, *found)
@@ -151,14 +167,16 @@ def _encode(
         training, _ = divide(own.layout, data.holdout, job.train.seed, party.id * by_rows)
         categories = own_rows.categories(own, training)
     public = layouts[data.owners[0]]
-    if by_rows and job.task == "train" and public.categories:
-        categories = _united(party, job, list(public.categories), categories)
+    worded = _worded(party, job, own, public.columns) if _hides_kinds(job) else [*public.categories]
+    if by_rows and job.task == "train" and worded:
+        categories = _united(party, job, worded, categories)
     if own is None or own.layout.form != "table":
         return own
     names = public.columns if by_rows else own.columns
-    used = own.coding or own_rows.fitted(own, Coding.of(names, categories, data.missing), training)
+    wanted = Coding.of(names, categories, data.missing, fits_joint_means(job))
+    used = own.coding or own_rows.fitted(own, wanted, training)
     unseen = job.task == "train" or data.unseen == "ignore" or party.engine.rehearsing
-    for remark in own_rows.remarks(own, used):
+    for remark in own_rows.remarks(own, used, training):
         observer.notice(remark)
     own = channel.offload(own_rows.encoded, own, used, unseen)
     if not by_rows:
@@ -167,6 +185,16 @@ def _encode(
     return replace(
         own, layout=own.layout.model_copy(update={"columns": used.names, "categories": told})
     )
+
+
+def _worded(party: Party, job: Job, own: Own | None, columns: list[str]) -> list[str]:
+    """Those of the columns that hold categories at any owner."""
+    mine = [str(at) for at in places(list(own.spellings), columns)] if own else []
+    united = set(_union(party, job, mine, len(columns), "columns of categories"))
+    worded = [name for at, name in enumerate(columns) if str(at) in united]
+    if own is not None:
+        own_rows.check_kinds(own, worded)
+    return worded
 
 
 def _united(

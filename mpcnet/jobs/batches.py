@@ -37,6 +37,9 @@ class Joint:
     With `starts`, each owner has the rows from its start to the next; without, each has some
     columns of every row. `affine` is a factor and a shift for each column, with a row for each
     owner if there are `starts`. With `channels_last`, an example's first axis is moved to its end.
+
+    With `starts` and `fills`, an owner's values may be NaN. It shares a flag beside every value,
+    and each missing one comes out as its column's secret fill, to which `affine` does not apply.
     """
 
     engine: Engine
@@ -46,6 +49,7 @@ class Joint:
     shape: tuple[int, ...]  # of an example
     affine: tuple[Fixed, Fixed] | None = None
     channels_last: bool = False
+    fills: Fixed | None = None  # one row
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -64,9 +68,10 @@ class Joint:
 
     def __getitem__(self, index: Any) -> Tensor:
         engine, rows = self.engine, self.rows[index]
-        affine = self.affine
+        affine, gaps = self.affine, None
         if self.starts is None:
-            first, *rest = engine.together(*(partial(self._share, o, rows) for o in self.sources))
+            shared = engine.together(*(partial(self._share, o, rows) for o in self.sources))
+            first, *rest = (part for (part,) in shared)
             values = first.linear(lambda *parts: np.concatenate(parts, 1), *rest) if rest else first
         else:
             whose = np.searchsorted(self.starts, rows, "right") - 1
@@ -75,21 +80,48 @@ class Joint:
                 for place, owner in enumerate(self.sources)
                 if place in whose
             ]
-            first, *rest = engine.together(*tasks)
             back = np.argsort(np.argsort(whose, kind="stable"))
-            values = first.linear(lambda *parts: np.concatenate(parts)[back], *rest)
+            values, *flags = (
+                first.linear(lambda *parts: np.concatenate(parts)[back], *rest)
+                for first, *rest in zip(*engine.together(*tasks), strict=True)
+            )
+            gaps = flags[0] if flags else None
             affine = affine and (affine[0][whose], affine[1][whose])
-        if affine is not None:
+        if gaps is not None:
+            values = self._filled(values, gaps, affine)
+        elif affine is not None:
             values = values.product(affine[0], engine.precision) + affine[1]
         if self.channels_last:
             values = values.linear(lambda part: np.moveaxis(part, 1, -1))
         return Tensor(values.reshape((len(rows), *self.shape)), FLOAT if values.scale else INT)
 
-    def _share(self, owner: int, rows: Rows) -> Fixed:
+    def _filled(self, values: Fixed, gaps: Fixed, affine: tuple[Fixed, Fixed] | None) -> Fixed:
+        """The values are 0 wherever `gaps` is 1."""
+        fills = self.fills
+        assert fills is not None
+        if affine is None:
+            return values + gaps.product(fills)
+        factor, shift = affine
+        scaled, step = self.engine.together(
+            partial(values.product, factor, self.engine.precision),
+            partial(gaps.product, fills - shift),
+        )
+        result: Fixed = scaled + shift + step
+        return result
+
+    def _share(self, owner: int, rows: Rows) -> list[Fixed]:
+        """The values, and if some may be missing, their flags. Whole numbers never are."""
         source = self.sources[owner]
         if source.held is not None:
-            return source.held(rows)
+            return [source.held(rows)]
         values = source.take(rows) if source.take and owner == self.engine.channel.id else None
         top = int(math.ldexp(source.largest, source.scale))
-        shape = len(rows), *source.shape
-        return Fixed.input(self.engine, owner, shape, values, source.scale, top)
+        share = partial(Fixed.input, self.engine, owner, (len(rows), *source.shape))
+        if self.fills is None or not source.scale:
+            return [share(values, source.scale, top)]
+        gaps = None
+        if values is not None:
+            gaps, values = np.isnan(values), np.nan_to_num(values)
+        return self.engine.together(
+            partial(share, values, source.scale, top), partial(share, gaps, 0, 1)
+        )

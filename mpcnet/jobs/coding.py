@@ -13,6 +13,7 @@ import numpy.typing as npt
 from pydantic import BaseModel
 
 from mpcnet.jobs.column_names import canonical
+from mpcnet.ml.scaling import column_means
 
 MAX_CATEGORIES = 1000  # of a column
 MAX_CHARACTERS = 200
@@ -54,22 +55,31 @@ class Column(BaseModel):
     name: str
     categories: list[str] | None = None  # None for numbers
     fill: float | None = None  # what a missing number becomes
+    empty: bool = False  # no training row had a number, so every cell counts as missing
 
 
 class Coding(BaseModel):
-    """A missing or unknown category is 0 in all features of its column."""
+    """A missing or unknown category is 0 in all features of its column.
+
+    With `joint_means`, the fills are secret, and a missing number stays NaN until it is shared.
+    """
 
     columns: list[Column]
     missing: Missing = "refuse"
+    joint_means: bool = False
 
     @classmethod
     def of(
-        cls, names: Iterable[str], categories: Mapping[str, list[str]], missing: Missing
+        cls,
+        names: Iterable[str],
+        categories: Mapping[str, list[str]],
+        missing: Missing,
+        joint_means: bool = False,
     ) -> "Coding":
         """With no means yet."""
         fill = None if isinstance(missing, str) else missing
         columns = [Column(name=x, categories=categories.get(x), fill=fill) for x in names]
-        return cls(columns=columns, missing=missing)
+        return cls(columns=columns, missing=missing, joint_means=joint_means)
 
     @property
     def names(self) -> list[str]:
@@ -84,13 +94,12 @@ class Coding(BaseModel):
         ]
 
     def with_means(self, training: Floats) -> "Coding":
-        """From rows with this coding's columns. A column with no value at all gets no fill."""
-        counts, sums = (~np.isnan(training)).sum(0), np.nansum(training, 0)
+        """From rows with this coding's columns."""
         columns = [
-            column.model_copy(update={"fill": float(total / count)})
-            if count and column.categories is None
+            column.model_copy(update={"fill": float(mean), "empty": not count})
+            if column.categories is None
             else column
-            for column, total, count in zip(self.columns, sums, counts, strict=True)
+            for column, mean, count in zip(self.columns, *column_means(training), strict=True)
         ]
         return Coding(columns=columns, missing=self.missing)
 
@@ -104,16 +113,17 @@ class Coding(BaseModel):
         features, start = np.zeros((len(cells), len(self.features()))), 0
         unknown = np.zeros(cells.shape, bool)
         for at, (column, spelt) in enumerate(zip(self.columns, spellings, strict=True)):
-            values, gaps = cells[:, at], np.isnan(cells[:, at])
+            values, gaps = cells[:, at], np.isnan(cells[:, at]) | column.empty
             if column.categories is None:
-                features[:, start] = np.where(gaps, column.fill or 0, values)
-                unknown[:, at] = gaps & (column.fill is None)
+                fill = np.nan if self.joint_means else column.fill
+                features[:, start] = np.where(gaps, fill or 0, values)
+                unknown[:, at] = gaps & (fill is None)
                 start += 1
                 continue
             places = {key(name): place for place, name in enumerate(column.categories)}
             known = np.array([*(places.get(key(x), -1) for x in spelt or ()), -1])
             found = known[np.where(gaps, -1, values).astype(np.intp)]
             features[found >= 0, start + found[found >= 0]] = 1
-            unknown[:, at] = (found < 0) & ~gaps
+            unknown[:, at] = (found < 0) & ~gaps & bool(column.categories)
             start += len(column.categories)
         return features, unknown

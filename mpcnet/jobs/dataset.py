@@ -20,6 +20,8 @@ from mpcnet.online import Party
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 
+FILLS = "fills"  # in a secret coding: one row with the joint means, as the module takes them
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -34,11 +36,21 @@ class Dataset:
     classes: list[str] | None
     scaling: Scaling | None  # of a table's features
     label_scaling: Scaling | None  # of measurements
-    coding: Mapping[str, Fixed] = field(default_factory=dict)  # committed tables' secret coding
+    coding: Mapping[str, Fixed] = field(default_factory=dict)  # what is secret of a table's coding
 
 
-def arrange(party: Party, job: Job, own: Own | None, layouts: dict[int, Layout]) -> Joint:
-    """The owners' features as they are, but for pixels, which are brought to 0..1."""
+def arrange(
+    party: Party,
+    job: Job,
+    own: Own | None,
+    layouts: dict[int, Layout],
+    coding: Mapping[str, Fixed] | None = None,
+) -> Joint:
+    """The owners' features as they are, but for pixels, which are brought to 0..1.
+
+    `coding` is a trained model's. In training the joint means start as 0, which is what they are
+    once a table is standardized.
+    """
     assert job.data is not None
     sources, counts = {}, [layout.rows for layout in layouts.values()]
     for owner, layout in layouts.items():
@@ -49,7 +61,10 @@ def arrange(party: Party, job: Job, own: Own | None, layouts: dict[int, Layout])
             sources[owner] = Source(layout.shape, party.engine.precision, largest, take)
     starts = np.cumsum([0, *counts[:-1]]) if job.data.split == "rows" else None
     rows = np.arange(counts[0] if starts is None else sum(counts))
-    return Joint(party.engine, sources, starts, rows, alignment.example_shape(job, layouts))
+    shape, fills = alignment.example_shape(job, layouts), coding.get(FILLS) if coding else None
+    if alignment.fits_joint_means(job) and layouts[next(iter(sources))].form == "table":
+        fills = Fixed.public(party.engine, np.zeros((1, *shape)), party.engine.precision)
+    return Joint(party.engine, sources, starts, rows, shape, fills=fills)
 
 
 def _take(values: np.ndarray, divisor: int, rows: Rows) -> np.ndarray:
@@ -72,9 +87,9 @@ def public_coding(job: Job, data: Dataset) -> Coding | None:
     """What all parties know of the coding of tables that are split by rows: all but the means."""
     assert job.data is not None
     layout = data.layouts[job.data.owners[0]]
-    return (
-        Coding.of(layout.columns, layout.categories, job.data.missing) if layout.columns else None
-    )
+    if not layout.columns:
+        return None
+    return Coding.of(layout.columns, layout.categories, job.data.missing, FILLS in data.coding)
 
 
 def divide(
@@ -126,6 +141,8 @@ def share(
     form = layouts[next(iter(features.sources))].form
     if form == "table" and ready is None:
         features, joint = _standardize(features, table(own), seen, label=False)
+    elif features.fills is not None:
+        features = replace(features, fills=_joint_means(features, table(own), seen))
     labels = own.labels if own else None
     if job.measured:
         raw = labels.__getitem__ if isinstance(labels, np.ndarray) else None
@@ -141,27 +158,51 @@ def share(
     if job.measured and ready is None:
         assert not isinstance(labels, Labels)
         targets, label_scaling = _standardize(targets, labels, seen, label=True)
+    coding = {} if features.fills is None else {FILLS: features.fills}
     return Dataset(
-        features, targets, training, held_out, layouts, form, classes, joint, label_scaling
+        features, targets, training, held_out, layouts, form, classes, joint, label_scaling, coding
     )
+
+
+def _joint_means(joint: Joint, values: Floats | None, seen: dict[int, Rows]) -> Fixed:
+    """One row: the means of a table that is not standardized, over all owners' training rows."""
+    engine, own, counts = joint.engine, None, None
+    if values is not None:
+        own, counts = scaling.column_means(values[seen[engine.channel.id]])
+    (width,), scale = next(iter(joint.sources.values())).shape, engine.precision
+    first, *rest = engine.together(
+        *(partial(Fixed.input, engine, x, (width,), own, scale, engine.top) for x in joint.sources)
+    )
+    rows = {owner: len(some) for owner, some in seen.items()}
+    means, _ = scaling.joint_mean(
+        first.stack(*rest), scaling.share_counts(engine, rows, width, counts)
+    )
+    return means[None]
 
 
 def _standardize(
     joint: Joint, values: Floats | None, seen: dict[int, Rows], *, label: bool
 ) -> tuple[Joint, Scaling]:
     """Standardize columns by the training rows, which `seen` has for each owner."""
-    engine, moments, affine = joint.engine, None, None
-    if values is not None:
+    engine, moments, counted = joint.engine, None, None
+    if values is not None and joint.fills is not None:
+        counted = engine.channel.offload(scaling.moments_with_gaps, values, seen[engine.channel.id])
+        moments = counted[0]
+    elif values is not None:
         moments = engine.channel.offload(Moments.of, values, seen[engine.channel.id])
         if label:
             moments = moments.never_constant()
         elif joint.starts is None:
             moments = moments.without_constants()
+    counts, affine = {owner: len(rows) for owner, rows in seen.items()}, None
     if joint.starts is None:
         whole = _side_by_side(engine, joint, moments)
     else:
-        counts = {owner: len(rows) for owner, rows in seen.items()}
-        whole, factors, shifts = scaling.pool(engine, counts, joint.shape[0], moments)
+        whole, factors, shifts = (
+            scaling.pool(engine, counts, joint.shape[0], moments)
+            if joint.fills is None
+            else scaling.pool_with_gaps(engine, counts, joint.shape[0], counted)
+        )
         affine = factors, shifts
     take = standardized(values, moments)
     sources = {owner: replace(source, take=take) for owner, source in joint.sources.items()}

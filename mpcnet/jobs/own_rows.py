@@ -49,19 +49,46 @@ def categories(own: Own, training: Rows | slice) -> dict[str, list[str]]:
     }
 
 
+def empty(own: Own, rows: Rows | slice) -> list[str]:
+    """The columns that have no value in these rows."""
+    return [x for at, x in enumerate(own.columns) if np.isnan(own.features[rows, at]).all()]
+
+
+def check_kinds(own: Own, worded: list[str]) -> None:
+    """A column that holds categories at any owner must hold them here too, or be empty."""
+    fine = {*own.spellings, *empty(own, slice(None))}
+    for name in (own.columns[at] for at in places(worded, own.columns)):
+        if name not in fine:
+            raise InputError(
+                f"{own.path}: the column {name!r} holds numbers here and categories at another "
+                "owner; code it alike, or list it under `categorical` for this input"
+            )
+
+
 def fitted(own: Own, wanted: Coding, training: Rows) -> Coding:
     """The coding with the means of this owner's training rows, if it fills with those."""
-    if wanted.missing != "mean":
+    if wanted.missing != "mean" or wanted.joint_means:
         return wanted
     return wanted.with_means(own.features[np.ix_(training, places(wanted.names, own.columns))])
 
 
-def remarks(own: Own, used: Coding) -> Iterator[str]:
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + ", …" * (len(names) > _SHOWN)
+
+
+def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
     """What the owner should know of how its table is taken."""
     worded = [f"{x.name[:60]!r} ({len(x.categories)})" for x in used.columns if x.categories]
     if worded and own.coding is None:
-        more = ", …" * (len(worded) > _SHOWN)
-        yield f"{own.path} has columns of categories: {', '.join(worded[:_SHOWN])}{more}"
+        yield f"{own.path} has columns of categories: {_listed(worded)}"
+    if used.missing == "mean" and len(training) and (names := empty(own, training)):
+        fate = "is left out, so it has no effect on the model"
+        if used.joint_means:
+            fate = "is filled in from the other owners' rows, or left out if they have none either"
+        yield (
+            f"{own.path} has no value in the training rows of "
+            f"{_listed([repr(name[:60]) for name in names])}; such a column {fate}"
+        )
     if used.missing != "refuse" and (gaps := np.isnan(own.features).sum()):
         yield f"{own.path}: missing values that are filled in: {gaps:,}"
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from mpcnet.errors import InputError
 from mpcnet.jobs import alignment, dataset, own_data, predictions, predictions_file, saved_model
 from mpcnet.jobs.architecture import Architecture
@@ -22,6 +24,7 @@ from mpcnet.jobs.saved_model import Header, Saved, Trained
 from mpcnet.ml import scaling
 from mpcnet.ml.scaling import Moments, Scaling
 from mpcnet.online import Party
+from mpcnet.online.fixed import Fixed
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,7 +118,8 @@ def _start(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Predic
             book.facts["classes"] = [*architecture.classes] if architecture.classes else None
         else:
             own, layouts = alignment.agree(party, job, own, observer)
-            features = replace(dataset.arrange(party, job, own, layouts), shape=architecture.shape)
+            features = dataset.arrange(party, job, own, layouts, model.coding)
+            features = replace(features, shape=architecture.shape)
             if model.scaling is not None:
                 features = _standardize(features, model.scaling, own)
         unit = model.label_scaling and scaling.label_unit(model.label_scaling)
@@ -133,6 +137,10 @@ def _standardize(features: Joint, saved: Scaling, own: Own | None) -> Joint:
     for owner, source in features.sources.items():
         mine = owner == engine.channel.id
         part = Scaling(*(x[start : start + source.shape[0]] for x in saved))
+        if features.fills is not None:  # a column without any value must not count as far from 0
+            present = None if values is None else ~np.isnan(values).all(0)
+            flags = Fixed.input(engine, owner, part.center.shape, present, 0, 1)
+            part = part._replace(center=part.center.product(flags))
         factor, shift, far = scaling.rejoin(part, owner, moments if mine else None)
         dataset.refuse_far(far, owner, own)
         sources[owner] = replace(source, scale=scaling.RANGE_SCALE, largest=1, take=take)

@@ -89,9 +89,11 @@ class Header(Stamp):
 
     def is_whole(self) -> bool:
         """Whether the owners' features are the model's, and the coding gives this party's."""
+        by_rows, coding = self.split == "rows", self.own_coding()
+        if coding is not None and coding.joint_means != (_CODING + dataset.FILLS in self.tensors):
+            return False
         if isinstance(self.model, Imported):
             return True
-        by_rows, coding = self.split == "rows", self.own_coding()
         sizes = {owner.id: math.prod(owner.shape) for owner in self.owners}
         joint = set(sizes.values()) if by_rows else {sum(sizes.values())}
         own = max(sizes.values()) if by_rows else sizes.get(self.party, 0)
@@ -108,7 +110,7 @@ class Trained:
     module: nn.Module
     scaling: Scaling | None
     label_scaling: Scaling | None
-    coding: Mapping[str, Fixed] = field(default_factory=dict)  # the secret side, if committed
+    coding: Mapping[str, Fixed] = field(default_factory=dict)  # what is secret of it
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,7 +3,7 @@
 A feature may be near 10⁻⁹ or near 10¹⁵, which no one fixed-point scale holds. So an owner first
 standardizes its own values in floating point, and the secret scale is kept as a mantissa and an
 exponent. A feature that varies by less than a millionth of its size counts as constant: it becomes
-0, and its weight is 0.
+0, and its weight is 0. A missing value is NaN, and counts as the mean of the values that are there.
 """
 
 import math
@@ -17,8 +17,9 @@ import numpy.typing as npt
 
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import Fixed, Integers
 from mpcnet.online.functions import powers
+from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
 
 Floats = npt.NDArray[np.float64]
 
@@ -26,7 +27,7 @@ REACH = 500  # no standardized value is further from 0, however far an outlier i
 FAR = 2048  # standard deviations: the most that a saved scaling stretches or shifts new values
 RANGE_SCALE = 29  # of values within ±1 that are to be multiplied by up to `FAR`
 CONSTANT = 20  # bits: a smaller spread, relative to the mean, is none
-_CENTER, _MANTISSA, _POOLED = 20, 28, 48  # scales
+_CENTER, _INVERSE, _MANTISSA, _POOLED = 20, 24, 28, 48  # scales
 _UNITS = np.arange(-68, 53, 8)  # exponents of the units in which owners may pool a feature
 _OCTAVES = range(-26, 27)  # a number below these is 0 when standardized, and one above is far
 
@@ -68,8 +69,8 @@ class Moments:
 
     @classmethod
     def of_range(cls, values: Floats) -> "Moments":
-        """The middle and the reach that bring all values within ±1."""
-        low, high = values.min(0), values.max(0)
+        """The middle and the reach that bring all values within ±1. Both are 0 if there is none."""
+        low, high = (np.nan_to_num(end.reduce(values, 0)) for end in (np.fmin, np.fmax))
         middle = (low + high) / 2
         return cls(middle, np.maximum(high - middle, middle - low))
 
@@ -79,13 +80,29 @@ class Moments:
         return Moments(self.mean, np.maximum(self.spread, least))
 
     def standardize(self, values: Floats) -> Floats:
-        return np.divide(
-            values - self.mean, self.spread, np.zeros_like(values), where=self.spread > 0
-        )
+        """A missing value stays NaN."""
+        return np.divide(values - self.mean, self.spread, 0.0 * values, where=self.spread > 0)
 
     def without_constants(self) -> "Moments":
         varies = self.spread > np.ldexp(np.abs(self.mean), -CONSTANT)
         return Moments(self.mean, np.where(varies, self.spread, 0))
+
+
+def column_means(values: Floats) -> tuple[Floats, Integers]:
+    """Each column's mean, which is 0 if all its values are missing, and how many it has."""
+    counts = (~np.isnan(values)).sum(0)
+    return np.nansum(values, 0) / np.maximum(counts, 1), counts
+
+
+def moments_with_gaps(values: Floats, training: npt.NDArray[np.intp]) -> tuple[Moments, Integers]:
+    """The moments once an owner has filled in its own means, and two rows of counts.
+
+    Those are `seen` and `present`, as `combine_with_gaps` takes them.
+    A column with no value in the training rows is centered on those of the other rows.
+    """
+    (means, seen), (others, present) = column_means(values[training]), column_means(values)
+    filled = np.where(np.isnan(values), np.where(seen > 0, means, others), values)
+    return Moments.of(filled, training), np.array([seen, np.minimum(present, 1)])
 
 
 def _input(
@@ -150,6 +167,45 @@ def pool(
     return scaling, ratios[0], ratios[1]
 
 
+def pool_with_gaps(
+    engine: Engine, rows: Mapping[int, int], width: int, own: tuple[Moments, Integers] | None
+) -> tuple[Scaling, Fixed, Fixed]:
+    """`pool`, from each owner's `moments_with_gaps`. A missing value is 0 on the joint scale."""
+    moments, (seen, present) = own or (None, (None, None))
+    (_, means, spreads), unit = _in_common_units(engine, dict.fromkeys(rows, 1), width, moments)
+    counts = share_counts(engine, rows, width, seen)
+    flags = share_counts(engine, dict.fromkeys(rows, 1), width, present)
+    return combine_with_gaps(list(rows.values()), counts, flags, means, spreads, unit)
+
+
+def share_counts(
+    engine: Engine, most: Mapping[int, int], width: int, own: npt.ArrayLike | None
+) -> Fixed:
+    """A row for each owner, of whole numbers from 0 to its entry in `most`."""
+    tasks = (partial(_input, engine, owner, (width,), own, 0, x) for owner, x in most.items())
+    first, *rest = engine.together(*tasks)
+    counts: Fixed = first.stack(*rest)
+    engine.monitor.ordered(Fixed.public(engine, 0, 0), counts)
+    return counts
+
+
+def joint_mean(means: Fixed, counts: Fixed) -> tuple[Fixed, Fixed]:
+    """The mean of all owners' values, from a row for each with its means and its secret counts.
+
+    Also returns 1 for each column that has any value. Any other has the mean 0.
+    """
+    total = counts.sum((0,))
+    table = (lambda e: math.ldexp(1, total.bits - e)), _INVERSE
+    offset, (factor, known), _ = powers.normalize(total, table, (lambda e: 1, 0))
+    inverse = scaled_polynomial(factor, offset, coefficients()["reciprocal"], 1, _INVERSE)
+    weights = counts.product(inverse, top=2 << _INVERSE + total.bits).shifted(-total.bits)
+    mean = Fixed.public(means.engine, np.zeros(total.shape), means.scale)
+    for _ in range(2):  # the second pass makes up for the error of the inverse
+        step = (means - mean).wide_product(weights, means.scale, Bilinear("multiply", (0,)))
+        mean = (mean + step[0]).assume(means.top + (means.top >> 10) + 64)
+    return mean, known
+
+
 def _roots(rows: Sequence[int]) -> Floats:
     return np.sqrt([[count / sum(rows)] for count in rows])
 
@@ -162,7 +218,41 @@ def combine(
     Also returns the parts whose squares add up to the joint variance, times a power of two.
     """
     mean = mean.assume(2 << _POOLED)
-    parts = spreads.stack(means - mean).times(_roots(rows))
+    scaling, parts, _ = _from_deviations(rows, mean, spreads.stack(means - mean), unit)
+    return scaling, parts
+
+
+def combine_with_gaps(
+    rows: Sequence[int], seen: Fixed, present: Fixed, means: Fixed, spreads: Fixed, unit: Fixed
+) -> tuple[Scaling, Fixed, Fixed]:
+    """What `pool` returns, from the moments of owners that have filled in their own means.
+
+    For each owner and feature, `seen` counts the values in the training rows, and `present` is 1
+    if any row has one. A feature that no training row has counts as constant.
+    """
+    mean, known = joint_mean(means, seen)
+    deviations = spreads.stack((means - mean).product(present)).product(known)
+    # Only cells with a value lie at their owner's mean. The least fraction of such cells keeps a
+    # shift within `REACH`, also at an owner that has values in held-out rows alone.
+    fractions, least = seen.times(1 / np.array(rows)[:, None], _POOLED), 1 / REACH**2
+    fractions = fractions.plus(-least).relu().plus(least)
+    between = deviations[1].wide_product(powers.sqrt(fractions, _MANTISSA + 4), _POOLED)
+    weighted = deviations[0].stack(between.assume(4 << _POOLED))
+    scaling, _, lift = _from_deviations(rows, mean, weighted, unit)
+    precision, largest = mean.engine.precision, math.ceil(1.01 / _roots(rows).min())
+    lifted = deviations.wide_product(lift, _MANTISSA).assume(2 * REACH * largest << _MANTISSA)
+    ratios = lifted.wide_product(scaling.mantissa, precision)
+    factors, shifts = (
+        ratios[at].assume(x * largest << precision) for at, x in enumerate((1, REACH))
+    )
+    return scaling, factors, shifts
+
+
+def _from_deviations(
+    rows: Sequence[int], mean: Fixed, deviations: Fixed, unit: Fixed
+) -> tuple[Scaling, Fixed, Fixed]:
+    """`combine`, and the power of two. `deviations` are those within and between the owners."""
+    parts = deviations.times(_roots(rows))
     size = parts.negate_where(parts.negative()).sum((0, 1))
     noise = mean.negate_where(mean.negative()).shifted(-CONSTANT).rescale(_POOLED)
     varies = (noise.plus(math.ldexp(256 * len(rows), -_POOLED)) - size).negative()
@@ -175,7 +265,7 @@ def combine(
     variance = parts.product(parts, _MANTISSA, Bilinear("multiply", (0, 1)), top=5 << _MANTISSA)
     mantissa = powers.rsqrt(variance[0, 0], _MANTISSA).assume(2 * len(rows) << _MANTISSA)
     center = mean.wide_product(lift, _CENTER).assume(4 << CONSTANT + _CENTER)
-    return Scaling(center.wide_product(mantissa, _CENTER), mantissa, exponent - unit), parts
+    return Scaling(center.wide_product(mantissa, _CENTER), mantissa, exponent - unit), parts, lift
 
 
 def _floating(x: Fixed) -> tuple[Fixed, Fixed, Fixed]:

@@ -119,8 +119,6 @@ def test_a_party_that_brought_no_rows_can_predict_with_the_categories(tmp_path):
     )
     chance = predict(tmp_path, found, {1: {"town": ["Oslo"], "age": [30]}})
     assert chance == pytest.approx(expit([0, 0, 1, 30, 1] @ model(found[0])), abs=1e-3)
-    with pytest.raises(InputError, match=r"row 2, column 'age': .* no training row of this party"):
-        predict(tmp_path, found, {1: {"town": ["Oslo"], "age": [""]}})
 
 
 def test_an_owner_is_told_of_its_categories_and_fills(tmp_path, monkeypatch):
@@ -148,7 +146,6 @@ def test_shares_without_a_coding_take_columns_of_numbers(tmp_path):
     [
         ({"a": [1, 2, 3], "y": [0, "", 1]}, "row 3, column 'y': the label is empty"),
         ({"a": [1, 2, 3], "y": [0, "NA", 1]}, "row 3, column 'y': the label seems to be missing"),
-        ({"a": ["", "NA", ""], "y": [0, 1, 1]}, "row 2, column 'a': the value is missing, and no"),
     ],
 )
 def test_what_cannot_be_filled_is_refused(tmp_path, table, message):

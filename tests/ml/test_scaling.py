@@ -45,6 +45,31 @@ def test_pooling_standardizes_features_of_any_size(setup, sizes):
         np.testing.assert_allclose(result, (raw - raw.mean(0)) / raw.std(0), atol=2e-3)
 
 
+@pytest.mark.parametrize("sizes", [(1,), (3, 200_000), (40, 1, 70)])
+def test_pooling_with_gaps_counts_them_as_the_joint_mean(sizes):
+    rng = np.random.default_rng(0)
+    spreads = 10.0 ** np.array([-15, -9, 0, 4, 14, 0, 4])
+    means = spreads * [3, -2, 0, 1, 2, 1e4, 1e5]
+    raw = rng.normal(size=(sum(sizes), 7)) * spreads + means
+    raw[rng.random(raw.shape) < [0.1, 0.5, 0.999, 0.5, 0.5, 0.9, 0.2]] = np.nan
+    raw[: sizes[0], 3], raw[-1] = np.nan, means
+    blocks = np.split(raw, np.cumsum(sizes)[:-1])
+    owns = [scaling.moments_with_gaps(x, np.arange(len(x))) for x in blocks]
+
+    def program(party):
+        own = owns[party.id] if party.id < len(owns) else None
+        joint, *affine = scaling.pool_with_gaps(party.engine, dict(enumerate(sizes)), 7, own)
+        return [opened(x) for x in (*joint, *affine)]
+
+    center, mantissa, exponent, factors, shifts = run_program("replicated", program).results[0]
+    filled = np.where(np.isnan(raw), np.nanmean(raw, 0), raw)
+    expected = (raw - filled.mean(0)) / np.where(np.nanstd(raw, 0) > 0, filled.std(0), np.inf)
+    local = [moments.standardize(x) for (moments, _), x in zip(owns, blocks, strict=True)]
+    shared = np.concatenate([z * a + b for z, a, b in zip(local, factors, shifts, strict=True)])
+    for result in (shared, raw * mantissa * 2**exponent - center):
+        np.testing.assert_allclose(result, expected, rtol=3e-5, atol=1e-4)
+
+
 @every_protocol
 def test_a_feature_is_constant_only_if_it_is_at_all_owners_alike(setup):
     blocks = [

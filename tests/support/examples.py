@@ -1,8 +1,13 @@
 """Tables with ids, categories and gaps, and short committed jobs on them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 from support.committed import run_committed
 from support.jobs import predictions
+
+from mpcnet.jobs import fitting
+from mpcnet.jobs import predictions as predicting
 
 CITIES = ["Oslo", "Bergen", "new york", "Lima"]
 QUICK = {"epochs": 1, "batch_size": 16, "optimizer": "sgd", "learning_rate": 0.2}
@@ -28,6 +33,26 @@ def predicted(folder, setup, models, tables, data, options=(), run=None):
     if run is not None:
         return predictions(run(folder, setup, inputs, options, data=data, **job)[0])
     return predictions(run_committed(folder, setup, inputs, options, data=data, **job).results[0])
+
+
+def open_examples(monkeypatch):
+    """What the model is given, opened for the test."""
+    found, fit, make = SimpleNamespace(), fitting.fit, predicting.make
+
+    def opened(joint):
+        return joint[:].reveal(name="test")
+
+    def fitted(party, job, model, data, observer):
+        found.x, found.y, found.training = opened(data.features), opened(data.labels), data.training
+        return fit(party, job, model, data, observer)
+
+    def made(party, job, predictor, observer):
+        found.new = opened(predictor.features)
+        return make(party, job, predictor, observer)
+
+    monkeypatch.setattr(fitting, "fit", fitted)
+    monkeypatch.setattr(predicting, "make", made)
+    return found
 
 
 def with_gaps(column, gaps):

@@ -20,6 +20,7 @@ from mpcnet.jobs.committed import encoding, ledger
 from mpcnet.jobs.committed.encoding import About
 from mpcnet.jobs.committed.ledger import Held
 from mpcnet.jobs.committed.standardizing import AT_ONCE
+from mpcnet.jobs.dataset import FILLS
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.own_data import Layout, Own, Rows
@@ -96,6 +97,16 @@ class Admission:
         wanted = {x.holders[0]: x.digest for x in self._wanted if x.what == name}
         return self._book.admit(name, owners, make if self.party.id in owners else None, wanted)
 
+    @property
+    def fits_joint_means(self) -> bool:
+        """An audit repeats a training as it ran, which may have been with each owner's means."""
+        joint = alignment.fits_joint_means(self.job)
+        return joint and not self._book.model_lacks(f"coding/{FILLS}")
+
+    def fills(self, owner: int) -> Fixed | None:
+        """One row: what the coding puts in place of an owner's missing numbers."""
+        return self.coding.get(FILLS, self.coding.get(f"fills.{owner}"))
+
     def refuse(self, owner: int, deed: str) -> NoReturn:
         who = self.engine.channel.members[owner]
         self.engine.fail_together(PeerIntegrityError(f"{who} {deed}; nothing was released", owner))
@@ -129,7 +140,7 @@ class Admission:
         if self.coding and own.coding is None and own.columns:  # a plan has the model's features
             widths = {place: x.shape[0] for place, x in sorted(self.categories(me).items())}
             shape = (about.shape[0] + len(widths) - sum(widths.values()),)
-            update = {"shape": shape, "worded": tuple(widths), "gaps": f"fills.{me}" in self.coding}
+            update = {"shape": shape, "worded": tuple(widths), "gaps": self.fills(me) is not None}
             about = about.model_copy(update=update)
         return encoding.outline(about, self.job.precision)
 
@@ -177,7 +188,7 @@ class Admission:
             (rows[0] == rows[1] or (about.ids and bool(rows[0][1]) == bool(rows[1][1])))
             and layout.labelled == bool(about.labels)
             and (layout.form == about.form or as_images)
-            and (layout.shape == about.shape or prepared or bool(about.worded))
+            and (layout.shape == about.shape or prepared or bool(about.worded or layout.categories))
             and about.names in (None, encoding.digest_of_names(encoding.in_order(layout.columns)))
         )
 

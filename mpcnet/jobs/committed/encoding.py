@@ -6,7 +6,8 @@ arrays, each with a row for each row of the owner:
 - `numbers`: a table's columns of numbers. A cell is its value · 2^exponent, with the value within
   ±1. `numbers.exponents` has each column's exponent, and `numbers.range` its least and largest
   value. For an imported model a cell is in fixed point, and those two are absent.
-- `gaps`: 1 where such a cell is to be filled with a mean.
+- `gaps`: 1 where such a cell is to be filled with a mean. For a trained model, that is every cell
+  of a column that was empty in training.
 - `categories`: a table's other columns, as hashes. A missing cell is 0.
 - `features`: pixels as they are, or another array in fixed point.
 - `labels`: hashes of classes, or measurements in the form of `numbers`.
@@ -146,8 +147,10 @@ def encode(job: Job, own: Own, salt: bytes, imported: bool) -> Plain:
     columns = places(names, own.columns)
     if "numbers" in items:
         values = own.features[:, columns[about.numeric]]
-        cells["numbers"], gaps = _digest_of_numbers(values), np.isnan(values)
-        rule = _rule(job, own)
+        cells["numbers"] = _digest_of_numbers(values)
+        if own.coding is not None:
+            values[:, [own.coding.columns[at].empty for at in about.numeric]] = np.nan
+        gaps, rule = np.isnan(values), _rule(job, own)
         for at in np.flatnonzero(gaps.any(0)):
             values[gaps[:, at], at] = _typical(values[:, at]) if isinstance(rule, str) else rule
         numbers("numbers", values)

@@ -18,12 +18,12 @@ from mpcnet.jobs.batches import Joint, Source
 from mpcnet.jobs.committed import encoding, features, standardizing
 from mpcnet.jobs.committed.admission import Admission, is_zero
 from mpcnet.jobs.committed.standardizing import Columns, joined
-from mpcnet.jobs.dataset import Dataset
+from mpcnet.jobs.dataset import FILLS, Dataset
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.own_data import Own, Rows
 from mpcnet.jobs.saved_model import Trained
-from mpcnet.ml.scaling import REACH, Scaling
+from mpcnet.ml.scaling import REACH, Scaling, joint_mean
 from mpcnet.online import Party
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.protocols.planned.blanks import blank
@@ -95,7 +95,7 @@ def share(
 
 def _holding(joint: Joint, picks: Mapping[int, Pick]) -> Joint:
     sources = {x: replace(source, take=None, held=picks[x]) for x, source in joint.sources.items()}
-    return replace(joint, sources=sources)
+    return replace(joint, sources=sources, fills=None)
 
 
 def _sides(joint: Joint) -> list[slice]:
@@ -109,14 +109,19 @@ def _sides(joint: Joint) -> list[slice]:
 def _standardized(
     admission: Admission, joint: Joint, seen: dict[int, Rows]
 ) -> tuple[Joint, Scaling]:
-    tables = [features.table(admission, owner, seen[owner]).columns for owner in joint.sources]
+    made = [features.table(admission, owner, seen[owner]) for owner in joint.sources]
+    tables, gaps = [x.columns for x in made], [x.gaps for x in made if x.gaps is not None]
     rows, picks = [seen[owner] for owner in joint.sources], dict[int, Pick]()
     if by_columns := joint.starts is None:
         tables, rows = [Columns(*map(joined, zip(*tables, strict=True)))], rows[:1]
-    values, means, scaling = standardizing.fit(tables, rows)
+    values, means, scaling = standardizing.fit(tables, rows, gaps)
+    if gaps:
+        assert joint.fills is not None
+        admission.coding[FILLS] = joint.fills
+        values = [standardizing.filled(*x, joint.fills) for x in zip(values, gaps, strict=True)]
     for at, (owner, side) in enumerate(zip(joint.sources, _sides(joint), strict=True)):
         picks[owner] = values[0 if by_columns else at][:, side].__getitem__
-        if "gaps" in admission.parts[owner].arrays:
+        if "gaps" in admission.parts[owner].arrays and not gaps:
             admission.coding[f"fills.{owner}"] = means[0 if by_columns else at, None, side]
     return _holding(joint, picks), scaling
 
@@ -159,7 +164,7 @@ def for_model(admission: Admission, model: Trained, observer: Observer) -> Examp
 
 def _refilled(admission: Admission, owner: int, values: Fixed, gaps: Fixed) -> Fixed:
     """With the model's fills. An owner that has none refuses a gap itself."""
-    fills = admission.coding.get(f"fills.{owner}")
+    fills = admission.fills(owner)
     if fills is None or fills.shape[1] != values.shape[1]:
         fills = Fixed.public(admission.engine, np.zeros((1, values.shape[1])), values.scale)
     return standardizing.filled(values, gaps, fills)
@@ -170,6 +175,8 @@ def as_committed(admission: Admission, joint: Joint) -> Joint:
     form = admission.layouts[next(iter(joint.sources))].form
     if form in ("text", "images"):
         return _holding(joint, _prepared(admission, joint))
+    if form == "table" and admission.fits_joint_means:
+        admission.coding[FILLS] = _joint_means(admission, joint)
     picks = dict[int, Pick]()
     for owner, source in joint.sources.items():
         part = admission.parts[owner]
@@ -188,13 +195,26 @@ def _at_scale(pick: Pick, scale: int, pixels: bool, rows: Rows) -> Fixed:
     return values.times((1 << scale) // 255).shifted(-scale)
 
 
+def _joint_means(admission: Admission, joint: Joint) -> Fixed:
+    """One row: the means of an imported model's table over all owners' training rows."""
+    seen, _, _ = dataset.divide(admission.party, admission.job, admission.layouts, joint.starts)
+    means, counts = [], []
+    for owner, part in admission.parts.items():
+        if "gaps" not in part.arrays:
+            admission.refuse(owner, "has committed to no flags for its missing values")
+        gaps, order = part.rows("gaps"), features.committed_places(admission, owner)
+        means.append(standardizing.means(part.rows("numbers"), gaps, seen[owner])[:, order])
+        counts.append(standardizing.counts(gaps, seen[owner])[:, order])
+    return joint_mean(joined(means, 0), joined(counts, 0))[0][None]
+
+
 def _numbers(admission: Admission, joint: Joint, owner: int) -> Pick:
     """An imported model's table, in the agreed order of columns and with its gaps filled."""
     party, job, part = admission.party, admission.job, admission.parts[owner]
     order = np.array(features.committed_places(admission, owner))
     if "gaps" not in part.arrays:
         return lambda rows: part.rows("numbers", rows)[:, order]
-    if job.task != "train":
+    if job.task != "train" or admission.fits_joint_means:
         gaps = part.rows("gaps")[:, order]
         return _refilled(admission, owner, part.rows("numbers")[:, order], gaps).__getitem__
     seen, _, _ = dataset.divide(party, job, admission.layouts, joint.starts)

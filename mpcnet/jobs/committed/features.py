@@ -31,7 +31,7 @@ class Table(NamedTuple):
     """An owner's features in the model's order, with the number of the column behind each."""
 
     columns: Columns
-    gaps: Fixed | None  # unless there are none, or they have been filled
+    gaps: Fixed | None  # unless there are none, or they have their final fills
     origins: list[int]
 
 
@@ -88,18 +88,24 @@ def agree_on_categories(admission: Admission) -> None:
             admission.coding[f"{admission.prefix(owner)}{place}"] = hashes
 
 
-def numbers(part: Part, name: str, training: Rows | None) -> tuple[Fixed, Fixed | None]:
+def numbers(
+    part: Part, name: str, training: Rows | None, otherwise: Fixed | None = None
+) -> tuple[Fixed, Fixed | None]:
     """The rows that are used. With `training` rows their gaps are filled, and the means given."""
     values = part.rows(name)
     if name != "numbers" or "gaps" not in part.arrays or training is None:
         return values, None
-    means = standardizing.means(values, gaps := part.rows("gaps"), training)
+    means = standardizing.means(values, gaps := part.rows("gaps"), training, otherwise)
     return standardizing.filled(values, gaps, means), means
 
 
-def floating(part: Part, name: str, training: Rows | None) -> Columns:
-    """A committed range is that of all rows, so that of matched rows is computed."""
-    values, _ = numbers(part, name, training)
+def floating(part: Part, name: str, training: Rows | None, joint_means: bool = False) -> Columns:
+    """A committed range is that of all rows, so that of matched rows is computed.
+
+    For `joint_means`, a column with no training value is filled from its range, not to widen it.
+    """
+    least = part.arrays[f"{name}.range"][:1] if joint_means else None
+    values, _ = numbers(part, name, training, least)
     if part.places is None:
         ends, cells = part.arrays[f"{name}.range"], part.rows(name)
         ends.engine.monitor.ordered(ends[0], cells)
@@ -121,19 +127,34 @@ def committed_places(admission: Admission, owner: int) -> list[int]:
 
 
 def one_hot(admission: Admission, owner: int, training: Rows | None) -> dict[int, Fixed]:
-    """The features of each column of categories. A `training` cell must have one, or be empty."""
+    """The features of each column of categories. A `training` cell must have one, or be empty.
+
+    An owner that has no value at all in such a column may have committed it as numbers.
+    """
     part, known = admission.parts[owner], admission.categories(owner)
     worded = {place: at for at, place in enumerate(part.about.worded)}
     order = committed_places(admission, owner)
     columns = {column: worded[place] for column, place in enumerate(order) if place in worded}
-    width = len(order) - len(worded) + sum(hashes.shape[0] for hashes in known.values())
-    if columns.keys() != known.keys() or width != admission.layouts[owner].width:
+    blank = sorted(known.keys() - columns.keys())
+    width = len(order) - len(known) + sum(hashes.shape[0] for hashes in known.values())
+    if (
+        columns.keys() - known.keys()
+        or (blank and not (admission.fits_joint_means and part.about.gaps))
+        or width != admission.layouts[owner].width
+    ):
         admission.refuse(owner, "has declared other columns than it committed to")
-    if not columns:
+    if not known:
         return {}
-    cells, empty, flags = part.rows("categories"), Fixed.public(admission.engine, [0], 0), {}
+    engine, flags = admission.engine, {}
+    cells, empty = part.rows("categories") if columns else None, Fixed.public(engine, [0], 0)
     for column, at in columns.items():
+        assert cells is not None
         flags[column] = joined([*_equal(cells[:, at], joined([known[column], empty]))], 0)
+    for column in blank:
+        gaps = part.rows("gaps")[:, [part.about.numeric.index(order[column])]]
+        none = Fixed.public(engine, np.zeros((gaps.shape[0], known[column].shape[0]), int), 0)
+        flags[column] = joined([none, gaps])
+    flags = dict(sorted(flags.items()))
     if training is not None:
         faults = other_than_zero(joined([x.sum((1,))[training].plus(-1) for x in flags.values()]))
         if admission.fails(faults, f"whether a committed category of party {owner} has no feature"):
@@ -142,21 +163,23 @@ def one_hot(admission: Admission, owner: int, training: Rows | None) -> dict[int
 
 
 def table(admission: Admission, owner: int, training: Rows | None) -> Table:
-    """With `training` rows, gaps are filled with their means."""
+    """With `training` rows, gaps are filled with this owner's means."""
     part, layout = admission.parts[owner], admission.layouts[owner]
     admission.make_room(layout.rows * layout.width * _COPIES, owner)
     flags = one_hot(admission, owner, training)
     numeric = {place: at for at, place in enumerate(part.about.numeric)}
-    kinds = [floating(part, "numbers", training)] if numeric else []
-    kinds += [_of_flags(joined([*flags.values()]))] if layout.width > len(numeric) else []
+    joint_means, coded = admission.fits_joint_means, sum(x.shape[1] for x in flags.values())
+    kinds = [floating(part, "numbers", training, joint_means)] if numeric else []
+    kinds += [_of_flags(joined([*flags.values()]))] if coded else []
     picks, origins, after = list[int](), list[int](), count(len(numeric))
     for column, place in enumerate(committed_places(admission, owner)):
         picks += islice(after, flags[column].shape[1]) if column in flags else [numeric[place]]
         origins += [column] * (len(picks) - len(origins))
     arranged, gaps = partial(_arranged, np.array(picks, np.intp)), None
-    if training is None and "gaps" in part.arrays:
-        padding = (0, 0), (0, layout.width - len(numeric))
-        gaps = arranged(part.rows("gaps").rearrange(lambda x: np.pad(x, padding)))
+    if (training is None or joint_means) and "gaps" in part.arrays:
+        gaps = arranged(part.rows("gaps").rearrange(lambda x: np.pad(x, ((0, 0), (0, coded)))))
+    elif joint_means:
+        gaps = Fixed.public(admission.engine, np.zeros((layout.rows, layout.width), int), 0)
     columns = Columns(*(arranged(joined(each)) for each in zip(*kinds, strict=True)))
     return Table(columns, gaps, origins)
 

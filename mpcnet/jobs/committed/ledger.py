@@ -238,6 +238,13 @@ class Ledger(Collector):
             self.owner.store.keep_receipt(training)
         self.loaded = self.meter.read()
 
+    def model_lacks(self, tensor: str) -> bool:
+        """Whether this run has checked a trained model, and that has no tensor of this name."""
+        if self.training is None:
+            return False
+        records = (x for x in self.training.statement.outputs if x.what == "model")
+        return all(item.name != tensor for record in records for item in record.items)
+
     def recall(self, record: Record) -> dict[str, Fixed]:
         """An earlier run's result as checked shares, from the parties' stored summands."""
         engine, me = self.engine, self.engine.channel.id

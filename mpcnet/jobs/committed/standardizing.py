@@ -57,21 +57,28 @@ def ends_of(values: Fixed) -> Fixed:
     return by_columns(ends, values)
 
 
-def means(values: Fixed, gaps: Fixed, training: Rows) -> Fixed:
-    """One row: the mean of the training rows that have a value, or 0 if none has."""
+def counts(gaps: Fixed, rows: Rows | slice) -> Fixed:
+    """One row: how many of these rows have a value."""
+    some = gaps[rows]
+    return (-some.sum((0,), True)).plus(some.shape[0]).assume(some.shape[0])
 
-    def mean(block: Fixed, missing: Fixed) -> Fixed:
+
+def means(values: Fixed, gaps: Fixed, training: Rows, otherwise: Fixed | None = None) -> Fixed:
+    """One row: the mean of the training rows that have a value. If none has, `otherwise` or 0."""
+    if otherwise is None:
+        otherwise = Fixed.public(values.engine, np.zeros((1, values.shape[1])), values.scale)
+
+    def mean(block: Fixed, missing: Fixed, result: Fixed) -> Fixed:
         seen, present = block[training], (-missing[training]).plus(1).assume(1)
         table = (lambda e: math.ldexp(len(training), -e)), _RATIO
         offset, (factor,), _ = powers.normalize(present.sum((0,), True), table)
         ratio = scaled_polynomial(factor, offset, coefficients()["reciprocal"], 1, _RATIO)
-        result = Fixed.public(block.engine, np.zeros(ratio.shape), block.scale)
         for _ in range(2):  # the second pass makes up for the ratio's error
             off = squares.mean((seen - result).product(present), (0,), block.scale + 8)
             result = (result + off.wide_product(ratio, block.scale)).assume(2 * block.top)
         return result.assume(block.top + 8)
 
-    return by_columns(mean, values, gaps)
+    return by_columns(mean, values, gaps, otherwise)
 
 
 def filled(values: Fixed, gaps: Fixed, fills: Fixed) -> Fixed:
@@ -140,29 +147,42 @@ class _Stretch(NamedTuple):
 
 
 def fit(
-    tables: Sequence[Columns], training: Sequence[Rows], *, label: bool = False
+    tables: Sequence[Columns],
+    training: Sequence[Rows],
+    gaps: Sequence[Fixed] = (),
+    *,
+    label: bool = False,
 ) -> tuple[list[Fixed], Fixed, Scaling]:
     """Standardize tables with the same columns by all their training rows.
 
-    Returns them, a row for each with its standardized means, and the scaling.
+    Returns them, a row for each with its standardized means, and the scaling. With `gaps`, the
+    cells that a table has filled with its own means count as the joint mean, but are not yet moved.
     """
-    engine, counts = tables[0].values.engine, list(map(len, training))
+    engine, rows = tables[0].values.engine, list(map(len, training))
     pairs = zip(tables, training, strict=True)
     first, *rest = engine.together(*(partial(_moments, *pair, label) for pair in pairs))
     own = common = first.stack(*rest)
     exponents = joined([table.exponents for table in tables], 0)
-    unit, mean = order.largest(exponents), first[0]
+    unit = order.largest(exponents)
     if rest:
         (down,) = scaling.look_up(
             exponents - unit, range(-SCALE, 1), (partial(math.ldexp, 1), SCALE)
         )
         common = own.wide_product(down[:, None], SCALE).assume(own.top + 8)
-        parts = (partial(quotient, common[at, 0], sum(counts), x) for at, x in enumerate(counts))
-        mean = reduce(Fixed.__add__, engine.together(*parts)).shifted(-SCALE)
-    joint, _ = scaling.combine(counts, mean, common[:, 0], common[:, 1], unit)
-    stretch, sizes = _Stretch.of(exponents, joint), [math.sqrt(sum(counts) / x) for x in counts]
-    shifts = (stretch.times(own[:, 0]) - joint.center).rescale(engine.precision)
-    shifts = shifts.assume(math.ceil(max(sizes)) + 1 << engine.precision)
+    moments, sizes = (common[:, 0], common[:, 1], unit), [math.sqrt(sum(rows) / x) for x in rows]
+    if gaps:
+        seen = joined([counts(*pair) for pair in zip(gaps, training, strict=True)], 0)
+        anywhere = joined([counts(x, slice(None)) for x in gaps], 0)
+        present = Fixed.from_bits(engine, (-anywhere).negative())[0]
+        joint, _, shifts = scaling.combine_with_gaps(rows, seen, present, *moments)
+        stretch = _Stretch.of(exponents, joint)
+    else:
+        parts = (partial(quotient, common[at, 0], sum(rows), x) for at, x in enumerate(rows))
+        mean = reduce(Fixed.__add__, engine.together(*parts)).shifted(-SCALE) if rest else first[0]
+        joint, _ = scaling.combine(rows, mean, *moments)
+        stretch = _Stretch.of(exponents, joint)
+        shifts = (stretch.times(own[:, 0]) - joint.center).rescale(engine.precision)
+        shifts = shifts.assume(math.ceil(max(sizes)) + 1 << engine.precision)
     tasks = [
         partial(
             stretch.apply, at, table.values, own[at, :1], shifts[at, None], int(size * (REACH + 1))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mpcnet.jobs.alignment import fits_joint_means
 from mpcnet.jobs.job_file import Job
 from mpcnet.net import Member
 
@@ -74,6 +75,11 @@ def public(job: Job) -> list[str]:
         )
     if job.commit:
         facts.append("which of an owner's columns hold categories, and how many features each has")
+        if fits_joint_means(job) and job.model.kind != "imported":
+            facts.append(
+                "that a column of categories is empty at an owner, unless that owner lists it "
+                "under `categorical`"
+            )
         if data.matches:
             facts.append("which committed rows found a match, in an order that tells of no id")
         facts.append(_RECEIPT)

@@ -22,12 +22,16 @@ from mpcnet.online.protocols.planned.blanks import blank
 
 
 class Example(NamedTuple):
-    """What an owner has of each row. `columns` may be left out, and some have `categories`."""
+    """What an owner has of each row. `columns` may be left out, and some have `categories`.
+
+    Of the columns that are `empty`, the other owners' tables say whether they hold categories.
+    """
 
     form: Form
     shape: tuple[int, ...]
     columns: Sequence[str] = ()
     categories: Mapping[str, list[str]] = {}
+    empty: Sequence[str] = ()
 
     @classmethod
     def of(cls, array: Array) -> "Example":
@@ -96,7 +100,11 @@ def _examples(
 ) -> dict[int, Example]:
     examples = {
         x: Example(
-            own.layout.form, own.layout.shape, own.columns, own_rows.categories(own, slice(None))
+            own.layout.form,
+            own.layout.shape,
+            own.columns,
+            own_rows.categories(own, slice(None)),
+            own_rows.empty(own, slice(None)) if data.missing == "mean" else (),
         )
         for x, own in read.items()
     }
@@ -151,7 +159,7 @@ def _classes(
 
 def _own(data: Data, counts: tuple[int, int], example: Example, names: list[str] | None) -> Own:
     """`names` is None for no labels, and empty for measurements."""
-    form, shape, columns, categories = example
+    form, shape, columns, categories, empty = example
     rows, targets = sum(counts), None
     if names is not None:
         codes = np.arange(rows) % max(len(names), 1)
@@ -175,11 +183,11 @@ def _own(data: Data, counts: tuple[int, int], example: Example, names: list[str]
     if form == "images":  # any picture is prepared to the same shape
         features = np.empty((rows, 1), object)
         features.fill(np.zeros((3, 32, 32), np.uint8))
-    if categories:
+    if categories or empty:
         features = np.arange(rows, dtype=float)[:, None] % [
             len(categories.get(x) or [0]) for x in columns
         ]
-        features[:, [categories.get(name) == [] for name in columns]] = np.nan
+        features[:, [categories.get(x) == [] or x in empty for x in columns]] = np.nan
     own = Own(
         Path("the plan"), layout, list(columns), features, targets, None, np.arange(counts[0])
     )

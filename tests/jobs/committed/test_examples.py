@@ -1,37 +1,26 @@
 """The examples that committed jobs compute under MPC, against NumPy on the same cells."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
-from support.examples import CITIES, QUICK, people, predicted, shuffled_rows, trained, with_gaps
+from support.examples import (
+    CITIES,
+    QUICK,
+    open_examples,
+    people,
+    predicted,
+    shuffled_rows,
+    trained,
+    with_gaps,
+)
 from support.jobs import Stated, columns_of, run_job
 
 from mpcnet.errors import InputError
-from mpcnet.jobs import fitting
-from mpcnet.jobs import predictions as predicting
 from mpcnet.jobs.committed import admission, features, standardizing
 
 
 @pytest.fixture
 def seen(monkeypatch):
-    """What the model is given, opened for the test."""
-    found, fit, make = SimpleNamespace(), fitting.fit, predicting.make
-
-    def opened(joint):
-        return joint[:].reveal(name="test")
-
-    def fitted(party, job, model, data, observer):
-        found.x, found.y, found.training = opened(data.features), opened(data.labels), data.training
-        return fit(party, job, model, data, observer)
-
-    def made(party, job, predictor, observer):
-        found.new = opened(predictor.features)
-        return make(party, job, predictor, observer)
-
-    monkeypatch.setattr(fitting, "fit", fitted)
-    monkeypatch.setattr(predicting, "make", made)
-    return found
+    return open_examples(monkeypatch)
 
 
 def standardized(x, training, new=None):

@@ -69,6 +69,20 @@ def test_training_and_predicting_are_planned_exactly(tmp_path, setup, split, gua
     run_as_planned(tmp_path, setup, inputs, 2e-3, data=data, **both, **job)
 
 
+@pytest.mark.parametrize("commit", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_joint_means_and_an_empty_column_are_planned_exactly(tmp_path, commit):
+    tables = [FIRST | SECOND | {"city": [""] * 18}, FIRST | SECOND]
+    data = {"owners": [0, 1], "split": "rows", "id": "id", "label": "y"}
+    job = {"task": "train", "data": data | {"missing": "mean"}, "train": QUICK, "commit": commit}
+    models = run_as_planned(tmp_path, "additive2", [{"train": x} for x in tables], **job)
+    inputs = [
+        {"model": files["model.shares"], "predict": table}
+        for files, table in zip(models, tables, strict=True)
+    ]
+    job = {"task": "predict", "model": {"kind": "trained"}, "reveal": {"predictions": [0]}}
+    run_as_planned(tmp_path, "additive2", inputs, 2e-3, data=data, commit=commit, **job)
+
+
 @pytest.mark.slow
 def test_a_folder_of_images_is_planned_exactly(tmp_path):
     from PIL import Image
