@@ -14,8 +14,9 @@ from sklearn.preprocessing import StandardScaler
 from support.committed import run_committed
 from support.examples import QUICK, open_examples, predicted, trained, with_gaps
 from support.imported import onnx_file
-from support.jobs import Stated, predictions, run_job, watch_job
+from support.jobs import Stated, predictions, run_job, watch_job, write
 from support.lanes import workers
+from support.resuming import Small
 
 from mpcnet.errors import InputError
 from mpcnet.jobs.observer import Observer
@@ -110,7 +111,7 @@ def test_an_owner_may_have_values_in_its_test_rows_alone(tmp_path, seen, run):
 
 @plain_and_committed
 def test_a_far_test_row_of_an_owner_without_values_is_brought_within_reach(tmp_path, seen, run):
-    x = np.r_[np.full(10, np.nan), np.arange(20)][:, None]
+    x = np.r_[np.full(10, np.nan), np.arange(20) % 7][:, None]
     tests = [{"x0": [value], "y": [0]} for value in (1e12, 3)]
     inputs = [{"train": a, "test": b} for a, b in zip(by_rows(x), tests, strict=True)]
     trained(tmp_path, "emulated", inputs, ROWS, run=run)
@@ -147,7 +148,7 @@ def test_a_column_of_categories_may_be_empty_at_one_owner(tmp_path, seen, notice
 
 
 def test_numbers_are_refused_where_another_owner_has_categories(tmp_path):
-    tables = [{"town": TOWNS, "y": Y}, {"town": with_gaps(range(30), Y), "y": Y}]
+    tables = [{"town": TOWNS, "y": Y}, {"town": with_gaps(np.arange(30) % 7, Y), "y": Y}]
     with pytest.raises(InputError, match="'town' holds numbers here and categories at another"):
         trained(tmp_path, "emulated", tables, ROWS, run=run_job)
 
@@ -156,7 +157,7 @@ def test_numbers_are_refused_where_another_owner_has_categories(tmp_path):
 @plain_and_committed
 def test_a_column_that_is_empty_everywhere_is_left_out(tmp_path, seen, notices, run, split):
     x = with_holes()[:, :2]
-    x[:, 0], x[:, 1] = range(30), np.nan
+    x[:, 0], x[:, 1] = np.arange(30) % 7, np.nan
     tables = by_rows(x) if split == "rows" else [table(x), {"y": Y}]
     inputs = [{"train": each} for each in tables]
     for own, each in zip(inputs, tables, strict=True):
@@ -172,9 +173,11 @@ def test_a_column_that_is_empty_everywhere_is_left_out(tmp_path, seen, notices, 
 
 
 def test_a_column_that_had_no_category_takes_any_when_predicting(tmp_path, seen):
-    inputs = [{"train": Stated({"a": range(30), "b": [""] * 30, "y": Y}, {"categorical": "b"})}]
+    inputs = [
+        {"train": Stated({"a": np.arange(30) % 3, "b": [""] * 30, "y": Y}, {"categorical": "b"})}
+    ]
     models = trained(tmp_path, "emulated", inputs, ROWS, run=run_job)
-    predicted(tmp_path, "emulated", models, [{"a": [14.5], "b": ["Oslo"]}], {}, run=run_job)
+    predicted(tmp_path, "emulated", models, [{"a": [1], "b": ["Oslo"]}], {}, run=run_job)
     close(seen.new, [[0]])
 
 
@@ -197,6 +200,19 @@ def test_nothing_shows_which_cells_are_missing(tmp_path, run):
     assert views[0][:2] == views[1][:2]
     if run is watch_job:
         assert views[0][2] == views[1][2] != []
+
+
+@pytest.mark.slow
+def test_a_resumed_training_gives_the_model_of_an_unbroken_one(tmp_path):
+    study = Small(tmp_path, "additive", "ot", emulate=True)
+    study.edit("job.yaml", data=ROWS | {"owners": [0, 1], "label": "y"}, rounding="nearest")
+    for party, own in enumerate(by_rows(with_holes())):
+        write(study.folder / f"table{party}", own)
+    study.finish()
+    unbroken = study.model()
+    study.crash(3)
+    assert study.finish()["resumed_from"] == 2
+    np.testing.assert_array_equal(study.model(), unbroken)
 
 
 def test_workers_fill_as_a_single_process_does(tmp_path):
