@@ -235,9 +235,8 @@ def test_an_imported_model_is_given_the_joint_means(tmp_path, seen, run):
     job = {"model": {"kind": "imported", "owner": 1}, "train": QUICK | {"learning_rate": 1e-5}}
     models = trained(tmp_path, "emulated", inputs, ROWS, run=run, **job)
     close(seen.x, SimpleImputer().fit_transform(x), 1e-5)
-    if run is None:
-        predicted(tmp_path, "emulated", models, [table(x[:10])], {"split": "rows"})
-        close(seen.new, SimpleImputer().fit_transform(x)[:10], 1e-5)
+    predicted(tmp_path, "emulated", models, [table(x[:10])], {"split": "rows"}, run=run)
+    close(seen.new, SimpleImputer().fit_transform(x)[:10], 1e-5)
 
 
 def column(text, name):

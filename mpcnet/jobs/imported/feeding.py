@@ -62,7 +62,7 @@ def feed(
         own, layouts = alignment.agree(party, job, own, observer)
     if take is not None and own is not None and own.kept is not None:
         take = partial(_of_kept, take, own.kept)
-    features = dataset.arrange(party, job, own, layouts)
+    features = dataset.arrange(party, job, own, layouts, coding)
     form, shape = layouts[next(iter(features.sources))].form, features.shape
     if form in ("text", "images") and features.starts is None and len(features.sources) > 1:
         problem = f"several owners have {form}, which cannot be joined side by side; set rows"
