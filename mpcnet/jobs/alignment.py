@@ -58,6 +58,8 @@ def agree(
     parties raise the same error.
     """
     assert job.data is not None
+    for text in own.notices if own else ():
+        observer.notice(text)
     if own is not None and _hides_kinds(job):
         own = replace(own, layout=own.layout.model_copy(update={"categories": {}}))
     layouts = _layouts(party, job, own, job.data.matches)
@@ -143,9 +145,9 @@ def _match(
         if not count:
             engine.fail_together(
                 DisagreementError(
-                    f"no id is in the `{name}` tables of all owners; check that {job.data.id!r} "
-                    "holds the same kind of id in each, spelt alike: letter case and leading "
-                    "zeros count"
+                    f"no id is in the `{name}` tables of all owners; check that "
+                    f"{' with '.join(map(repr, job.data.id_columns))} holds the same kind of id in "
+                    "each, spelt alike: letter case and leading zeros count"
                 )
             )
         if own is not None and count < sizes[party.id]:
@@ -173,9 +175,10 @@ def _encode(
     if own is None or own.layout.form != "table":
         return own
     names = public.columns if by_rows else own.columns
-    wanted = Coding.of(names, categories, data.missing, fits_joint_means(job))
+    dates = [names[at] for at in places(own.dates, names)]
+    wanted = Coding.of(names, categories, data.missing, fits_joint_means(job), dates)
     used = own.coding or own_rows.fitted(own, wanted, training)
-    unseen = job.task == "train" or data.unseen == "ignore" or party.engine.rehearsing
+    unseen = data.holdout is not None or data.unseen == "ignore" or party.engine.rehearsing
     for remark in own_rows.remarks(own, used, training):
         observer.notice(remark)
     own = channel.offload(own_rows.encoded, own, used, unseen)
@@ -225,7 +228,8 @@ def _union(party: Party, job: Job, texts: list[str], limit: int, what: str) -> l
 def agree_on_classes(
     party: Party, job: Job, own: Own | None, layouts: dict[int, Layout]
 ) -> list[str]:
-    """The job's classes, or else all that the owners have, with nothing told of who has which.
+    """The job's classes, or else all that the `train` tables have, with nothing told of who has
+    which. The owner of a `test` table with any other label stops.
 
     If all labels mean 0 or 1, both are classes, and only their spelling is told.
     """
@@ -233,9 +237,11 @@ def agree_on_classes(
     if job.data.classes is not None:
         return list(job.data.classes)
     senders = [owner for owner, layout in layouts.items() if layout.labelled]
-    pair, names = None, []
+    pair, names, rehearsing = None, [], party.engine.rehearsing
     if own is not None and isinstance(own.labels, Labels):
-        pair, names = own.labels.pair(), labels.ordered(own.labels.names)
+        whole = rehearsing and len(senders) == 1  # its rows may not be those that will match
+        trained = own.labels if whole else own.labels.first(own.layout.train_rows)
+        pair, names = trained.pair(), labels.ordered(trained.names)
     if len(senders) > 1:
         others = _union(party, job, ["other"] if names and not pair else [], 1, "words")
         names = _union(party, job, names if others else pair or [], labels.MAX_CLASSES, "classes")
@@ -253,6 +259,8 @@ def agree_on_classes(
                 f"2 to {labels.MAX_CLASSES:,}; check data.label"
             )
         )
+    if own is not None and isinstance(own.labels, Labels) and not rehearsing:
+        own.labels.check_among(classes, own.place)
     return classes
 
 
@@ -303,7 +311,8 @@ def _misfit(
             problem = (
                 f"the `{job.task if kind == 'train' else kind}` table of {a} has {ours:,} rows and "
                 f"that of {b} has {theirs:,}; with `split: columns` all owners list the same rows, "
-                "unless data.id names a column to match them by"
+                "unless data.id names a column to match them by. A row of empty cells counts, but "
+                "a blank line at the end does not, nor does a workbook's last row if it is empty"
             )
         else:
             continue

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpcnet.errors import InputError
 from mpcnet.jobs.column_names import canonical
-from mpcnet.jobs.reading import TABLES, Reading
+from mpcnet.jobs.reading import TABLES, Reading, table_suffix
 from mpcnet.kernels import memory
 
 MAX_BYTES = 32 * 2**30  # of an array, unpacked
@@ -41,7 +41,7 @@ def read_input(path: Path | str, stated: Reading | None = None) -> np.ndarray | 
     """
     if isinstance(path, str):
         return path
-    suffix = path.suffix.lower()
+    suffix = table_suffix(path)
     with reading(path):
         if suffix in TABLES:
             return _read_matrix(path, stated)
@@ -63,22 +63,21 @@ def read_input(path: Path | str, stated: Reading | None = None) -> np.ndarray | 
 def _read_matrix(path: Path, stated: Reading | None) -> np.ndarray:
     # Imported here so that a party with no table does not pay for loading Polars.
     from mpcnet.jobs.cells import Numbers, Unnamed
-    from mpcnet.jobs.sheet import find_matrix
+    from mpcnet.jobs.header import find_matrix
     from mpcnet.jobs.table_file import TableFile
     from mpcnet.jobs.tables import apply_reading
 
     sheet = find_matrix(TableFile(path, stated))
     unnamed = Unnamed(sheet) if any(sheet.names) else None
-    places = {canonical(name): at for at, name in enumerate(sheet.names)}
-    named = set(places.values())
-    apply_reading(sheet, places, False)
-    left_out = named - set(places.values()) | set(unnamed.columns if unnamed else ())
-    numbers = Numbers(sheet, sorted(set(range(len(sheet.names))) - left_out))
-    for block in sheet.blocks():
-        if unnamed:
-            unnamed.add(block)
-        numbers.add(block)
-    return numbers.matrix()
+    places = {canonical(x): at for at, x in enumerate(sheet.file.reading.renamed(sheet.names))}
+    with sheet.faults:
+        left_out = {*apply_reading(sheet, places, False), *(unnamed.columns if unnamed else ())}
+        numbers = Numbers(sheet, sorted(set(range(len(sheet.names))) - left_out))
+        for block in sheet.blocks():
+            if unnamed:
+                unnamed.add(block)
+            numbers.add(block)
+        return numbers.matrix()
 
 
 def read_numpy(path: Path) -> dict[str, np.ndarray]:

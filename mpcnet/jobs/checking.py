@@ -49,7 +49,8 @@ def check_party(
         with report.trying("data"):
             job.check(own)
             needless = job.dealer if _check_stock(job, own, endpoint, report) else None
-            load_task(job, own)
+            for notice in load_task(job, own)[0].notices:
+                report.warn("data", notice)
             names = ", ".join(map(repr, own.inputs))
             report.ok("data", f"{names} can be read" if names else "this party brings none")
         check_lanes(job.workers, own, endpoint, report)

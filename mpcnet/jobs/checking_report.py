@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from mpcnet.errors import Error
+from mpcnet.errors import Error, InputError
 
 FORMAT = 1
 _GRAVITY = (3, 2, 4)  # exit statuses, the gravest last
@@ -28,7 +28,8 @@ class Report:
 
     def fail(self, subject: str, error: Error) -> None:
         self.errors.append(error)
-        self._add("error", subject, str(error), error.status)
+        for line in str(error).split("\n") if isinstance(error, InputError) else [str(error)]:
+            self._add("error", subject, line, error.status)  # a file's faults come one to a line
         error.args = (f"{subject}: {error}",)
 
     @contextlib.contextmanager

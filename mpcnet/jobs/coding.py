@@ -5,7 +5,7 @@ A coding is fitted on the training rows, and kept with the model so that predict
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -56,6 +56,7 @@ class Column(BaseModel):
     categories: list[str] | None = None  # None for numbers
     fill: float | None = None  # what a missing number becomes
     empty: bool = False  # no training row had a number, so every cell counts as missing
+    dates: bool = False  # this party's training table had dates in it
 
 
 class Coding(BaseModel):
@@ -75,10 +76,13 @@ class Coding(BaseModel):
         categories: Mapping[str, list[str]],
         missing: Missing,
         joint_means: bool = False,
+        dates: Collection[str] = (),
     ) -> "Coding":
         """With no means yet."""
         fill = None if isinstance(missing, str) else missing
-        columns = [Column(name=x, categories=categories.get(x), fill=fill) for x in names]
+        columns = [
+            Column(name=x, categories=categories.get(x), fill=fill, dates=x in dates) for x in names
+        ]
         return cls(columns=columns, missing=missing, joint_means=joint_means)
 
     @property

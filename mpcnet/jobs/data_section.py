@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from mpcnet.jobs import labels
 from mpcnet.jobs.column_names import canonical
@@ -11,8 +11,10 @@ from mpcnet.jobs.sections import MAX_TOKENS, ONE_OR_MORE, ColumnName, PartyIds
 from mpcnet.jobs.yaml_file import Fault, Section, one_of
 
 USUAL_TOKENS = 128
+MAX_ID_COLUMNS = 16
 
 Split = Literal["columns", "rows"]
+Match = Literal["position"]
 Unseen = Literal["refuse", "ignore"]
 
 
@@ -31,6 +33,17 @@ Classes = Annotated[
 ]
 
 
+_IdColumns = Annotated[tuple[ColumnName, ...], Field(min_length=1, max_length=MAX_ID_COLUMNS)]
+
+
+def _id(given: object) -> str | tuple[str, ...]:
+    """A single column is a plain name, also if it is given as a list."""
+    if isinstance(given, str):
+        return TypeAdapter[str](ColumnName).validate_python(given.strip())
+    names = TypeAdapter[tuple[str, ...]](_IdColumns).validate_python(given)
+    return names[0] if len(names) == 1 else names
+
+
 def _rule(given: object) -> str | float:
     text = str(given).strip().lower()
     if text in ("refuse", "mean"):
@@ -44,7 +57,8 @@ def _rule(given: object) -> str | float:
 class Data(Section):
     owners: PartyIds
     split: Annotated[Split, one_of(Split)] = "columns"
-    id: ColumnName | None = None
+    id: Annotated[str | tuple[str, ...], BeforeValidator(_id)] | None = None
+    match: Annotated[Match, one_of(Match)] | None = None
     label: ColumnName | None = None
     text: TextColumns | None = None
     max_tokens: int = Field(default=USUAL_TOKENS, ge=1, le=MAX_TOKENS)
@@ -53,18 +67,33 @@ class Data(Section):
     holdout: float | None = Field(default=None, gt=0, lt=1)
     max_rows: int | None = Field(default=None, ge=1, le=100_000_000)
     missing: Annotated[Literal["refuse", "mean"] | float, BeforeValidator(_rule)] = "refuse"
-    unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"  # categories, when predicting
+    unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"  # categories, in `test` or `predict`
 
     @property
     def matches(self) -> bool:
         """Whether the rows are those whose ids all owners have."""
         return self.id is not None and self.split == "columns" and len(self.owners) > 1
 
+    @property
+    def by_position(self) -> bool:
+        """Whether row n of each owner is joined to row n of the others."""
+        return self.id is None and self.split == "columns" and len(self.owners) > 1
+
+    @property
+    def id_columns(self) -> tuple[str, ...]:
+        return (self.id,) if isinstance(self.id, str) else self.id or ()
+
+    def repeated(self) -> Self:
+        """For reading the tables of a finished run again. Its commitments vouch for them."""
+        match = "position" if self.by_position else None
+        return self.model_copy(update={"match": match, "unseen": "ignore"})
+
     def terms(self) -> dict[str, Any]:
         """The section's meaning as plain data. The letter case of a column's name has none."""
+        ids = list(map(canonical, self.id_columns))
         return self.model_dump(mode="json") | {
             "label": self.label and canonical(self.label),
-            "id": self.id and canonical(self.id),
+            "id": ids[0] if len(ids) == 1 else ids or None,
             "text": self.text and list(map(canonical, self.text)),
         }
 
@@ -74,7 +103,15 @@ class Data(Section):
             raise Fault(("owners",), "is empty; list the parties that bring a table")
         if len(self.owners) > 1 and "split" not in self.model_fields_set:
             raise Fault(("split",), "is missing; set columns (the same people) or rows (others)")
-        columns = ("id", self.id), ("label", self.label), *(("text", x) for x in self.text or ())
+        if self.match and self.id is not None:
+            raise Fault(("match",), "clashes with data.id, which matches the rows; keep one")
+        if self.match and not self.by_position:
+            raise Fault(("match",), "has no use unless several owners split the columns; remove it")
+        columns = [
+            *(("id", name) for name in self.id_columns),
+            ("label", self.label),
+            *(("text", name) for name in self.text or ()),
+        ]
         seen: dict[str, str] = {}
         for key, name in columns:
             if name and canonical(name) in seen:

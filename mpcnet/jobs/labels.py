@@ -6,16 +6,16 @@ measurement, an id or a slip is refused here, at its owner, first. No message qu
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
 import numpy.typing as npt
 
-from mpcnet.errors import InputError
 from mpcnet.jobs.coding import MARKS
 from mpcnet.jobs.column_names import canonical
+from mpcnet.jobs.faults import Faults
 
 MAX_CLASSES = 1000
 MAX_CHARACTERS = 200
@@ -70,8 +70,11 @@ class Labels:
         places: dict[str, int] = {}
         codes = np.array([places.setdefault(key(text), len(places)) for text in spellings])[spelt]
         _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
-        if fault := _fault(dict(zip(places, counts.tolist(), strict=True)), classes):
-            raise InputError(f"{where(int(firsts[places[fault[0]]]))}: {fault[1]}")
+        found: dict[str, str] = {}  # the first label with each problem
+        for label, problem in _faults(dict(zip(places, counts.tolist(), strict=True)), classes):
+            found.setdefault(problem, label)
+        with Faults() as faults:
+            faults.add(*(f"{where(int(firsts[places[x]]))}: {why}" for why, x in found.items()))
         return cls([texts[row].strip() for row in firsts], codes, texts)
 
     def take(self, rows: npt.NDArray[np.intp]) -> "Labels":
@@ -81,6 +84,22 @@ class Labels:
         texts = [self.texts[row] for row in rows.tolist()]
         _, firsts, codes = np.unique(self.codes[rows], return_index=True, return_inverse=True)
         return Labels([texts[row].strip() for row in firsts], codes, texts)
+
+    def first(self, count: int) -> "Labels":
+        """Those of the first rows, with no class that only later rows have."""
+        present, codes = np.unique(self.codes[:count], return_inverse=True)
+        return Labels([self.names[code] for code in present], codes)
+
+    def check_among(self, classes: Sequence[str], place: Callable[[int], str]) -> None:
+        """Refuses the labels of a `test` table that are none of the training's classes."""
+        known = set(map(key, classes))
+        with Faults() as faults:
+            for code in (code for code, name in enumerate(self.names) if key(name) not in known):
+                faults.add(
+                    f"{place(int((self.codes == code).argmax()))}: no training row has this label; "
+                    "spell it as the `train` table does, or list the classes as data.classes in "
+                    "the job"
+                )
 
     def pair(self) -> list[str] | None:
         """If all labels mean 0 or 1, both classes as this owner spells them, present or not."""
@@ -99,21 +118,31 @@ class Labels:
         return np.array([places[key(name)] for name in self.names], np.intp)[self.codes]
 
 
-def _fault(counts: dict[str, int], classes: Sequence[str] | None) -> tuple[str, str] | None:
-    """The first label, by its key, that cannot be a class, and why."""
-    if "" in counts:
-        return "", "the label is empty; fill it in or remove the row"
-    if classes is not None:
-        known = set(map(key, classes))
-        problem = "the label is not among data.classes of the job; correct it, or add it there"
-        return next(((label, problem) for label in counts if label not in known), None)
-    for label in counts:
-        if label in _MISSING:
-            return label, "the label seems to be missing; fill it in or remove the row"
-        if _number(label) is not None and "." in label:
-            return label, f"the label is a fraction, so it looks like a measurement; {_MEASURED}"
-        if len(label) > MAX_CHARACTERS:
-            return label, f"the label is over the limit of {MAX_CHARACTERS} characters; shorten it"
+def _faults(counts: dict[str, int], classes: Sequence[str] | None) -> Iterator[tuple[str, str]]:
+    """Labels, by their keys, that cannot be classes, and why."""
+    known, plausible = set(map(key, classes or ())), {}
+    for label, count in counts.items():
+        if not label:
+            yield label, "the label is empty; fill it in or remove the row"
+        elif classes is not None:
+            if label not in known:
+                problem = "is not among data.classes of the job; correct it, or add it there"
+                yield label, f"the label {problem}"
+        elif label in _MISSING:
+            yield label, "the label seems to be missing; fill it in or remove the row"
+        elif _number(label) is not None and "." in label:
+            yield label, f"the label is a fraction, so it looks like a measurement; {_MEASURED}"
+            return
+        elif len(label) > MAX_CHARACTERS:
+            yield label, f"the label is over the limit of {MAX_CHARACTERS} characters; shorten it"
+        else:
+            plausible[label] = count
+    if fault := _rare(plausible):
+        yield fault
+
+
+def _rare(counts: dict[str, int]) -> tuple[str, str] | None:
+    """The first label, by its key, that too few rows have for a class, and why."""
     single = [label for label, count in counts.items() if count == 1 and label not in ("0", "1")]
     if len(counts) > MAX_CLASSES or len(single) > 5:
         return [*single, *counts][0], (

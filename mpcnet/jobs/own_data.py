@@ -1,9 +1,9 @@
 """An owner's own examples, read and checked before any peer is met."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 import numpy.typing as npt
@@ -14,24 +14,30 @@ from mpcnet.jobs import images
 from mpcnet.jobs.coding import Coding, Missing
 from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.data_section import Data
+from mpcnet.jobs.example_files import (
+    LARGEST,
+    Asked,
+    File,
+    check_range,
+    read_file,
+    read_for_imported,
+    with_labels,
+)
+from mpcnet.jobs.example_files import Form as Form
+from mpcnet.jobs.faults import Faults
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.labels import MAX_CHARACTERS, MAX_CLASSES, Labels
 from mpcnet.jobs.party_file import PartyFile
-from mpcnet.jobs.reading import Reading
-from mpcnet.ml.importers.hub.pictures import list_images
 from mpcnet.ml.scaling import REACH, Floats
 
 Rows = npt.NDArray[np.intp]
 
-# A table's features are standardized, pixels are divided by 255, and other values stay as they are.
-# An imported model takes a table as it is, and also texts and images, prepared as it says.
-Form = Literal["table", "pixels", "values", "text", "images"]
 Count = Annotated[int, Field(ge=0)]
 Classes = Annotated[
     list[Annotated[str, Field(max_length=4 * MAX_CHARACTERS)]], Field(max_length=MAX_CLASSES)
 ]
 
-_LARGEST = 1e15  # as in a table
+_LATEST_DAY = 25_569  # in 2040; a spreadsheet's serial number of a day after 1970 is larger
 
 
 class Layout(BaseModel):
@@ -75,30 +81,8 @@ class Own:
     coding: Coding | None = None  # the model's, or the one that was fitted
     listed: list[str] | None = None  # all ids of the first file, in its order
     kept: Rows | None = None  # the place of each row among those that were read, if some are gone
-
-
-@dataclass(frozen=True, repr=False)
-class _File:
-    path: Path
-    form: Form
-    columns: list[str]
-    features: np.ndarray
-    ids: list[str] | None
-    labels: np.ndarray | None
-    where: Callable[[int], str]  # the place of a row's label
-    place: Callable[[int], str]  # that of the row
-    spellings: dict[str, list[str]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, repr=False)
-class _Asked:
-    """How a file is to be read. The last two are as `read_table` takes them."""
-
-    job: Job
-    label: str | None
-    reading: Reading
-    kinds: dict[str, bool] | None
-    gaps: bool
+    notices: tuple[str, ...] = ()  # what the owner should know of how its files were read
+    dates: list[str] = field(default_factory=list)  # the first file's columns of dates
 
 
 def read(
@@ -114,21 +98,49 @@ def read(
     fixed point, and labels are yet to be checked against the model's. A table must have the
     columns of a trained model's `coding`.
     """
+    with Faults() as faults:
+        files = _files(job, party_file, label, imported, coding, faults)
+        return _joined(job, files, imported, coding, bool(faults))
+
+
+def _files(
+    job: Job,
+    party_file: PartyFile,
+    label: str | None,
+    imported: bool,
+    coding: Coding | None,
+    faults: Faults,
+) -> list[File]:
+    """A `test` table is read as `train` was, so only once that has no fault."""
+    inputs, files, training = party_file.inputs, list[File](), job.task == "train"
+    gaps = _rule(job, coding) != "refuse"
+    kinds: dict[str, Collection[str] | None]
+    kinds = {canonical(x.name): x.categories for x in coding.columns} if coding else {}
+    unread = [column.name for column in coding.columns if column.empty] if coding else []
+    dates = [column.name for column in coding.columns if column.dates] if coding else []
+    for name in filter(inputs.__contains__, ("train", "test") if training else ("predict",)):
+        reading = party_file.reading(name)
+        asked = Asked(job, label, reading, None if imported else kinds, gaps, unread, faults)
+        if imported:
+            file = read_for_imported(inputs[name], asked)
+        else:
+            file = read_file(inputs[name], asked, REACH)
+        _check_dates(file, dates, faults)
+        dates = file.dates
+        kinds = {canonical(column): file.spellings.get(column) for column in file.columns}
+        if path := inputs.get(f"{name}_labels"):
+            file = with_labels(file, images.read_labels(path), path)
+        files.append(file if training else replace(file, labels=None))
+        if faults:
+            break
+    return files
+
+
+def _joined(
+    job: Job, files: list[File], imported: bool, coding: Coding | None, faulty: bool
+) -> Own:
     data, training = job.data, job.task == "train"
     assert data is not None
-    inputs, files = party_file.inputs, list[_File]()
-    gaps = _rule(job, coding) != "refuse"
-    kinds = {canonical(x.name): x.categories is not None for x in coding.columns} if coding else {}
-    for name in filter(inputs.__contains__, ("train", "test") if training else ("predict",)):
-        asked = _Asked(job, label, party_file.reading(name), None if imported else kinds, gaps)
-        if imported:
-            file = _read_for_imported(inputs[name], asked)
-        else:
-            file = _read_file(inputs[name], asked, REACH)
-        kinds = {canonical(column): column in file.spellings for column in file.columns}
-        if path := inputs.get(f"{name}_labels"):
-            file = _with_labels(file, images.read_labels(path), path)
-        files.append(file if training else replace(file, labels=None))
     first, by_id = files[0], data.id is not None and data.split == "columns"
     if coding is not None and first.form == "table":
         _check_columns(first, coding.names)
@@ -144,7 +156,7 @@ def read(
     features = np.concatenate(parts) if len(parts) > 1 else parts[0]
     spellings = _join_spellings(files, features)
     order = np.concatenate([orders[0], *(len(orders[0]) + rest for rest in orders[1:])])
-    labels = None if first.labels is None else _labels(files, order, job, imported)
+    labels = None if first.labels is None else _labels(files, order, job, imported, faulty)
     layout = Layout(
         train_rows=len(first.features),
         test_rows=len(features) - len(first.features),
@@ -162,7 +174,9 @@ def read(
         return places[0](order[row]) if row < count else places[1](order[row] - count)
 
     own = Own(first.path, layout, first.columns, features, labels, ids or None, orders[0], place)
-    return replace(own, spellings=spellings, coding=coding, listed=first.ids)
+    notices = tuple(notice for file in files for notice in file.notices)
+    own = replace(own, spellings=spellings, dates=first.dates, notices=notices)
+    return replace(own, coding=coding, listed=first.ids)
 
 
 def _rule(job: Job, coding: Coding | None) -> Missing:
@@ -175,22 +189,36 @@ def _rule(job: Job, coding: Coding | None) -> Missing:
         )
     if coding is None and rule == "mean" and job.task == "predict":
         raise job.error(key, "there are no training rows to take a mean of; give a number")
-    if job.task == "train" and job.data.unseen != "refuse":
-        raise job.error(("data", "unseen"), "has no use with task train; remove it")
     return rule if coding is None else coding.missing
 
 
-def _check_columns(file: _File, columns: list[str]) -> None:
-    if name := missing(columns, file.columns):
-        raise InputError(f"{file.path} has no column {name!r}, which the model needs; add it")
-    if name := missing(file.columns, columns):
-        raise InputError(
-            f"{file.path} has a column {name!r} that the model was not trained on; remove it, "
-            "list it under `ignore` for this input, or name it as data.id if it identifies the rows"
-        )
+def _check_columns(file: File, columns: list[str]) -> None:
+    with Faults() as faults:
+        for name in _absent(columns, file.columns):
+            faults.add(
+                f"{file.path} has no column {name!r}, which the model needs; add it, or give the "
+                "file's name for it under `rename` for this input"
+            )
+        for name in _absent(file.columns, columns):
+            faults.add(
+                f"{file.path} has a column {name!r} that the model was not trained on; remove it, "
+                "list it under `ignore` for this input, or name it as data.id if it identifies the "
+                "rows"
+            )
 
 
-def _join_spellings(files: list[_File], features: np.ndarray) -> dict[str, list[str]]:
+def _check_dates(file: File, trained: list[str], faults: Faults) -> None:
+    """A column that held dates in training may have days from 1970, but no other numbers."""
+    numbers = set(map(canonical, trained)) - set(map(canonical, file.dates))
+    for at, name in enumerate(file.columns):
+        if canonical(name) in numbers and (far := file.features[:, at] > _LATEST_DAY).any():
+            faults.add(
+                f"{file.place(int(far.argmax()))}, column {name!r}: a number stands where training "
+                "had dates; save the column as dates, or state `dates` for this input"
+            )
+
+
+def _join_spellings(files: list[File], features: np.ndarray) -> dict[str, list[str]]:
     """Both files' spellings in one list for each column. The second's cells move with them."""
     first, spellings = files[0], dict(files[0].spellings)
     for file in files[1:]:
@@ -210,120 +238,15 @@ def places(wanted: list[str], columns: list[str]) -> Rows:
 
 def missing(wanted: list[str], columns: list[str]) -> str | None:
     """The first wanted name that is not among the columns."""
+    return next(iter(_absent(wanted, columns)), None)
+
+
+def _absent(wanted: list[str], columns: list[str]) -> list[str]:
     known = set(map(canonical, columns))
-    return next((name[:100] for name in wanted if canonical(name) not in known), None)
+    return [name[:100] for name in wanted if canonical(name) not in known]
 
 
-def _read_for_imported(path: Path, asked: _Asked) -> _File:
-    job, label = asked.job, asked.label
-    assert job.data is not None
-    if job.data.text is not None:
-        from mpcnet.jobs.imported.texts import read_texts
-
-        table = read_texts(path, job.data, label, job.measured, asked.reading)
-        places = _rows_of(path, table.lines, label)
-        return _File(path, "text", [], table.texts, table.ids, table.labels, *places)
-    if path.is_dir():
-        return _read_folder(path, job.task == "train")
-    limit = 2.0 ** (61 - 2 * job.precision) - 1
-    file = _read_file(path, asked, limit)
-    if file.columns:
-        fill = 0 if isinstance(job.data.missing, str) else job.data.missing
-        values = np.nan_to_num(file.features, nan=fill) if asked.gaps else file.features
-        _check_range(values, limit, file.place)
-    return file
-
-
-def _read_folder(path: Path, training: bool) -> _File:
-    """Images, with their paths within the folder as ids, and their subfolders as labels."""
-    paths = list_images(path)
-    loose = [image for image in paths if image.parent == path]
-    if training and 0 < len(loose) < len(paths):
-        raise InputError(f"{loose[0]} has no label; move it to the subfolder of its class")
-    names = [x.relative_to(path).as_posix().encode(errors="replace").decode() for x in paths]
-    labels = None if loose else np.array([name.partition("/")[0] for name in names])
-
-    def place(row: int) -> str:
-        return str(paths[row])
-
-    return _File(path, "images", [], np.array(paths, object)[:, None], names, labels, place, place)
-
-
-def _rows_of(
-    path: Path, lines: np.ndarray, label: str | None
-) -> tuple[Callable[[int], str], Callable[[int], str]]:
-    def place(row: int) -> str:
-        return f"{path}, row {lines[row]}"
-
-    return lambda row: f"{place(row)}, column {label!r}", place
-
-
-def _read_file(path: Path, asked: _Asked, reach: float) -> _File:
-    data, label = asked.job.data, asked.label
-    assert data is not None
-    if images.holds_arrays(path):
-        return _read_arrays(path, data, label, reach, asked.gaps)
-    from mpcnet.jobs.tables import read_table  # only owners of tables pay for importing the reader
-
-    table = read_table(
-        path,
-        id_column=data.id,
-        label=label,
-        measured=asked.job.measured,
-        reading=asked.reading,
-        kinds=asked.kinds,
-        gaps=asked.gaps,
-    )
-    places = _rows_of(path, table.lines, label)
-    return _File(
-        path,
-        "table",
-        table.columns,
-        table.features,
-        table.ids,
-        table.labels,
-        *places,
-        table.spellings,
-    )
-
-
-def _read_arrays(path: Path, data: Data, label: str | None, reach: float, gaps: bool) -> _File:
-    if data.id is not None:
-        raise InputError(f"{path} holds arrays, which have no ids; remove data.id from the job")
-    values, labels = images.read_examples(path, label)
-    form: Form = "pixels" if values.dtype == np.uint8 else "table" if values.ndim == 2 else "values"
-    columns = []
-    if form == "table":
-        values, columns = values.astype(np.float64), [f"x{j}" for j in range(values.shape[1])]
-    file = _File(path, form, columns, values, None, None, str, lambda row: f"{path}, index {row}")
-    if form != "pixels":
-        checked = np.where(np.isnan(values), 0, values) if gaps and columns else values
-        _check_range(checked, _LARGEST if columns else reach, file.place)
-    return file if labels is None else _with_labels(file, labels, path)
-
-
-def _check_range(values: np.ndarray, limit: float, where: Callable[[int], str]) -> None:
-    axes = tuple(range(1, values.ndim))
-    fine = (values.min(axes).astype(float) >= -limit) & (values.max(axes).astype(float) <= limit)
-    if not fine.all():
-        raise InputError(
-            f"{where(int(fine.argmin()))}: a value is NaN or beyond ±{limit:g}; correct or rescale "
-            "the data"
-        )
-
-
-def _with_labels(file: _File, labels: np.ndarray, path: Path) -> _File:
-    if file.labels is not None:
-        raise InputError(f"{file.path} has labels, and so has {path}; keep one of the two")
-    if len(labels) != len(file.features):
-        raise InputError(
-            f"{path} has {len(labels):,} labels for the {len(file.features):,} examples of "
-            f"{file.path}; give one label for each"
-        )
-    return replace(file, labels=labels, where=lambda row: f"{path}, index {row}")
-
-
-def _check_labelled(first: _File, file: _File, data: Data) -> None:
+def _check_labelled(first: File, file: File, data: Data) -> None:
     if images.holds_arrays(file.path):
         lack = "no labels; add them as y in a .npz, or as the inputs train_labels and test_labels"
     elif file.form == "images":
@@ -339,11 +262,12 @@ def _check_labelled(first: _File, file: _File, data: Data) -> None:
         raise InputError(f"{file.path} has labels, but {first.path} has {lack}")
 
 
-def _like(first: _File, file: _File) -> np.ndarray:
+def _like(first: File, file: File) -> np.ndarray:
     """A file's features, in the order of the first file's."""
-    for has, lacks in ((first, file), (file, first)):
-        if first.form == file.form and (name := missing(has.columns, lacks.columns)):
-            raise InputError(f"{lacks.path} has no column {name!r}, though {has.path} has")
+    with Faults() as faults:
+        for has, lacks in ((first, file), (file, first)) if first.form == file.form else ():
+            for name in _absent(has.columns, lacks.columns):
+                faults.add(f"{lacks.path} has no column {name!r}, though {has.path} has")
     if (first.form, first.features.shape[1:]) != (file.form, file.features.shape[1:]):
         a, b = (f"{f.path} has {describe(f.form, f.features.shape[1:])}" for f in (first, file))
         raise InputError(f"{a}, but {b}; save both alike")
@@ -360,7 +284,10 @@ def describe(form: Form, shape: tuple[int, ...]) -> str:
     return f"{'uint8 pixels' if form == 'pixels' else 'values'} of shape {shape}"
 
 
-def _labels(files: list[_File], order: Rows, job: Job, imported: bool) -> Labels | Floats:
+def _labels(
+    files: list[File], order: Rows, job: Job, imported: bool, faulty: bool
+) -> Labels | Floats:
+    """If the files are `faulty`, a label that is NaN has been noted already."""
     assert job.data is not None
     count = len(files[0].features)
 
@@ -371,6 +298,10 @@ def _labels(files: list[_File], order: Rows, job: Job, imported: bool) -> Labels
     if not job.measured:
         texts = [str(label) for column in columns for label in column.tolist()]
         labels = Labels.of(texts, list(set(texts)) if imported else job.data.classes, where)
+        alone = job.data.split == "columns" or len(job.data.owners) == 1
+        if alone and not imported and job.data.classes is None and len(files) > 1:
+            trained = labels.first(count)
+            labels.check_among(trained.pair() or trained.names, where)
         if job.data.matches:
             return labels.take(order)
         return Labels(labels.names, labels.codes[order])
@@ -378,5 +309,5 @@ def _labels(files: list[_File], order: Rows, job: Job, imported: bool) -> Labels
         if column.dtype.kind == "U":
             raise InputError(f"{file.where(0)}: the label is text, and the job predicts a number")
     values: Floats = np.concatenate(columns).astype(np.float64)[:, None]
-    _check_range(values, REACH if imported else _LARGEST, where)
+    check_range(np.nan_to_num(values) if faulty else values, REACH if imported else LARGEST, where)
     return values[order]

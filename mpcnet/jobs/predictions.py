@@ -7,7 +7,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from mpcnet.jobs import predictions_file
+from mpcnet.jobs import ids, predictions_file
 from mpcnet.jobs.architecture import layer_costs
 from mpcnet.jobs.batches import Joint
 from mpcnet.jobs.checkpoints.pace import Pace
@@ -114,8 +114,18 @@ def written(
     placed = [
         [name, *(cells[x] if x >= 0 else "" for x in rows)] for name, *cells in columns(values)
     ]
-    ids = [predictions_file.texts(job.data.id or "file", own.listed)] if own.listed else []
-    return predictions_file.encode([*ids, *placed])
+    return predictions_file.encode([*id_columns(job, own), *placed])
+
+
+def id_columns(job: Job, own: Own) -> list[list[str]]:
+    """The first columns of `predictions.csv`. Images have their paths as ids."""
+    assert job.data is not None
+    if not own.listed:
+        return []
+    names = job.data.id_columns or ("file",)
+    if own.layout.form == "images":
+        names = names[:1]
+    return list(map(predictions_file.texts, names, ids.split(own.listed, len(names))))
 
 
 def _joined(batches: list[tuple[Joint, list[int]]]) -> tuple[Joint, list[int], int]:

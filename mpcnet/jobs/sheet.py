@@ -1,26 +1,24 @@
-"""Cuts a table's text into a header and blocks of text cells.
+"""Cuts a table's text into blocks of text cells.
 
 Rows are numbered as a spreadsheet numbers them: from 1, with titles and empty rows counted.
 Polars parses the cells. It is handed bytes, never a path, so it cannot fetch, glob or unpack
 anything, and its messages, which quote cells, are never passed on. It cannot say in which row a
-fault lies, so the first rows and a block that it rejects are looked at with `csv`.
+fault lies, so a block that it rejects is looked at again.
 """
 
-import contextlib
-import csv
-import io
 import itertools
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 
 import numpy as np
+import numpy.typing as npt
 import polars as pl
 
 from mpcnet.errors import InputError
-from mpcnet.jobs.column_names import canonical
+from mpcnet.jobs.faults import Faults
 from mpcnet.jobs.table_file import TableFile
 from mpcnet.kernels import memory
 
@@ -32,18 +30,24 @@ MAX_NAME_CHARACTERS = 1000
 MAX_TITLE_ROWS = 100
 
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}  # rarest in text first
+EMPTY_ROW = (
+    "all cells are empty, and where rows are matched by position that is a person with no values; "
+    "fill them in, set data.missing in the job, or delete the row if it is nobody's"
+)
 
 _BLOCK_CHARACTERS = 8_000_000
 _BLOCK_CELLS = 4_000_000
 _BLOCK_MEMORY = 24  # bytes for each character of a block, while it is parsed
 _SPARE_COLUMNS = 2  # room for separators that trail a row
-_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,]*(e[-+]?\d+)?")
-_VALUE_WORD = re.compile(r"[-+]?(inf|infinity|nan)|#?n/?a|null|none|true|false|yes|no|[-?]")
+
+# What a row of empty cells is: a blank line, or a person whose values are missing and either
+# refused or filled in. It is a person wherever nothing but its position identifies a row.
+EmptyRows = Literal["skip", "refuse", "keep"]
 
 
 @dataclass(frozen=True, repr=False)
 class Block:
-    """Some rows that are not empty: their trimmed cells, "" where blank, and their numbers."""
+    """Some rows of data: their trimmed cells, "" where blank, and their numbers."""
 
     cells: pl.DataFrame
     rows: np.ndarray
@@ -58,28 +62,34 @@ class Sheet:
     names: list[str]
     rows_above: int  # the rows before the first that may hold data
     lines_above: int  # the same in lines, of which a quoted cell may span several
+    empty_rows: EmptyRows = "skip"
+    total_row: int = 0  # the number of a row that is left out
+    unread: Sequence[int] = ()  # columns whose cells count as empty
+    faults: Faults = field(default_factory=Faults)
 
     @property
     def path(self) -> Path:
         return self.file.path
 
-    def error(self, row: int, column: int, problem: str) -> InputError:
-        """An error about one cell; `column` counts from 0."""
-        name = self.names[column]
-        return InputError(
-            f"{self.path}, row {row}, column {repr(name[:60]) if name else column + 1}: {problem}"
-        )
+    def note(self, rows: npt.ArrayLike, column: int | None, problem: str) -> None:
+        """Notes a fault of these rows, if there are any; `column` counts from 0."""
+        where = "" if column is None else f", column {self.title(column)}"
+        self.faults.add_rows(str(self.path), rows, where, problem)
+
+    def title(self, column: int) -> str:
+        """How a message names a column."""
+        return repr(name[:60]) if (name := self.names[column]) else str(column + 1)
 
     def blocks(self) -> Iterator[Block]:
         """The data rows in order. Raises InputError if there are none."""
-        next_row, kept = self.rows_above + 1, 0
+        next_row, kept, found = self.rows_above + 1, 0, False
+        held: list[Block] = []  # empty rows that count only if a row of data follows
         with self.file.open() as file:
             for _ in range(self.lines_above):
                 file.readline()
-            for text in _pieces(self.file, file, _BLOCK_CELLS // (len(self.names) + 1)):
-                cells = self._parse(text, next_row)
-                block = self._without_empty_rows(cells, next_row)
-                next_row += cells.height
+            for text in pieces(self.file, file, _BLOCK_CELLS // (len(self.names) + 1)):
+                block, certain, height = self._rows(text, next_row)
+                next_row += height
                 kept += len(block.rows)
                 if next_row - 1 > MAX_ROWS or kept * len(self.names) > MAX_CELLS:
                     raise InputError(
@@ -88,10 +98,15 @@ class Sheet:
                     )
                 # What has been read is copied once more, when its blocks are joined.
                 used = max(len(self.names) - len(self.file.reading.ignore), 1)
-                memory.require(8 * kept * used + _BLOCK_MEMORY * len(text), f"reading {self.path}")
-                if len(block.rows):
-                    yield block
-        if not kept:
+                memory.require(9 * kept * used + _BLOCK_MEMORY * len(text), f"reading {self.path}")
+                if certain:
+                    found, parts = True, [*held, Block(block.cells[:certain], block.rows[:certain])]
+                    cells, rows = [x.cells for x in parts], [x.rows for x in parts]
+                    yield self._checked(Block(pl.concat(cells), np.concatenate(rows)))
+                    held.clear()
+                if certain < len(block.rows):
+                    held.append(Block(block.cells[certain:], block.rows[certain:]))
+        if not found:
             raise InputError(f"{self.path} has no rows of data below its header")
 
     def _parse(self, text: str, first_row: int) -> pl.DataFrame:
@@ -103,22 +118,45 @@ class Sheet:
         except pl.exceptions.PolarsError:
             raise self._malformed(text, first_row) from None
 
-    def _without_empty_rows(self, cells: pl.DataFrame, first_row: int) -> Block:
-        width, raw = len(self.names), cells.to_series(0)
+    def _rows(self, text: str, first_row: int) -> tuple[Block, int, int]:
+        """The rows that may be data, how many at their start are so for certain, and all rows."""
+        cells = self._parse(text, first_row)
+        width, raw, rows = len(self.names), cells.to_series(0), first_row + np.arange(len(cells))
         cells = cells.select(pl.all().str.strip_chars().fill_null(""))
-        beyond = _any_filled(cells[:, width:])
-        if beyond.any():
-            raise self.too_wide(first_row + int(beyond.argmax()))
+        self.note(rows[any_filled(cells[:, width:])], None, self.too_wide)
         cells = cells[:, :width]
-        keep = _any_filled(cells)
-        if width == 1:  # there, "" is how a missing value is told from an empty row
-            keep = keep | (raw == "").fill_null(False).to_numpy()
-        return Block(cells.filter(pl.Series(keep)), first_row + np.flatnonzero(keep))
+        keep = certain = any_filled(cells)
+        if width == 1:  # there, "" is how a missing value is told from a blank line
+            certain = certain | (raw == "").fill_null(False).to_numpy()
+            keep = certain | (self.empty_rows != "skip")
+        elif self.empty_rows != "skip" and not keep.all():
+            # Polars gives the same cells for a blank line as for a row of separators.
+            marked = self._parse(re.sub(r"(?m)^ *\n|^ +\Z", "x\n", text), first_row).to_series(0)
+            keep = keep | (marked != "x").fill_null(True).to_numpy()
+            certain = keep if self.empty_rows == "keep" else certain
+        keep = keep & (rows != self.total_row)
+        count = int(np.flatnonzero(certain[keep]).max(initial=-1)) + 1
+        return Block(cells.filter(pl.Series(keep)), rows[keep]), count, len(rows)
 
-    def too_wide(self, row: int) -> InputError:
-        return InputError(
-            f"{self.path}, row {row}: more cells than the table's {len(self.names)} columns; "
-            f"name every column, and quote cells that hold {SEPARATORS[self.separator]}"
+    def _checked(self, block: Block) -> Block:
+        if self.empty_rows == "refuse" and not (filled := any_filled(block.cells)).all():
+            self.note(block.rows[~filled], None, EMPTY_ROW)
+            if filled.any():
+                block = Block(block.cells.filter(pl.Series(filled)), block.rows[filled])
+        cells = block.cells
+        if marks := self.file.reading.na_values:
+            cells = cells.select(pl.all().replace(list(marks), ""))
+        if self.unread:
+            cells = cells.with_columns(pl.lit("").alias(f"c{column}") for column in self.unread)
+        return Block(cells, block.rows)
+
+    @property
+    def too_wide(self) -> str:
+        """The fault of a row that has too many cells."""
+        advice = " under `columns`" * bool(self.file.reading.columns)
+        return (
+            f"more cells than the table's {len(self.names)} columns; name every column{advice}, "
+            f"and quote cells that hold {SEPARATORS.get(self.separator, 'separators')}"
         )
 
     def _malformed(self, text: str, first_row: int) -> InputError:
@@ -128,7 +166,7 @@ class Sheet:
         while start < len(text) and (match := well_quoted.match(text, start)):
             outside_quotes = "".join(match[0].split('"')[::2])
             if outside_quotes.count(self.separator) >= len(self.names) + _SPARE_COLUMNS:
-                return self.too_wide(row)
+                return InputError(f"{self.path}, row {row}: {self.too_wide}")
             row, start = row + 1, match.end()
         return InputError(
             f"{self.path}, row {row}: a quotation mark is misplaced or never closed; put quotes "
@@ -136,150 +174,11 @@ class Sheet:
         )
 
 
-def is_value(cell: str) -> bool:
-    """Whether a trimmed cell reads as data, good or bad, rather than as a column's name."""
-    cell = cell.lower()
-    return bool(_NUMBER.fullmatch(cell) or _VALUE_WORD.fullmatch(cell))
-
-
-def find_table(file: TableFile, expected: Collection[str]) -> Sheet:
-    """The layout of a file that must have a header, in which `expected` names may stand."""
-    path, (separator, head) = file.path, _read_head(file)
-    if file.headed:
-        return _with_header(file, separator, head[0])
-    wanted = {canonical(name) for name in expected}
-    full = _full_rows(head)
-    # Below the first full row, a name such as 2024 is far more likely to be a value.
-    words = {name for name in wanted if not is_value(name)}
-    named = next(
-        (
-            row
-            for row in (*full, *head)
-            if not (wanted if row is full[0] else words).isdisjoint(map(canonical, row.cells))
-        ),
-        None,
-    )
-    if named not in full and named is not None and named.filled == 1:  # a title
-        named = None
-    header = named or full[0]
-    for row in head[: head.index(header) + (named is None)]:
-        filled = [cell for cell in row.cells if cell]
-        fractions = any(_NUMBER.fullmatch(cell) and not cell.isdecimal() for cell in filled)
-        if (row in full and fractions) or (len(filled) > 1 and all(map(is_value, filled))):
-            raise _no_header(path, row)
-    if named is None and all(is_value(cell) for cell in header.cells if cell):
-        raise _no_header(path, header)
-    return _with_header(file, separator, header)
-
-
-def find_matrix(file: TableFile) -> Sheet:
-    """The layout of a file of numbers, whose header is optional. No row with a value is skipped."""
-    path, (separator, head) = file.path, _read_head(file)
-    if file.headed:
-        return _with_header(file, separator, head[0])
-    header = _full_rows(head)[0]
-    above = head[: head.index(header) + 1]
-    if not any(is_value(cell) or _is_mistyped(cell) for row in above for cell in row.cells):
-        return _with_header(file, separator, header)
-    first = head[0].cells
-    counts = len(first) > 1 and first == [str(column) for column in range(len(first))]
-    if counts and not all(cell.lstrip("-").isdecimal() for row in head for cell in row.cells):
-        raise InputError(
-            f"{path}, row {head[0].number}: a row that counts up from 0 may be a header or data; "
-            "give the columns names, or save without a header (header=False in pandas)"
-        )
-    if not any(map(is_value, first)) and len(above) > 1:
-        raise InputError(
-            f"{path}, row {head[0].number}: neither a name for each column nor a row of numbers; "
-            "remove it, or name each column in words"
-        )
-    width = max(column + 1 for column, cell in enumerate(header.cells) if cell)
-    return Sheet(file, separator, [""] * width, 0, 0)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class _Row:
-    number: int
-    last_line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return len(self.cells) - self.cells.count("")
-
-
-def _is_mistyped(cell: str) -> bool:
-    """Digits without a letter, as in `5%` or `1 000`, are a bad value and no name."""
-    return any(map(str.isdecimal, cell)) and not any(map(str.isalpha, cell))
-
-
-def _no_header(path: Path, row: _Row) -> InputError:
-    return InputError(
-        f"{path}, row {row.number}: values stand where the header belongs; "
-        "start the table with a row that names each column in words"
-    )
-
-
-def _with_header(file: TableFile, separator: str, header: _Row) -> Sheet:
-    if max(map(len, header.cells)) > MAX_NAME_CHARACTERS:
-        raise InputError(
-            f"{file.path}, row {header.number}: a column's name is over the limit of "
-            f"{MAX_NAME_CHARACTERS:,} characters; shorten it, or check the separator and quotes"
-        )
-    return Sheet(file, separator, header.cells, header.number, header.last_line)
-
-
-def _full_rows(head: list[_Row]) -> list[_Row]:
-    """The rows that fill too much of the table's width to be a title. There is at least one."""
-    usual = _usual_fill(head)
-    unnamed_index = [row for row in head if not row.cells[0] and row.filled == usual - 1]
-    return [row for row in head if row.filled >= usual or row in unnamed_index]
-
-
-def _usual_fill(head: list[_Row]) -> int:
-    """How many cells a row of data fills, judged by the last rows, which are past any title."""
-    counts = sorted(row.filled for row in head[-min(len(head) // 2 + 1, 9) :])
-    return counts[len(counts) // 2] if counts else 0
-
-
-def _read_head(source: TableFile) -> tuple[str, list[_Row]]:
-    """The separator, and the first rows that are not empty."""
-    path = source.path
-    with source.open() as file:
-        pieces = _pieces(source, file, MAX_TITLE_ROWS + 20)
-        text = next(pieces, "")
-    splits = {separator: split_rows(text, separator) for separator in SEPARATORS}
-
-    def merit(separator: str) -> tuple[bool, float]:
-        head = splits[separator]
-        cells = [cell for row in head[-9:] for cell in row.cells[:200] if cell]
-        return _usual_fill(head) > 1, sum(map(is_value, cells)) / max(len(cells), 1)
-
-    separator = max(SEPARATORS, key=merit)
-    if source.converted or not merit(separator)[0]:
-        separator = ","
-    head = splits[separator]
-    if not head:
-        raise InputError(f"{path} has no table in its first {MAX_TITLE_ROWS} rows; is it empty?")
-    if max(len(row.cells) for row in head) > MAX_COLUMNS:
-        raise InputError(f"{path} is over the limit of {MAX_COLUMNS:,} columns; use fewer")
-    return separator, head
-
-
-def split_rows(text: str, separator: str) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows = []
-    with contextlib.suppress(csv.Error):  # a cell too long: likely not this file's separator
-        for number, cells in enumerate(reader, 1):
-            rows.append(_Row(number, reader.line_num, [cell.strip() for cell in cells]))
-    return [row for row in rows if row.filled]
-
-
-def _any_filled(cells: pl.DataFrame) -> np.ndarray:
+def any_filled(cells: pl.DataFrame) -> np.ndarray:
     return cells.select(pl.any_horizontal(pl.all() != "")).to_series().to_numpy()
 
 
-def _pieces(source: TableFile, file: TextIO, most_lines: int) -> Iterator[str]:
+def pieces(source: TableFile, file: TextIO, most_lines: int) -> Iterator[str]:
     """The rest of the file in pieces of bounded size that end outside quotes."""
     lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
     while True:

@@ -6,9 +6,11 @@ never a path, and their messages, which may quote cells, are never passed on.
 
 import codecs
 import contextlib
+import gzip
 import io
 import stat
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -19,14 +21,15 @@ import polars as pl
 from mpcnet.errors import InputError
 from mpcnet.jobs import unpacking
 from mpcnet.jobs.column_names import canonical
-from mpcnet.jobs.reading import PARQUET, WORKBOOKS, Reading
+from mpcnet.jobs.faults import Faults
+from mpcnet.jobs.reading import PARQUET, WORKBOOKS, Reading, table_suffix
 from mpcnet.jobs.workbook_extent import extents
 from mpcnet.kernels import memory
 
 if TYPE_CHECKING:
     from fastexcel import ExcelReader, ExcelSheet
 
-MAX_BYTES = 32 * 2**30
+MAX_BYTES = 32 * 2**30  # of a gzipped file also unpacked
 MAX_WORKBOOK_BYTES = 2**30  # unpacked
 MAX_CONVERTED_CELLS = 200_000_000
 MAX_CONVERTED_TEXT = 4 * 2**30  # bytes, with a text counted in every cell that repeats it
@@ -40,6 +43,17 @@ _TOP = 101  # rows in which a header may stand
 _STATE = "state its encoding under `inputs`, as in {path: FILE, encoding: cp1252} or utf-16"
 
 
+class _Unpacked(gzip.GzipFile):
+    """Within the limit on a file's size. A text file reads it by `read1`."""
+
+    def read1(self, size: int = -1) -> bytes:
+        content = super().read1(size)
+        if self.tell() > MAX_BYTES:
+            limit = f"{MAX_BYTES >> 30} GiB, unpacked"
+            raise InputError(f"{self.name} is over the limit of {limit}; use a part of it")
+        return content
+
+
 class TableFile:
     """`converted` says that commas separate the cells, and `headed` that row 1 is the header.
 
@@ -49,8 +63,9 @@ class TableFile:
     def __init__(
         self, path: Path, reading: Reading | None = None, expected: Iterable[str | None] = ()
     ) -> None:
-        self._expected = {canonical(name) for name in expected if name}
         self.path, self.reading = path, reading or Reading()
+        self._expected = self.reading.own_names(name for name in expected if name)
+        self.decimal_columns: set[int] = set()  # those of Parquet's type Decimal, once it is read
         self.headed = path.suffix.lower() in PARQUET
         self.converted = self.headed or path.suffix.lower() in WORKBOOKS
 
@@ -60,7 +75,7 @@ class TableFile:
     @contextlib.contextmanager
     def open(self) -> Iterator[TextIO]:
         path, encoding = self.path, codecs.lookup(self.reading.encoding or "utf-8").name
-        if path.suffix.lower() in _OTHER_FORMATS:
+        if table_suffix(path) in _OTHER_FORMATS:
             raise InputError(f"{path} is not a CSV, TSV, xlsx or Parquet file; save it as one")
         try:
             status = path.stat()
@@ -68,13 +83,20 @@ class TableFile:
                 raise InputError(f"{path} is not a regular file; name a CSV file")
             if status.st_size > MAX_BYTES:
                 raise self._too_large(f"{MAX_BYTES >> 30} GiB")
-            stream = io.BytesIO(self._csv) if self.converted else path.open("rb")
+            stream = self._stream()
             with io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding) as file:
                 yield file
         except UnicodeError:
             raise self.not_text(f"is not {self.reading.encoding or 'UTF-8'} text") from None
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise InputError(f"{path} is damaged or no gzip file; pack or copy it again") from None
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
+
+    def _stream(self) -> "io.BytesIO | io.BufferedReader | _Unpacked":
+        if self.converted:
+            return io.BytesIO(self._csv)
+        return _Unpacked(self.path) if self.path.suffix.lower() == ".gz" else self.path.open("rb")
 
     @cached_property
     def _csv(self) -> bytes:
@@ -111,17 +133,20 @@ class TableFile:
             frame = pl.scan_parquet(io.BytesIO(content))
             schema = frame.collect_schema()
             self._check_size(cells := frame.select(pl.len()).collect().item() * len(schema))
-            ignored = {*map(canonical, self.reading.ignore), canonical(_INDEX)}
+            ignored = {*self.reading.own_names(self.reading.ignore), canonical(_INDEX)}
             odd = [name for name, kind in schema.items() if not _is_plain(kind)]
-            for name in (name for name in odd if canonical(name) not in ignored):
-                raise InputError(
-                    f"{self.path}, column {name[:60]!r}: holds neither numbers nor text; "
-                    "convert it, or list it under `ignore` for this input"
-                )
+            with Faults() as faults:
+                for name in (name for name in odd if canonical(name) not in ignored):
+                    faults.add(
+                        f"{self.path}, column {name[:60]!r}: holds neither numbers nor text; "
+                        "convert it, or list it under `ignore` for this input"
+                    )
             texts = any(kind in (pl.String, pl.Categorical, pl.Enum) for kind in schema.values())
             self._make_room(cells, texts and self._tried("parquet", content, MAX_CONVERTED_TEXT))
-            columns = frame.with_columns(pl.lit(0).alias(name) for name in odd).collect()
-            return pl.DataFrame(_as_text(x) for x in columns if x.name != _INDEX)
+            read = frame.with_columns(pl.lit(0).alias(name) for name in odd).collect()
+            columns = [column for column in read if column.name != _INDEX]
+            self.decimal_columns = {at for at, x in enumerate(columns) if x.dtype.is_decimal()}
+            return pl.DataFrame(map(_as_text, columns))
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             raise InputError(f"{self.path} is damaged or no Parquet file; save it again") from None
 
@@ -195,7 +220,8 @@ class TableFile:
 
 
 def _is_plain(kind: pl.DataType) -> bool:
-    return not (kind.is_nested() or kind in (pl.Binary, pl.Duration, pl.Object))
+    extension = isinstance(kind, pl.BaseExtension)  # such as pandas' Period
+    return not (extension or kind.is_nested() or kind in (pl.Binary, pl.Duration, pl.Object))
 
 
 def _as_text(column: pl.Series) -> pl.Series:

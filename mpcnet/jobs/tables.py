@@ -1,36 +1,48 @@
 """Reads an owner's table: features, and ids and labels where it has them.
 
-Every fault is an InputError that names the file, row and column, and never a cell's content.
+A fault names the file, row and column, and never a cell's content.
 """
 
 import difflib
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from mpcnet.errors import InputError
-from mpcnet.jobs.categories import Categories, mostly_words
-from mpcnet.jobs.cells import LIMIT, TOTALS, Numbers, Unnamed
-from mpcnet.jobs.coding import MARKS
+from mpcnet.jobs import id_columns, notation, totals
+from mpcnet.jobs.categories import Categories, column_kinds
+from mpcnet.jobs.cells import LIMIT, STATE, Numbers, Unnamed
 from mpcnet.jobs.column_names import canonical
+from mpcnet.jobs.dates import Dates
+from mpcnet.jobs.faults import Faults
+from mpcnet.jobs.header import find_table
+from mpcnet.jobs.notation import Kind
 from mpcnet.jobs.reading import Reading
-from mpcnet.jobs.sheet import Block, Sheet, find_table
+from mpcnet.jobs.sheet import Block, EmptyRows, Sheet, any_filled
 from mpcnet.jobs.table_file import TableFile
 
 __all__ = [
     "LIMIT",
+    "Kinds",
     "Table",
     "apply_reading",
     "canonical",
-    "checked_ids",
     "named_places",
     "read_table",
-    "take_id_column",
+    "take_id_columns",
 ]
+
+# By a column's canonical name, the categories that it had in training, or None for numbers.
+Kinds = Mapping[str, Collection[str] | None]
+
+_SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
+_TOTALS = "seems to hold totals or averages; remove it, or move it among the others if it is data"
+_SHOWN = 20  # columns in a notice
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,12 +50,14 @@ class Table:
     """A table with at least one row. It may have no feature."""
 
     path: Path
-    columns: list[str]  # the features' names, as in the file
+    columns: list[str]  # the features' names, as in the file or under `rename`
     features: np.ndarray  # float64: a number within ±LIMIT, a place among `spellings`, or NaN
     spellings: dict[str, list[str]]  # of the columns that hold categories
+    dates: list[str]  # the columns that held dates
     ids: list[str] | None  # trimmed, in NFC, and distinct
     labels: np.ndarray | None  # trimmed texts as objects, or float64 if they are measurements
     lines: np.ndarray  # each row's number in a spreadsheet
+    notices: list[str]  # what the owner should know of how it was read
 
     def __repr__(self) -> str:
         return f"<Table {self.path}: {len(self.lines)} rows, {len(self.columns)} features>"
@@ -52,138 +66,258 @@ class Table:
 def read_table(
     path: Path,
     *,
-    id_column: str | None,
+    id_column: str | Sequence[str] | None,
     label: str | None,
     measured: bool = False,
     reading: Reading | None = None,
-    kinds: Mapping[str, bool] | None = None,
+    kinds: Kinds | None = None,
     gaps: bool = False,
+    empty_rows: EmptyRows = "skip",
+    unmatched: bool = False,
+    unread: Collection[str] = (),
+    faults: Faults | None = None,
 ) -> Table:
-    """It must have `id_column`, if one is named; it may lack `label`.
+    """It must have the columns of the id, if one is named; it may lack `label`.
 
-    Labels are texts, unless they are `measured`. `kinds` says, by canonical name, whether a column
-    holds categories; any other is as `reading` states or as it looks. Without `kinds` all hold
-    numbers. With `gaps`, a feature may be missing.
+    Labels are texts, unless they are `measured`. A column that is not among `kinds` is as `reading`
+    states or as it looks. Without `kinds` none holds categories. With `gaps`, a feature may be
+    missing. If the rows are `unmatched`, so joined by position though the job does not say so, no
+    column may look like an id. The columns that are `unread` count as empty.
+
+    Raises an InputError that lists the faults. If the caller collects `faults`, they are added to
+    those instead, as long as the table can be read to its end.
     """
-    file = TableFile(path, reading, (id_column, label))
-    sheet = find_table(file, [name for name in (id_column, label) if name is not None])
-    unnamed = Unnamed(sheet)
-    places = named_places(sheet, unnamed.columns)
-    id_at = None if id_column is None else take_id_column(sheet, places, id_column)
-    label_at = None if label is None else places.pop(canonical(label), None)
-    stated = apply_reading(sheet, places, kinds is not None)
-    blocks = sheet.blocks()
-    first, worded = next(blocks), dict[int, Categories]()
-    if kinds is not None:
-        known = {**dict.fromkeys(stated, True), **kinds}
-        found = mostly_words(first, [at for name, at in places.items() if name not in known])
-        listed = [at for name, at in places.items() if known.get(name)]
-        worded = {at: Categories(sheet, at, at in listed, gaps) for at in sorted(found + listed)}
-    numeric = [at for at in places.values() if at not in worded]
-    measures = [label_at] if measured and label_at is not None else []
-    numbers = Numbers(sheet, [*numeric, *measures], len(numeric), gaps)
-    ids, texts, rows = [], [], []
-    for block in itertools.chain([first], blocks):
-        unnamed.add(block)
-        numbers.add(block)
-        for column in worded.values():
-            column.add(block)
-        if id_at is not None:
-            ids.append(block.cells.to_series(id_at))
-        if label_at is not None and not measured:
-            texts.append(block.cells.to_series(label_at).to_numpy())
-        rows.append(block.rows)
-    lines, matrix = np.concatenate(rows), numbers.matrix()
-    _check_last_row(sheet, block, len(places))
-    features, results = matrix[:, : len(numeric)], {at: x.result() for at, x in worded.items()}
-    if results:
-        features = np.column_stack([features, *(codes for _, codes in results.values())])
-        features = features.take(np.argsort([*numeric, *results]), 1)
-    return Table(
-        path=path,
-        columns=[sheet.names[column] for column in places.values()],
-        features=features,
-        spellings={sheet.names[at]: spellings for at, (spellings, _) in results.items()},
-        ids=None if id_at is None else checked_ids(sheet, pl.concat(ids), lines, id_at),
-        labels=matrix[:, -1] if measures else np.concatenate(texts) if texts else None,
-        lines=lines,
-    )
+    names = [id_column] if isinstance(id_column, str) else list(id_column or ())
+    expected = [*names, *([] if label is None else [label])]
+    sheet = replace(find_table(TableFile(path, reading, expected), expected), empty_rows=empty_rows)
+    skipped, own = set(map(canonical, unread)), sheet.file.reading.renamed(sheet.names)
+    sheet = replace(sheet, unread=[at for at, x in enumerate(own) if canonical(x) in skipped])
+    with sheet.faults as found:
+        table, total = _Reader(sheet, names, label, measured, kinds, gaps).result(unmatched)
+        if total is not None:  # it has had a say in the faults, the categories and the decimal mark
+            found.clear()
+            sheet = replace(sheet, total_row=total)
+            table, _ = _Reader(sheet, names, label, measured, kinds, gaps).result(unmatched)
+        if faults is not None:
+            faults.add(*found.lines())
+            found.clear()
+    return table
 
 
-def apply_reading(sheet: Sheet, places: dict[str, int], categories: bool) -> list[str]:
-    """Takes the ignored columns out of `places`, and returns those stated to be categorical."""
+class _Reader:
+    """One pass over a sheet. Each column goes to the collector of its kind."""
+
+    def __init__(
+        self,
+        sheet: Sheet,
+        id_names: Sequence[str],
+        label: str | None,
+        measured: bool,
+        kinds: Kinds | None,
+        gaps: bool,
+    ) -> None:
+        self._sheet, self._unnamed, reading = sheet, Unnamed(sheet), sheet.file.reading
+        self._names = reading.renamed(sheet.names)
+        places = named_places(sheet, self._unnamed.columns)
+        id_at = take_id_columns(sheet, places, id_names)
+        label_at = None if label is None else places.pop(canonical(label), None)
+        self._ignored = apply_reading(sheet, places, kinds is not None)
+        self._places = list(places.values())
+        blocks = sheet.blocks()
+        self._first = self._last = next(blocks)
+        self._choose(places, kinds, gaps)
+        self._measured = [label_at] if measured and label_at is not None else []
+        self._numbers = Numbers(sheet, [*self._numeric, *self._measured], len(self._numeric), gaps)
+        self._ids: dict[int, list[pl.Series]] = {at: [] for at in id_at}
+        self._label_at = None if measured else label_at
+        self._labels: list[np.ndarray] = []
+        self._rows: list[np.ndarray] = []
+        self._empty = Faults()
+        for block in itertools.chain([self._first], blocks):
+            self._add(block)
+
+    def _choose(self, places: dict[str, int], kinds: Kinds | None, gaps: bool) -> None:
+        sheet, known = self._sheet, kinds or {}
+        stated, numeric = map(sheet.file.reading.listed, ("categorical", "numeric"))
+        listed = {x for x in places if (known[x] is not None if x in known else x in stated)}
+        found = column_kinds(
+            sheet, self._first, [at for x, at in places.items() if x not in listed]
+        )
+        settled = {*known, *stated, *numeric}
+        self._judged = [at for name, at in places.items() if name not in settled]
+        self._dates = {at: Dates(sheet, at, gaps) for at, x in found.items() if x == Kind.DATE}
+        judged = set(self._judged)
+        self._worded = {
+            at: Categories(sheet, at, name in listed, gaps, known.get(name))
+            for name, at in places.items()
+            if name in listed or (kinds is not None and at in judged and found[at] == Kind.WORD)
+        }
+        self._numeric = [
+            at for at in self._places if at not in self._worded and at not in self._dates
+        ]
+
+    def _add(self, block: Block) -> None:
+        self._unnamed.add(block)
+        self._numbers.add(block)
+        for categories in self._worded.values():
+            categories.add(block)
+        for dates in self._dates.values():
+            dates.add(block)
+        for at, parts in self._ids.items():
+            parts.append(block.cells.to_series(at))
+        if self._label_at is not None:
+            self._labels.append(block.cells.to_series(self._label_at).to_numpy())
+        if self._sheet.empty_rows == "keep":
+            notice = "all cells are empty, so it counts as a row whose values are missing"
+            rows = block.rows[~any_filled(block.cells)]
+            self._empty.add_rows(str(self._sheet.path), rows, "", notice)
+        self._rows.append(block.rows)
+        self._last = block
+
+    def result(self, unmatched: bool) -> tuple[Table, int | None]:
+        """The table, and the number of a row of totals that it must be read again without."""
+        sheet, lines, matrix = self._sheet, np.concatenate(self._rows), self._numbers.matrix()
+        ids = {at: pl.concat(parts) for at, parts in self._ids.items()}
+        worded = {at: column.result() for at, column in self._worded.items()}
+        others = {at: x.result() for at, x in self._dates.items()}
+        others |= {at: codes for at, (_, codes) in worded.items()}
+        features = matrix[:, : len(self._numeric)]
+        self._check_look_alikes(features, unmatched)
+        if others:
+            features = np.column_stack([features, *others.values()])
+            features = features.take(np.argsort([*self._numeric, *others]), 1)
+        labels = np.concatenate(self._labels) if self._labels else None
+        table = Table(
+            path=sheet.path,
+            columns=[self._names[at] for at in self._places],
+            features=features,
+            spellings={self._names[at]: spellings for at, (spellings, _) in worded.items()},
+            dates=[self._names[at] for at in self._dates],
+            ids=id_columns.checked_ids(sheet, ids, lines) if ids else None,
+            labels=matrix[:, -1] if self._measured else labels,
+            lines=lines,
+            notices=self._notices(ids, [at for at, (x, _) in worded.items() if "NA" in x]),
+        )
+        return table, self._check_ends(matrix, lines, ids, [x for _, x in worded.values()], labels)
+
+    def _check_look_alikes(self, numbers: np.ndarray, unmatched: bool) -> None:
+        sheet, places = self._sheet, {at: place for place, at in enumerate(self._numeric)}
+        for at in (*self._judged, *(self._ignored if unmatched else ())):
+            name, text = self._names[at], self._first.cells.to_series(at)
+            if at in places and not np.isnan(values := numbers[:, places[at]]).all():
+                found = id_columns.numbers_identify(name, values, text)
+            else:
+                found = at not in self._dates and id_columns.texts_identify(name, text)
+            if found:
+                sheet.faults.forget(f", column {sheet.title(at)}")
+                id_columns.note(sheet, at, at not in self._ignored, unmatched)
+
+    def _check_ends(
+        self,
+        matrix: np.ndarray,
+        lines: np.ndarray,
+        ids: dict[int, pl.Series],
+        codes: list[np.ndarray],
+        labels: np.ndarray | None,
+    ) -> int | None:
+        """Notes a last row that is no data, or gives the number of a certain row of totals."""
+        sheet = self._sheet
+
+        def stands_out(row: int) -> bool:
+            flags = [~text.str.contains(r"\d").to_numpy() for text in ids.values()]
+            flags += [np.isnan(x) for x in codes] + ([] if labels is None else [labels == ""])
+            flags += [x == x[row] for x in codes[:1] if len(x) > 20]
+            return any(x[row] and x.sum() == 1 for x in flags)
+
+        total = totals.find(matrix, stands_out)
+        if total and total.certain and not sheet.total_row:
+            return int(lines[total.row])
+        last = self._last.cells.row(-1)
+        single = [at for at, x in zip(self._worded, codes, strict=True) if (x == x[-1]).sum() == 1]
+        named = [at for at in (*ids, *single) if canonical(last[at]).rstrip(":") in _SUMMARIES]
+        is_note = (
+            (" " in last[0] or not re.search(r"\w", last[0]))
+            and notation.kinds(pl.Series(last[:1]))[0] == Kind.WORD
+            and (0 in single or 0 not in self._worded)
+        )
+        if named:  # it may sum up other rows than these
+            sheet.note(lines[-1], named[0], f"the last row {_TOTALS}")
+        elif total:
+            sheet.note(lines[total.row], None, f"the row {_TOTALS}")
+        elif is_note and self._places and last[1:] and not any(last[1:]):
+            # Where values may be missing, it would pass for a row.
+            sheet.note(lines[-1], 0, "the last row seems to be a note; remove it")
+        return None
+
+    def _notices(self, ids: dict[int, pl.Series], with_na: list[int]) -> list[str]:
+        sheet, notices = self._sheet, self._empty.lines()
+        if sheet.total_row:
+            notices.append(f"{sheet.path}, row {sheet.total_row}: it holds totals, and is left out")
+        if titles := list(map(sheet.title, self._dates)):
+            shown = ", ".join(titles[:_SHOWN]) + ", …" * (len(titles) > _SHOWN)
+            notices.append(f"{sheet.path} has columns of dates, read as days from 1970: {shown}")
+        notices += [
+            f"{sheet.path}, column {sheet.title(at)}: `NA` is read as a category; if it marks a "
+            f"missing value, list it under `na_values` {STATE}"
+            for at in with_na
+        ]
+        return notices + [
+            f"{sheet.path}, column {sheet.title(at)}: the ids seem to have thousands separators, "
+            "and match only ids that have the same"
+            for at, text in ids.items()
+            if id_columns.have_separators(text)
+        ]
+
+
+def apply_reading(sheet: Sheet, places: dict[str, int], categories: bool) -> list[int]:
+    """Checks the columns that the owner lists. It takes the ignored ones out of `places`, and
+    returns their positions."""
     reading = sheet.file.reading
     if reading.categorical and not categories:
         raise InputError(f"{sheet.path}: this job takes numbers alone; remove `categorical` for it")
-    for key, names in (("categorical", reading.categorical), ("ignore", reading.ignore)):
-        for name in (name for name in names if canonical(name) not in places):
-            raise InputError(
-                f"{sheet.path} has no feature column {name!r}; correct `{key}` for this input in "
-                "the party file"
-            )
-    for name in reading.ignore:
-        places.pop(canonical(name), None)
-    return list(map(canonical, reading.categorical))
-
-
-def _check_last_row(sheet: Sheet, block: Block, features: int) -> None:
-    """Where values may be missing, a note below the table would pass for a row."""
-    first, *rest = block.cells.row(-1)
-    is_note = " " in first or not any(map(str.isalnum, first))
-    if features and rest and is_note and not any(rest):
-        raise sheet.error(block.rows[-1], 0, "the last row seems to be a note; remove it")
+    for key in ("categorical", "numeric", "ignore"):
+        names = getattr(reading, key)
+        for name, renamed in zip(names, reading.renamed(names), strict=True):
+            if canonical(renamed) not in places:
+                sheet.faults.add(
+                    f"{sheet.path} has no feature column {name!r}; correct `{key}` {STATE}"
+                )
+    return sorted(places.pop(name) for name in reading.listed("ignore") if name in places)
 
 
 def named_places(sheet: Sheet, left_out: list[int]) -> dict[str, int]:
-    """Each named column's position, by its canonical name and in the file's order."""
-    places: dict[str, int] = {}
-    for column in sorted(set(range(len(sheet.names))) - set(left_out)):
-        first = places.setdefault(canonical(sheet.names[column]), column)
+    """Each named column's position, by the job's canonical name and in the file's order."""
+    reading, places = sheet.file.reading, dict[str, int]()
+    names, present = reading.renamed(sheet.names), set(map(canonical, sheet.names))
+    for name in (name for name in reading.rename if canonical(name) not in present):
+        sheet.faults.add(
+            f"{sheet.path} has no column {name!r}; correct `rename` {STATE}, which maps the "
+            "file's names to the job's"
+        )
+    for column in sorted(set(range(len(names))) - set(left_out)):
+        first = places.setdefault(canonical(names[column]), column)
         if first != column:
-            raise InputError(
+            sheet.faults.add(
                 f"{sheet.path}, row {sheet.rows_above}: columns {first + 1} and {column + 1} have "
                 "the same name, letter case aside; rename or remove one"
             )
     return places
 
 
-def take_id_column(sheet: Sheet, places: dict[str, int], name: str) -> int:
-    if canonical(name) in places:
-        return places.pop(canonical(name))
-    near = difflib.get_close_matches(canonical(name), places, n=1)
-    advice = "check data.id in the job, and that commas, semicolons or tabs separate the cells"
-    if near and len(places) > 1:
-        advice = f"is it column {places[near[0]] + 1}? Rename that, or change data.id in the job"
-    raise InputError(
-        f"{sheet.path}, row {sheet.rows_above}: the header has no id column {name!r}; {advice}"
-    )
-
-
-def checked_ids(sheet: Sheet, text: pl.Series, lines: np.ndarray, column: int) -> list[str]:
-    ids = text.str.normalize("NFC")
-    lower = ids.str.to_lowercase()
-    faults = (  # either could be the same text at two owners for two different people
-        (lower.is_in(MARKS), "is empty or marks a missing value; fill it in or remove the row"),
-        (
-            lower.str.contains(r"^[0-9]([.,][0-9]+)?e\+[0-9]+$"),
-            "was rounded to a number with an exponent; export the ids again, as text",
-        ),
-    )
-    for flags, problem in faults:
-        if flags.any():
-            raise sheet.error(lines[flags.to_numpy().argmax()], column, f"the id {problem}")
-    if ids.str.contains(r"^-?[0-9]+[.,]0$").all():  # whole numbers that were saved as floats
-        ids = ids.str.head(-2)
-    if canonical(ids[-1]).rstrip(":") in TOTALS:
-        raise sheet.error(lines[-1], column, "the last row seems to hold totals; remove it")
-    repeats = ~ids.is_first_distinct().to_numpy()
-    if repeats.any():
-        again = int(repeats.argmax())
-        first = (ids == ids[again]).to_numpy().argmax()
-        others = f" ({repeats.sum():,} rows repeat an id)" if repeats.sum() > 1 else ""
-        raise sheet.error(
-            lines[again],
-            column,
-            f"the same id as in row {lines[first]}{others}; keep one row for each id",
-        )
-    return ids.to_list()
+def take_id_columns(sheet: Sheet, places: dict[str, int], names: Sequence[str]) -> list[int]:
+    """Takes them out of `places`, and returns their positions."""
+    with Faults() as faults:
+        for name in (name for name in names if canonical(name) not in places):
+            near = difflib.get_close_matches(canonical(name), places, n=1)
+            advice = (
+                f"check data.id in the job, or give the file's name for it under `rename` {STATE}"
+            )
+            if len(places) < 2:
+                advice = "check data.id, and that commas, semicolons or tabs separate the cells"
+            elif near:
+                advice = f"is it column {places[near[0]] + 1}? If so, {advice}"
+            elif not sheet.file.reading.columns:
+                advice += " (or all names under `columns`, if the file has no header)"
+            row = f", row {sheet.rows_above}" * bool(sheet.rows_above)
+            faults.add(f"{sheet.path}{row}: the header has no id column {name!r}; {advice}")
+    return [places.pop(canonical(name)) for name in names]

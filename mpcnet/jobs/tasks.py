@@ -1,6 +1,7 @@
 """From a job and a party's files to what that party runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -19,13 +20,27 @@ Task = Callable[["Party", Observer], tuple[dict[str, bytes], dict[str, Any]]]
 _MODULES = {"train": "train", "predict": "predict", "audit": "auditing.task"}
 
 
-def load_task(job: Job, own: PartyFile) -> tuple[Task, dict[str, Any]]:
+@dataclass(frozen=True, repr=False)
+class LoadedTask:
+    """A task, and what its run will tell of how the party's examples were read."""
+
+    run: Task
+    notices: Sequence[str] = ()
+
+    def __call__(
+        self, party: "Party", observer: Observer
+    ) -> tuple[dict[str, bytes], dict[str, Any]]:
+        return self.run(party, observer)
+
+
+def load_task(job: Job, own: PartyFile) -> tuple[LoadedTask, dict[str, Any]]:
     """This party's task and the inputs for `Party`. The dealer reads no data and runs no code."""
     if own.id == job.dealer:
-        return lambda party, observer: ({}, {}), {}
+        return LoadedTask(lambda party, observer: ({}, {})), {}
     task, loaded = _load(job, own) if job.program is None else _load_program(job.program, own)
-    inputs = {} if job.program is None else loaded
-    return _committed(job, own, task, loaded) if job.commit else task, inputs
+    inputs, examples = {} if job.program is None else loaded, getattr(loaded, "own", None)
+    task = _committed(job, own, task, loaded) if job.commit else task
+    return LoadedTask(task, examples.notices if examples else ()), inputs
 
 
 def _load_program(given: Program, own: PartyFile) -> tuple[Task, dict[str, Any]]:

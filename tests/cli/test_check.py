@@ -155,6 +155,16 @@ def test_all_own_faults_are_found_at_once_and_peers_learn_only_their_kinds(study
     assert "lab.csv" not in str(clinic.shown)
 
 
+def test_each_fault_of_a_table_and_each_notice_is_a_finding(study):
+    table = study.folder / "data/lab.csv"
+    table.write_text("patient,a,b\np1,1,oops\np2,,2\np3,3,3\n")
+    first, second = Checked(study, 1, wait=0).texts("error", "data")
+    assert "row 2, column 'b'" in first
+    assert "row 3, column 'a'" in second
+    table.write_text("patient,day\np1,2024-01-31\n")
+    Checked(study, 1, wait=0).has("warning", "data", "days from 1970: 'day'")
+
+
 def test_a_failed_integrity_check_outranks_the_rest(pair, monkeypatch):
     def load_task(job, own):
         raise IntegrityError("x.csv differs from its commitment")

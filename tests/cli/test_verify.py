@@ -321,6 +321,18 @@ def test_predictions_of_matched_rows(here):
     verify("out1/receipt.json", "--predictions", made).failed_with(2, ".opening")
 
 
+def test_predictions_with_an_id_of_two_columns(here):
+    first = {"site": ["a", "b"] * 6, "n": np.arange(12) // 2, "a": X[:, 0], "y": [0, 1, 1] * 4}
+    second = {"site": first["site"][::-1], "n": first["n"][::-1], "b": X[::-1, 1]}
+    data = {"owners": [0, 1], "split": "columns", "id": ["site", "n"]}
+    train_and_predict(here, "replicated", [first, second], data, [0])
+    check, made = ("out0/receipt.json", "--predictions"), "out0/predictions.csv"
+    passes(*check, made)
+    assert "Not checked" not in passes(*check, made, "--id", 0)
+    changed = rewrite(made, lambda rows: swap(rows, 1, 3, slice(1, 2)))
+    verify(*check, changed, "--id", 0).failed_with(4, "not those of party 0")
+
+
 def test_predictions_of_measurements_to_an_owner_and_a_helper(here):
     tables = [{"a": X[part, 0], "y": 100 + X[part, 1]} for part in (slice(6), slice(6, 12))]
     data = {"owners": [0, 1], "split": "rows"}

@@ -51,28 +51,63 @@ def test_a_column_in_doubt_is_refused(read, cells, message):
         read(cells)
 
 
-@pytest.mark.parametrize(
-    "cell",
-    ["12 kg", "$5", "5 €", "EUR 12", "R$ 7", "50%", "(3)", "1 000", "18-25", "<5", "approx. 1.5"],
-)
-def test_amounts_are_categories_only_if_their_owner_says_so(read, cell):
+@pytest.mark.parametrize("cell", ["12 kg", "12kg", "1.5 km", "$5K", "approx. 1.5", "1.2.3.4"])
+def test_quantities_are_categories_only_if_their_owner_says_so(read, cell):
     with pytest.raises(InputError, match=r"row 2, column 'c': .*`categorical`"):
         read([cell] * 3)
     assert read([cell] * 3, categorical="c").spellings == {"c": [cell]}
 
 
 @pytest.mark.parametrize(
-    "date",
+    "cells",
     [
-        *("2024-01-31", "2024-01-31T08:00:00Z", "31.01.2024", "1/31/24", "31/01/2024 8:00"),
-        *("31 Jan 2024", "31-Jan-24", "January 31, 2024", "Wed, 31 Jan 2024", "Jan-24"),
-        *("31. März 2024", "2024年1月31日", "08:30"),
+        ["11th", "1st-4th", "9th", "HS-grad"],
+        ["< 0 EUR", "1 - 200 EUR", ">= 200 EUR"],
+        ["18-25", "26–35", "65+", "<18"],
+        ["(0.0, 2.5]", "[10-20)", "0.5-1.0"],
+        ["1 year", "2 years", "3 years", "10+ years"],
+        ["3G", "4WD", "2a", "E11.9", "rs123"],
+        ["$0-$25,000", "25k to 50k", "<=50K"],
     ],
 )
-def test_dates_are_never_numbers_or_categories(read, date):
-    with pytest.raises(InputError, match=r"row 2, column 'c': a date or time; .*`ignore`"):
-        read([date] * 3)
-    assert read([date] * 3, ignore="C").columns == ["x"]
+def test_categories_may_have_digits(read, cells):
+    assert read(cells * 3).spellings == {"c": cells}
+
+
+def test_a_bound_among_measurements_makes_no_categories(read):
+    with pytest.raises(InputError, match="row 3, column 'c': not a number"):
+        read(["12", "<5", "7"])
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_na_is_a_category_among_codes(read, gaps):
+    table = read(["EU", "NA", "APAC", "NA"], gaps=gaps)
+    assert table.spellings == {"c": ["EU", "NA", "APAC"]}
+    assert table.features[:, 0].tolist() == [0, 1, 2, 1]
+    assert "`NA` is read as a category" in table.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("cells", "stated"),
+    [
+        (["red", "NA", "blue"], {}),
+        (["M", "NA", "F"], {}),
+        (["EU", "NA", "US"], {"na_values": "NA"}),
+    ],
+)
+def test_na_is_missing_among_other_words_or_if_stated(read, cells, stated):
+    table = read(cells, gaps=True, **stated)
+    assert table.spellings == {"c": cells[::2]}
+    np.testing.assert_equal(table.features[:, 0], [0, np.nan, 1])
+    with pytest.raises(InputError, match="row 3, column 'c': the cell is empty or marks"):
+        read(cells, **stated)
+
+
+def test_free_text_is_refused_though_most_rows_have_none(read):
+    notes = [f"called back about invoice {n}" for n in range(9)]
+    for rest in ("", "none"):
+        with pytest.raises(InputError, match=r"column 'c': .*free text.*`ignore`.*`numeric`"):
+            read(notes + [rest] * 50, gaps=True)
 
 
 def test_a_stated_column_must_exist(read):

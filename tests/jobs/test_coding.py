@@ -62,7 +62,7 @@ def test_a_fill_is_from_the_training_rows_and_the_same_when_predicting(tmp_path,
     marks = iter(["", "NA", "n/a", "NaN", "null"])
     ages = [next(marks) if gap else age for age, gap in zip(AGE, GAPS, strict=True)]
     towns = np.where(np.roll(GAPS, 1), "", TOWN)
-    test = {"Town": ["Rome", "oslo"], "age": [1e3, "?"], "y": [0, 1]}
+    test = {"Town": ["Bern", "oslo"], "age": [1e3, "?"], "y": [0, 1]}
     inputs = [{"train": {"age": ages, "town": towns, "y": Y}, "test": test}]
     found = train(tmp_path, inputs, missing=rule)
     imputer = SimpleImputer(strategy=strategy, fill_value=-1.5)
@@ -93,6 +93,82 @@ def test_an_unseen_category_is_refused_unless_the_job_ignores_it(tmp_path):
     assert predict(tmp_path, found, new, unseen="ignore") == pytest.approx(expected, abs=1e-3)
     with pytest.raises(InputError, match=r"row 3, column 'zip': the cell is empty"):
         predict(tmp_path, found, {0: {"zip": ["3000", "NA"]}})
+
+
+def test_a_test_table_brings_no_new_category(tmp_path):
+    test = {"town": ["Oslo", "Oslo."], "y": [0, 1]}
+    with pytest.raises(InputError, match=r"test0.csv, row 3, column 'town': no training row had"):
+        train(tmp_path, [{"train": {"town": TOWN, "y": Y}, "test": test}])
+
+
+def test_a_test_label_must_be_a_class_of_the_training_rows(tmp_path):
+    table = {"age": AGE, "y": np.where(Y, "yes", "no")}
+    test = {"age": AGE, "y": np.where(Y, "yes.", "no.")}
+    with pytest.raises(
+        InputError, match=r"test0.csv, row 2, column 'y': no training row"
+    ) as caught:
+        train(tmp_path, [{"train": table, "test": test}])
+    assert "yes" not in str(caught.value)
+
+
+def test_a_test_label_may_stem_from_another_owners_training_rows(tmp_path):
+    def owner(trained, tested):
+        tables = {"train": trained, "test": tested}
+        return {name: {"age": AGE[:12], "y": list(x) * 6} for name, x in tables.items()}
+
+    found = train(tmp_path, [owner("ab", "ac"), owner("bc", "ab")], split="rows")
+    assert found[0].report["classes"] == ["a", "b", "c"]
+    with pytest.raises(InputError, match=r"test0.csv, row 3: no training row has this label"):
+        train(tmp_path, [owner("ab", "ad"), owner("bc", "ab")], split="rows")
+
+
+def test_a_test_label_whose_training_rows_found_no_match_is_refused(tmp_path):
+    ours = {"id": range(12), "y": list("aaaabbbbcccc")}
+    theirs = {"id": range(12), "age": AGE[:12]}
+    fewer = {"id": range(8), "age": AGE[:8]}
+    inputs = [{"train": ours, "test": ours}, {"train": fewer, "test": theirs}]
+    with pytest.raises(InputError, match=r"test0.csv, row 12: no training row has this label"):
+        train(tmp_path, inputs, split="columns", id="id")
+
+
+@pytest.mark.parametrize("stated", [{}, {"na_values": "NA"}], ids=["category", "missing"])
+def test_na_means_to_a_model_what_it_meant_in_training(tmp_path, stated):
+    regions = np.select([TOWN == "Bern", TOWN == "Oslo"], ["EU", "NA"], "APAC")
+    found = train(tmp_path, [{"train": Stated({"c": regions, "y": Y}, stated)}], missing="mean")
+    assert [x[2] for x in features(found[0])] == ["APAC", "EU", "NA"][: 3 - len(stated)]
+    *weights, bias = model(found[0])
+    expected = expit([weights[1] + bias, bias if stated else weights[2] + bias])
+    assert predict(tmp_path, found, {0: {"c": ["EU", "NA"]}}) == pytest.approx(expected, abs=1e-3)
+
+
+def test_typographic_signs_make_no_new_category(tmp_path):
+    bands = np.where(Y, "18-25", np.where(GAPS, "26–35", "26-35"))
+    found = train(tmp_path, [{"train": {"c": bands, "y": Y}}])
+    assert len(features(found[0])) == 2
+    chances = predict(tmp_path, found, {0: {"c": ["18–25", "18-25"]}})
+    assert chances[0] == pytest.approx(chances[1], abs=1e-4)
+
+
+def test_serial_numbers_cannot_stand_for_the_dates_of_training(tmp_path):
+    days = (AGE * 10).astype(int) + 19_000
+    found = train(tmp_path, [{"train": {"day": days.astype("datetime64[D]"), "y": Y}}])
+    expected = expit([19_723, 1] @ model(found[0]))
+    for cell in ("1 Jan 2024", 19_723):
+        assert predict(tmp_path, found, {0: {"day": [cell]}}) == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(InputError, match="row 2, column 'day': a number stands where training"):
+        predict(tmp_path, found, {0: {"day": [45_292]}})
+
+
+def test_a_column_that_was_left_out_may_hold_anything_when_predicting(tmp_path):
+    found = train(tmp_path, [{"train": {"a": [""] * 40, "age": AGE, "y": Y}}], missing="mean")
+    chances = predict(tmp_path, found, {0: {"a": ["red", 7, ""], "age": [30] * 3}})
+    assert chances == pytest.approx([chances[2]] * 3, abs=1e-4)
+
+
+def test_faults_of_features_and_labels_are_listed_together(tmp_path):
+    table = {"a": [1, "x", 3, 4], "y": [0, 1, "", "NA"]}
+    with pytest.raises(InputError, match=r"row 3, column 'a'.*\n.*row 4, .*\n.*row 5, column 'y'"):
+        train(tmp_path, [{"train": table}])
 
 
 def test_owners_of_rows_unite_their_categories_and_columns_match_by_name(tmp_path):

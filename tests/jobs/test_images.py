@@ -3,9 +3,12 @@ import struct
 
 import numpy as np
 import pytest
+from support.jobs import party_file
 
 from mpcnet.errors import InputError
+from mpcnet.jobs import own_data
 from mpcnet.jobs.images import holds_arrays, read_examples, read_labels
+from mpcnet.jobs.job_file import load_job
 
 X = np.arange(2 * 5 * 6, dtype=np.uint8).reshape(2, 5, 6)
 IDX = struct.pack(">4I", 0x803, 2, 5, 6) + X.tobytes()
@@ -67,3 +70,13 @@ def test_faults(tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_examples(tmp_path / name, None)
+
+
+@pytest.mark.parametrize(
+    ("values", "noticed"), [(X * 4.0, True), (X.astype(int), True), (X / 255, False), (X, False)]
+)
+def test_pixels_that_would_not_be_scaled_get_a_notice(tmp_path, values, noticed):
+    (tmp_path / "job.yaml").write_text("protocol: replicated\ntask: train\ndata: {owners: 0}")
+    files = party_file(tmp_path, 0, {"train": (values, np.arange(2))})
+    own = own_data.read(load_job(tmp_path / "job.yaml"), files, None)
+    assert ["divide them by 255" in text for text in own.notices] == [True] * noticed

@@ -52,6 +52,7 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "owners": [0, 1],
             "split": "columns",
             "id": "patient",
+            "match": None,
             "label": "malignant",
             "text": None,
             "max_tokens": 128,

@@ -1,6 +1,7 @@
 """Workbooks, Parquet files and stated encodings give what the clean CSV file gives."""
 
 import datetime
+import gzip
 import struct
 import zipfile
 from decimal import Decimal
@@ -92,7 +93,7 @@ def test_parquet_ids_have_no_decimals_and_pandas_index_is_left_out(tmp_path, kin
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (datetime.datetime(2024, 1, 31, 8), "row 2, column 'c': a date or time"),
+        (datetime.time(8), "row 2, column 'c': a date or time"),
         (None, "row 2, column 'c': the cell is empty"),
         ([1, 2], "column 'c': holds neither numbers nor text"),
         (b"\xff", "column 'c': holds neither numbers nor text"),
@@ -103,6 +104,53 @@ def test_a_parquet_column_that_is_no_feature_is_named(tmp_path, value, message):
     with pytest.raises(InputError, match=message):
         read(path)
     check(read(path, ignore="C"))
+
+
+def test_a_period_of_pandas_is_named_or_ignored():
+    """pandas wrote the fixture. Its column `month` has the type period[M]."""
+    with pytest.raises(InputError, match="column 'month': holds neither numbers nor text"):
+        read(FIXTURES / "period.parquet")
+    table = read(FIXTURES / "period.parquet", ignore="month")
+    assert (table.ids, table.features.tolist()) == (["7", "8"], [[1.5], [-2.25]])
+
+
+def test_typed_dates_and_numbers_need_no_statement(tmp_path):
+    days = [datetime.date(1970, 1, 3), datetime.date(1970, 2, 1)]
+    times = [datetime.datetime(1970, 1, 2, 6), datetime.datetime(1970, 1, 1)]
+    weights = [Decimal("83.020"), Decimal("950.000")]
+    rows = [["id", "day", "time", "weight", "size"]]
+    rows += map(list, zip([1, 2], days, times, weights, [1.234, 950.0], strict=True))
+    frame(rows).write_parquet(tmp_path / "t.parquet")
+    for path in (tmp_path / "t.parquet", workbook(tmp_path / "t.xlsx", data=rows)):
+        assert read(path).features.tolist() == [[2, 1.25, 83.02, 1.234], [31, 0, 950, 950]]
+
+
+def test_a_workbooks_number_is_never_taken_for_thousands(tmp_path):
+    path = workbook(tmp_path / "t.xlsx", data=[["id", "a", "b"], [1, 1.234, "0,5"]])
+    for stated in ({}, {"decimal": "comma"}):
+        with pytest.raises(InputError, match=r"row 2, .* is written for a decimal"):
+            read(path, **stated)
+    workbook(path, data=[["id", "a"], [1, "83.020"], [2, "950"]])
+    with pytest.raises(InputError, match="may mark decimals or thousands"):
+        read(path)
+    assert read(path, decimal="comma").features.tolist() == [[83020], [950]]
+
+
+def test_a_gzipped_table_is_read_within_the_limit(tmp_path, monkeypatch):
+    packed = gzip.compress(frame().write_csv().encode() + b"\n" * 5000)
+    (path := tmp_path / "t.CSV.gz").write_bytes(packed)
+    check(read(path))
+    assert party_file(tmp_path, "{path: t.csv.gz, ignore: a}").reading("train").ignore == ("a",)
+    (tmp_path / "m.tsv.gz").write_bytes(gzip.compress(b"1\t2\n"))
+    assert read_input(tmp_path / "m.tsv.gz").tolist() == [[1, 2]]
+    with monkeypatch.context() as patch:
+        patch.setattr(table_file, "MAX_BYTES", 1000)
+        with pytest.raises(InputError, match=r"t\.CSV\.gz is over the limit of .* unpacked"):
+            read(path)
+    for content in (packed[:-9], packed[:20] + packed[30:], b"id,y\n1,2\n"):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match="damaged or no gzip file"):
+            read(path)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "UTF-16", "utf-16-le", "gb18030", "UTF8"])
@@ -256,6 +304,12 @@ def test_the_party_file_states_how_an_input_is_read(tmp_path):
         ("{path: a.xlsx, encoding: utf-8}", "encoding: has no use"),
         ("{path: a.npy, ignore: x}", "ignore: has no use"),
         ("{path: a.csv, ignore: x, categorical: X}", "ignore: names a column that is also"),
+        ("{path: a.csv, rename: {a: b}, ignore: a, numeric: b}", "ignore: names a column that"),
+        ("{path: a.csv, rename: {a: c, b: C}}", "rename: has a name twice"),
+        ("{path: a.csv, columns: [a, A]}", "columns: has a name twice"),
+        ("{path: a.parquet, columns: [a]}", "columns: has no use"),
+        ("{path: a.csv, dates: dd/mm/yyyy}", "dates: must be a format"),
+        ("{path: a.csv, decimal: dot}", "decimal: unknown value"),
     ],
 )
 def test_a_bad_statement_is_named(tmp_path, entry, message):

@@ -6,6 +6,7 @@ from unicodedata import normalize
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from mpcnet.jobs.ids import join
 from mpcnet.jobs.yaml_file import Fault, PartyId, Section, one_of
 
 MAX_AUDITED = 100_000  # predictions in one audit
@@ -59,8 +60,18 @@ def _background(given: object) -> str | int:
     raise ValueError(f"must be mean, or a number of training rows from 1 to {MAX_BACKGROUND:,}")
 
 
+def _joined(given: object) -> object:
+    """An id of several columns is a list of their cells."""
+    if isinstance(given, list) and all(isinstance(part, str) for part in given):
+        return join([part.strip() for part in given])
+    return given
+
+
 Id = Annotated[
-    str, Field(min_length=1, max_length=1000), AfterValidator(lambda x: normalize("NFC", x))
+    str,
+    Field(min_length=1, max_length=1000),
+    BeforeValidator(_joined),
+    AfterValidator(lambda x: normalize("NFC", x)),
 ]
 Ids = Annotated[
     tuple[Id, ...], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_once)

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from mpcnet.audit import pedersen
 from mpcnet.audit.records import Opening, Record
 from mpcnet.errors import ConfigError, InputError, IntegrityError
-from mpcnet.jobs import arrays, clear_model, predict, predictions_file
+from mpcnet.jobs import arrays, clear_model, predict, predictions, predictions_file
 from mpcnet.jobs.clear_model import Layout, Opened
 from mpcnet.jobs.committed import admission, encoding, sources
 from mpcnet.jobs.committed.chain import Chain, Found, input_name, recipients
@@ -146,7 +146,7 @@ def check_predictions(
             return f"{path} holds the predictions that were made, in their order", []
         ids = len(header) - len(names)
         made = [row[ids:] for row in rows if row[ids:] != [""] * len(names)]
-        loose = ids == 1 or (ids == 0 and not in_order)
+        loose = ids == _id_columns(found) or (ids == 0 and not in_order)
         if loose and header[ids:] == names and sorted(made) == sorted(expected):
             rest = (
                 "which row each prediction is for. The rows' owner can check that, with --id and "
@@ -194,15 +194,17 @@ def _as_predicted(
     chain: Chain, found: Found, job: Job, file: PartyFile, header: list[str], rows: Table
 ) -> Table | None:
     """The table without ids and in the run's order. None unless its rows are the owner's."""
-    own = predict.load(job, file).own
+    own = predict.load(_repeated(job), file).own
     assert own is not None
     assert job.data is not None
     if len(rows) != len(own.order):
         return None
     if own.listed:
-        if [row[0] for row in rows] != predictions_file.texts("", own.listed)[1:]:
+        ids = [list(cells) for cells in zip(*predictions.id_columns(job, own), strict=True)]
+        width = len(ids[0])
+        if [row[:width] for row in rows] != ids[1:]:
             return None
-        header, rows = header[1:], [row[1:] for row in rows]
+        header, rows = header[width:], [row[width:] for row in rows]
     rows = [rows[place] for place in own.order]
     if not job.data.matches:
         return [header, *rows]
@@ -214,6 +216,18 @@ def _as_predicted(
         case {"places": dict(said)} if said.get(str(file.id)) == admission.digest_of_places(places):
             return [header, *(rows[at] for at in kept)]
     return None
+
+
+def _id_columns(found: Found) -> int:
+    """How many the predictions have, if they have any."""
+    match found.statement.job:
+        case {"data": {"id": list(names)}}:
+            return len(names)
+    return 1
+
+
+def _repeated(job: Job) -> Job:
+    return job.model_copy(update={"data": job.data and job.data.repeated()})
 
 
 def _brought(found: Found, party: int) -> list[Record]:
@@ -252,7 +266,7 @@ def narrowed(found: Found, job: Job, file: PartyFile, others: Mapping[str, Path]
 
 def check_inputs(chain: Chain, found: Found, job: Job, file: PartyFile) -> Iterator[str]:
     """An owner's files, as the receipt's job reads them."""
-    makers = sources.makers(job, file)
+    makers = sources.makers(_repeated(job), file)
     for record in _brought(found, file.id):
         opening = _own_opening(chain, record)
         seed, name = opening.seeds[file.id], record.what

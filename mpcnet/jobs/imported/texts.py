@@ -16,8 +16,8 @@ import numpy as np
 import polars as pl
 
 from mpcnet.errors import InputError
+from mpcnet.jobs import header, id_columns, tables
 from mpcnet.jobs import sheet as sheets
-from mpcnet.jobs import tables
 from mpcnet.jobs.cells import Numbers
 from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.data_section import Data
@@ -41,7 +41,10 @@ def read_texts(
 ) -> Texts:
     """Texts stay as they are. Where owners split the columns, one may have the labels alone."""
     assert data.text is not None
-    wanted, source = list(data.text), TableFile(path, reading, (*data.text, data.id, label))
+    wanted, source = (
+        list(data.text),
+        TableFile(path, reading, (*data.text, *data.id_columns, label)),
+    )
     with source.open() as file:
         head = "".join(itertools.islice(_lines(source, file), sheets.MAX_TITLE_ROWS + 1))
     found = _header(source, head, wanted)
@@ -51,26 +54,36 @@ def read_texts(
         names = " and ".join(map(repr, data.text))
         raise InputError(
             f"{path} has no header with {names} in its first {sheets.MAX_TITLE_ROWS} rows; start "
-            "the table with a row that names each column, or correct data.text in the job"
+            "the table with a row that names each column, list the names under `columns` for this "
+            "input in the party file, or correct data.text in the job"
         )
-    sheet, spaced = found
-    used = {canonical(name) for name in (*wanted, data.id, label) if name}
-    places = tables.named_places(
-        sheet, [at for at, name in enumerate(sheet.names) if canonical(name) not in used]
-    )
-    id_at = None if data.id is None else tables.take_id_column(sheet, places, data.id)
+    with found[0].faults:
+        return _read(*found, wanted, data, label, measured)
+
+
+def _read(
+    sheet: Sheet, spaced: bool, wanted: list[str], data: Data, label: str | None, measured: bool
+) -> Texts:
+    used = {canonical(name) for name in (*wanted, *data.id_columns, label) if name}
+    names = sheet.file.reading.renamed(sheet.names)
+    unused = [at for at, name in enumerate(names) if canonical(name) not in used]
+    places = tables.named_places(sheet, unused)
+    id_at = tables.take_id_columns(sheet, places, data.id_columns)
     label_at = None if label is None else places.get(canonical(label))
     columns = [places[canonical(name)] for name in wanted]
-    kept = sorted(at for at in (*columns, id_at, label_at) if at is not None)
-    rows = dict(_rows(sheet, spaced, kept))
+    needed = sorted(at for at in (*columns, *id_at, label_at) if at is not None)
+    judged = [at for at in unused if names[at] and data.by_position and data.match is None]
+    rows = dict(_rows(sheet, spaced, [*needed, *judged], needed[-1], data.by_position))
     if not rows:
-        raise InputError(f"{path} has no rows of data below its header")
+        raise InputError(f"{sheet.path} has no rows of data below its header")
     lines = np.array(list(rows))
-    cells = dict(zip(kept, zip(*rows.values(), strict=True), strict=True))
+    cells = dict(zip([*needed, *judged], zip(*rows.values(), strict=True), strict=True))
 
     def trimmed(column: int) -> pl.Series:
         return pl.Series(cells[column], dtype=pl.String).str.strip_chars()
 
+    for at in (at for at in judged if id_columns.texts_identify(names[at], trimmed(at))):
+        id_columns.note(sheet, at, feature=False, unmatched=True)
     labels = None if label_at is None else trimmed(label_at).to_numpy()
     if measured and label_at is not None:
         numbers = Numbers(sheet, [label_at])
@@ -78,8 +91,10 @@ def read_texts(
         numbers.add(Block(pl.DataFrame(every), lines))
         labels = numbers.matrix()[:, 0]
     texts = np.array([cells[column] for column in columns], object).reshape(-1, len(lines)).T
-    ids = None if id_at is None else tables.checked_ids(sheet, trimmed(id_at), lines, id_at)
-    return Texts(texts, ids, labels, lines)
+    parts = {at: trimmed(at) for at in id_at}
+    return Texts(
+        texts, id_columns.checked_ids(sheet, parts, lines) if parts else None, labels, lines
+    )
 
 
 def _lines(source: TableFile, file: TextIO) -> Iterator[str]:
@@ -88,12 +103,15 @@ def _lines(source: TableFile, file: TextIO) -> Iterator[str]:
 
 def _header(file: TableFile, head: str, wanted: Sequence[str]) -> tuple[Sheet, bool] | None:
     """The first row that names the columns, and whether spaces follow its separators."""
-    names, found = set(map(canonical, wanted)), []
+    names, found, reading = set(map(canonical, wanted)), [], file.reading
+    if reading.columns:
+        named = names <= set(map(canonical, reading.renamed(reading.columns)))
+        return (_with_stated_names(file, head), False) if named else None
     for separator in (",",) if file.converted else (_NONE, *sheets.SEPARATORS):
-        for place, row in enumerate(sheets.split_rows(head, separator)):
+        for place, row in enumerate(header.split_rows(head, separator)):
             alone = len(row.cells) == 1
             if (file.converted or alone == (separator == _NONE)) and names <= set(
-                map(canonical, row.cells)
+                map(canonical, reading.renamed(row.cells))
             ):
                 # A title may be the column's name. Then the header is right below it.
                 rank = place + 1.5 * alone
@@ -106,10 +124,26 @@ def _header(file: TableFile, head: str, wanted: Sequence[str]) -> tuple[Sheet, b
     return sheet, f"{sheet.separator} " in line and not file.converted
 
 
-def _rows(sheet: Sheet, spaced: bool, columns: list[int]) -> Iterator[tuple[int, list[str]]]:
-    """The number of each row that is not empty, and its cells in these columns."""
+def _with_stated_names(file: TableFile, head: str) -> Sheet:
+    """The separator is the one that splits the most rows into as many cells as there are names."""
+    count = len(file.reading.columns)
+    separators = (",",) if file.converted else (_NONE,) if count == 1 else sheets.SEPARATORS
+    splits = {separator: header.split_rows(head, separator) for separator in separators}
+    separator = max(splits, key=lambda x: sum(len(row.cells) == count for row in splits[x]))
+    if not splits[separator]:
+        raise InputError(f"{file.path} has no table in its first rows; is it empty?")
+    return header.with_stated_names(file, separator, splits[separator])
+
+
+def _rows(
+    sheet: Sheet, spaced: bool, columns: list[int], last: int, by_position: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """The number of each row of data, and its cells in these columns. It must reach column `last`.
+
+    Where rows are matched `by_position`, an empty row counts if a row of data follows it.
+    """
     width = max(at + 1 for at, name in enumerate(sheet.names) if name)
-    number = sheet.rows_above
+    number, empty = sheet.rows_above, list[int]()
     with sheet.file.open() as file:
         lines = itertools.islice(_lines(sheet.file, file), sheet.lines_above, None)
         reader = csv.reader(lines, delimiter=sheet.separator, skipinitialspace=spaced, strict=True)
@@ -121,13 +155,17 @@ def _rows(sheet: Sheet, spaced: bool, columns: list[int]) -> Iterator[tuple[int,
                     raise InputError(f"{sheet.path} is over the limit of {sheets.MAX_ROWS:,} rows")
                 # With one column, "" is how an empty text is told from an empty row.
                 if not any(map(str.strip, cells)) and (width > 1 or cells != [""]):
+                    if by_position and (width == 1 or len(cells) > 1):
+                        empty.append(number)
                     continue
+                yield from ((row, [""] * len(columns)) for row in empty)
+                empty.clear()
                 if any(map(str.strip, cells[width:])):
-                    raise sheet.too_wide(number)
-                if len(cells) <= columns[-1]:
+                    sheet.note(number, None, sheet.too_wide)
+                if len(cells) <= last:
                     problem = "the row ends early; fill it in, or quote a text that spans lines"
-                    raise sheet.error(number, columns[-1], problem)
-                yield number, [cells[column] for column in columns]
+                    sheet.note(number, last, problem)
+                yield number, [cells[at] if at < len(cells) else "" for at in columns]
         except csv.Error:
             raise InputError(
                 f"{sheet.path}, row {number + 1}: a quotation mark is misplaced or never closed, "

@@ -288,6 +288,18 @@ def test_knn_shapley_names_matched_rows_as_the_recipients_file_has_them(people, 
     assert got["id"] == [f"p{people.order[int(row) - 1]:02}" for row in got["row"]]
 
 
+def test_an_id_of_two_columns_names_the_audited_row(tmp_path_factory, tmp_path):
+    x = np.random.default_rng(0).normal(size=(12, 2))
+    ids = {"site": ["a", "b"] * 6, "n": np.arange(12) // 2}
+    new = [{**ids, "a": x[:, 0]}, {**ids, "b": x[:, 1]}]
+    tables, data = [new[0] | {"y": [0, 1, 1] * 4}, new[1]], {"split": "columns", "id": [*ids]}
+    folder = tmp_path_factory.mktemp("sites")
+    study = Study(folder, "emulated", tables, new, data, train={"epochs": 1})
+    audit = {"kind": "kernel_shap", "ids": [["b", 2]], "background": 1}
+    got = table(study.audit(tmp_path, audit)[0])
+    assert (set(got["id"]), set(got["row"])) == ({"b|2"}, {"6"})
+
+
 def test_robustness_follows_the_margins_and_needs_no_matplotlib(people, tmp_path, monkeypatch):
     notices = []
     monkeypatch.setattr(chart, "available", lambda: False)

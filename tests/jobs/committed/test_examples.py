@@ -233,3 +233,11 @@ def test_a_long_table_with_a_rare_value_and_a_column_of_gaps(tmp_path, seen):
     job = {"train": QUICK | {"max_steps": 1}, "reveal": {}}
     trained(tmp_path, "emulated", tables, {"missing": "mean"}, **job)
     close(seen.x, standardized(np.where(np.isnan(x), np.nanmean(x, 0), x), slice(None)))
+
+
+@pytest.mark.parametrize(("cell", "problem"), [("y", "this label"), ("city", "this category")])
+def test_a_test_row_brings_no_new_class_or_category(tmp_path, cell, problem):
+    table = {"city": ["Bern", "Oslo"] * 4, "y": list("aabb") * 2}
+    inputs = [{"train": table, "test": table | {cell: [*table[cell][:6], "new", "new"]}}] * 2
+    with pytest.raises(InputError, match=f"row 8.*: no training row ha. {problem}"):
+        trained(tmp_path, "emulated", inputs, {"split": "rows"})
