@@ -178,7 +178,7 @@ def _encode(
     dates = [names[at] for at in places(own.dates, names)]
     wanted = Coding.of(names, categories, data.missing, fits_joint_means(job), dates)
     used = own.coding or own_rows.fitted(own, wanted, training)
-    unseen = data.holdout is not None or data.unseen == "ignore" or party.engine.rehearsing
+    unseen = data.unseen == "ignore" or party.engine.rehearsing
     for remark in own_rows.remarks(own, used, training):
         observer.notice(remark)
     own = channel.offload(own_rows.encoded, own, used, unseen)

@@ -51,14 +51,17 @@ def find_table(file: TableFile, expected: Collection[str]) -> Sheet:
     full = _full_rows(head)
     # Below the first full row, a name such as 2024 is far more likely to be a value.
     words = {name for name in wanted if not is_value(name)}
-    named = next(
-        (
-            row
-            for row in (*full, *head)
-            if not (wanted if row is full[0] else words).isdisjoint(map(canonical, row.cells))
-        ),
-        None,
-    )
+
+    def is_named(row: _Row) -> bool:
+        """A name that recurs in its column is a value, as `y` is among `y` and `n`."""
+        names = wanted if row is full[0] else words
+        others = [other.cells for other in full if other.cells != row.cells]
+        return any(
+            canonical(cell) in names and [cell] not in (cells[at : at + 1] for cells in others)
+            for at, cell in enumerate(row.cells)
+        )
+
+    named = next(filter(is_named, (*full, *head)), None)
     if named not in full and named is not None and named.filled == 1:  # a title
         named = None
     header = named or full[0]
@@ -66,9 +69,9 @@ def find_table(file: TableFile, expected: Collection[str]) -> Sheet:
         filled = [cell for cell in row.cells if cell]
         fractions = any(_NUMBER.fullmatch(cell) and not cell.isdecimal() for cell in filled)
         if (row in full and fractions) or (len(filled) > 1 and all(map(is_value, filled))):
-            raise _no_header(path, row)
+            raise _no_header(path, row, head)
     if named is None and _is_data(header, head[head.index(header) + 1 :]):
-        raise _no_header(path, header)
+        raise _no_header(path, header, head)
     return _with_header(file, separator, header)
 
 
@@ -143,7 +146,13 @@ def _is_mistyped(cell: str) -> bool:
     return any(map(str.isdecimal, cell)) and not any(map(str.isalpha, cell))
 
 
-def _no_header(path: Path, row: _Row) -> InputError:
+def _no_header(path: Path, row: _Row, head: list[_Row]) -> InputError:
+    above = head[: head.index(row)]
+    if above and 1 < above[-1].filled < row.filled and not any(map(is_value, above[-1].cells)):
+        return InputError(
+            f"{path}, row {row.number}: more cells than row {above[-1].number} has names; name "
+            "every column, and quote cells that hold a separator"
+        )
     return InputError(
         f"{path}, row {row.number}: values stand where the header belongs; "
         "the file has no header, so list its columns' names under `columns` for this input in the "

@@ -78,8 +78,11 @@ def have_separators(text: pl.Series) -> bool:
     return bool(grouped.all() and (text.str.len_chars() > 3).any())
 
 
-def numbers_identify(name: str, values: np.ndarray, text: pl.Series) -> bool:
-    """Whether a column of numbers, which may have NaN, looks like an id. `text` has some cells."""
+def numbers_identify(name: str, values: np.ndarray, text: pl.Series, unmatched: bool) -> bool:
+    """Whether a column of numbers, which may have NaN, looks like an id. `text` has some cells.
+
+    Where rows are `unmatched`, a missed id means a wrong join, so less evidence is enough.
+    """
     words = _words(name)
     for some in (values[:_HEAD], values[: 10 * _HEAD], values):  # most columns fail on the first
         some = np.sort(some[~np.isnan(some)])
@@ -105,7 +108,7 @@ def numbers_identify(name: str, values: np.ndarray, text: pl.Series) -> bool:
         return not any(0.6 * unit < low and high < 2.2 * unit for unit in (1e9, 1e12))
     # Measurements from so narrow a range would repeat about this often.
     expected = count * (count - 1) / 2 / (high - low + 1)
-    enough = 9 if high - low < 3 * count else 50
+    enough = 50 if high - low >= 3 * count else 9 if unmatched or low >= 100 else 24
     return bool(expected >= enough and count - len(distinct) <= expected / 20)
 
 
@@ -116,7 +119,7 @@ def texts_identify(name: str, text: pl.Series) -> bool:
     if count < 2:
         return False
     if not numbers.null_count():
-        return numbers_identify(name, numbers.clip(-1, 1e300).to_numpy(), text)
+        return numbers_identify(name, numbers.clip(-1, 1e300).to_numpy(), text, True)
     head = text.head(_HEAD)
     if (notation.kinds(head) == Kind.DATE).any():
         return False

@@ -38,7 +38,7 @@ _ERROR = r"^#[a-z]|^#+$|^[-+]?inf(inity)?$|^err:\d"
 _BAND = r"^[<>≤≥=]|\d ?\+$|^[^-]*\d[^-]*(-|—|~|\.\.)[^-]*\d[^-]*$|^[(\[].*\d.*[,;].*[)\]]$"
 _UNIT = r"[\p{L}°][^\s\d]*[23]?"
 _FRACTION = rf"^(\p{{L}}+\.? |~ ?|{_SYMBOL})?[-+]?\d+([.,]\d+)+ ?({_UNIT})?$"
-_QUANTITY = rf"^\p{{Sc}}\d+ ?\p{{L}}+$|^[-+]?\d+( {_UNIT}|[\p{{Ll}}°][^\s\d]+|[gklms])$"
+_QUANTITY = rf"^\p{{Sc}}\d+ ?\p{{L}}+$|^[-+]?\d+( {_UNIT}|[\p{{Ll}}°][^\s\d]+|[gklmsKM])$"
 _ORDINAL = r"^\d+(st|nd|rd|th|er|re|ème|eme)$|^\d0s$"
 
 

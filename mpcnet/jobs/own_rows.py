@@ -94,7 +94,8 @@ def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
 
 
 def encoded(own: Own, used: Coding, unseen: bool) -> Own:
-    """With features for columns. A category that the coding lacks is refused, unless `unseen`."""
+    """With features for columns. A category that the coding lacks is refused, unless `unseen`
+    or its row was held out of the `train` table."""
     names = [name for name, _ in used.features()]
     if len(names) > coding.MAX_FEATURES or len(names) * own.layout.rows > coding.MAX_VALUES:
         raise InputError(
@@ -106,7 +107,8 @@ def encoded(own: Own, used: Coding, unseen: bool) -> Own:
     values = own.features if (order == np.arange(len(order))).all() else own.features[:, order]
     if own.spellings or used.missing != "refuse":
         values, unknown = used.apply(values, [own.spellings.get(own.columns[x]) for x in order])
-        unknown[:, [unseen and x.categories is not None for x in used.columns]] = False
+        excused = None if unseen else own.layout.train_rows * (own.coding is None)
+        unknown[:excused, [x.categories is not None for x in used.columns]] = False
         if unknown.any():
             row, at = divmod(int(unknown.argmax()), len(order))
             problem = (

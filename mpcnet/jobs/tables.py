@@ -205,7 +205,7 @@ class _Reader:
         for at in (*self._judged, *(self._ignored if unmatched else ())):
             name, text = self._names[at], self._first.cells.to_series(at)
             if at in places and not np.isnan(values := numbers[:, places[at]]).all():
-                found = id_columns.numbers_identify(name, values, text)
+                found = id_columns.numbers_identify(name, values, text, unmatched)
             else:
                 found = at not in self._dates and id_columns.texts_identify(name, text)
             if found:

@@ -234,6 +234,7 @@ def test_rows_of_data_are_not_taken_for_totals(read):
     "text",
     [
         "39, secret, 77516, low\n50, private, 83311, high\n38, private, 215646, low\n",
+        "39,secret,y\n50,private,n\n38,private,y\n",
         "secret,$5,2024-01-31\nprivate,$7,2024-02-01\n",
         "secret,red,low\nprivate,red,high\nsecret,blue,low\n",
     ],
@@ -243,6 +244,16 @@ def test_a_file_without_a_header_is_refused_and_never_quoted(read, text, id_colu
     with pytest.raises(InputError, match=r"row 1: .* no header.*`columns`") as caught:
         read(text, id_column)
     assert "secret" not in str(caught.value)
+
+
+def test_a_cell_that_is_spelt_as_the_label_makes_no_header(read):
+    table = read("age,smokes\n39,n\n50,y\n38,y\n", None)
+    assert (table.columns, table.lines.tolist()) == (["age", "smokes"], [2, 3, 4])
+
+
+def test_thousands_that_are_not_quoted_are_too_many_cells(read):
+    with pytest.raises(InputError, match="row 2: more cells than row 1 has names"):
+        read("a,b\n1,$83,020\n2,$4,500\n", None)
 
 
 def test_years_beside_a_column_of_words_are_names(read):
