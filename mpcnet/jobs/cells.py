@@ -52,15 +52,21 @@ class Numbers:
         text = pl.concat([block.cells.to_series(column) for column in self._columns], rechunk=True)
         numbers = text.cast(pl.Float64, strict=False)
         values, shows = numbers.to_numpy(writable=True), np.zeros(len(text), np.uint8)
-        unsettled = np.repeat(self._seen & Shows.POINT == 0, height) & np.isfinite(values)
-        shows[unsettled] = notation.marks_shown(text.filter(pl.Series(unsettled)), ".")
+        unsettled = np.flatnonzero(self._seen & Shows.POINT == 0)
+        if len(unsettled):
+            some = text
+            if len(unsettled) < len(self._columns):
+                some = pl.concat([text.slice(at * height, height) for at in unsettled.tolist()])
+            shows.reshape(-1, height)[unsettled] = notation.marks_shown(some, ".").reshape(
+                -1, height
+            )
         if numbers.null_count():
             others = np.flatnonzero(numbers.is_null())
             values[others], shows[others], currencies = notation.parse(text.gather(others))
             self._check_currencies(block, np.flatnonzero(shows & Shows.CURRENCY), currencies)
         if len(bad := np.flatnonzero(~(np.abs(values) <= LIMIT))):
             self._check_cells(block, bad, text.gather(bad), values[bad])
-            values[bad] = np.nan
+            values[bad], shows[bad] = np.nan, 0
         self._parts.append(values.reshape(-1, height).T)
         self._shows.append(shows.reshape(-1, height))
         self._seen |= np.bitwise_or.reduce(self._shows[-1], 1)

@@ -72,10 +72,12 @@ def checked_ids(sheet: Sheet, columns: Mapping[int, pl.Series], lines: np.ndarra
     return joined.to_list()
 
 
-def have_separators(text: pl.Series) -> bool:
-    """Whether ids are whole numbers that were saved with thousands separators."""
-    grouped = text.str.contains(r"^[1-9][0-9]{0,2}([.,'’\s][0-9]{3})*$")
-    return bool(grouped.all() and (text.str.len_chars() > 3).any())
+def unusual_spelling(text: pl.Series) -> str | None:
+    """What these ids have that another owner's probably lack."""
+    grouped = r"^[1-9][0-9]{0,2}([.,'’\s][0-9]{3})*$"
+    if all(x.str.contains(grouped).all() for x in (text.head(_HEAD), text)):
+        return "thousands separators" if (text.str.len_chars() > 3).any() else None
+    return "full-width digits" if text.str.contains("[０-９]").any() else None
 
 
 def numbers_identify(name: str, values: np.ndarray, text: pl.Series, unmatched: bool) -> bool:
@@ -84,11 +86,11 @@ def numbers_identify(name: str, values: np.ndarray, text: pl.Series, unmatched: 
     Where rows are `unmatched`, a missed id means a wrong join, so less evidence is enough.
     """
     words = _words(name)
-    for some in (values[:_HEAD], values[: 10 * _HEAD], values):  # most columns fail on the first
+    for some in (values[:_HEAD], values[: 30 * _HEAD], values):  # most columns fail on the first
         some = np.sort(some[~np.isnan(some)])
-        if (some != np.floor(some)).any() or (some[:1] < 0).any():
+        count, distinct = len(some), np.append(some[:1], some[1:][some[1:] != some[:-1]])
+        if (distinct != np.floor(distinct)).any() or (count and some[0] < 0):
             return False
-        count, distinct = len(some), some[np.diff(some, prepend=-1) > 0]
         if len(distinct) < _DISTINCT * count and not _ID_NAME.search(words):
             return False
     if count < 2:

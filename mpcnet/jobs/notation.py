@@ -79,9 +79,11 @@ def marks_shown(text: pl.Series, mark: str) -> np.ndarray:
     """The flags of numbers that have digits, a sign, an exponent and `mark` at most."""
     sure, either = BY_MARK[mark]
     marked = text.str.contains(mark, literal=True).to_numpy()
-    shows = np.where(marked, np.uint8(sure), np.uint8(Shows.UNMARKED))
-    some = np.flatnonzero(marked)
-    some = some[text.gather(some).str.contains(_EITHER).to_numpy()]
+    shows = np.full(len(text), Shows.UNMARKED, np.uint8)
+    if not marked.any():
+        return shows
+    shows[marked] = sure
+    some = np.flatnonzero(text.str.contains(_EITHER).to_numpy() & marked)
     shows[some] = either + Shows.LAST_ZERO * text.gather(some).str.ends_with("0").to_numpy()
     return shows
 

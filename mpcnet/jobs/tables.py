@@ -262,10 +262,10 @@ class _Reader:
             for at in with_na
         ]
         return notices + [
-            f"{sheet.path}, column {sheet.title(at)}: the ids seem to have thousands separators, "
-            "and match only ids that have the same"
+            f"{sheet.path}, column {sheet.title(at)}: some ids have {spelling}, and match only ids "
+            "that are spelt the same"
             for at, text in ids.items()
-            if id_columns.have_separators(text)
+            if (spelling := id_columns.unusual_spelling(text))
         ]
 
 

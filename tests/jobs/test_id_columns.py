@@ -159,6 +159,15 @@ def test_joined_ids_split_into_their_parts():
     assert Audit(kind="kernel_shap", ids=[["EU", " 7"], "US|8"]).ids == ("EU|7", "US|8")
 
 
+@pytest.mark.parametrize(
+    ("cells", "spelling"), [(["999", "1,000"], "thousands separators"), (["1", "２"], "full-width")]
+)
+def test_ids_that_another_owner_may_spell_otherwise_get_a_notice(tmp_path, cells, spelling):
+    found = own(tmp_path, {"n": cells, "x": A[:2]}, "id: n")
+    assert found.listed == cells
+    assert spelling in found.notices[0]
+
+
 def test_each_part_of_an_id_is_checked(tmp_path):
     with pytest.raises(InputError, match=r"row 3, column 'n'.* empty.*\n.*row 4.* as in row 2"):
         own(tmp_path, {"s": ["a", "a", "a"], "n": [1, "", 1], "x": A[:3]}, "id: [s, n]")
