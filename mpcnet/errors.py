@@ -68,6 +68,12 @@ class RangeError(Error, OverflowError):
     told = "stopped because a value left the range"
 
 
+class ConvergenceError(Error):
+    """A fit has not reached its optimum, so its model is withheld."""
+
+    told = "stopped because the fit did not converge"
+
+
 class PeerError(Error):
     """A peer failed, left or never came. `party` is the one at fault, where that is known."""
 

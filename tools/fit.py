@@ -59,13 +59,16 @@ DIPS = {
     "gelu_tanh_slope": lambda x: slope(gelu_tanh)(x) - 0.5,
 }
 
-# name: function, largest error, degree, value far to the left, and to the right (None: x itself)
+# name: function, largest error, degree, value far to the left, and to the right (None: x itself);
+# and perhaps the largest error relative to the distance from those values, and the last distance
 PIECEWISE = {
     "sigmoid": (sigmoid, 3e-6, 4, 0, 1),
     "tanh": (np.tanh, 6e-6, 4, -1, 1),
     "erf": (erf, 3e-6, 4, -1, 1),
     "softplus": (lambda x: np.logaddexp(0, x), 4e-6, 4, 0, None),
     "silu": (silu, 2e-5, 4, 0, None),
+    # Newton's method needs the slope of the tails too, so these are within 1% down to 3e-7.
+    "sigmoid_with_tails": (sigmoid, 3e-6, 4, 0, 1, 0.01, 3e-7),
     # Halved, since a piecewise function stays within ±1.
     "erf_half_slope": (lambda x: slope(erf)(x) / 2, 2e-5, 4, 0, 0),
     "silu_half_slope": (lambda x: slope(silu)(x) / 2, 2e-5, 4, 0, 0.5),
@@ -105,26 +108,33 @@ def segment(function, near, far, degree):
     return origin, terms, error
 
 
-def side(function, tolerance, degree, tail, step):
+def side(function, tolerance, degree, tail, step, relative=None, last=None):
     """The longest segments from 0 outwards, until the tail is close enough."""
 
-    def at_tail(knot):
+    def distance(knot):
         x = knot + SLACK * (step < 0) + step * np.arange(64)
-        return np.abs(function(x) - (x if tail is None else tail)).max() < tolerance / 2
+        return np.abs(function(x) - (x if tail is None else tail)).max()
+
+    def at_tail(knot):
+        return distance(knot) < (last or tolerance / 2)
+
+    def fits(near, far):
+        allowed = min(tolerance, relative * distance(far)) if relative else tolerance
+        return segment(function, near, far, degree)[2] < allowed
 
     near, found = 0.0, []
     while not at_tail(near):
         far = near + step
-        while not at_tail(far) and segment(function, near, far + step, degree)[2] < tolerance:
+        while not at_tail(far) and fits(near, far + step):
             far += step
         found.append((far, *segment(function, near, far, degree)[:2]))
         near = far
     return found
 
 
-def piecewise(function, tolerance, degree, left, right):
-    lower = side(function, tolerance, degree, left, -GRID)[::-1]
-    upper = side(function, tolerance, degree, right, GRID)
+def piecewise(function, tolerance, degree, left, right, *tails):
+    lower = side(function, tolerance, degree, left, -GRID, *tails)[::-1]
+    upper = side(function, tolerance, degree, right, GRID, *tails)
     flat = [0.0] * degree
     return {
         "knots": [knot for knot, _, _ in lower] + [0.0] + [knot for knot, _, _ in upper],

@@ -8,6 +8,12 @@ from mpcnet.cli.display import short
 if TYPE_CHECKING:
     from mpcnet.jobs.runner import Finished
 
+_UNDEFINED = {
+    "auc": "all of these rows are of one class",
+    "precision": "none of these rows is predicted to be positive",
+    "recall": "none of these rows is positive",
+}
+
 
 def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
     """The metrics, the cost, and where each party's files are."""
@@ -37,7 +43,12 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
         yield f"best learning rate: {rate:g}"
     scored: dict[str, Any] = next((report for report in reports if report.get("metrics")), {})
     for name, value in scored.get("metrics", {}).items():
-        yield f"{scored['metrics_on']} {name}: {value:{'.4f' if 0.01 <= value < 1e6 else '.4g'}}"
+        if value is None:
+            text = f"undefined, as {_UNDEFINED[name]}"
+        else:
+            text = f"{value:{'.4f' if 0.01 <= value < 1e6 else '.4g'}}"
+        yield f"{scored['metrics_on']} {name}: {text}"
+    yield from scored.get("warnings", ())
     audits = (report.get("audit", {}) for report in reports)
     yield from next((audit["summary"] for audit in audits if "summary" in audit), ())
     if first.get("new_weights"):

@@ -68,14 +68,28 @@ def agree(
     tables = any(layout.form == "table" for layout in layouts.values())
     if tables:
         own = _encode(party, job, own, layouts, observer)
-    return own, _layouts(party, job, own, False) if tables or job.data.matches else layouts
+    used = _layouts(party, job, own, False) if tables or job.data.matches else layouts
+    planned = {"planned_rows": _most_matches(job, layouts) * job.data.matches}
+    return own, {owner: layout.model_copy(update=planned) for owner, layout in used.items()}
+
+
+def _most_matches(job: Job, layouts: dict[int, Layout]) -> int:
+    """The most rows that the owners' first tables can have in common."""
+    assert job.data is not None
+    room = (job.data.max_rows or 2 * MAX_IDS) - min(x.test_rows for x in layouts.values())
+    return min(max(room, 1), *(x.train_rows for x in layouts.values()))
+
+
+def held_out(rows: int, holdout: float | None) -> int:
+    """How many of so many rows are held out."""
+    return 0 if holdout is None else min(max(round(holdout * rows), 1), rows - 1)
 
 
 def divide(layout: Layout, holdout: float | None, seed: int, block: int) -> tuple[Rows, Rows]:
     """The training rows and the held-out rows of one block of rows."""
     if holdout is None:
         return np.arange(layout.train_rows), np.arange(layout.train_rows, layout.rows)
-    count = min(max(round(holdout * layout.rows), 1), layout.rows - 1)
+    count = held_out(layout.rows, holdout)
     order = shuffled(layout.rows, seed, "holdout", block)
     return np.sort(order[count:]), np.sort(order[:count])
 
@@ -124,7 +138,6 @@ def _match(
     engine, owners, found = party.engine, job.data.owners, list[Rows]()
     train = {owner: layout.train_rows for owner, layout in layouts.items()}
     test = {owner: layout.test_rows for owner, layout in layouts.items()}
-    room = (job.data.max_rows or 2 * MAX_IDS) - min(test.values())
     for at, (name, sizes) in enumerate(((job.task, train), ("test", test))):
         count = min(sizes.values())
         matched: list[int] | Rows
@@ -132,7 +145,7 @@ def _match(
             found.append(np.arange(0))
             continue
         if isinstance(engine.channel, Stage):
-            count = count if at else min(count, max(room, 1))
+            count = count if at else _most_matches(job, layouts)
             matching.rehearse(engine.channel, sizes, count)
             # Rows from all over a real table are the likeliest to have all its categories.
             matched = np.arange(count) * (sizes[party.id] if own and own.ids else count) // count
@@ -178,7 +191,7 @@ def _encode(
     dates = [names[at] for at in places(own.dates, names)]
     wanted = Coding.of(names, categories, data.missing, fits_joint_means(job), dates)
     used = own.coding or own_rows.fitted(own, wanted, training)
-    unseen = data.unseen == "ignore" or party.engine.rehearsing
+    unseen = job.task == "train" or data.unseen == "ignore" or party.engine.rehearsing
     for remark in own_rows.remarks(own, used, training):
         observer.notice(remark)
     own = channel.offload(own_rows.encoded, own, used, unseen)

@@ -18,7 +18,7 @@ from mpcnet.ml.summary import Costs
 _KEY = ("model", "layers")
 _VALUES_AT_ONCE = 1 << 22  # in all layers together, when no batch size is given
 _ROWS_AT_ONCE = 1 << 14
-_IDLE = ("Dropout", "Identity", "Flatten")  # a trained model's rows of features pass them unchanged
+IDLE = ("Dropout", "Identity", "Flatten")  # a trained model's rows of features pass them unchanged
 
 
 class Architecture(Section):
@@ -71,7 +71,7 @@ class Architecture(Section):
 
     def ends(self) -> tuple[str | None, str | None]:
         """The prefixes of the linear layers that take in the features' and the label's scaling."""
-        places = [at for at, layer in enumerate(self.layers) if layer.kind not in _IDLE]
+        places = [at for at, layer in enumerate(self.layers) if layer.kind not in IDLE]
 
         def prefix(at: int, what: str) -> str:
             layer = self.layers[at]

@@ -67,7 +67,7 @@ class Data(Section):
     holdout: float | None = Field(default=None, gt=0, lt=1)
     max_rows: int | None = Field(default=None, ge=1, le=100_000_000)
     missing: Annotated[Literal["refuse", "mean"] | float, BeforeValidator(_rule)] = "refuse"
-    unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"  # categories, in `test` or `predict`
+    unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"  # categories, when predicting
 
     @property
     def matches(self) -> bool:
@@ -86,7 +86,7 @@ class Data(Section):
     def repeated(self) -> Self:
         """For reading the tables of a finished run again. Its commitments vouch for them."""
         match = "position" if self.by_position else None
-        return self.model_copy(update={"match": match, "unseen": "ignore"})
+        return self.model_copy(update={"match": match})
 
     def terms(self) -> dict[str, Any]:
         """The section's meaning as plain data. The letter case of a column's name has none."""

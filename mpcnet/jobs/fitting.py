@@ -1,10 +1,11 @@
-"""The job's `train` section at work: its optimizer, its schedule, and its sweep."""
+"""Training on minibatches as the job's `train` section says: its optimizer, schedule and sweep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from mpcnet.jobs.architecture import layer_costs
+from mpcnet.jobs import underfitting
+from mpcnet.jobs.architecture import IDLE, layer_costs
 from mpcnet.jobs.checkpoints.pace import Pace
 from mpcnet.jobs.dataset import Dataset
 from mpcnet.jobs.job_file import Job
@@ -15,7 +16,7 @@ from mpcnet.jobs.saved_model import Trained
 from mpcnet.jobs.sections import Train
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.ml import functional as F
-from mpcnet.ml import metrics, nn, optim, schedules, training
+from mpcnet.ml import metrics, nn, no_grad, optim, schedules, training
 from mpcnet.ml.summary import Costs
 from mpcnet.online import Party, Tensor
 from mpcnet.online.dispatch import call
@@ -25,13 +26,43 @@ _ADAM_REACH = 500
 _SANE = 1 << 14  # a model with a larger output or loss has diverged
 
 
-def fit(
-    party: Party, job: Job, trained: Trained, data: Dataset, observer: Observer
-) -> dict[str, Any]:
-    """Train the module in place, and return the entries for the report."""
+class Fitted(NamedTuple):
+    report: dict[str, Any]
+    snapshot: Mapping[str, Tensor] | None  # of the module, for `underfitting`
+
+
+def steps_of(job: Job, rows: int) -> tuple[int, int]:
+    """The steps of all epochs over so many rows, and those that `max_steps` leaves."""
+    planned = job.epochs(rows) * -(-rows // job.train.batch_size)
+    return planned, min(planned, job.train.max_steps or planned)
+
+
+def start_at_mean(job: Job, network: Any, labels: Any) -> None:
+    """Set the bias of a new network's last layer so that it predicts the labels' mean.
+
+    Numbers are standardized, and balanced classes weigh the same, so their bias is 0.
+    """
+    last = network
+    while isinstance(last, nn.Sequential):
+        last = next((x for x in reversed([*last]) if type(x).__name__ not in IDLE), None)
+    if not job.automatic or not isinstance(last, nn.Linear) or last.bias is None:
+        return
+    bias: Any = 0.0
+    if not (job.measured or job.train.balanced):
+        logs = (training.class_counts(labels, max(len(last.bias), 2)) + 0.5).log()
+        bias = logs[1:] - logs[:1] if len(last.bias) == 1 else logs - logs.mean()
+    with no_grad():
+        last.bias[...] = bias
+
+
+def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Observer) -> Fitted:
+    """Train the module in place."""
     settings, rates = job.train, job.train.learning_rate
     architecture, module = trained.architecture, trained.module
     loss = loss_for(job, architecture.outputs)
+    labels = data.labels.part(data.training)
+    with party.phase("load"):
+        start_at_mean(job, module, labels)
     replicas = nn.Replicas.cloned(module, len(rates)) if settings.sweeps else None
     model = module if replicas is None else replicas
     copies = zip(replicas or [module], rates, strict=True)
@@ -42,6 +73,9 @@ def fit(
     products = sum(p.size for p in model.parameters()) * min(
         settings.batch_size, len(data.training)
     )
+    pace = Pace(party.engine, products, settings.checkpoint_every)
+    step = underfitting.step_to_compare(steps_of(job, len(labels))[1])
+    earlier = underfitting.Snapshot(pace, model, step)
     with (
         party.phase("train"),
         Costs(model) as costs,
@@ -50,10 +84,10 @@ def fit(
         history = training.fit(
             model,
             data.features.part(data.training),
-            data.labels.part(data.training),
+            labels,
             loss=loss,
             optimizer=optimizer,
-            epochs=settings.epochs,
+            epochs=job.epochs(len(labels)),
             batch_size=settings.batch_size,
             seed=settings.seed,
             balanced=settings.balanced,
@@ -63,24 +97,27 @@ def fit(
             stop_below=settings.stop_below,
             stop_on_divergence=settings.stop_on_divergence,
             progress=observer.progress,
-            checkpoints=Pace(party.engine, products, settings.checkpoint_every),
+            checkpoints=earlier if job.reveal.metrics else pace,
         )
     report: dict[str, Any] = {
         "steps": history.steps,
         "stopped": history.stopped,
         "layers": layer_costs(model, costs),
     }
+    snapshot = earlier.tensors
     if replicas is not None:
         observer.stage("choosing the learning rate")
         with party.phase("choose"):
             size = max(architecture.rows_at_once // len(rates), 1)
             outputs = predicting.outputs(replicas, data.features.part(data.held_out), size)
             best = _best(outputs, data.labels[data.held_out], loss)
-            _keep(best, replicas, module)
+            chosen: Fixed = call("one_hot", best, len(rates)).fixed
+            module.load_state_dict(_pick(chosen, replicas.state_dict()))
+            snapshot = snapshot and _pick(chosen, snapshot)
             if to := job.reveal.learning_rate:
                 place = best.reveal(to, name="the best learning rate")
                 report |= {} if place is None else {"learning_rate": rates[int(place)]}
-    return report
+    return Fitted(report, snapshot)
 
 
 def loss_for(job: Job, outputs: int | None) -> Callable[..., Tensor]:
@@ -95,7 +132,7 @@ def loss_for(job: Job, outputs: int | None) -> Callable[..., Tensor]:
 def optimizer_for(groups: list[dict[str, Any]], job: Job) -> optim.Optimizer:
     settings = job.train
     common = settings.model_dump(include={"weight_decay", "clip_value", "clip_norm", "normalize"})
-    if settings.optimizer == "adam":
+    if job.optimizer == "adam":
         if job.measured:  # an error has no bound, so one outlier could pass that of Adam
             common["clip_value"] = min(settings.clip_value or _ADAM_REACH, _ADAM_REACH)
         return optim.Adam(groups, amsgrad=settings.amsgrad, **common)
@@ -133,17 +170,17 @@ def _best(outputs: Tensor, targets: Tensor, loss: Callable[..., Tensor]) -> Tens
     return best
 
 
-def _keep(best: Tensor, replicas: nn.Replicas, module: nn.Module) -> None:
-    """Give the module the state of the replica at a secret place."""
-    chosen: Fixed = call("one_hot", best, len(replicas)).fixed
-    states = [replica.state_dict() for replica in replicas]
+def _pick(chosen: Fixed, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of the state of all replicas, that of the one that is `chosen` by a one-hot vector."""
+    count = chosen.shape[0]
 
     def pick(name: str) -> Tensor:
-        like = states[0][name]
-        every = like.fixed.stack(*(state[name].fixed for state in states[1:]))
-        flags = chosen.reshape((len(states), *(1,) * like.ndim))
+        like, *others = (state[f"{place}.{name}"] for place in range(count))
+        every = like.fixed.stack(*(x.fixed for x in others))
+        flags = chosen.reshape((count, *(1,) * like.ndim))
         kept = every.product(flags, None, Bilinear("multiply", (0,)), top=every.top)
         return Tensor(kept.reshape(like.shape), like.dtype)
 
-    kept = best.engine.together(*(partial(pick, name) for name in states[0]))
-    module.load_state_dict(dict(zip(states[0], kept, strict=True)))
+    names = [name.removeprefix("0.") for name in state if name.startswith("0.")]
+    kept = chosen.engine.together(*(partial(pick, name) for name in names))
+    return dict(zip(names, kept, strict=True))

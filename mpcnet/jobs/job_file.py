@@ -14,12 +14,13 @@ from mpcnet.jobs import yaml_file
 from mpcnet.jobs.auditing.keys import Audit
 from mpcnet.jobs.data_section import Data
 from mpcnet.jobs.party_file import PartyFile
-from mpcnet.jobs.sections import Metrics, Model, Pins, Predict, Reveal, Train
+from mpcnet.jobs.sections import LINEAR_KINDS, Metrics, Model, Pins, Predict, Reveal, Train
 from mpcnet.jobs.session import EXACT_PARTIES
 from mpcnet.jobs.split import keys as split_keys
 from mpcnet.jobs.yaml_file import Document, Fault, Key, PartyId, Section, one_of
 
 MAX_WORKERS = 64
+LEAST_STEPS = 400  # of a network that is left to the defaults
 MAX_PROGRAM_BYTES = 4 * 1024 * 1024
 
 Protocol = Literal["replicated", "additive", "fantastic4", "paillier"]
@@ -31,7 +32,7 @@ _SECTIONS = ("data", "model", "train", "predict", "metrics", "top_k", "audit", "
 _TRAINING: list[Key] = [
     *((key,) for key in ("train", "metrics", "top_k")),
     *(("data", key) for key in ("classes", "holdout")),
-    *(("model", key) for key in ("head", "freeze")),
+    *(("model", key) for key in ("head", "freeze", "penalty", "C")),
     *(("reveal", key) for key in ("model", "metrics", "learning_rate", "stopping")),
 ]
 _PREDICTING: list[Key] = [("predict",), ("reveal", "predictions")]
@@ -89,6 +90,33 @@ class Job(Document):
     def measured(self) -> bool:
         """Whether training is on labels that are measurements, and not classes."""
         return self.loss != "cross_entropy"
+
+    @property
+    def _not_for_newton(self) -> Key | None:
+        """The first key of a training that Newton's method cannot follow."""
+        keys: list[tuple[object, Key]] = [
+            (self.model.kind not in LINEAR_KINDS, ("model", "kind")),
+            *((True, ("train", key)) for key in self.train.minibatch_keys),
+            (self.loss not in ("cross_entropy", "mse"), ("train", "loss")),
+            (self.model.owner is not None, ("model", "owner")),
+        ]
+        return next((key for present, key in keys if present), None)
+
+    @property
+    def optimizer(self) -> str:
+        solvable = self.task == "train" and not self._not_for_newton
+        return self.train.optimizer or ("newton" if solvable else "adam")
+
+    @property
+    def automatic(self) -> bool:
+        """Whether a model is trained anew on minibatches, in a way that the job leaves open."""
+        anew = self.task == "train" and self.model.owner is None
+        return anew and self.optimizer == "adam" and not self.train.minibatch_keys
+
+    def epochs(self, rows: int) -> int:
+        """Of training on minibatches of so many rows."""
+        steps = -(-rows // self.train.batch_size)
+        return max(self.train.epochs, -(-LEAST_STEPS // steps) * self.automatic)
 
     @field_validator("commit", mode="before")
     @classmethod
@@ -214,6 +242,19 @@ class Job(Document):
                 "has no use unless train.learning_rate is a list; remove it",
             ),
         ]
+        if other := self._not_for_newton:
+            problem = (
+                f"is for Newton's method, and {'.'.join(map(str, other))} asks for minibatches"
+            )
+            rules += [
+                (given, key, f"{problem}; keep one of the two")
+                for given, key in (
+                    (train.optimizer == "newton", ("train", "optimizer")),
+                    (train.max_iter, ("train", "max_iter")),
+                    (self.model.penalty, ("model", "penalty")),
+                    (self.model.C, ("model", "C")),
+                )
+            ]
         for broken, key, problem in rules:
             if broken:
                 raise Fault(key, problem)
@@ -256,7 +297,14 @@ class Job(Document):
             terms["program"] = {"function": self.program.function, "sha256": digest}
         if self.data is not None:
             terms["data"] = self.data.terms()
-            terms["train"]["loss"] = self.loss
+            terms["train"] |= {"loss": self.loss, "optimizer": self.optimizer}
+            if self.automatic or self.optimizer == "newton":
+                terms["train"]["epochs"] = None
+            if self.optimizer == "newton":
+                penalty = "l2", self.model.C or 1.0
+                terms["model"]["penalty"], terms["model"]["C"] = (
+                    penalty if self.model.penalized else ("none", None)
+                )
             terms["audit"] = self.audit and self.audit.terms(self.data.owners[0])
         return terms
 

@@ -50,6 +50,7 @@ class Layout(BaseModel):
     labelled: bool
     columns: list[str]  # empty unless the split is by rows
     categories: dict[str, list[str]] = {}  # of such columns: none at first, and then all owners'
+    planned_rows: int = Field(default=0, exclude=True)  # `train_rows` in a plan; nobody tells it
 
     @property
     def rows(self) -> int:

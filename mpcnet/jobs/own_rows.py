@@ -11,6 +11,7 @@ import numpy as np
 from mpcnet.errors import InputError
 from mpcnet.jobs import coding
 from mpcnet.jobs.coding import Coding
+from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.labels import Labels
 from mpcnet.jobs.own_data import Own, Rows, places
 
@@ -76,11 +77,26 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + ", …" * (len(names) > _SHOWN)
 
 
+def _new_in_test(own: Own, used: Coding) -> list[str]:
+    tested = categories(own, slice(own.layout.train_rows, None))
+    known = {canonical(x.name): set(map(coding.key, x.categories or ())) for x in used.columns}
+    return [
+        repr(name[:60])
+        for name, some in tested.items()
+        if not known[canonical(name)].issuperset(map(coding.key, some))
+    ]
+
+
 def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
     """What the owner should know of how its table is taken."""
     worded = [f"{x.name[:60]!r} ({len(x.categories)})" for x in used.columns if x.categories]
     if worded and own.coding is None:
         yield f"{own.path} has columns of categories: {_listed(worded)}"
+    if own.coding is None and (names := _new_in_test(own, used)):
+        yield (
+            f"the `test` table has categories that no training row has, in {_listed(names)}; "
+            "they count as none of the categories, so check their spelling"
+        )
     if used.missing == "mean" and len(training) and (names := empty(own, training)):
         fate = "is left out, so it has no effect on the model"
         if used.joint_means:
@@ -94,8 +110,7 @@ def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
 
 
 def encoded(own: Own, used: Coding, unseen: bool) -> Own:
-    """With features for columns. A category that the coding lacks is refused, unless `unseen`
-    or its row was held out of the `train` table."""
+    """With features for columns. A category that the coding lacks is refused, unless `unseen`."""
     names = [name for name, _ in used.features()]
     if len(names) > coding.MAX_FEATURES or len(names) * own.layout.rows > coding.MAX_VALUES:
         raise InputError(
@@ -107,8 +122,7 @@ def encoded(own: Own, used: Coding, unseen: bool) -> Own:
     values = own.features if (order == np.arange(len(order))).all() else own.features[:, order]
     if own.spellings or used.missing != "refuse":
         values, unknown = used.apply(values, [own.spellings.get(own.columns[x]) for x in order])
-        excused = None if unseen else own.layout.train_rows * (own.coding is None)
-        unknown[:excused, [x.categories is not None for x in used.columns]] = False
+        unknown[:, [unseen and x.categories is not None for x in used.columns]] = False
         if unknown.any():
             row, at = divmod(int(unknown.argmax()), len(order))
             problem = (

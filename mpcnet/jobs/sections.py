@@ -10,13 +10,15 @@ from mpcnet.jobs.layers import MAX_LAYERS, Layers, walk
 from mpcnet.jobs.split.keys import Networks, by_party
 from mpcnet.jobs.yaml_file import Fault, PartyId, Section, one_of
 
+LINEAR_KINDS = ("logistic", "linear")
 MAX_RATES = 64
 MAX_TOKENS = 8192
 
 Kind = Literal["logistic", "linear", "network", "imported", "trained", "split"]
 Head = Literal["keep", "new"]
 Output = Literal["probabilities", "multi_label", "logits", "embedding"]
-Optimizer = Literal["sgd", "adam"]
+Optimizer = Literal["newton", "adam", "sgd"]
+Penalty = Literal["l2", "none"]
 Loss = Literal["cross_entropy", "mse", "l1", "smooth_l1"]
 Decay = Literal["step", "exponential", "cosine"]
 Metric = Literal["accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse"]
@@ -83,6 +85,13 @@ class Model(Networks):
     receipt: Digest | None = None  # of the training that a trained model must stem from
     head: Annotated[Head, one_of(Head)] = "keep"
     freeze: Prefixes = ()  # of parameters' names, or "trunk"
+    penalty: Annotated[Penalty, one_of(Penalty)] | None = None
+    C: float | None = Field(default=None, ge=1e-6, le=1e12)  # the inverse of the penalty's strength
+
+    @property
+    def penalized(self) -> bool:
+        """Whether Newton's method would add the penalty."""
+        return self.penalty == "l2" or (self.penalty is None and self.kind == "logistic")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -101,6 +110,11 @@ class Model(Networks):
         for key in ("head", "freeze"):
             if self.kind != "imported" and key in self.model_fields_set:
                 raise Fault((key,), "needs `kind: imported`; set that or remove this key")
+        for key in ("penalty", "C"):
+            if self.kind not in LINEAR_KINDS and getattr(self, key) is not None:
+                raise Fault((key,), "needs `kind: logistic` or `linear`; use train.weight_decay")
+        if self.C is not None and not self.penalized:
+            raise Fault(("C",), "needs `penalty: l2`; set that or remove this key")
         if len(walk(self.layers or ())) > MAX_LAYERS:
             raise Fault(("layers",), f"passes the limit of {MAX_LAYERS:,} layers")
         return self
@@ -131,7 +145,8 @@ class Train(Section):
     balanced: bool = False
     selective: float | None = Field(default=None, gt=0, le=1)  # the part that goes backward
     loss: Annotated[Loss, one_of(Loss)] | None = None
-    optimizer: Annotated[Optimizer, one_of(Optimizer)] = "adam"
+    optimizer: Annotated[Optimizer, one_of(Optimizer)] | None = None
+    max_iter: int | None = Field(default=None, ge=1, le=100_000)
     learning_rate: Rates = (0.01,)
     schedule: (
         Annotated[Schedule, BeforeValidator(lambda x: {"kind": x} if isinstance(x, str) else x)]
@@ -148,6 +163,13 @@ class Train(Section):
     seed: int = Field(default=0, ge=0, le=2**63 - 1)
 
     @property
+    def minibatch_keys(self) -> list[str]:
+        """The keys that are given, and that only training on minibatches has."""
+        general = {"balanced", "checkpoint_every", "loss", "max_iter", "optimizer", "seed"}
+        chosen = ["optimizer"] * (self.optimizer in ("adam", "sgd"))
+        return [*sorted(self.model_fields_set - general), *chosen]
+
+    @property
     def sweeps(self) -> bool:
         return len(self.learning_rate) > 1
 
@@ -158,7 +180,7 @@ class Train(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key, optimizer in (("momentum", "sgd"), ("amsgrad", "adam")):
-            if getattr(self, key) and self.optimizer != optimizer:
+            if getattr(self, key) and (self.optimizer or "adam") != optimizer:
                 raise Fault((key,), f"needs `optimizer: {optimizer}`; set that or remove this key")
         if self.normalize and self.clip_norm is not None:
             raise Fault(("clip_norm",), "has no use with `normalize: true`; keep one of the two")

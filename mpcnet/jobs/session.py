@@ -143,6 +143,7 @@ def take_part(
         if settings.protocol == "paillier":
             protocol = NoShares(channel)
         party = settings.party(channel, inputs, protocol)
+        party.engine.stocked = source is not None
         with using(team := lanes.team(party.engine) if lanes else None):
             value = task(party)
         if team:

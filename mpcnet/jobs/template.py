@@ -36,14 +36,13 @@ data:
   holdout: 0.2                # the part kept for the metrics; or each owner gives an input `test`
 
 # logistic, linear, or {{kind: network, layers: [{{linear: 16}}, relu, {{linear: 1}}]}}
+# The first two are solved to their optimum, and need no settings.
 model: {{kind: logistic}}
 
-train:
-  epochs: 10
-  batch_size: 64
-  optimizer: adam             # adam or sgd
-  learning_rate: 0.01         # of a list, the best on the holdout is kept
-  seed: 0                     # fixes the batch order and the holdout, and nothing secret
+# train:
+#   balanced: true            # all classes weigh the same
+#   seed: 0                   # fixes the holdout, and nothing secret
+#   epochs: 10                # this, batch_size or learning_rate trains on minibatches
 
 reveal:                       # who learns what; nothing that is not named here is opened
   model: [0]

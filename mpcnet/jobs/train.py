@@ -1,12 +1,22 @@
 """`task: train`: fit a model on the joint examples, and open what the job names."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from mpcnet.jobs import alignment, clear_model, dataset, fitting, own_data, saved_model
+from mpcnet.jobs import (
+    alignment,
+    clear_model,
+    dataset,
+    fitting,
+    newton,
+    own_data,
+    saved_model,
+    underfitting,
+)
 from mpcnet.jobs.architecture import Architecture
 from mpcnet.jobs.clear_model import Weights
 from mpcnet.jobs.dataset import Dataset
@@ -22,7 +32,7 @@ from mpcnet.jobs.party_file import PartyFile
 from mpcnet.jobs.saved_model import Trained
 from mpcnet.jobs.yaml_file import Fault
 from mpcnet.ml import metrics, scaling
-from mpcnet.online import Party
+from mpcnet.online import Party, Tensor
 
 _USUAL_METRICS = {
     "binary": ("accuracy", "auc", "loss"),
@@ -66,11 +76,16 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
     report = {"rows": len(data.features), "classes": data.classes, **report}
-    report |= fitting.fit(party, job, model, data, observer)
+    report["optimizer"], snapshot = job.optimizer, None
+    if job.optimizer == "newton":
+        report |= newton.fit(party, job, model.module, data, observer)
+    else:
+        entries, snapshot = fitting.fit(party, job, model, data, observer)
+        report |= entries
     if job.reveal.metrics:
         observer.stage("evaluating")
         with party.phase("evaluate"):
-            report |= _evaluate(job, model, data, names)
+            report |= _evaluate(job, model, data, names, snapshot)
     with party.phase("save"):
         files = {"model.shares": saved_model.encode(party, job, model, data, own)}
         if job.reveal.model:
@@ -121,24 +136,55 @@ def metric_names(job: Job, classes: list[str] | None) -> tuple[str, ...]:
     return names
 
 
-def _evaluate(job: Job, model: Trained, data: Dataset, names: tuple[str, ...]) -> dict[str, Any]:
+def reported(scores: Mapping[str, Any]) -> dict[str, float | None]:
+    """Revealed metrics as a report has them: one that is undefined is null."""
+    values = {name: float(np.asarray(x).item()) for name, x in scores.items() if x is not None}
+    return {name: None if math.isnan(x) else x for name, x in values.items()}
+
+
+def _evaluate(
+    job: Job,
+    model: Trained,
+    data: Dataset,
+    names: tuple[str, ...],
+    snapshot: Mapping[str, Tensor] | None,
+) -> dict[str, Any]:
     assert job.data is not None
     rows, source, to = data.training, "train", job.reveal.metrics
     if len(data.held_out):
         rows, source = data.held_out, "test" if job.data.holdout is None else "holdout"
-    architecture, targets, problem = model.architecture, data.labels[rows], problem_of(data.classes)
-    outputs = predicting.outputs(model.module, data.features.part(rows), architecture.rows_at_once)
+    targets, features, size = (
+        data.labels[rows],
+        data.features.part(rows),
+        model.architecture.rows_at_once,
+    )
+    outputs = predicting.outputs(model.module, features, size)
+    values = reported(_scores(job, model, outputs, targets, names, problem_of(data.classes)))
+    report = {"metrics": values, "metrics_on": source} if values else {}
+    if job.optimizer == "newton":
+        return report
+    steps, earlier = fitting.steps_of(job, len(data.training))[1], None
+    places = underfitting.sample(len(rows), steps * job.train.batch_size)
+    if snapshot is not None:
+        with underfitting.rewound(model.module, snapshot):
+            earlier = predicting.outputs(model.module, features.part(places), size)
+    bits = underfitting.verdicts(job, outputs, targets, places, earlier)
+    opened = bits.reveal(to, name=underfitting.WHAT)
+    return report if opened is None else report | {"warnings": underfitting.warnings(job, opened)}
+
+
+def _scores(
+    job: Job, model: Trained, outputs: Tensor, targets: Tensor, names: tuple[str, ...], problem: str
+) -> dict[str, Any]:
+    """The metrics, at those who get them."""
+    to = job.reveal.metrics
     if problem == "binary" and outputs.shape[1] == 2:
         outputs = outputs[:, 1] - outputs[:, 0]
-    opened: dict[str, Any]
     if model.label_scaling is None:
         scores = metrics.compute(names, outputs, targets, problem, job.top_k)
-        opened = {name: score.reveal(to, name=name) for name, score in scores.items()}
-    else:
-        # The error is opened in the label's own unit only, or it would tell the label's spread.
-        error, unit = metrics.rmse(outputs, targets), scaling.label_unit(model.label_scaling)
-        root = clear_model.open_scaled(error.fixed.reshape((1,)), unit, to, "rmse")
-        powers = {"rmse": 1, "loss": 2}
-        opened = {name: None if root is None else root ** powers[name] for name in names}
-    values = {name: np.asarray(value).item() for name, value in opened.items() if value is not None}
-    return {"metrics": values, "metrics_on": source} if values else {}
+        return {name: score.reveal(to, name=name) for name, score in scores.items()}
+    # The error is opened in the label's own unit only, or it would tell the label's spread.
+    error, unit = metrics.rmse(outputs, targets), scaling.label_unit(model.label_scaling)
+    root = clear_model.open_scaled(error.fixed.reshape((1,)), unit, to, "rmse")
+    powers = {"rmse": 1, "loss": 2}
+    return {name: None if root is None else root ** powers[name] for name in names}

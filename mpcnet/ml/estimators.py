@@ -1,7 +1,7 @@
 """Linear models with scikit-learn's interface and solution, on secret tensors at raw scales.
 
-A model is kept about the features' means and at a finer scale than `coef_`, so its predictions
-are right even where a coefficient is below the last place.
+A model is kept about the features' means, and its coefficients at a finer scale than the precision.
+So they and its predictions are right even where a coefficient is below the last place.
 """
 
 import math
@@ -12,16 +12,17 @@ import numpy as np
 
 from mpcnet.errors import ConfigError, ProgramError, ShapeError
 from mpcnet.kernels.bilinear import MATMUL
-from mpcnet.ml import metrics, newton
+from mpcnet.ml import glm, metrics
 from mpcnet.ml.layers.module import secret
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.functions import powers
+from mpcnet.online.functions import powers, wide
 from mpcnet.online.graph import no_grad
 from mpcnet.online.ops.operands import Operand
 
 _SLOPE = 36  # the scale of the coefficients of raw features
+_FINE = 30  # the scale of the features' factors
 _LEAST_SPREAD = 2.0**-12
 
 
@@ -75,14 +76,11 @@ class _Linear:
     def _standardize(
         self, x: Tensor, weights: Tensor | None, least: Any = 0
     ) -> tuple[Tensor, Tensor, Fixed]:
-        """The features, with a last column of 1 for an intercept; their centres; their factors."""
+        """The features, their centres and their factors."""
         centre = _mean(x, weights) if self.fit_intercept else secret(np.zeros(x.shape[1]))
         x = x - centre
-        factors = powers.reciprocal((_spread(x, weights) + least).fixed, newton.FINE)
-        features = Tensor(x.fixed.product(factors, x.engine.precision))
-        if self.fit_intercept:
-            features = call(np.concatenate, [features, np.ones((len(x), 1))], 1)
-        return features, centre, factors
+        factors = powers.reciprocal((_spread(x, weights) + least).fixed, _FINE)
+        return Tensor(x.fixed.product(factors, x.engine.precision)), centre, factors
 
     def _keep(self, coefficients: Fixed, centre: Tensor, factors: Fixed, base: Any = 0.0) -> None:
         """Take a model of standardized features, whose outputs are still to be raised by `base`."""
@@ -93,7 +91,7 @@ class _Linear:
         if self.fit_intercept:
             self._level += Tensor(coefficients[width].rescale(precision))
         self.n_features_in_ = width
-        self.coef_ = Tensor(self._slopes.rescale(precision)).T
+        self.coef_ = Tensor(self._slopes).T
         self.intercept_ = self._outputs(np.zeros((1, width)))[0]
 
     def _outputs(self, X: Operand) -> Tensor:
@@ -103,6 +101,20 @@ class _Linear:
 
 class _UnfittedError(ProgramError, AttributeError):
     """`hasattr` sees through it."""
+
+
+def _solved(
+    problem: glm.Problem,
+    tables: list[Tensor | None],
+    advice: str,
+    iterations: int | None = None,
+    penalty: Fixed | None = None,
+) -> Fixed:
+    """The coefficients, a column for each output. Unless they converge, no result is released."""
+    solver = glm.Solver(problem, [x for x in tables if x is not None], penalty=penalty)
+    coefficients, failed = solver.solve(iterations or problem.iterations)
+    wide.require(failed, f"the fit has not converged: {advice}")
+    return wide.transposed(coefficients)
 
 
 def _normalized(weights: Tensor | None) -> tuple[Tensor | None, Any]:
@@ -133,8 +145,10 @@ class LinearRegression(_Linear):
             (features, centre, factors), spread = x.engine.together(
                 lambda: self._standardize(x, weights), lambda: _spread(targets - base, weights)
             )
-            found = newton.least_squares(features, (targets - base) / spread, weights)
-            self._keep(found.wide_product(spread.fixed, newton.FINE), centre, factors, base)
+            problem = glm.Problem(len(x), x.shape[1], None, self.fit_intercept, targets.shape[1])
+            tables = [features, (targets - base) / spread, weights]
+            found = _solved(problem, tables, "remove a feature that nearly follows from others")
+            self._keep(found.wide_product(spread.fixed, _FINE), centre, factors, base)
         self._single = given.ndim == 1
         if self._single:
             self.coef_, self.intercept_ = self.coef_[0], self.intercept_[0]
@@ -158,7 +172,8 @@ class LinearRegression(_Linear):
 class LogisticRegression(_Linear):
     """Logistic regression with an L2 penalty, for labels from 0 to `n_classes` - 1.
 
-    It takes exactly `max_iter` Newton steps, since to stop early would tell something.
+    It takes exactly `max_iter` steps, since to stop early would tell something. By default their
+    number follows from the sizes.
     """
 
     def __init__(
@@ -166,13 +181,14 @@ class LogisticRegression(_Linear):
         *,
         C: float = 1.0,
         fit_intercept: bool = True,
-        max_iter: int = 12,
+        max_iter: int | None = None,
         class_weight: str | Mapping[int, float] | None = None,
         n_classes: int = 2,
     ) -> None:
         if not isinstance(C, int | float | np.number) or not C > 0:
             raise ConfigError("C must be a number above 0, or infinity for no penalty")
-        for name, value, least in (("max_iter", max_iter, 1), ("n_classes", n_classes, 2)):
+        steps = 1 if max_iter is None else max_iter
+        for name, value, least in (("max_iter", steps, 1), ("n_classes", n_classes, 2)):
             if not isinstance(value, int | np.integer) or value < least:
                 raise ConfigError(f"{name} must be a whole number, at least {least}")
         if isinstance(class_weight, Mapping):
@@ -218,16 +234,17 @@ class LogisticRegression(_Linear):
             # The penalty on a mean loss is |root · coef_|² / 2. Dividing a feature by at least
             # that root keeps its own share of the penalty below 1.
             mass = secret(float(len(x))) if total is None else total.astype(float)
-            root = powers.rsqrt(mass.fixed, newton.FINE).times(1 / math.sqrt(self.C))
+            root = powers.rsqrt(mass.fixed, _FINE).times(1 / math.sqrt(self.C))
             least = Tensor(root.rescale(engine.precision))
             features, centre, factors = self._standardize(x, weights, least)
-            roots = factors.wide_product(root, newton.FINE).within(2 << newton.FINE)
-            if self.fit_intercept:
-                roots = roots.rearrange(lambda part: np.pad(part, (0, 1)))
-            truth = members[:, 1:] if self.n_classes == 2 else members
-            self._keep(
-                newton.logistic(features, truth, weights, roots, self.max_iter), centre, factors
-            )
+            roots = factors.wide_product(root, _FINE).within(2 << _FINE)
+            problem = glm.Problem(len(x), x.shape[1], self.n_classes, self.fit_intercept)
+            share = math.ldexp(len(x), -problem.halvings)  # of the mean, in the solver's objective
+            penalty = roots.wide_product(roots.times(share), glm.PENALTY).within(2 << glm.PENALTY)
+            penalty = penalty.rearrange(lambda part: np.pad(part, (0, int(self.fit_intercept))))
+            advice = "raise max_iter, or lower C"
+            found = _solved(problem, [features, members, weights], advice, self.max_iter, penalty)
+            self._keep(found, centre, factors)
         return self
 
     def decision_function(self, X: Operand) -> Tensor:

@@ -2,12 +2,12 @@
 
 `outputs` are one score for each row, of which a positive one means class 1; or a score for each
 class, of which the first largest wins. `targets` are class indices. A result is a secret number. A
-quotient of counts is rounded exactly, so that its last bits tell nothing of the counts, and is 0
-where there is nothing to count.
+quotient of counts is rounded exactly, so that its last bits tell nothing of the counts. Where there
+is nothing to count it is undefined: NaN once it is revealed, and 0 in any further computation.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,28 @@ _WINDOW = 64  # units by which an approximate quotient may be off
 _AT_ONCE = 1 << 15  # rows whose losses are computed together, which bounds the memory
 
 
+class _Partial(Tensor):
+    """A score from 0 to 1, which is undefined where `count` is 0."""
+
+    __slots__ = ("count",)
+
+    def __init__(self, score: Tensor, count: Tensor) -> None:
+        super().__init__(score.fixed)
+        self.count = count
+
+    def reveal(self, to: int | Sequence[int] | None = None, *, name: str | None = None) -> Any:
+        marked: Tensor = self - (self.count < 1)
+        values = marked.reveal(to, name=name)
+        return None if values is None else np.where(values < 0, np.nan, values)
+
+
+def stacked(scores: Sequence[Tensor]) -> Tensor:
+    """Scores of one metric along a new first axis. Those that are undefined stay so."""
+    together: Tensor = call(np.stack, scores)
+    counts = [x.count for x in scores if isinstance(x, _Partial)]
+    return _Partial(together, call(np.stack, counts)) if counts else together
+
+
 def _ratio(part: Tensor, whole: Operand) -> Tensor:
     """part / whole for integers with 0 ≤ part ≤ whole, rounded to the nearest unit."""
     engine, scale = part.engine, part.engine.precision
@@ -51,8 +73,8 @@ def _ratio(part: Tensor, whole: Operand) -> Tensor:
 
 def _macro(ratios: Tensor, present: Tensor) -> Tensor:
     """The mean over the classes that are present. The others' ratios are 0."""
-    total = Tensor(exact.units(ratios.sum().fixed), INT)
-    return _ratio(total, present.sum() * (1 << ratios.engine.precision))
+    total, count = Tensor(exact.units(ratios.sum().fixed), INT), present.sum()
+    return _Partial(_ratio(total, count * (1 << ratios.engine.precision)), count)
 
 
 def _prepared(outputs: Tensor, targets: Operand) -> tuple[Any, Any]:
@@ -100,7 +122,8 @@ def _of_hits(outputs: Tensor, targets: Operand, among_predicted: bool) -> Tensor
     x, y = _prepared(outputs, targets)
     if x.ndim == 1:
         said = x > 0
-        return _ratio((said & y).sum(), (said if among_predicted else y).sum())
+        among = (said if among_predicted else y).sum()
+        return _Partial(_ratio((said & y).sum(), among), among)
     count = x.shape[1]
     said, truth = x.engine.together(lambda: _hot(x.argmax(1), count), lambda: _hot(y, count))
     ratios, present = x.engine.together(
@@ -157,7 +180,8 @@ def auc(outputs: Tensor, targets: Operand) -> Tensor:
     """
     x, y = _prepared(outputs, targets)
     if x.ndim == 1:
-        return _areas(x[:, None], y[:, None])[0][0].copy()
+        area, pairs = _areas(x[:, None], y[:, None])
+        return _Partial(area[0], pairs[0])
     areas, pairs = _areas(x, _hot(y, x.shape[1]))
     return _macro(areas, pairs > 0)
 

@@ -165,7 +165,7 @@ class Optimizer(ABC):
                     self._check_facts(facts)
                     if not all(isinstance(x, Tensor) and x.shape == p.shape for x in tensors):
                         raise misfit
-                    states[p.number] = _State([_joined(x.fixed) for x in tensors], facts)
+                    states[p.number] = _State([_joined(x.precise) for x in tensors], facts)
         self._states = states
         pairs = zip(self.param_groups, given, strict=True)
         self.param_groups = [{**saved, "params": group["params"]} for group, saved in pairs]

@@ -82,7 +82,7 @@ class Learnt:
     def load_state_dict(self, state: State) -> None:
         for name, tensor in self._tensors().items():
             saved = state["tensors"][name]
-            require(saved.shape == tensor.shape, saved.fixed.scale == tensor.fixed.scale)
+            require(saved.shape == tensor.shape, saved.precise.scale == tensor.fixed.scale)
             tensor.fixed = saved.fixed
         for name, layer in self._dropouts().items():
             layer.step = operator.index(state["dropout_steps"][name])

@@ -100,7 +100,7 @@ def _each(model: Module, outputs: Tensor, function: Callable[[Tensor], Any]) -> 
 def gathered(model: Module, values: Sequence[Tensor]) -> Tensor:
     """One value for each replica as one tensor, with those that are pending computed together."""
     values[0].engine.together(*(partial(getattr, value, "fixed") for value in values))
-    return call(np.stack, values) if isinstance(model, Replicas) else values[0]
+    return scoring.stacked(values) if isinstance(model, Replicas) else values[0]
 
 
 def _column(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -201,13 +201,8 @@ class _Balance:
 
     def weights(self, classes: int) -> Tensor:
         if self._weights is None:
-            rows = len(self._labels)
-            with no_grad():
-                parts = batches_of(np.arange(rows), _COUNTED_AT_ONCE)
-                counts: Any = sum(
-                    _members(secret(self._labels[part]), classes).sum(0) for part in parts
-                )
-                self._weights = rows / (counts * (counts > 0).sum())
+            counts = class_counts(self._labels, classes)
+            self._weights = len(self._labels) / (counts * (counts > 0).sum())
         return self._weights
 
     def __call__(self, outputs: Tensor, labels: Tensor, stacked: bool) -> Tensor:
@@ -223,6 +218,13 @@ def _members(labels: Tensor, classes: int) -> Any:
     if labels.size != len(labels):
         raise ShapeError("balanced needs one class for each row")
     return call("one_hot", labels.ravel().astype(int), classes)
+
+
+def class_counts(labels: Any, classes: int) -> Any:
+    """The rows of each class, as a secret."""
+    parts = batches_of(np.arange(len(labels)), _COUNTED_AT_ONCE)
+    with no_grad():
+        return sum(_members(secret(labels[part]), classes).sum(0) for part in parts)
 
 
 def weighted(outputs: Tensor, labels: Tensor, weights: Tensor, stacked: bool) -> Tensor:

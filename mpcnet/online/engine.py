@@ -79,6 +79,7 @@ class Engine:
         self.tensors_made = 0
         self.records = False  # whether any tensor has required a gradient
         self.rehearsing = isinstance(protocol, Planned)  # then no value is read, and all are 0
+        self.stocked = False  # whether its material was made ahead, for the shapes of a plan
         self.revealed: Counter[tuple[str, tuple[int, ...], tuple[int, ...]]] = Counter()
         _current.set(self)
 

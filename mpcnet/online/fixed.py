@@ -426,8 +426,8 @@ class Fixed:
             if (integers == _WITHHELD).all():
                 raise RangeError(
                     "a solver refused its input, so nothing is released: a matrix is singular, "
-                    "ill-conditioned or not positive definite, or a solution is out of range. "
-                    "An emulated run on sample data names the operation"
+                    "ill-conditioned or not positive definite, a solution is out of range, or a "
+                    "fit has not converged. An emulated run on sample data names the operation"
                 )
             if set(to) == set(engine.channel.group) and engine.monitor.faults is faults:
                 engine.monitor.faults = None  # every party now knows that there were none

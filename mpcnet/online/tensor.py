@@ -138,12 +138,18 @@ class Tensor(Methods):
         return self._fixed
 
     @property
-    def fixed(self) -> Fixed:
-        """The current value, for the layers of mpcnet. Setting it is not recorded."""
+    def precise(self) -> Fixed:
+        """The current value with all its bits. A few floats have more than the precision."""
         value = self._fixed or self._current()
         if self._node is not None:
             graph.note_read()
         return value
+
+    @property
+    def fixed(self) -> Fixed:
+        """The current value, for the layers of mpcnet. Setting it is not recorded."""
+        value, precision = self.precise, self.engine.precision
+        return value if value.scale <= precision else value.rescale(precision)
 
     @fixed.setter
     def fixed(self, value: Fixed) -> None:
@@ -271,11 +277,11 @@ class Tensor(Methods):
 
         @operation(f"reveal to {parties}")
         def run(x: Tensor) -> npt.NDArray[Any] | None:
-            integers = x.fixed.reveal(parties, name or f"a tensor at {user_line()}")
+            integers = x.precise.reveal(parties, name or f"a tensor at {user_line()}")
             if integers is None:
                 return None
             return np.asarray(
-                np.ldexp(integers, -x.fixed.scale) if x.dtype == FLOAT else integers, x.dtype
+                np.ldexp(integers, -x.precise.scale) if x.dtype == FLOAT else integers, x.dtype
             )
 
         return run(self)

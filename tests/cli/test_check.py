@@ -138,7 +138,8 @@ def test_a_sound_study_is_measured_one_link_at_a_time_and_left_as_it_was(study, 
 
 def test_all_own_faults_are_found_at_once_and_peers_learn_only_their_kinds(study):
     table = study.folder / "data/lab.csv"
-    table.write_text(table.read_text().replace(",", ",confidential,", 40))
+    header, rows = table.read_text().split("\n", 1)
+    table.write_text(header + "\n" + rows.replace(",", ",confidential,", 40))
     (study.folder / "certs/party1.key").chmod(0o644)
     study.edit("party1.yaml", output="job.yaml/out")
     clinic, lab = together(study, [0, 1], wait=1)
@@ -257,7 +258,8 @@ def test_one_direction_only_is_explained_on_both_sides(pair, caller):
 
 def test_every_difference_of_job_and_roster_is_named(study):
     job = yaml.safe_load((study.folder / "job.yaml").read_text())
-    job["train"] |= {"epochs": 11, "seed": 7}
+    study.edit("job.yaml", train={"epochs": 10})
+    job["train"] = {"epochs": 11, "seed": 7}
     (study.folder / "other.yaml").write_text(yaml.safe_dump(job))
     stale = other_certificate(study)
     relist(study, 1, 2, name="aide", certificate="other.pem")

@@ -59,12 +59,12 @@ def test_a_party_with_an_unknown_certificate_is_named(study):
 
 def test_a_difference_in_the_job_is_named_by_its_key(study):
     job = (study.folder / "job.yaml").read_text()
-    (study.folder / "other.yaml").write_text(job.replace("epochs: 10", "epochs: 11"))
+    (study.folder / "other.yaml").write_text(job + "train: {max_iter: 11}\n")
     processes = [study.party(0), study.party(1, "--job", "other.yaml"), study.party(2)]
     clinic, lab, helper = map(finish, processes)
-    clinic.failed_with(3, "train.epochs", "party 1 (lab)")
-    helper.failed_with(3, "train.epochs", "party 1 (lab)")
-    lab.failed_with(3, "train.epochs")
+    clinic.failed_with(3, "train.max_iter", "party 1 (lab)")
+    helper.failed_with(3, "train.max_iter", "party 1 (lab)")
+    lab.failed_with(3, "train.max_iter")
     assert not study.written()
 
 

@@ -170,7 +170,7 @@ def test_a_stored_study_runs_and_its_results_keep_their_keys(tmp_path):
 def test_the_job_file_the_party_file_and_the_keys():
     job, own = load_job(STUDY / "job.yaml"), load_party(STUDY / "party0.yaml", 0)
     job.check(own)
-    assert (job.data.owners, job.precision, job.train.optimizer) == ((0, 1), 20, "adam")
+    assert (job.data.owners, job.precision, job.optimizer) == ((0, 1), 20, "adam")
     assert [member.name for member in own.parties] == ["clinic", "lab", "helper"]
     certificate = identity.read_certificate(STUDY / "certs/party0.pem")
     assert verifies(certificate, "a", b"b", Signer(own.key, certificate).sign("a", b"b"))

@@ -62,7 +62,7 @@ def test_a_fill_is_from_the_training_rows_and_the_same_when_predicting(tmp_path,
     marks = iter(["", "NA", "n/a", "NaN", "null"])
     ages = [next(marks) if gap else age for age, gap in zip(AGE, GAPS, strict=True)]
     towns = np.where(np.roll(GAPS, 1), "", TOWN)
-    test = {"Town": ["Bern", "oslo"], "age": [1e3, "?"], "y": [0, 1]}
+    test = {"Town": ["Rome", "oslo"], "age": [1e3, "?"], "y": [0, 1]}
     inputs = [{"train": {"age": ages, "town": towns, "y": Y}, "test": test}]
     found = train(tmp_path, inputs, missing=rule)
     imputer = SimpleImputer(strategy=strategy, fill_value=-1.5)
@@ -95,10 +95,12 @@ def test_an_unseen_category_is_refused_unless_the_job_ignores_it(tmp_path):
         predict(tmp_path, found, {0: {"zip": ["3000", "NA"]}})
 
 
-def test_a_test_table_brings_no_new_category(tmp_path):
-    test = {"town": ["Oslo", "Oslo."], "y": [0, 1]}
-    with pytest.raises(InputError, match=r"test0.csv, row 3, column 'town': no training row had"):
-        train(tmp_path, [{"train": {"town": TOWN, "y": Y}, "test": test}])
+def test_a_test_table_brings_no_new_category_and_its_owner_is_told(tmp_path, monkeypatch):
+    notices, test = [], {"town": ["oslo", "Oslo."], "y": [0, 1]}
+    monkeypatch.setattr(Observer, "notice", lambda _, text: notices.append(text))
+    found = train(tmp_path, [{"train": {"town": TOWN, "y": Y}, "test": test}])
+    assert [x[2] for x in features(found[0])] == sorted(set(TOWN))
+    assert sum("no training row has, in 'town'" in text for text in notices) == 1
 
 
 def test_a_test_label_must_be_a_class_of_the_training_rows(tmp_path):

@@ -70,13 +70,16 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "receipt": None,
             "head": "keep",
             "freeze": [],
+            "penalty": "l2",
+            "C": 1,
         },
         "predict": {"output": None, "max_new_tokens": 10, "batch_size": None},
         "train": {
-            "epochs": 10,
+            "epochs": None,
+            "max_iter": None,
             "batch_size": 64,
             "checkpoint_every": None,
-            "optimizer": "adam",
+            "optimizer": "newton",
             "learning_rate": [0.01],
             "loss": "cross_entropy",
             **dict.fromkeys(["max_steps", "schedule", "clip_value", "clip_norm", "stop_below"]),
@@ -102,8 +105,48 @@ def test_terms_hold_the_defaults_as_plain_data(load):
 
 def test_the_same_meaning_packs_to_the_same_bytes(load):
     other = JOB.replace("[0, 1]", "[1, 0]").replace("[0]", "0").replace("patient", "' PATIENT'")
-    other = "train: {momentum: 0, epochs: 10}\nguard: no\n" + other
-    assert msgpack.packb(load(other).terms()) == msgpack.packb(load(JOB).terms())
+    for ours, theirs in (
+        ("", "train: {optimizer: newton, seed: 0}\nmodel: {penalty: l2, C: 1}\nguard: no\n"),
+        ("train: {optimizer: adam}\n", "train: {momentum: 0, epochs: 10}\n"),
+    ):
+        assert len({msgpack.packb(load(x).terms()) for x in (ours + JOB, theirs + other)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("lines", "optimizer", "epochs"),
+    [
+        ("model: {kind: linear}", "newton", 10),
+        ("train: {balanced: true, seed: 1, checkpoint_every: 2}", "newton", 10),
+        ("train: {epochs: 10}", "adam", 10),
+        ("train: {weight_decay: 0}", "adam", 10),
+        ("train: {optimizer: sgd}", "sgd", 10),
+        ("model: {owner: 0}", "adam", 10),
+        ("model: {kind: linear}\ntrain: {loss: l1}", "adam", 200),
+        ("model: {kind: network, layers: [{linear: 1}]}", "adam", 200),
+        ("model: {kind: network, layers: [{linear: 1}]}\ntrain: {batch_size: 64}", "adam", 10),
+    ],
+)
+def test_a_minibatch_key_keeps_the_training_as_it_is_set(load, lines, optimizer, epochs):
+    job = load(JOB + lines)
+    assert (job.optimizer, job.epochs(100), job.epochs(100_000)) == (optimizer, epochs, 10)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("train: {optimizer: newton, epochs: 3}", "train.optimizer.* train.epochs asks for mini"),
+        ("train: {max_iter: 3, optimizer: adam}", "train.max_iter.* train.optimizer asks for"),
+        ("train: {optimizer: newton, loss: l1}\nmodel: {kind: linear}", "train.loss asks for"),
+        ("train: {learning_rate: 1}\nmodel: {C: 2}", "model.C.* train.learning_rate asks for"),
+        ("model: {kind: network, layers: [relu], penalty: l2}", "model.penalty.*weight_decay"),
+        ("model: {kind: linear, C: 2}", "model.C.*needs `penalty: l2`"),
+        ("model: {penalty: none, C: 2}", "model.C.*needs `penalty: l2`"),
+        ("model: {C: 0}", "model.C"),
+    ],
+)
+def test_a_key_of_newtons_method_is_never_ignored(load, lines, message):
+    with pytest.raises(ConfigError, match=message):
+        load(JOB + lines)
 
 
 def test_pins_and_audits_pack_alike_however_they_are_spelt(load):

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from mpcnet.cli.commands import app
 from mpcnet.cli.plan import _title
 from mpcnet.errors import ConfigError, DisagreementError, ProgramError
-from mpcnet.jobs import runner
+from mpcnet.jobs import runner, underfitting
 from mpcnet.jobs.lanes import team
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.planning import rehearse
@@ -114,7 +114,7 @@ def test_training_and_then_predicting_are_planned_exactly(tmp_path, setup, worke
     planned, ran = assert_plan_is_the_run(study)
     assert (planned["rows"], planned["steps"]) == (569, 10)
     assert planned["learnt"]["revealed"][1:] == [
-        "To party 1 (lab): accuracy.",
+        f"To party 1 (lab): accuracy; {underfitting.WHAT}.",
         "To party 0 (clinic): the trained model (for a table, with the names of its columns and "
         "categories).",
     ]

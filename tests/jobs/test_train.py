@@ -12,7 +12,7 @@ from support.jobs import run_training as run
 from support.runs import every_protocol
 
 from mpcnet.errors import ConfigError, DisagreementError, InputError
-from mpcnet.jobs import shares_file
+from mpcnet.jobs import shares_file, underfitting
 from mpcnet.ml.training import shuffled
 
 ROWS = 240
@@ -151,13 +151,16 @@ def test_rows_are_matched_by_id_in_any_order_and_only_what_the_job_names_is_open
     assert set(clinic.files) == set(helper.files) == {"model.shares"}
     assert clinic.report["metrics_on"] == "holdout"
     assert (
-        set(lab.report) == set(helper.report) == {"rows", "classes", "steps", "stopped", "layers"}
+        set(lab.report)
+        == set(helper.report)
+        == {"rows", "classes", "optimizer", "steps", "stopped", "layers"}
     )
     assert {entry["what"]: entry["to"] for entry in helper.revealed} == {
         "the ids that all `train` tables have": [0, 1],
         "accuracy": [0],
         "auc": [0],
         "loss": [0],
+        underfitting.WHAT: [0],
         "model weights (mantissas)": [1],
         "model weights (exponents)": [1],
         "model bias": [1],

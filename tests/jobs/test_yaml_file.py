@@ -5,7 +5,7 @@ import pytest
 from support.settings import JOB, write
 
 from mpcnet.errors import ConfigError
-from mpcnet.jobs import job_file, party_file, sections
+from mpcnet.jobs import data_section, job_file, party_file, sections
 from mpcnet.jobs.job_file import load_job
 from mpcnet.jobs.party_file import load_party
 
@@ -101,9 +101,10 @@ def test_the_examples_in_the_docs_load_and_fit_together(tmp_path, load):
 
 
 def test_the_docs_name_every_key():
-    nested = {
-        name: getattr(sections, name.title()) for name in ("data", "model", "train", "reveal")
-    } | {"cluster": party_file.Cluster}
+    nested = {name: getattr(sections, name.title()) for name in ("model", "train", "reveal")} | {
+        "data": data_section.Data,
+        "cluster": party_file.Cluster,
+    }
     keys = {*party_file.PartyFile.model_fields, *job_file.Job.model_fields} - nested.keys()
     keys |= {f"{name}.{key}" for name, model in nested.items() for key in model.model_fields}
     assert {key for key in keys if f"`{key}`" not in DOCS} == set()

@@ -81,7 +81,6 @@ def test_the_first_of_tied_classes_is_better_and_no_class_is_never_right():
 @pytest.mark.parametrize(
     ("x", "y", "area"),
     [
-        ([1.0], [True], 0),
         ([2.0] * 9, [True, False, False] * 3, 0.5),
         ([-2e6, 2e6], [False, True], 1),
         ([0, 2**-20, -(2**-20)], [False, True, True], 0.5),
@@ -89,6 +88,26 @@ def test_the_first_of_tied_classes_is_better_and_no_class_is_never_right():
 )
 def test_areas_at_the_edges(x, y, area):
     assert evaluate("replicated", metrics.auc, x, y) == area
+
+
+@pytest.mark.parametrize(
+    ("metric", "x", "y"),
+    [
+        (metrics.auc, [1.0], [True]),
+        (metrics.auc, [1.0, -2.0], [False, False]),
+        (metrics.auc, [[1.0, 0, 0], [0, 1, 0]], [2, 2]),
+        (metrics.precision, [-1.0, -2.0], [True, False]),
+        (metrics.recall, [1.0, -2.0], [False, False]),
+    ],
+)
+def test_a_metric_with_nothing_to_count_is_revealed_as_nan(metric, x, y):
+    def scores(x, y):
+        score = metric(x, y)
+        return score, metrics.stacked([score, score]), score + 1
+
+    alone, stacked, raised = evaluate("replicated", scores, x, y)
+    assert np.isnan([alone, *stacked]).all()
+    assert raised == 1
 
 
 @every_protocol

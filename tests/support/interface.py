@@ -26,6 +26,7 @@ RECORD = Path(__file__).parents[1] / "formats/fixtures/interface.json"
 # No page shows these, and neither NumPy nor PyTorch has them.
 INTERNAL = {
     *("assign", "deferred", "engine", "fixed", "is_view", "look_up", "node", "number", "pending"),
+    "precise",
     *("snapshot", "view_through", "facts", "finish", "revealed", "outline", "skip"),
 }
 IN_EXAMPLES = [

@@ -136,6 +136,7 @@ def _training(job: Job, file: PartyFile, receipt: Receipt) -> Earlier:
     terms = _Terms.of(receipt)
     data = Data(**{k: x for k, x in terms.data.items() if k not in ("max_tokens", "truncate")})
     model, train = Model.model_construct(kind=terms.kind), Train(seed=terms.seed, loss=terms.loss)
+    data = data.repeated()
     update = {"task": "train", "data": data, "model": model, "train": train, "reveal": Reveal()}
     job, party = job.model_copy(update={**update, "audit": None}), f"party {file.id}"
     if file.id not in data.owners:

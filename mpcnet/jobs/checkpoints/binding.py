@@ -16,7 +16,12 @@ from mpcnet.net import control, identity
 
 _CHUNK = 1 << 20
 _OF_A_MODEL = (".json", ".txt", ".safetensors")
-_FREE: Any = {"workers": True, "train": {"checkpoint_every"}}  # keys that change no result
+# Keys that may differ when a run resumes.
+_FREE: Any = {"workers": True, "data": {"match"}, "train": {"checkpoint_every", "max_iter"}}
+# Release 0.1.0 left these out of a binding where the job had them at its defaults, or not at all.
+_UNSAID = {"train.optimizer": ("adam", "newton"), "train.epochs": (10, "automatic")}
+# Keys of an input that settle what release 0.1.0 guessed. Its checkpoints fit whatever they say.
+_MARKS = {"decimal", "na_values"}
 
 
 class Binding(BaseModel):
@@ -27,18 +32,23 @@ class Binding(BaseModel):
     roster: list[str]
     job: dict[str, Any]
     inputs: dict[str, str]  # a digest of each, and of how it is read
+    marks: dict[str, Any] | None = None  # of each input
     revision: str | None = None  # of a model that is fetched by its name
 
     @classmethod
     def of(cls, job: Job, own: PartyFile, endpoint: net.Endpoint, protocol: str) -> Self:
         """It reads all inputs, and needs no peer."""
         settings = job.model_dump(mode="json", exclude_defaults=True, exclude=_FREE)
+        if job.task == "train":
+            epochs = "automatic" if job.automatic else job.train.epochs
+            settings.setdefault("train", {}).update(optimizer=job.optimizer, epochs=epochs)
         return cls(
             party=own.id,
             protocol=protocol,
             roster=[identity.fingerprint(member.certificate) for member in endpoint.members],
             job=dict(_flat(settings, "")),
             inputs={name: _digest(job, own, name) for name in own.inputs},
+            marks={x: own.reading(x).model_dump(mode="json", include=_MARKS) for x in own.inputs},
         )
 
     def misfit(self, saved: "Binding") -> str | None:
@@ -47,11 +57,13 @@ class Binding(BaseModel):
             return f"they are those of party {saved.party}"
         if saved.protocol != self.protocol:
             return f"they were made under {control.printable(saved.protocol)}"
-        if keys := _differing(saved.job, self.job):
+        unsaid = {k: self.job[k] for k, meant in _UNSAID.items() if self.job.get(k) in meant}
+        if keys := _differing(unsaid | saved.job, self.job):
             return f"they are of another job, which differs in {keys}"
         if saved.roster != self.roster:
             return "they were made with other parties or certificates"
-        if names := _differing(saved.inputs, self.inputs):
+        marks = _differing(saved.marks, self.marks) if saved.marks and self.marks else ""
+        if names := _differing(saved.inputs, self.inputs) or marks:
             return f"this party's input has changed since: {names}"
         if saved.revision != self.revision:
             return "the model has another revision on Hugging Face"
@@ -90,7 +102,9 @@ def _digest(job: Job, own: PartyFile, name: str) -> str:
     """It does not depend on where the input lies."""
     imported = name == "model" and job.model.kind == "imported"
     source = own.source(name) if imported else own.inputs[name]
-    stated = own.reading(name).model_dump_json(exclude={"path"}, exclude_defaults=True)
+    stated = own.reading(name).model_dump_json(
+        exclude={"path", "numeric", *_MARKS}, exclude_defaults=True
+    )
     if isinstance(source, str):
         return blake3(source.encode()).hexdigest()
     digest = blake3(stated.encode())

@@ -36,7 +36,7 @@ def flatten(state: object) -> tuple[Any, dict[str, np.ndarray]]:
             case Fixed():
                 return {"fixed": secret(x)}
             case Tensor(pending=None):  # computing one would take steps that no plan has
-                return {"tensor": [*secret(x.fixed), x.dtype.name]}
+                return {"tensor": [*secret(x.precise), x.dtype.name]}
         raise TypeError(f"a state cannot hold this {type(x).__name__}")
 
     return walk(state), tensors

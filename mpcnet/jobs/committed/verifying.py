@@ -244,15 +244,23 @@ def _compare_job(chain: Chain, job: "Job") -> Found:
     """The receipt of the job's task, if it states this job."""
     found = chain.of_task(job.task, job.path)
     stated = found.statement.job
-    ours = _as_then(
-        job.terms(), stated, job.model_dump(mode="json", exclude_unset=True, exclude={"program"})
-    )
+    given = job.model_dump(mode="json", exclude_unset=True, exclude={"program"})
+    ours = _as_then(_as_meant(job, stated).terms(), stated, given)
     if difference := terms.difference(ours, stated):
         key, here, there = difference
         raise IntegrityError(
             f"{job.path} is not the job of {found.name}: `{key}` is {here}, and was {there}"
         )
     return found
+
+
+def _as_meant(job: "Job", stated: Any) -> "Job":
+    """In release 0.1.0, whose receipts have no `max_iter`, a job with no optimizer meant Adam."""
+    if job.task != "train" or not isinstance(stated.get("train"), dict):
+        return job
+    optimizer = job.train.optimizer or "adam"
+    then = job.model_copy(update={"train": job.train.model_copy(update={"optimizer": optimizer})})
+    return job if "max_iter" in stated["train"] else then
 
 
 def _as_then(now: Any, stated: Any, given: Any) -> Any:

@@ -61,7 +61,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return Share, value.parts
         if isinstance(value, Tensor):
             kind = Parameter if isinstance(value, Parameter) else Tensor
-            return _tensor, (kind, value.fixed, value.dtype, value.requires_grad)
+            return _tensor, (kind, value.precise, value.dtype, value.requires_grad)
         if isinstance(value, Engine):
             return _own, (None,)
         if isinstance(value, Channel | Protocol):

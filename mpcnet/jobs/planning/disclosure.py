@@ -64,7 +64,8 @@ def public(job: Job) -> list[str]:
     if data.matches:
         facts.append("how many ids all owners have; the owners learn which, and no other id")
     if job.task == "train":
-        facts.append("who has the labels, and which rows by number form each batch")
+        parts = "are held out" if job.optimizer == "newton" else "form each batch"
+        facts.append(f"who has the labels, and which rows by number {parts}")
         if not job.measured and data.classes is None:
             kept = " (unless the model keeps its own)" * (job.model.kind == "imported")
             whose = ", but not who has which" * (data.split == "rows")

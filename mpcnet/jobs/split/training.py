@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpcnet.jobs import alignment, fitting, saved_model, train
+from mpcnet.jobs import alignment, fitting, saved_model, train, underfitting
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.outputs import Outcome
@@ -17,6 +17,7 @@ from mpcnet.jobs.split.running import Running
 from mpcnet.jobs.yaml_file import Fault
 from mpcnet.ml import metrics, optim, resuming
 from mpcnet.ml.layers.module import secret
+from mpcnet.ml.scaling import Floats
 from mpcnet.ml.stopping import DIVERGENCE
 from mpcnet.ml.training import batches_of, shuffled
 from mpcnet.online import Party, Tensor
@@ -51,26 +52,36 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
             party.engine.fail_together(job.error(fault.key, str(fault)))
         examples = Examples(own, design, party.id, part or seen)
     report: dict[str, Any] = {"rows": layout.rows, "classes": design.classes}
+    report["optimizer"] = job.optimizer
     with running.started(party, job, design, inputs, examples, observer) as model:
-        trainer = _Trainer(job, model, seen, part.header.epochs if part else 0)
+        if part is None and isinstance(model.role, Guest):
+            fitting.start_at_mean(job, model.role.network.top, examples.targets[seen])
+        source = "test" if job.data.holdout is None else "holdout"
+        rows, source = (held_out, source) if len(held_out) else (seen, "train")
+        trainer = _Trainer(job, model, seen, rows, part.header.epochs if part else 0)
         with party.phase("train"):
             report |= trainer.fit(observer)
         if job.reveal.metrics:
-            source = "test" if job.data.holdout is None else "holdout"
-            rows, source = (held_out, source) if len(held_out) else (seen, "train")
             with party.phase("evaluate"):
-                if scores := _evaluate(job, model, rows, names, observer):
-                    report |= {"metrics": scores, "metrics_on": source}
+                if entries := _evaluate(job, model, rows, names, trainer, observer):
+                    report |= {**entries, "metrics_on": source}
         with party.phase("save"):
             label = job.data.label or (part.header.label if part else None)
             return Outcome({"model.shares": _encode(job, model, trainer.epochs, label)}, report)
 
 
 class _Trainer:
-    """`epochs` counts those of earlier runs too, so that no order of the rows comes again."""
+    """`epochs` counts those of earlier runs too, so that no order of the rows comes again.
 
-    def __init__(self, job: Job, model: Running, rows: Rows, epochs: int) -> None:
+    `earlier` has the guest's outputs for the `measured` rows at `places`, for `underfitting`.
+    """
+
+    def __init__(self, job: Job, model: Running, rows: Rows, measured: Rows, epochs: int) -> None:
         self._job, self._model, self._rows, self.epochs = job, model, rows, epochs
+        self._planned, self._total = fitting.steps_of(job, len(rows))
+        self.places = underfitting.sample(len(measured), self._total * job.train.batch_size)
+        self._compared = measured[self.places]
+        self.earlier: Floats | None = None
         named = dict(model.role.network.named_parameters())
         shared = [named.pop(name) for name in list(named) if name.startswith("interactive.")]
         self._optimizers = []
@@ -92,8 +103,7 @@ class _Trainer:
     def fit(self, observer: Observer) -> dict[str, Any]:
         settings, earlier = self._job.train, self.epochs
         per_epoch = -(-len(self._rows) // settings.batch_size)
-        planned = settings.epochs * per_epoch
-        total, stopped = min(planned, settings.max_steps or planned), None
+        total, stopped = self._total, None
         state = resuming.Whole(
             trainer=[self],
             model=[resuming.Learnt(self._model.role.network)],
@@ -109,6 +119,8 @@ class _Trainer:
             first = (self.epochs - earlier) * per_epoch
             for rows in batches_of(order, settings.batch_size)[self._steps - first : total - first]:
                 pace.reach(self._steps, state.state_dict)
+                if self._job.reveal.metrics and self._steps == underfitting.step_to_compare(total):
+                    self.earlier = self._model.outputs(self._compared, Observer(), "evaluating")
                 self._seen += self._step(rows)
                 self._steps += 1
                 observer.progress(self._steps, total)
@@ -117,7 +129,7 @@ class _Trainer:
                 scheduler.step()
             losses, self._seen = self._seen, []
             stopped = self._stop(losses) if settings.stops else None
-        stopped = stopped or ("max_steps" if total < planned else None)
+        stopped = stopped or ("max_steps" if total < self._planned else None)
         return {"steps": self._steps, "stopped": stopped}
 
     def state_dict(self) -> resuming.State:
@@ -128,13 +140,18 @@ class _Trainer:
             "epochs": self.epochs,
             "losses": np.array(self._seen),
             "first_loss": self._first_loss,
+            "earlier": self.earlier,
             "updates": side.scales.updates,
             "shares": {host: parts.packed(x, side.scales) for host, x in side.shares.items()},
         }
 
     def load_state_dict(self, state: resuming.State) -> None:
         side = self._model.role.side
-        self._steps, self.epochs = state["steps"], state["epochs"]
+        self._steps, self.epochs, self.earlier = (
+            state["steps"],
+            state["epochs"],
+            state.get("earlier"),
+        )
         self._seen, self._first_loss = list(map(float, state["losses"])), state["first_loss"]
         resuming.require(isinstance(self._first_loss, float | None), type(state["updates"]) is int)
         resuming.require(state["updates"] == side.scales.updates + self._steps)
@@ -186,21 +203,33 @@ class _Trainer:
 
 
 def _evaluate(
-    job: Job, model: Running, rows: Rows, names: tuple[str, ...], observer: Observer
-) -> dict[str, float]:
-    outputs, scores = model.outputs(rows, observer, "evaluating"), None
+    job: Job,
+    model: Running,
+    rows: Rows,
+    names: tuple[str, ...],
+    trainer: _Trainer,
+    observer: Observer,
+) -> dict[str, Any]:
+    """The report's entries at those who get the metrics. The guest finds them in the clear."""
+    outputs, results = model.outputs(rows, observer, "evaluating"), None
     if outputs is not None:
         targets, problem = model.examples.targets[rows], train.problem_of(model.design.classes)
+        earlier = None if trainer.earlier is None else secret(trainer.earlier)
+        bits = underfitting.verdicts(job, secret(outputs), secret(targets), trainer.places, earlier)
         if problem == "binary" and outputs.shape[1] == 2:
             outputs = outputs[:, 1] - outputs[:, 0]
         found = metrics.compute(names, secret(outputs), targets, problem, job.top_k)
-        scores = np.array([values_of(found[name]) for name in names])
+        scores = np.array([found[name].reveal() for name in names])
         if (scaling := model.examples.label_scaling) is not None:
             scores *= scaling.spread ** [2 if name == "loss" else 1 for name in names]
-    for name in names:
-        model.shown(name, (), [model.design.guest, *job.reveal.metrics])
-    given = model.hand_out(scores, (len(names),), job.reveal.metrics)
-    return {} if given is None else dict(zip(names, given.tolist(), strict=True))
+        results = np.concatenate([scores, values_of(bits)])
+    for name, shape in (*((name, ()) for name in names), (underfitting.WHAT, (2,))):
+        model.shown(name, shape, [model.design.guest, *job.reveal.metrics])
+    given = model.hand_out(results, (len(names) + 2,), job.reveal.metrics)
+    if given is None:
+        return {}
+    values = train.reported(dict(zip(names, given[:-2], strict=True)))
+    return {"metrics": values, "warnings": underfitting.warnings(job, given[-2:])}
 
 
 def _encode(job: Job, model: Running, epochs: int, label: str | None) -> bytes:

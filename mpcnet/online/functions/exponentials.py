@@ -78,9 +78,12 @@ def exp(x: Fixed, name: str = "exp") -> Fixed:
 
 
 def weights(x: Fixed, count: int) -> Fixed:
-    """e^x for x ≤ 0, so fine that a sum of `count` of them is right. e^0 is exactly 1."""
+    """e^x for x ≤ 0, so fine that a sum of `count` of them is right at the scale of x.
+
+    e^0 is exactly 1.
+    """
     engine = x.engine
-    centres = _centres("exp", min(engine.precision + count.bit_length() - 1, _WEIGHT), 0)
+    centres = _centres("exp", min(x.scale + count.bit_length() - 1, _WEIGHT), 0)
     below = x.below([centre - 2 for centre in centres], x.scale - SLACK)
     rest, factor = _parts(
         x,
@@ -94,9 +97,9 @@ def weights(x: Fixed, count: int) -> Fixed:
     return factor.product(rest, _WEIGHT, top=1 << _WEIGHT)
 
 
-def shares(terms: Fixed, total: Fixed) -> Fixed:
-    """`weights` over their sum, which is at least 1, at the engine's precision."""
-    scale = terms.engine.precision
+def shares(terms: Fixed, total: Fixed, scale: int | None = None) -> Fixed:
+    """`weights` over their sum, which is at least 1, by default at the engine's precision."""
+    scale = scale or terms.engine.precision
     offset, (factor,) = powers.octaves(total, (lambda e: math.ldexp(1, -e), _WEIGHT))
     series = [_SHORT * term for term in coefficients()["reciprocal"]]
     inverse = scaled_polynomial(factor, offset, series, 1, _WEIGHT)

@@ -119,8 +119,8 @@ def _unbounded(x: Fixed, y: Fixed, scale: int, operation: Bilinear = MULTIPLY) -
     return Fixed(engine, share, exact - shift, 1 << 63).rescale(scale)
 
 
-def piecewise(x: Fixed, name: str) -> Fixed:
-    """The function of that name, for any x.
+def piecewise(x: Fixed, name: str, finer: int = 0) -> Fixed:
+    """The function of that name, for any x. A bounded one may have `finer` more bits than x.
 
     The powers of x are computed while one batch of comparisons picks their coefficients. Beyond
     the outer knots the powers overflow, but there every coefficient that meets them is 0.
@@ -149,11 +149,11 @@ def piecewise(x: Fixed, name: str) -> Fixed:
     rows, (chosen, *tail) = engine.together(powers, choose)
     chosen = protocol.linear(np.add, chosen, protocol.constant(pieces.last))
     left, right = Fixed(engine, rows, 0, 1 << 63), Fixed(engine, chosen, pieces.total, 1 << 63)
-    result = _unbounded(left, right, scale, Bilinear("multiply", (0,))).share
+    result = _unbounded(left, right, scale + finer, Bilinear("multiply", (0,))).share
     if tail:  # one of the two is 0
         result = protocol.linear(np.add, result, *tail)
     top = max(pieces.reach, x.top) if tail else pieces.reach
-    return Fixed(engine, result, scale, top).reshape(x.shape)
+    return Fixed(engine, result, scale + finer, top << finer).reshape(x.shape)
 
 
 def gelu(x: Fixed, name: str) -> Fixed:

@@ -9,7 +9,7 @@ from mpcnet.errors import RangeError, UnsupportedError
 from mpcnet.online.dispatch import implements
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.domains import warn_where
-from mpcnet.online.ops.operands import Operand, dtype_of, public, scale_of, unify
+from mpcnet.online.ops.operands import Operand, dtype_of, product_of, public, scale_of, unify
 from mpcnet.online.tensor import BOOL, INT, Tensor
 
 
@@ -35,7 +35,7 @@ def subtract(x: Operand, y: Operand) -> Tensor:
 def negative(x: Tensor) -> Tensor:
     if x.dtype == BOOL:
         raise UnsupportedError("booleans cannot be negated: use ~, or astype(int)")
-    return Tensor(-x.fixed, x.dtype)
+    return Tensor(-x.precise, x.dtype)
 
 
 @implements(np.multiply)
@@ -50,8 +50,8 @@ def multiply(x: Operand, y: Operand) -> Tensor:
     dtype = dtype_of(x, y)
     scale = scale_of(x.engine, dtype)
     if isinstance(y, Tensor):
-        return Tensor(x.fixed.product(y.fixed, scale), dtype)
-    return Tensor(x.fixed.times(public(y), scale), dtype)
+        return Tensor(product_of(x.precise, y.precise, scale), dtype)
+    return Tensor(x.precise.times(public(y), scale), dtype)
 
 
 @implements(np.square)
@@ -74,7 +74,7 @@ def divide(x: Operand, y: Operand) -> Tensor:
     divisor = public(y).astype(np.float64)
     if not (np.abs(divisor) > 1e-300).all():
         raise RangeError("a public divisor is zero or NaN")
-    return Tensor(x.fixed.times(1 / divisor, x.engine.precision))
+    return Tensor(x.precise.times(1 / divisor, x.engine.precision))
 
 
 @implements(np.reciprocal)

@@ -1,6 +1,7 @@
 """Operands, secret or public, and NumPy's rules for their dtypes.
 
-A float tensor is always at the engine's precision. Integers and booleans are at scale 0.
+A float tensor's `fixed` is at the engine's precision. Integers and booleans are at scale 0. Where a
+float has more bits, as a fitted coefficient does, rearrangements and products read them all.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mpcnet.errors import RangeError, UnsupportedError
+from mpcnet.kernels.bilinear import MULTIPLY, Bilinear
 from mpcnet.online import graph
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
@@ -108,13 +110,25 @@ def unify(*operands: Operand, engine: Engine | None = None) -> tuple[list[Fixed]
     engine = engine or engine_of(*operands)
     dtype = dtype_of(*operands)
     scale = scale_of(engine, dtype)
-    tops = [x.fixed.top << scale - x.fixed.scale for x in operands if isinstance(x, Tensor)]
+    values = [x.precise for x in operands if isinstance(x, Tensor)]
+    tops = [x.top << scale >> x.scale for x in values]
     return [to_fixed(engine, x, dtype, max(tops, default=0)) for x in operands], dtype
 
 
 def real(x: Tensor) -> Fixed:
     """A tensor of any dtype at the engine's precision."""
     return x.fixed.rescale(x.engine.precision)
+
+
+def is_finer(x: Operand) -> bool:
+    return isinstance(x, Tensor) and x.precise.scale > x.engine.precision
+
+
+def product_of(x: Fixed, y: Fixed, scale: int, operation: Bilinear = MULTIPLY) -> Fixed:
+    """`Fixed.product` of tensors' precise values. Further bits take nothing from its range."""
+    if max(x.scale, y.scale) > x.engine.precision:
+        return x.wide_product(y, scale, operation)
+    return x.product(y, scale, operation)
 
 
 def rearranged(function: Callable[..., Any], *operands: Operand) -> Tensor:
@@ -126,6 +140,9 @@ def rearranged(function: Callable[..., Any], *operands: Operand) -> Tensor:
         with graph.no_grad():
             return rearranged(function, *operands).snapshot(node)
     if len(operands) == 1 and isinstance(x := operands[0], Tensor):
-        return Tensor(x.fixed.rearrange(function), x.dtype)
+        return Tensor(x.precise.rearrange(function), x.dtype)
+    if all(map(is_finer, operands)):
+        first, *rest = (x.precise for x in operands if isinstance(x, Tensor))
+        return Tensor(first.linear(function, *rest))
     (first, *rest), dtype = unify(*operands)
     return Tensor(first.linear(function, *rest), dtype)

@@ -16,6 +16,7 @@ from mpcnet.online.ops.operands import (
     cast,
     dtype_of,
     engine_of,
+    product_of,
     public,
     refuse,
     scale_of,
@@ -31,7 +32,7 @@ def _flip(array: np.ndarray) -> np.ndarray:
 def matmul(x: Operand, y: Operand) -> Tensor:
     dtype = dtype_of(x, y)
     scale = scale_of(engine_of(x, y), dtype)
-    left, right = (z.fixed if isinstance(z, Tensor) else public(z) for z in (x, y))
+    left, right = (z.precise if isinstance(z, Tensor) else public(z) for z in (x, y))
     shapes = left.shape, right.shape
     if not all(shapes) or shapes[0][-1] != shapes[1][-min(len(shapes[1]), 2)]:
         raise ShapeError(f"matmul cannot multiply shapes {shapes[0]} and {shapes[1]}")
@@ -45,7 +46,7 @@ def matmul(x: Operand, y: Operand) -> Tensor:
     elif unfinished.parts.get() and dtype == FLOAT and not (row or column):
         return unfinished.product(left, right, MATMUL)
     else:
-        result = left.product(right, scale, MATMUL)
+        result = product_of(left, right, scale, MATMUL)
     if row or column:
         result = result[..., 0 if row else slice(None), 0 if column else slice(None)]
     return Tensor(result, INT) != 0 if dtype == BOOL else Tensor(result, dtype)
@@ -62,9 +63,9 @@ def vecdot(x: Operand, y: Operand, *, axis: int = -1) -> Tensor:
     operation = Bilinear("multiply", (max(left.ndim, right.ndim) - 1,))
     scale = scale_of(first.engine, dtype)
     if isinstance(second, Tensor):
-        result = first.fixed.product(second.fixed, scale, operation)[..., 0]
+        result = product_of(first.precise, second.precise, scale, operation)[..., 0]
     else:
-        result = first.fixed.times(second, scale, operation)[..., 0]
+        result = first.precise.times(second, scale, operation)[..., 0]
     return Tensor(result, INT) != 0 if dtype == BOOL else Tensor(result, dtype)
 
 

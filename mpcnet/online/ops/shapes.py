@@ -233,12 +233,12 @@ def size(a: Tensor, axis: Any = None) -> int:
 def copy(a: Tensor, order: str = "C") -> Tensor:
     """The order is "C"."""
     refuse(order=None if order == "C" else order)
-    return Tensor(a.fixed, a.dtype)
+    return Tensor(a.precise, a.dtype)
 
 
 @implements(np.positive)
 def positive(x: Tensor) -> Tensor:
-    return Tensor(x.fixed, x.dtype)
+    return Tensor(x.precise, x.dtype)
 
 
 @implements(np.astype)
@@ -246,7 +246,7 @@ def astype(x: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
     """Every float type gives float64 and every integer type int64, so nothing wraps."""
     target = as_dtype(dtype)
     if target == x.dtype:
-        return Tensor(x.fixed, target) if copy else x
+        return Tensor(x.precise, target) if copy else x
     if target == FLOAT:
         return Tensor(real(x))
     if target == BOOL:

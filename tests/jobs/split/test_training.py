@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from mpcnet.errors import ConfigError, DisagreementError, InputError, RangeError
+from mpcnet.jobs import underfitting
 from mpcnet.ml.training import shuffled
 from mpcnet.vertical.split.interactive import HostSide
 
@@ -164,6 +165,7 @@ def test_the_report_names_every_leak_and_a_fixed_bottom_gets_no_gradient(tmp_pat
         (forward(1), [40, 4], [0], 1),
         (forward(2), [40, 4], [0], 1),
         ("loss", [], [0, 1], 1),
+        (underfitting.WHAT, [2], [0, 1], 1),
     ]
     assert set(saved(outcomes[2])[1]) == {"mean", "spread", "share.2"}
 

@@ -1,0 +1,283 @@
+"""The iteration toward the optimum, by Newton's method or by L-BFGS.
+
+Each iteration is one pass over the rows, at a point plus a step. The step is taken unless the slope
+at its end shows that it went much too far, and is otherwise tried again at a quarter of its length.
+So no loss is computed, and there is no line search. Nothing is opened, and the number of iterations
+is public. Once a step is too short to be told from rounding, the iterations change nothing more.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpcnet.kernels.bilinear import MATMUL
+from mpcnet.ml import resuming
+from mpcnet.ml.glm import inverses, lbfgs
+from mpcnet.ml.glm.problem import Problem
+from mpcnet.ml.glm.rows import Rows, Workers
+from mpcnet.ml.glm.scales import (
+    COEFFICIENT,
+    CURVATURE,
+    DECREMENT,
+    GRADIENT,
+    PENALTY,
+    by_interval,
+)
+from mpcnet.ml.glm.terms import Terms, arranged
+from mpcnet.online.engine import Engine
+from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.functions import powers
+from mpcnet.online.graph import no_grad
+
+_REACH = 1 << COEFFICIENT + 16  # bounds a coefficient
+_LONGEST = 256  # Newton's step is damped so that it is no longer
+_NOISE = 1 / 256  # the part of the tolerance below which a slope may be rounding
+_USUAL_VARIANCE = 1 / 32  # of a row's label near the optimum, as the whitening assumes it
+_SHRINKINGS = range(13)  # a feature is divided by 2 to one of these powers
+
+
+class Solution(NamedTuple):
+    coefficients: Fixed  # of `Problem.shape`
+    failed: Fixed  # 1 unless they have converged
+
+
+class Solver:
+    """Fits a problem to tables of features, of targets, and perhaps of the rows' weights.
+
+    A table is a tensor, or anything with a length that gives one for an array of row numbers.
+    `balanced` weighs the rows so that all classes count alike. Weights have a mean of 1, and if
+    the features are `standardized`, each has a weighted mean square of at most 1. A secret
+    `penalty` of at most 1 for each coefficient replaces the problem's, which must then be none.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        tables: Sequence[Any],
+        *,
+        standardized: bool = True,
+        balanced: bool = False,
+        penalty: Fixed | None = None,
+        workers: Workers | None = None,
+    ) -> None:
+        self._engine, self._problem = Engine.current(), problem
+        self._tables, self._workers = tables, workers
+        self._standardized, self._balanced, self._penalty = standardized, balanced, penalty
+        self._penalized = np.arange(problem.shape[1]) < problem.features
+        self._state: dict[str, Fixed] = {}  # all that an iteration takes over from the last
+        self._done = 0
+
+    def solve(
+        self,
+        iterations: int,
+        checkpoints: resuming.Checkpoints | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Solution:
+        if checkpoints is not None:
+            checkpoints.resume(self._load)
+        with no_grad():
+            if not self._done:
+                self._weigh()
+            terms = self._terms()
+            rows = self._rows(self._tables, terms.prepare)
+            if not self._done:
+                self._start(rows, terms)
+            while self._done < iterations:
+                if checkpoints is not None:
+                    checkpoints.reach(self._done, self._save)
+                self._iterate(rows, terms)
+                self._done += 1
+                if progress:
+                    progress(self._done, iterations)
+            return Solution(*self._engine.together(self._result, self._failed))
+
+    def _save(self) -> resuming.State:
+        return {"iterations": self._done, "rows": self._problem.rows, "solver": dict(self._state)}
+
+    def _load(self, saved: resuming.State) -> None:
+        """A state may also have just an `origin`: the coefficients to start from."""
+        if "origin" in saved:
+            resuming.require(saved["origin"].shape == self._problem.shape)
+            self._state = {"origin": saved["origin"].rescale(COEFFICIENT)}
+            return
+        self._done, self._state = saved["iterations"], dict(saved["solver"])
+        resuming.require(
+            type(self._done) is type(saved["rows"]) is int,
+            self._done > 0 and saved["rows"] >= len(self._tables[0]),
+            all(isinstance(x, Fixed) for x in self._state.values()),
+            self._state["point"].shape == (self._problem.size,),
+        )
+        self._problem = replace(self._problem, rows=saved["rows"])
+
+    # Before the first iteration
+
+    def _terms(self) -> Terms:
+        problem, state = self._problem, self._state
+        plain = Terms(problem.classes, problem.intercept, problem.halvings)
+        return replace(plain, class_weights=state.get("weights"), factors=state.get("factors"))
+
+    def _rows(self, tables: Sequence[Any], prepare: Callable[..., Any]) -> Rows[Any]:
+        problem = self._problem
+        return Rows(tables, prepare, problem.rows, problem.rows_at_once, self._workers)
+
+    def _weigh(self) -> None:
+        """Find the classes' weights, and the powers of two that make the features small."""
+        problem, state, terms = self._problem, self._state, self._terms()
+        if self._balanced:
+            (counts,) = self._rows(self._tables[1:], terms.counts).total(list)
+            counts = counts.assume(problem.rows)
+            present = Fixed.from_bits(self._engine, (-counts).negative()).sum()
+            inverse = powers.reciprocal(counts.product(present), PENALTY)
+            weights = inverse.wide_product(counts.sum(), terms.weight_scale)
+            state["weights"] = weights.within(problem.rows + 1 << terms.weight_scale)[None]
+        public = Fixed.public(self._engine, self._penalized * min(problem.penalty, 1), PENALTY)
+        state["penalty"] = self._penalty or public
+        if self._balanced or not self._standardized or problem.penalty > 1:
+            terms = self._terms()
+            (squares,) = self._rows(self._tables, terms.prepare).total(terms.squares)
+            factors = [math.ldexp(1, -e) for e in _SHRINKINGS]
+            state["factors"], inverse, penalty = by_interval(
+                squares.plus(self._penalized * problem.penalty),
+                [1.01 / (x * x) for x in factors[:-1]],
+                (factors, _SHRINKINGS[-1]),
+                ([1 << e for e in _SHRINKINGS], 0),
+                ([min(problem.penalty * x * x, 1.01) for x in factors], PENALTY),
+            )
+            state["penalty"] = penalty.times(self._penalized)
+            if "origin" in state:
+                state["origin"] = state["origin"].product(inverse)
+
+    def _start(self, rows: Rows[Any], terms: Terms) -> None:
+        engine, problem, state = self._engine, self._problem, self._state
+        zeros, width = np.zeros(problem.size), problem.shape[1]
+        state["point"] = state["step"] = Fixed.public(engine, zeros, COEFFICIENT)
+        state["gradient"] = Fixed.public(engine, zeros, GRADIENT if problem.dense else lbfgs.VECTOR)
+        state["whole"] = Fixed.public(engine, [0], 0)  # 1 unless the step has been shortened
+        if problem.dense:
+            return
+        length = {None: 1, 2: 4}.get(problem.classes, problem.classes or 1)
+        if problem.whitened:
+            (gram,) = rows.total(terms.gram)
+            ridge = state["penalty"].times(1 / _USUAL_VARIANCE if problem.classes else 1, CURVATURE)
+            largest = 1.01 * width + math.ldexp(ridge.top, -CURVATURE)
+            matrix = self._with_diagonal(gram, ridge, terms)
+            state["whitening"] = inverses.inverse_root(matrix, largest)
+        first = length if problem.whitened else 1 / width
+        state |= lbfgs.start(engine, problem.size, problem.iterations, first)
+
+    def _with_diagonal(self, matrix: Fixed, diagonal: Fixed, terms: Terms) -> Fixed:
+        """It also adds more than the rounding of the rows can have taken from an eigenvalue."""
+        size = matrix.shape[0]
+        noise = math.ldexp(2 * math.sqrt(math.ldexp(size, -terms.halvings)), -terms.coarse)
+        return matrix.within(4 << CURVATURE) + diagonal.plus(noise).rearrange(np.diag)
+
+    # An iteration
+
+    def _coefficients(self, point: Fixed) -> Fixed:
+        point = point.reshape(self._problem.shape)
+        if (whitening := self._state.get("whitening")) is not None:
+            point = point.product(whitening.rearrange(np.transpose), COEFFICIENT, MATMUL)
+        if "origin" in self._state:
+            point += self._state["origin"]
+        return point.within(_REACH)
+
+    def _centred(self, x: Fixed) -> Fixed:
+        """Each column less its mean, since adding a number to all classes' logits does nothing."""
+        count = self._problem.classes or 0
+        return x - x.sum((0,), True).times(1 / count) if count > 2 else x
+
+    def _iterate(self, rows: Rows[Any], terms: Terms) -> None:
+        engine, problem, state = self._engine, self._problem, self._state
+        step = state["step"]
+        trial = (state["point"] + step).within(_REACH)
+        coefficients = self._coefficients(trial)
+        sums = terms.gradient_and_hessian if problem.dense else terms.gradient
+        gradient, *hessian = rows.total(sums, coefficients)
+        gradient, pull = engine.together(
+            partial(self._centred, gradient.within(1 << GRADIENT + 8)),
+            partial(state["penalty"].wide_product, coefficients, GRADIENT),
+        )
+        gradient += pull
+        if "whitening" in state:
+            gradient = gradient.product(state["whitening"], lbfgs.VECTOR, MATMUL)
+        gradient = gradient.rescale(state["gradient"].scale).reshape((-1,))
+        propose = partial(self._newton, hessian[0], terms) if hessian else self._quasi_newton
+        proposal, (moves, whole, retry) = engine.together(
+            partial(propose, gradient), partial(self._decide, gradient)
+        )
+        choices = {
+            "point": (state["point"], trial),
+            "gradient": (state["gradient"], gradient),
+            "step": (retry, -proposal.within(_REACH)),
+        }
+        chosen = engine.together(*(partial(_choose, moves, *pair) for pair in choices.values()))
+        state |= dict(zip(choices, chosen, strict=True), whole=whole)
+
+    def _slope(self, gradient: Fixed) -> Fixed:
+        """It claims no bound, so that a comparison reads all bits even after an overflow."""
+        slope = gradient.wide_product(self._state["step"], DECREMENT, lbfgs.DOT)
+        return Fixed(self._engine, slope.share, slope.scale, CAPACITY)
+
+    def _converged(self, tolerance: float) -> Fixed:
+        below = self._slope(self._state["gradient"]).below([-tolerance, tolerance])
+        small = Fixed.from_bits(self._engine, below[:1] ^ below[1:])[0]
+        return small.product(self._state["whole"])
+
+    def _decide(self, gradient: Fixed) -> tuple[Fixed, Fixed, Fixed]:
+        """Whether to take the step; whether the next is whole; and the next if it is not taken.
+
+        It is refused if the objective rises at its end half as fast as it fell at its start.
+        """
+        engine, step, noise = self._engine, self._state["step"], _NOISE * self._problem.tolerance
+
+        def acceptable() -> Fixed:
+            slope = self._slope(gradient.times(2) + self._state["gradient"])
+            return Fixed.from_bits(engine, slope.below([noise]))[0]
+
+        fine, done, shorter = engine.together(
+            acceptable,
+            partial(self._converged, 4 * noise),
+            lambda: step.shifted(-2).rescale(COEFFICIENT),
+        )
+        moves, retry = engine.together(
+            partial(fine.product, (-done).plus(1).assume(1)), partial(_choose, done, shorter, step)
+        )
+        return moves, (moves + done).assume(1), retry
+
+    def _newton(self, hessian: Fixed, terms: Terms, gradient: Fixed) -> Fixed:
+        """The gradient's size on the diagonal bounds the step, and vanishes at the optimum."""
+        outputs = self._problem.shape[0]
+        if outputs > 1:
+            hessian = arranged(hessian.within(2 << CURVATURE), outputs)
+        size = gradient.negate_where(gradient.negative()).sum((0,), True)
+        diagonal = self._state["penalty"].rearrange(lambda part: np.tile(part, outputs))
+        diagonal += size.within(1 << GRADIENT + 10).shifted(1 - _LONGEST.bit_length())
+        matrix = self._with_diagonal(hessian, diagonal.rescale(CURVATURE), terms)
+        known = self._penalty is None and "factors" not in self._state
+        return inverses.solve(matrix, gradient, self._problem.flattest * known)
+
+    def _quasi_newton(self, gradient: Fixed) -> Fixed:
+        problem, state = self._problem, self._state
+        adapts = problem.classes is not None or not problem.whitened  # else the guess 1 is right
+        change, least = gradient - state["gradient"], _NOISE * problem.tolerance
+        state |= lbfgs.remember(state, state["step"], change, least, adapts)
+        return lbfgs.direction(state, gradient)
+
+    # The end
+
+    def _result(self) -> Fixed:
+        state = self._state
+        result = self._centred(self._coefficients(state["point"] + state["step"]))
+        return result.product(state["factors"], COEFFICIENT) if "factors" in state else result
+
+    def _failed(self) -> Fixed:
+        return (-self._converged(self._problem.tolerance)[0]).plus(1).assume(1)
+
+
+def _choose(flag: Fixed, old: Fixed, new: Fixed) -> Fixed:
+    gap = new.gap(old)
+    return old.toward(new, gap.product(flag, top=gap.top))
