@@ -92,7 +92,7 @@ def test_the_tests_know_every_step():
 
 
 def test_on_loopback_with_no_root(tmp_path):
-    """Only the addresses and the epochs differ from the page, and the command is this one."""
+    """Only the addresses differ from the page, and the command is this one."""
     homes = [tmp_path / name for name in NAMES]
     for home in homes:
         write_study(home / "mpcnet-demo", None, "replicated", None)
@@ -104,7 +104,7 @@ def test_on_loopback_with_no_root(tmp_path):
         script = script.replace("[::]:9100", f"127.0.0.1:{ports[party]}")
         assert "example.org" not in script
         script = re.sub(r"^mpcnet ", "exec mpcnet ", script, flags=re.MULTILINE)
-        command = ["sh", "-ec", script.replace("epochs: 30", "epochs: 3")]
+        command = ["sh", "-ec", script]
         return stack.enter_context(started(command, homes[party], env=env))
 
     with reserved_ports(3) as ports, contextlib.ExitStack() as stack:

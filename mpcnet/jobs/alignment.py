@@ -195,6 +195,9 @@ def _encode(
     for remark in own_rows.remarks(own, used, training):
         observer.notice(remark)
     own = channel.offload(own_rows.encoded, own, used, unseen)
+    if 0 < len(training) < own.layout.rows and job.model.kind != "imported":
+        for remark in channel.offload(list, own_rows.clipped(own, training)):
+            observer.notice(remark)
     if not by_rows:
         return own
     told = {x.name: x.categories for x in used.columns if x.categories is not None}

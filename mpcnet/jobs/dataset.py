@@ -72,10 +72,10 @@ def _take(values: np.ndarray, divisor: int, rows: Rows) -> np.ndarray:
 
 
 def standardized(values: Floats | None, moments: Moments | None) -> Callable[[Rows], Floats] | None:
-    """What gives an owner's rows by its own moments."""
+    """What gives an owner's rows by its own moments. Only a held-out value can be clipped."""
     if values is None or moments is None:
         return None
-    return lambda rows: moments.standardize(values[rows])
+    return lambda rows: moments.standardize(values[rows]).clip(-scaling.REACH, scaling.REACH)
 
 
 def table(own: Own | None) -> Floats | None:
@@ -189,7 +189,7 @@ def _standardize(
         counted = engine.channel.offload(scaling.moments_with_gaps, values, seen[engine.channel.id])
         moments = counted[0]
     elif values is not None:
-        moments = engine.channel.offload(Moments.of, values, seen[engine.channel.id])
+        moments = engine.channel.offload(Moments.of, values, seen[engine.channel.id], label)
         if label:
             moments = moments.never_constant()
         elif joint.starts is None:

@@ -30,13 +30,13 @@ def fit(
         features=math.prod(data.features.shape),
         classes=len(data.classes) if data.classes else None,
         C=(job.model.C or 1.0) if job.model.penalized else math.inf,
+        standardized=data.form != "values",
     )
     iterations = job.train.max_iter or problem.iterations
     with party.phase("train"):
         solver = glm.Solver(
             problem,
             [data.features.part(data.training), data.labels.part(data.training)],
-            standardized=data.form != "values",
             balanced=job.train.balanced,
             workers=chunks.workers(),
         )

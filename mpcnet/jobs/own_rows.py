@@ -14,6 +14,8 @@ from mpcnet.jobs.coding import Coding
 from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.labels import Labels
 from mpcnet.jobs.own_data import Own, Rows, places
+from mpcnet.ml import scaling
+from mpcnet.ml.scaling import Moments
 
 _SHOWN = 20  # columns in a remark
 
@@ -92,7 +94,7 @@ def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
     worded = [f"{x.name[:60]!r} ({len(x.categories)})" for x in used.columns if x.categories]
     if worded and own.coding is None:
         yield f"{own.path} has columns of categories: {_listed(worded)}"
-    if own.coding is None and (names := _new_in_test(own, used)):
+    if own.layout.test_rows and (names := _new_in_test(own, used)):
         yield (
             f"the `test` table has categories that no training row has, in {_listed(names)}; "
             "they count as none of the categories, so check their spelling"
@@ -107,6 +109,23 @@ def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
         )
     if used.missing != "refuse" and (gaps := np.isnan(own.features).sum()):
         yield f"{own.path}: missing values that are filled in: {gaps:,}"
+
+
+def clipped(own: Own, training: Rows) -> Iterator[str]:
+    """A remark on held-out values that are too far from the training rows. `own` is encoded."""
+    tables = [(own.features, own.columns, scaling.moments_with_gaps(own.features, training)[0])]
+    if isinstance(own.labels, np.ndarray):
+        tables.append((own.labels, [""], Moments.of(own.labels, training, True)))
+    for values, names, moments in tables:
+        ends = np.array([end.reduce(values, 0) for end in (np.fmin, np.fmax)])
+        far = (np.abs(moments.standardize(ends)) > 1.001 * scaling.REACH).any(0)
+        for at in np.flatnonzero(far)[:_SHOWN]:
+            row = int(np.nanargmax(np.abs(values[:, at] - moments.mean[at])))
+            what = f"column {names[at][:60]!r}: the value" if names[at] else "its label"
+            yield (
+                f"{own.place(row)}, {what} is over {scaling.REACH} standard deviations from the "
+                "training rows, and is clipped for the metrics; check it"
+            )
 
 
 def encoded(own: Own, used: Coding, unseen: bool) -> Own:

@@ -14,6 +14,7 @@ from mpcnet.errors import ConfigError, ProgramError, ShapeError
 from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml import glm, metrics
 from mpcnet.ml.layers.module import secret
+from mpcnet.ml.scaling import blurred_product
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import Fixed
@@ -23,6 +24,7 @@ from mpcnet.online.ops.operands import Operand
 
 _SLOPE = 36  # the scale of the coefficients of raw features
 _FINE = 30  # the scale of the features' factors
+_USUAL_EFFORT = 12  # the `max_iter` that stands for the solver's own number of iterations
 _LEAST_SPREAD = 2.0**-12
 
 
@@ -86,7 +88,7 @@ class _Linear:
         """Take a model of standardized features, whose outputs are still to be raised by `base`."""
         width, precision = len(centre), centre.engine.precision
         self._centre = centre
-        self._slopes = coefficients[:width].wide_product(factors[:, None], _SLOPE)
+        self._slopes = blurred_product(coefficients[:width], factors[:, None], _SLOPE)
         self._level: Tensor = secret(np.zeros(coefficients.shape[1])) + base
         if self.fit_intercept:
             self._level += Tensor(coefficients[width].rescale(precision))
@@ -107,12 +109,12 @@ def _solved(
     problem: glm.Problem,
     tables: list[Tensor | None],
     advice: str,
-    iterations: int | None = None,
+    effort: int = _USUAL_EFFORT,
     penalty: Fixed | None = None,
 ) -> Fixed:
     """The coefficients, a column for each output. Unless they converge, no result is released."""
     solver = glm.Solver(problem, [x for x in tables if x is not None], penalty=penalty)
-    coefficients, failed = solver.solve(iterations or problem.iterations)
+    coefficients, failed = solver.solve(-(-effort * problem.iterations // _USUAL_EFFORT))
     wide.require(failed, f"the fit has not converged: {advice}")
     return wide.transposed(coefficients)
 
@@ -148,7 +150,7 @@ class LinearRegression(_Linear):
             problem = glm.Problem(len(x), x.shape[1], None, self.fit_intercept, targets.shape[1])
             tables = [features, (targets - base) / spread, weights]
             found = _solved(problem, tables, "remove a feature that nearly follows from others")
-            self._keep(found.wide_product(spread.fixed, _FINE), centre, factors, base)
+            self._keep(blurred_product(found, spread.fixed, _FINE), centre, factors, base)
         self._single = given.ndim == 1
         if self._single:
             self.coef_, self.intercept_ = self.coef_[0], self.intercept_[0]
@@ -172,8 +174,7 @@ class LinearRegression(_Linear):
 class LogisticRegression(_Linear):
     """Logistic regression with an L2 penalty, for labels from 0 to `n_classes` - 1.
 
-    It takes exactly `max_iter` steps, since to stop early would tell something. By default their
-    number follows from the sizes.
+    Its work is in proportion to `max_iter`, since to stop early would tell something.
     """
 
     def __init__(
@@ -181,14 +182,13 @@ class LogisticRegression(_Linear):
         *,
         C: float = 1.0,
         fit_intercept: bool = True,
-        max_iter: int | None = None,
+        max_iter: int = _USUAL_EFFORT,
         class_weight: str | Mapping[int, float] | None = None,
         n_classes: int = 2,
     ) -> None:
         if not isinstance(C, int | float | np.number) or not C > 0:
             raise ConfigError("C must be a number above 0, or infinity for no penalty")
-        steps = 1 if max_iter is None else max_iter
-        for name, value, least in (("max_iter", steps, 1), ("n_classes", n_classes, 2)):
+        for name, value, least in (("max_iter", max_iter, 1), ("n_classes", n_classes, 2)):
             if not isinstance(value, int | np.integer) or value < least:
                 raise ConfigError(f"{name} must be a whole number, at least {least}")
         if isinstance(class_weight, Mapping):

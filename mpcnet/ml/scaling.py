@@ -18,8 +18,9 @@ import numpy.typing as npt
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed, Integers
-from mpcnet.online.functions import powers
+from mpcnet.online.functions import exact, powers
 from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
+from mpcnet.online.randomness import symmetric
 
 Floats = npt.NDArray[np.float64]
 
@@ -51,6 +52,15 @@ class Unit(NamedTuple):
         return Unit(mantissa, self.exponent + other.exponent)
 
 
+def most_stretch(rows: int, label: bool) -> float:
+    """How far a spread may be raised. That holds every training row, and others are clipped.
+
+    A feature's spread sets its penalty, so a held-out row must not change it. A label's only takes
+    some digits from the other rows.
+    """
+    return max(math.sqrt(rows) / REACH, 64 if label else 1)
+
+
 @dataclass(frozen=True, repr=False)
 class Moments:
     """The mean and spread of each of an owner's features. A constant one has spread 0."""
@@ -59,12 +69,15 @@ class Moments:
     spread: Floats
 
     @classmethod
-    def of(cls, values: Floats, training: npt.NDArray[np.intp]) -> "Moments":
-        """Fit on the training rows. The spread is raised if any row would land beyond `REACH`."""
+    def of(cls, values: Floats, training: npt.NDArray[np.intp], label: bool = False) -> "Moments":
+        """Fit on the training rows. As far as `most_stretch` allows, or if those are all alike, the
+        spread is raised until no row lands beyond `REACH`.
+        """
         seen = values[training]
-        mean = seen.mean(0)
-        furthest = np.maximum(values.max(0) - mean, mean - values.min(0))
-        spread = np.maximum(seen.std(0), furthest / REACH)
+        mean, spread = seen.mean(0), seen.std(0)
+        reaching = np.maximum(values.max(0) - mean, mean - values.min(0)) / REACH
+        most = np.where(np.ptp(seen, 0) > 0, spread * most_stretch(len(seen), label), np.inf)
+        spread = np.maximum(spread, np.minimum(reaching, most))
         return cls(mean, np.where(spread > 1e-100, spread, 0))
 
     @classmethod
@@ -266,6 +279,17 @@ def _from_deviations(
     mantissa = powers.rsqrt(variance[0, 0], _MANTISSA).assume(2 * len(rows) << _MANTISSA)
     center = mean.wide_product(lift, _CENTER).assume(4 << CONSTANT + _CENTER)
     return Scaling(center.wide_product(mantissa, _CENTER), mantissa, exponent - unit), parts, lift
+
+
+def blurred_product(x: Fixed, factor: Fixed, scale: int) -> Fixed:
+    """x · factor, with x first moved by up to half a unit at random, unless it is 0.
+
+    Otherwise the results would lie on a grid whose step shows the factor.
+    """
+    noise = symmetric(x.engine, x.shape, _MANTISSA).shifted(-x.scale - 1).product(exact.sign(x))
+    main, blur = x.engine.together(*(partial(y.wide_product, factor, scale) for y in (x, noise)))
+    total: Fixed = main + blur
+    return total
 
 
 def _floating(x: Fixed) -> tuple[Fixed, Fixed, Fixed]:

@@ -40,7 +40,9 @@ class Random:
         shape, (low, high) = self._begin("uniform", size, low, high)
         if (low > high).any():
             raise ProgramError("uniform needs low ≤ high")
-        values = self._symmetric(shape, _UNIFORM).times((high - low) / 2, self._engine.precision)
+        values = symmetric(self._engine, shape, _UNIFORM).times(
+            (high - low) / 2, self._engine.precision
+        )
         return Tensor(values.plus((low + high) / 2))
 
     def normal(
@@ -52,13 +54,13 @@ class Random:
             raise ProgramError("normal needs scale ≥ 0")
 
         def radius() -> Fixed:
-            odd = self._symmetric(shape, _TAIL - 1).plus(1).shifted(-1).rescale(_TAIL + 1)
+            odd = symmetric(self._engine, shape, _TAIL - 1).plus(1).shifted(-1).rescale(_TAIL + 1)
             # One unit keeps it from 0, and is too little to show anywhere else.
             logs = powers.log(odd.plus(math.ldexp(1, -_TAIL - 1)), INNER, -2)
             return powers.sqrt(logs, _NORMAL).assume(8 << _NORMAL)
 
         def sine() -> Fixed:
-            return polynomial(self._symmetric(shape, INNER), coefficients()["sine"], INNER)
+            return polynomial(symmetric(self._engine, shape, INNER), coefficients()["sine"], INNER)
 
         length, side = self._engine.together(radius, sine)
         values = length.product(side, _NORMAL, top=8 << _NORMAL)
@@ -102,10 +104,10 @@ class Random:
         self._engine.channel.note(f"{name} {shape}", crc32(described))
         return shape, values
 
-    def _symmetric(self, shape: Shape, scale: int) -> Fixed:
-        """Values spread evenly over [-1, 1]: a word without its top bit, centred and rounded."""
-        engine = self._engine
-        word = Fixed(engine, engine.random(shape), 0, 1 << 63)
-        high = Fixed.from_bits(engine, engine.protocol.sign(word.share, 64))[0]
-        terms = (word, 1), (high, 1 << 63), (Fixed.public(engine, 1, 0), -1 << 62)
-        return combination(terms, 62, 1 << 62).rescale(scale)
+
+def symmetric(engine: Engine, shape: Shape, scale: int) -> Fixed:
+    """Values spread evenly over [-1, 1]: a word without its top bit, centred and rounded."""
+    word = Fixed(engine, engine.random(shape), 0, 1 << 63)
+    high = Fixed.from_bits(engine, engine.protocol.sign(word.share, 64))[0]
+    terms = (word, 1), (high, 1 << 63), (Fixed.public(engine, 1, 0), -1 << 62)
+    return combination(terms, 62, 1 << 62).rescale(scale)

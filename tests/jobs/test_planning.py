@@ -25,6 +25,7 @@ from mpcnet.jobs.planning import rehearse
 from mpcnet.jobs.planning.team import RehearsedTeam
 from mpcnet.jobs.session import Settings
 from mpcnet.jobs.study import load_study, stock_study
+from mpcnet.ml.glm import problem
 
 SHORT = {"epochs": 2, "batch_size": 100, "optimizer": "sgd"}
 TABLES = {"owners": [0, 1], "split": "columns", "id": "patient", "label": "malignant"}
@@ -472,3 +473,33 @@ def test_a_rehearsal_among_peers_names_no_class_or_category_of_unmatched_rows(tm
     assert labels[-1].encode() not in told
     assert b"ville" not in told
     assert outcome.received == [[], []]
+
+
+@pytest.mark.parametrize(
+    ("setup", "workers", "words", "dense"),
+    [
+        ("replicated", 1, 1 << 23, 512),
+        ("additive2", 1, 1 << 23, 512),
+        ("additive2", 1, 1 << 15, 512),
+        ("additive2", 1, 1 << 23, 0),
+        ("replicated", 2, 1 << 15, 512),
+        pytest.param("additive2", 2, 1 << 14, 0, marks=pytest.mark.slow),
+        pytest.param("fantastic4", 1, 1 << 15, 512, marks=pytest.mark.slow),
+    ],
+)
+def test_newtons_method_is_planned_exactly(tmp_path, monkeypatch, setup, workers, words, dense):
+    monkeypatch.setattr(problem, "_WORDS_AT_ONCE", words)
+    monkeypatch.setattr(problem, "_MOST_DENSE", dense)
+    train = {"balanced": dense > 0, "max_iter": 9 if dense else 25}
+    planned, _ = assert_plan_is_the_run(study_of(tmp_path, setup, train=train, workers=workers))
+    assert planned["steps"] == train["max_iter"]
+
+
+def test_the_default_job_takes_few_rounds_and_its_memory_follows_a_chunk(tmp_path):
+    study = study_of(tmp_path, "replicated", train=None, metrics=None)
+    elsewhere(study, 0, 1)
+    flags = "--columns 0=13 --columns 1=10 --labels 0 --classes 2 --rows "
+    assert plan(study, flags + "30000")["rounds"] < 1900
+    study.edit("job.yaml", reveal=None)
+    small, large = (plan(study, flags + rows)["parties"][2] for rows in ("30000", "3000000"))
+    assert large["memory_bytes"] < 1.3 * small["memory_bytes"]

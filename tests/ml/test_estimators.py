@@ -4,7 +4,7 @@ from sklearn import datasets, linear_model
 from support.runs import encoded, error, evaluate, every_protocol
 
 import mpcnet
-from mpcnet import ml
+from mpcnet import Tensor, ml
 
 
 def table(load, **options):
@@ -16,12 +16,12 @@ CANCER, WINE = table(datasets.load_breast_cancer), table(datasets.load_wine)
 IRIS, DIABETES = table(datasets.load_iris), table(datasets.load_diabetes, scaled=False)
 
 
-def compare_logistic(setup, x, y, *weights, steps=12, **options):
+def compare_logistic(setup, x, y, *weights, **options):
     exact = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-10, **options)
     exact.fit(x, y, *weights)
 
     def fit(x, y, *weights):
-        model = ml.LogisticRegression(n_classes=len(exact.classes_), max_iter=steps, **options)
+        model = ml.LogisticRegression(n_classes=len(exact.classes_), **options)
         model.fit(x, y, *weights)
         results = model.decision_function(x), model.predict_proba(x), model.predict(x)
         return model.coef_, model.intercept_, *results, model.score(x, y)
@@ -113,3 +113,55 @@ def test_linear_regression_with_extreme_constant_and_collinear_features():
 def test_wrong_uses_are_refused(use, message):
     with pytest.raises(mpcnet.Error, match=message):
         evaluate("emulated", use, np.arange(6.0).reshape(3, 2))
+
+
+def test_a_small_coefficient_keeps_its_digits():
+    random = np.random.default_rng(0)
+    x = encoded(np.c_[random.normal(1e6, 3e5, 3000).clip(0, 2e6), random.normal(size=3000)])
+    y = (random.logistic(size=3000) < 3e-7 * x[:, 0] + x[:, 1] - 0.5).astype(int)
+    scales = np.array([1e-6, 1])
+    exact = linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-10)
+    coef = exact.fit(x * scales, y).coef_ * scales
+
+    def fit(x, y):
+        coef = ml.LogisticRegression(C=np.inf).fit(x, y).coef_
+        return (
+            coef,
+            coef[0, [0]].copy(),
+            coef.ravel() * 1e6,
+            x[:5] @ coef.T,
+            coef[0] * x[0],
+            coef + 0,
+        )
+
+    *found, rounded = evaluate("replicated", fit, x, y)
+    expected = coef, coef[0, :1], coef[0] * 1e6, x[:5] @ coef.T, coef[0] * x[0]
+    assert coef[0, 0] < 2**-21
+    for got, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-3)
+    np.testing.assert_allclose(rounded, coef, atol=1e-4)
+
+
+@pytest.mark.parametrize("setup", ["emulated", "replicated"])
+def test_a_fit_that_has_not_converged_gives_no_result(setup):
+    with pytest.raises(mpcnet.RangeError, match="has not converged"):
+        evaluate(setup, lambda x, y: ml.LogisticRegression(max_iter=2).fit(x, y).coef_, *CANCER)
+
+
+def test_coefficients_lie_on_no_grid_that_shows_a_spread():
+    """Without noise, the classes' coefficients are multiples of 2⁻²² over the feature's spread."""
+    x, y = (
+        encoded(np.resize([-0.25, 0.25, 0.25, -0.25, -0.25, 0.25], (240, 1))),
+        np.arange(240) % 40,
+    )
+    y[:100] = np.random.default_rng(0).integers(40, size=100)
+
+    def fit(x, y):
+        model = ml.LogisticRegression(n_classes=40)
+        seen, keep = [], model._keep
+        model._keep = lambda *given: (seen.append(given[2]), keep(*given))
+        return model.fit(x, y).coef_, Tensor(seen[0])
+
+    coef, factor = evaluate("emulated", fit, x, y)
+    steps = coef / factor * 2**22
+    assert np.abs(steps - np.rint(steps)).mean() > 0.1

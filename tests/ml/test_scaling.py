@@ -83,10 +83,11 @@ def test_a_feature_is_constant_only_if_it_is_at_all_owners_alike(setup):
         assert not result[:, [0, 1, 2, 4]].any()
 
 
-def test_a_held_out_outlier_stays_within_reach():
+def test_a_held_out_outlier_changes_only_the_spread_of_a_constant_or_a_label():
     values = np.array([[1.0, 0], [2, 0], [3, 0], [1e15, 5]])
-    standardized = Moments.of(values, np.arange(3)).standardize(values)
-    np.testing.assert_allclose(np.abs(standardized).max(0), scaling.REACH)
+    spread = np.std([1, 2, 3])
+    np.testing.assert_allclose(Moments.of(values, np.arange(3)).spread, [spread, 5 / 500])
+    np.testing.assert_allclose(Moments.of(values, np.arange(3), True).spread[0], 64 * spread)
 
 
 @every_protocol

@@ -196,9 +196,9 @@ def _of_flags(flags: Fixed) -> Columns:
 
 
 def check_spreads(admission: Admission, training: Rows) -> None:
-    """At an owner whose matched rows would lose their digits beside a value in another row."""
+    """At an owner whose training rows would lose their digits beside a value in another row."""
     read, own = admission.read, admission.own
-    if read is None or own is None or own.kept is None or admission.engine.rehearsing:
+    if read is None or own is None or admission.engine.rehearsing:
         return
     found: list[tuple[str, Floats, Floats]] = []
     if own.coding is not None:
@@ -216,6 +216,6 @@ def check_spreads(admission: Admission, training: Rows) -> None:
         if spread and np.ldexp(spread, FINEST) < sizes.max():
             raise InputError(
                 f"{read.place(int(sizes.argmax()))}, column {name!r}: the value is over a billion "
-                "times the spread of the rows that have a match, and a commitment cannot hold "
+                "times the spread of the training rows, and a commitment cannot hold "
                 "both; correct it, or remove the row"
             )

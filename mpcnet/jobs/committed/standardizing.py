@@ -13,6 +13,7 @@ import numpy as np
 
 from mpcnet.jobs.committed.encoding import SCALE
 from mpcnet.jobs.own_data import Rows
+from mpcnet.kernels.jit import Words
 from mpcnet.ml import scaling
 from mpcnet.ml.scaling import FAR, REACH, Scaling
 from mpcnet.online.fixed import Fixed
@@ -24,6 +25,7 @@ AT_ONCE = 1 << 19  # values
 FINEST = 30  # bits: how far a column's spread may lie below its largest committed value
 
 _ONE = 1 << SCALE
+_STILL = 40  # bits: a smaller spread is the rounding of equal values
 _FACTOR, _RATIO = 28, 24  # scales
 _OCTAVES = range(-_FACTOR, FINEST + 4)  # a factor below these is 0, and one above is far
 
@@ -103,11 +105,31 @@ def _moments(columns: Columns, training: Rows, label: bool) -> Fixed:
     both = by_columns(measure, columns.values)
     mean, (low, high) = both[0], (columns.ends[at] for at in (0, 1))
     near = (high - mean).stack(mean - low).times(1 / REACH).plus(math.ldexp(8, -SCALE))
-    least = [both[1:], near]
+    most = both[1].times(scaling.most_stretch(len(training), label)).plus(math.ldexp(8, -SCALE))
+    varies = (-both[1]).plus(math.ldexp(1, -_STILL)).negative()
+    least = [both[1:], (near - (near - most).relu().select(varies)).assume(near.top)]
     if label:
         size = mean.stack(-mean).shifted(2 - scaling.CONSTANT).rescale(SCALE)
         least.append(size.plus(math.ldexp(1, -FINEST)))
     return mean.stack(order.largest(joined(least, 0)))
+
+
+def _clipped(table: Columns, training: Rows, moments: Fixed) -> Fixed:
+    """The values, with those of the other rows brought within `REACH` spreads of the mean."""
+    others = np.setdiff1d(np.arange(table.values.shape[0]), training)
+
+    def clip(block: Fixed, both: Fixed) -> Fixed:
+        off, reach = block[others] - both[0], both[1].times(REACH)
+        excess = (off - reach).stack(-off - reach).relu()
+
+        def moved(values: Words, step: Words) -> Words:
+            values = values.copy()
+            values[others] += step[1] - step[0]
+            return values
+
+        return block.linear(moved, excess).assume(block.top)
+
+    return by_columns(clip, table.values, moments) if len(others) else table.values
 
 
 class _Stretch(NamedTuple):
@@ -183,13 +205,12 @@ def fit(
         stretch = _Stretch.of(exponents, joint)
         shifts = (stretch.times(own[:, 0]) - joint.center).rescale(engine.precision)
         shifts = shifts.assume(math.ceil(max(sizes)) + 1 << engine.precision)
-    tasks = [
-        partial(
-            stretch.apply, at, table.values, own[at, :1], shifts[at, None], int(size * (REACH + 1))
-        )
-        for at, (table, size) in enumerate(zip(tables, sizes, strict=True))
-    ]
-    return engine.together(*tasks), shifts, joint
+
+    def standardized(at: int) -> Fixed:
+        values, reach = _clipped(tables[at], training[at], own[at]), int(sizes[at] * (REACH + 1))
+        return stretch.apply(at, values, own[at, :1], shifts[at, None], reach)
+
+    return engine.together(*(partial(standardized, at) for at in range(len(tables)))), shifts, joint
 
 
 def apply(table: Columns, saved: Scaling) -> tuple[Fixed, Fixed]:

@@ -83,19 +83,19 @@ class Examples:
             if whitens:
                 self.whitening = _whitening(self.features(start))
             if isinstance(own.labels, np.ndarray):
-                self.label_scaling = Moments.of(own.labels, start).never_constant()
+                self.label_scaling = Moments.of(own.labels, start, True).never_constant()
         self.targets: np.ndarray = np.zeros(0)  # each row's class or measurement, at the guest
         if isinstance(own.labels, Labels):
             self.targets = own.labels.among(design.classes or ())
         elif own.labels is not None and self.label_scaling is not None:
-            self.targets = self.label_scaling.standardize(own.labels)
+            self.targets = self.label_scaling.standardize(own.labels).clip(-FAR, FAR)
 
     def features(self, rows: Rows) -> Floats:
         values = np.asarray(self.own.features[rows], np.float64)
         if self.own.layout.form == "pixels":
             values = values / 255
         if self.scaling is not None:
-            values = self.scaling.standardize(values)
+            values = self.scaling.standardize(values).clip(-FAR, FAR)
         if self.whitening is not None:
             values = values @ self.whitening
         return values.reshape(len(rows), *self._bottom.shape) if self._bottom else values

@@ -82,7 +82,7 @@ def _applied(factor: Fixed, halves: Fixed) -> Fixed:
 
 
 def solve(matrix: Fixed, vector: Fixed, least: float) -> Fixed:
-    """matrix⁻¹ · vector within 1%, for a result with a length of at most 256.
+    """matrix⁻¹ · vector within 1%, for a result with a length of at most 384.
 
     Eigenvalues are inverted down to `least` times the trace, or as far as rounding allows.
     """

@@ -25,6 +25,7 @@ class Problem:
     intercept: bool = True
     targets: int = 1
     C: float = math.inf
+    standardized: bool = True  # whether each feature's weighted mean square is at most 1
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -65,8 +66,18 @@ class Problem:
         """The Newton decrement that counts as converged.
 
         Its first term is 1/32 of a standard error, and its second is above the rounding errors.
+        Least squares on many correlated features is held to less, as its errors may all but vanish.
         """
-        return max(math.ldexp(1, -10 - self.halvings), math.ldexp(self.size, -35))
+        bits = 18 if self.classes is None and not self.whitened else 10
+        return max(math.ldexp(1, -bits - self.halvings), math.ldexp(self.size, -35))
+
+    @property
+    def negligible(self) -> float:
+        """The decrement from which no further step is taken.
+
+        Whitened least squares is then left with directions in which features differ by rounding.
+        """
+        return self.tolerance if self.classes is None and self.whitened else self.tolerance / 64
 
     @property
     def iterations(self) -> int:
@@ -74,12 +85,13 @@ class Problem:
 
         Where classes are separable, Newton's method lowers the loss by a factor of e at each step.
         """
-        weakness = int(self.rows * min(self.C, _WEAKEST)).bit_length()
+        felt = min(self.C, _WEAKEST) if self.standardized else _WEAKEST  # large features feel none
+        weakness = int(self.rows * felt).bit_length()
         if self.dense:
             return 6 + max(7 * weakness // 10, 4)
         if self.classes is None and self.whitened:
-            return 8
-        return 20 + (8 << weakness // 4) + math.isqrt(self.size * max(weakness, 8) // 2)
+            return 16  # two would do, but for features that all but follow from others
+        return 20 + (8 << min(weakness // 4, 5)) + math.isqrt(self.size * max(weakness, 8) // 2)
 
     @property
     def rows_at_once(self) -> int:

@@ -1,9 +1,10 @@
 """The iteration toward the optimum, by Newton's method or by L-BFGS.
 
 Each iteration is one pass over the rows, at a point plus a step. The step is taken unless the slope
-at its end shows that it went much too far, and is otherwise tried again at a quarter of its length.
-So no loss is computed, and there is no line search. Nothing is opened, and the number of iterations
-is public. Once a step is too short to be told from rounding, the iterations change nothing more.
+at its end shows that it went much too far, and is otherwise tried again at a part of its length. If
+the slope shows that Newton's step fell well short, as it does where classes are separable, the next
+is extended. So no loss is computed, and there is no line search. Nothing is opened, and the number
+of iterations is public. Once a step is too short to matter, the iterations change nothing more.
 """
 
 import math
@@ -23,6 +24,7 @@ from mpcnet.ml.glm.scales import (
     COEFFICIENT,
     CURVATURE,
     DECREMENT,
+    FEATURE,
     GRADIENT,
     PENALTY,
     by_interval,
@@ -30,12 +32,13 @@ from mpcnet.ml.glm.scales import (
 from mpcnet.ml.glm.terms import Terms, arranged
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, Fixed
-from mpcnet.online.functions import powers
+from mpcnet.online.functions import powers, wide
 from mpcnet.online.graph import no_grad
 
-_REACH = 1 << COEFFICIENT + 16  # bounds a coefficient
+_REACH = 1 << COEFFICIENT + 20  # bounds a coefficient
 _LONGEST = 256  # Newton's step is damped so that it is no longer
 _NOISE = 1 / 256  # the part of the tolerance below which a slope may be rounding
+_EXTENSION = 3 / 8  # of Newton's step, after one that kept over an eighth of its slope
 _USUAL_VARIANCE = 1 / 32  # of a row's label near the optimum, as the whitening assumes it
 _SHRINKINGS = range(13)  # a feature is divided by 2 to one of these powers
 
@@ -49,8 +52,7 @@ class Solver:
     """Fits a problem to tables of features, of targets, and perhaps of the rows' weights.
 
     A table is a tensor, or anything with a length that gives one for an array of row numbers.
-    `balanced` weighs the rows so that all classes count alike. Weights have a mean of 1, and if
-    the features are `standardized`, each has a weighted mean square of at most 1. A secret
+    Weights have a mean of 1, and `balanced` sets them so that all classes count alike. A secret
     `penalty` of at most 1 for each coefficient replaces the problem's, which must then be none.
     """
 
@@ -59,14 +61,13 @@ class Solver:
         problem: Problem,
         tables: Sequence[Any],
         *,
-        standardized: bool = True,
         balanced: bool = False,
         penalty: Fixed | None = None,
         workers: Workers | None = None,
     ) -> None:
         self._engine, self._problem = Engine.current(), problem
         self._tables, self._workers = tables, workers
-        self._standardized, self._balanced, self._penalty = standardized, balanced, penalty
+        self._balanced, self._penalty = balanced, penalty
         self._penalized = np.arange(problem.shape[1]) < problem.features
         self._state: dict[str, Fixed] = {}  # all that an iteration takes over from the last
         self._done = 0
@@ -87,13 +88,18 @@ class Solver:
             if not self._done:
                 self._start(rows, terms)
             while self._done < iterations:
-                if checkpoints is not None:
+                if checkpoints is not None and self._done:
                     checkpoints.reach(self._done, self._save)
                 self._iterate(rows, terms)
                 self._done += 1
                 if progress:
                     progress(self._done, iterations)
-            return Solution(*self._engine.together(self._result, self._failed))
+            result, met = self._engine.together(
+                self._result, partial(self._converged, self._problem.tolerance)
+            )
+            if self._problem.classes is None:
+                met = met.product(_resolved(result))
+            return Solution(result, (-met[0]).plus(1).assume(1))
 
     def _save(self) -> resuming.State:
         return {"iterations": self._done, "rows": self._problem.rows, "solver": dict(self._state)}
@@ -136,7 +142,7 @@ class Solver:
             state["weights"] = weights.within(problem.rows + 1 << terms.weight_scale)[None]
         public = Fixed.public(self._engine, self._penalized * min(problem.penalty, 1), PENALTY)
         state["penalty"] = self._penalty or public
-        if self._balanced or not self._standardized or problem.penalty > 1:
+        if self._balanced or not problem.standardized or problem.penalty > 1:
             terms = self._terms()
             (squares,) = self._rows(self._tables, terms.prepare).total(terms.squares)
             factors = [math.ldexp(1, -e) for e in _SHRINKINGS]
@@ -217,31 +223,37 @@ class Solver:
         chosen = engine.together(*(partial(_choose, moves, *pair) for pair in choices.values()))
         state |= dict(zip(choices, chosen, strict=True), whole=whole)
 
-    def _slope(self, gradient: Fixed) -> Fixed:
+    def _slope(self, gradient: Fixed, with_itself: bool = False) -> Fixed:
         """It claims no bound, so that a comparison reads all bits even after an overflow."""
-        slope = gradient.wide_product(self._state["step"], DECREMENT, lbfgs.DOT)
+        step = self._state["step"] - gradient if with_itself else self._state["step"]
+        slope = gradient.wide_product(step, DECREMENT, lbfgs.DOT)
         return Fixed(self._engine, slope.share, slope.scale, CAPACITY)
 
     def _converged(self, tolerance: float) -> Fixed:
-        below = self._slope(self._state["gradient"]).below([-tolerance, tolerance])
+        """L-BFGS on correlated features may not have seen a flat direction, so there the squared
+        gradient counts too."""
+        gradient, problem = self._state["gradient"], self._problem
+        plain = not (problem.dense or problem.whitened)
+        below = self._slope(gradient, plain).below([-tolerance, tolerance])
         small = Fixed.from_bits(self._engine, below[:1] ^ below[1:])[0]
         return small.product(self._state["whole"])
 
     def _decide(self, gradient: Fixed) -> tuple[Fixed, Fixed, Fixed]:
         """Whether to take the step; whether the next is whole; and the next if it is not taken.
 
-        It is refused if the objective rises at its end half as fast as it fell at its start.
+        It is refused if the objective rises faster at its end than it fell at its start. L-BFGS
+        may miss the length by more than Newton's method does.
         """
         engine, step, noise = self._engine, self._state["step"], _NOISE * self._problem.tolerance
 
         def acceptable() -> Fixed:
-            slope = self._slope(gradient.times(2) + self._state["gradient"])
+            slope = self._slope(gradient + self._state["gradient"])
             return Fixed.from_bits(engine, slope.below([noise]))[0]
 
         fine, done, shorter = engine.together(
             acceptable,
-            partial(self._converged, 4 * noise),
-            lambda: step.shifted(-2).rescale(COEFFICIENT),
+            partial(self._converged, self._problem.negligible),
+            lambda: step.shifted(-1 if self._problem.dense else -2).rescale(COEFFICIENT),
         )
         moves, retry = engine.together(
             partial(fine.product, (-done).plus(1).assume(1)), partial(_choose, done, shorter, step)
@@ -253,12 +265,25 @@ class Solver:
         outputs = self._problem.shape[0]
         if outputs > 1:
             hessian = arranged(hessian.within(2 << CURVATURE), outputs)
-        size = gradient.negate_where(gradient.negative()).sum((0,), True)
+        size, extended = self._engine.together(
+            lambda: gradient.negate_where(gradient.negative()).sum((0,), True),
+            partial(self._extended, gradient),
+        )
         diagonal = self._state["penalty"].rearrange(lambda part: np.tile(part, outputs))
         diagonal += size.within(1 << GRADIENT + 10).shifted(1 - _LONGEST.bit_length())
         matrix = self._with_diagonal(hessian, diagonal.rescale(CURVATURE), terms)
         known = self._penalty is None and "factors" not in self._state
-        return inverses.solve(matrix, gradient, self._problem.flattest * known)
+        return inverses.solve(matrix, extended, self._problem.flattest * known)
+
+    def _extended(self, gradient: Fixed) -> Fixed:
+        """The gradient, lengthened if the last step was whole and fell short."""
+        state = self._state
+        slope = self._slope(gradient.times(8) - state["gradient"])
+        short, more = self._engine.together(
+            slope.negative, lambda: gradient.product(state["whole"]).times(_EXTENSION)
+        )
+        total: Fixed = gradient + more[:, None].select(short)[:, 0]
+        return total
 
     def _quasi_newton(self, gradient: Fixed) -> Fixed:
         problem, state = self._problem, self._state
@@ -274,8 +299,16 @@ class Solver:
         result = self._centred(self._coefficients(state["point"] + state["step"]))
         return result.product(state["factors"], COEFFICIENT) if "factors" in state else result
 
-    def _failed(self) -> Fixed:
-        return (-self._converged(self._problem.tolerance)[0]).plus(1).assume(1)
+
+def _resolved(coefficients: Fixed) -> Fixed:
+    """1 unless a coefficient is so large that its feature's last place moves a prediction by 1%.
+
+    That happens where the label follows from a difference of features that all but vanishes.
+    """
+    engine = coefficients.engine
+    largest = math.ldexp(1, min(engine.precision, FEATURE) - 6)
+    beyond = wide.outside(coefficients, -largest, largest).reshape((1,))
+    return Fixed.from_bits(engine, beyond.below([1]))[0]
 
 
 def _choose(flag: Fixed, old: Fixed, new: Fixed) -> Fixed:
