@@ -684,7 +684,8 @@ def test_training_opens_only_what_the_job_names(streams, monkeypatch, setup, spl
 
     listed = check_openings(streams, monkeypatch, setup, program)
     model = ["model weights (mantissas)", "model weights (exponents)", "model bias"]
-    metrics = ["accuracy", "auc", "loss"]
+    fit = "whether the loss was still falling, and whether it is no better than a constant's"
+    metrics = ["accuracy", "auc", "loss", fit]
     assert (
         listed == ["the ids that all `train` tables have"] * (split == "columns") + metrics + model
     )
