@@ -26,6 +26,7 @@ MAX_PROGRAM_BYTES = 4 * 1024 * 1024
 Protocol = Literal["replicated", "additive", "fantastic4", "paillier"]
 Preprocessing = Literal["dealer", "ot"]
 Task = Literal["train", "predict", "program", "audit"]
+Range = Literal["normal", "wide"]
 Rounding = Literal["probabilistic", "nearest"]
 
 _SECTIONS = ("data", "model", "train", "predict", "metrics", "top_k", "audit", "reveal")
@@ -68,7 +69,8 @@ class Job(Document):
     task: Annotated[Task, one_of(Task)]
     precision: int = Field(default=20, ge=12, le=24)
     rounding: Annotated[Rounding, one_of(Rounding)] = "probabilistic"
-    guard: bool = False
+    guard: bool = True
+    range: Annotated[Range, one_of(Range)] = "normal"
     workers: int = Field(default=1, ge=1, le=MAX_WORKERS)
     commit: bool = Field(default=None, validate_default=True)
     commitments: Pins = Field(default_factory=dict)

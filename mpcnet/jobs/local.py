@@ -45,7 +45,8 @@ def run_local(
     *,
     precision: int = 20,
     rounding: str = "probabilistic",
-    guard: bool = False,
+    guard: bool = True,
+    range: str = "normal",
     timeout: float = 60,
     threads: int = 1,
 ) -> Run:
@@ -65,7 +66,7 @@ def run_local(
     link = net.Link.parse(network)
     _check_options(guard, timeout, threads)
     dealer = len(inputs) if preprocessing == "dealer" else None
-    settings = Settings(protocol, preprocessing, dealer, precision, rounding, guard)
+    settings = Settings(protocol, preprocessing, dealer, precision, rounding, guard, range)
     names = [""] * len(inputs) + ["dealer"] * (dealer is not None)
     code = _pack_program(program)
 

@@ -35,11 +35,14 @@ class Settings:
     precision: int
     rounding: str
     guard: bool
+    range: str = "normal"
+    committed: bool = False
 
     @classmethod
     def of(cls, job: "Job", emulate: bool = False) -> "Settings":
         protocol = "emulated" if emulate else job.protocol
-        return cls(protocol, job.preprocessing, job.dealer, job.precision, job.rounding, job.guard)
+        arithmetic = job.precision, job.rounding, job.guard, job.range
+        return cls(protocol, job.preprocessing, job.dealer, *arithmetic, job.commit)
 
     def party(
         self, channel: net.Channel, inputs: Mapping[str, Any], protocol: "Protocol | None" = None
@@ -55,6 +58,8 @@ class Settings:
             precision=self.precision,
             rounding=self.rounding,
             guard=self.guard,
+            range=self.range,
+            committed=self.committed,
         )
 
 

@@ -22,7 +22,7 @@ _JOB = """\
 # Whom you trust. The first two assume that every party follows them.
 #   replicated  exactly three parties, of which no two may collude
 #   additive    two or more, of which all but one may collude; a dealer may collude with none
-#   fantastic4  exactly four, of which one may cheat and no two may collude; add `guard: true`
+#   fantastic4  exactly four, of which one may cheat and no two may collude
 protocol: {protocol}
 {source}
 task: train                   # or predict, or program with `program: file.py:function`

@@ -13,6 +13,7 @@ import numpy as np
 from mpcnet.kernels.jit import INT, Words, kernel, reads, writes
 
 _TILE = 32
+BLOCK = 64 * _TILE  # values
 _LANES = 64
 _ONE = np.uint64(1)
 

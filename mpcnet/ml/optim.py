@@ -22,7 +22,7 @@ from mpcnet.ml import schedules as lr_scheduler
 from mpcnet.online import Tensor
 from mpcnet.online.autograd import Flow, gradient_of
 from mpcnet.online.dispatch import operation
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.graph import no_grad
 from mpcnet.online.loops import outline
 from mpcnet.online.ops.operands import real
@@ -58,8 +58,8 @@ def _joined(first: Fixed, *others: Fixed) -> Fixed:
 
 
 def _loosened(x: Fixed, top: int) -> Fixed:
-    """x, which must be within ±top, under that very bound."""
-    return Fixed(x.engine, x.within(top).share, x.scale, top)
+    """x, which must be within half of ±top, under that very bound."""
+    return x.like(x.within(top, 1).share, x.scale, top)
 
 
 def _size(rate: float) -> float:
@@ -126,7 +126,9 @@ class Optimizer(ABC):
     def step(self) -> None:
         @operation(f"{type(self).__name__}.step")
         def run(params: list[list[Tensor]], settings: list[Any]) -> None:
-            params[0][0].engine.together(*(partial(self._step, g) for g in self.param_groups))
+            engine = params[0][0].engine
+            engine.monitor.activities.add("optimizer")
+            engine.together(*(partial(self._step, g) for g in self.param_groups))
 
         for group in self.param_groups:
             self._check(group)
@@ -249,7 +251,7 @@ class Optimizer(ABC):
         change, state = self._change(
             group, values, gradient, bundle[0][1].factor, _State(arrays, states[0].facts)
         )
-        values = _loosened(values - change, values.engine.top)
+        values = _loosened(values - change, 2 * values.engine.top + 1)
         self._stepped.update(p.number for p in params)
         for p, end in zip(params, accumulate(p.size for p in params), strict=True):
             own = slice(end - p.size, end)
@@ -316,7 +318,9 @@ class SGD(Optimizer):
         self, group: Group, values: Fixed, gradient: Fixed, factor: float, state: _State
     ) -> tuple[Fixed, _State]:
         momentum, decay = group["momentum"], group["weight_decay"]
-        gradient = gradient.within(values.engine.top)  # so that one truncation is enough
+        gradient = gradient.within(
+            CAPACITY >> _WEIGHT_BITS + 1, 1
+        )  # so that one truncation is enough
         if not momentum:
             return _at_rate(group, (gradient, factor), (values, decay)), state
         # The velocity is kept in units of the first gradient's factor.
@@ -326,7 +330,7 @@ class SGD(Optimizer):
             *(partial(velocity.times, momentum) for velocity in state.arrays),
         )
         velocity = faded[0] + gradient.times(1 - group["dampening"]) if faded else gradient
-        velocity = _loosened(velocity, min((1 << velocity.bits) - 1, 8 * values.engine.top))
+        velocity = _loosened(velocity, min((1 << velocity.bits) - 1, 16 * values.engine.top + 15))
         if group["nesterov"]:
             change = _at_rate(group, (gradient, unit), (velocity, unit * momentum))
         else:

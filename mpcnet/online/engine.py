@@ -4,76 +4,47 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from mpcnet.errors import ConfigError, Error, PeerError, ProgramError
-from mpcnet.kernels.bilinear import Bilinear, Shape
+from mpcnet.kernels.bilinear import Shape
 from mpcnet.online.loops import CountedLoop, Loop
+from mpcnet.online.monitor import Monitor
 from mpcnet.online.protocols.base import Protocol, Share
 from mpcnet.online.protocols.planned import Planned
 from mpcnet.online.witness import Witness
 
-if TYPE_CHECKING:
-    from mpcnet.online.fixed import Fixed
-
 PRECISIONS = range(12, 25)
 ROUNDINGS = ("probabilistic", "nearest")
+RANGES = ("normal", "wide")
 
 _current: ContextVar["Engine"] = ContextVar("engine")
 _draw: ContextVar[Callable[[Shape], Share] | None] = ContextVar("draw", default=None)
 
 
-class Monitor:
-    """Is told of every bound that the public shapes and constants cannot prove.
-
-    This one takes them on trust. Those in `monitors` check them.
-    """
-
-    unsettled = False  # whether `settle` has work to do
-    faults: "Fixed | None" = None  # the sum of what `require` was given
-
-    def input(self, x: "Fixed") -> None:
-        """The owner says that the integers of x are within its bound."""
-
-    def ordered(self, low: "Fixed", high: "Fixed") -> None:
-        """An owner that follows the rules makes low ≤ high, and proved bounds rest on that."""
-
-    def bound(self, x: "Fixed", top: int) -> None:
-        """The integers of x must be within ±top."""
-
-    def product(self, operation: Bilinear, x: "Fixed", y: "Fixed", top: int) -> None:
-        """The integers of operation(x, y), before any truncation, must be within ±top."""
-
-    def require(self, faults: "Fixed") -> None:
-        """An operation has counted its own faults. Unless that is 0, no result may be released."""
-        self.faults = faults if self.faults is None else self.faults + faults
-
-    def settle(self) -> None:
-        """Raise RangeError if a bound has failed. Called before any result is released."""
-
-    def facts(self) -> dict[str, Any]:
-        """Entries for the run's report."""
-        return {}
-
-
 class Engine:
     """What all values of a run have in common."""
 
-    def __init__(self, protocol: Protocol, precision: int, rounding: str) -> None:
+    def __init__(
+        self, protocol: Protocol, precision: int, rounding: str, range: str = "normal"
+    ) -> None:
         if type(precision) is not int or precision not in PRECISIONS:
             raise ConfigError(f"precision must be {PRECISIONS[0]} to {PRECISIONS[-1]} bits")
         if rounding not in ROUNDINGS:
             raise ConfigError(f"rounding must be {' or '.join(ROUNDINGS)}")
+        if range not in RANGES:
+            raise ConfigError(f"range must be {' or '.join(RANGES)}")
         self.protocol = protocol
         self.channel = protocol.channel
         self._peers = [party for party in self.channel.group if party != self.channel.id]
         self.precision = precision
         self.nearest = rounding == "nearest"
-        self.monitor = Monitor()
+        self.wide = range == "wide"  # whether matrix products and convolutions are
+        self.monitor = Monitor(precision)
         self.witness = Witness()
-        # Inputs and products stay below `limit`, and so their integers within ±`top`.
+        # The normal range: of inputs with no bound, and of matrix products. Its integers: ±`top`.
         self.limit = 2.0 ** (61 - 2 * precision)
         self.top = (1 << 61 - precision) - 1
         self.tensors_made = 0
@@ -100,7 +71,9 @@ class Engine:
 
     def loop(self) -> Loop:
         """What the turns of one long loop go through, so that it can be planned quickly."""
-        return CountedLoop(self, self.protocol) if isinstance(self.protocol, Planned) else Loop()
+        return (
+            CountedLoop(self, self.protocol) if isinstance(self.protocol, Planned) else Loop(self)
+        )
 
     def random(self, shape: Shape) -> Share:
         """Uniform words that no party knows."""

@@ -19,16 +19,17 @@ import numpy.typing as npt
 from mpcnet.errors import RangeError
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
+from mpcnet.online import products
 from mpcnet.online.engine import Engine
-from mpcnet.online.protocols.base import Bits, Share
+from mpcnet.online.protocols.base import CAPACITY as CAPACITY
+from mpcnet.online.protocols.base import WORD, Bits, Share
 from mpcnet.online.room import room_for_input, room_for_product
 
-CAPACITY = (1 << 62) - 1
-PRODUCT = (1 << 61) - 1  # of a product that is then truncated
+EDGE = 7  # a float's range may end 2⁻⁷ below its bound, so that a check need not read all bits
 
 _FACTOR_BITS = 18  # a public factor is kept to this relative precision, or better
 _LIMB_BITS = 12  # a value that leaves fewer for a factor is split in two
-_WITHHELD = np.int64(-1 << 63)  # beyond every bound, so no result is mistaken for it
+_LONGEST_SUM = 1 << 28  # terms whose sum the monitor can estimate
 
 Integers = npt.NDArray[np.int64]
 
@@ -161,11 +162,23 @@ class Fixed:
         """The same values, under a tighter bound that the caller has proved."""
         return self if self.top <= top else Fixed(self.engine, self.share, self.scale, top)
 
-    def within(self, top: int) -> "Fixed":
-        """The same values, under a tighter bound that the data must keep to."""
+    def within(self, top: int, edge: int | None = None) -> "Fixed":
+        """The same values, under a tighter bound that the data must keep to.
+
+        With `edge`, values in the last 2^-edge of the bound may be refused too, for a check that
+        reads only their leading bits.
+        """
         if self.top > top:
-            self.engine.monitor.bound(self, top)
+            self.engine.monitor.bound(self, top, 0 if edge is None else top + 1 >> edge)
         return self.assume(top)
+
+    def fitted(self) -> "Fixed":
+        """The same values, which must be within the capacity."""
+        return self.within(CAPACITY, EDGE if self.scale > 0 else None)
+
+    def like(self, share: Share, scale: int, top: int) -> "Fixed":
+        """Another value of the same run."""
+        return Fixed(self.engine, share, scale, top)
 
     def shifted(self, exponent: int) -> "Fixed":
         """The values times 2^exponent, by reading the same integers at another scale."""
@@ -178,7 +191,8 @@ class Fixed:
             return self
         if shift < 0:
             factor = np.uint64((1 << -shift) % (1 << 64))
-            return self.linear(partial(np.multiply, factor), growth=1 << -shift).shifted(shift)
+            x = self.within(CAPACITY >> -shift, EDGE if scale > 0 else None)
+            return x.linear(partial(np.multiply, factor), growth=1 << -shift).shifted(shift)
         if shift > 61:
             return self.rescale(self.scale - 61).rescale(scale)
         protocol = self.engine.protocol
@@ -208,21 +222,24 @@ class Fixed:
 
     def linear(self, function: Callable[..., Words], *others: "Fixed", growth: int = 1) -> "Fixed":
         """Apply a map that is linear modulo 2⁶⁴, and enlarges values at most `growth` times."""
-        shares, top = [self.share], self.top
+        values, shares, top = (self, *others), [self.share], self.top
         for x in others:
             if x.scale != self.scale:
-                break
+                scale = max(x.scale for x in values)
+                first, *rest = (x.rescale(scale) for x in values)
+                return first.linear(function, *rest, growth=growth)
             shares.append(x.share)
             top = max(top, x.top)
-        else:
-            if top * growth <= CAPACITY:
-                share = self.engine.protocol.linear(function, *shares)
-                return Fixed(self.engine, share, self.scale, top * growth)
-        scale = max(x.scale for x in (self, *others))
-        first, *rest = (
-            x.rescale(scale).within(CAPACITY // max(growth, 1)) for x in (self, *others)
-        )
-        return first.linear(function, *rest, growth=growth)
+        engine = self.engine
+        if top * growth <= CAPACITY:
+            return Fixed(
+                engine, engine.protocol.linear(function, *shares), self.scale, top * growth
+            )
+        if growth > _LONGEST_SUM or top > CAPACITY:
+            first, *rest = (x.within(CAPACITY // max(growth, 1)) for x in values)
+            return first.linear(function, *rest, growth=growth)
+        engine.monitor.sum(function, values, growth)
+        return Fixed(engine, engine.protocol.linear(function, *shares), self.scale, WORD).fitted()
 
     def rearrange(self, function: Callable[[Words], Words]) -> "Fixed":
         """Apply a map that only picks, repeats, orders or negates elements, or adds zeros."""
@@ -247,7 +264,8 @@ class Fixed:
         scale = max(self.scale, other.scale)
         x, y = self.rescale(scale), other.rescale(scale)
         share = self.engine.protocol.linear(function, x.share, y.share)
-        return Fixed(self.engine, share, scale, x.top + y.top).within(CAPACITY)
+        total = Fixed(self.engine, share, scale, x.top + y.top)
+        return total if total.top <= CAPACITY else total.fitted()
 
     def __add__(self, other: "Fixed") -> "Fixed":
         return self._combine(np.add, other)
@@ -293,12 +311,16 @@ class Fixed:
         growth = largest * operation.terms(self.shape, words.shape)
         if operation == MATMUL and growth <= CAPACITY:
             growth = int(np.abs(limb).sum(-2).max(initial=0))
-        if self.top * growth > CAPACITY:
-            factor = Fixed(engine, engine.protocol.constant(words), scale, largest)
-            engine.monitor.product(operation, self, factor, CAPACITY)
         apply = np.multiply if operation == MULTIPLY else partial(engine.protocol.apply, operation)
         share = engine.protocol.linear(lambda part: apply(part, words), self.share)
-        return Fixed(engine, share, self.scale + scale, min(self.top * growth, CAPACITY))
+        result = Fixed(engine, share, self.scale + scale, self.top * growth)
+        if result.top <= CAPACITY:
+            return result
+        if operation == MULTIPLY and np.abs(limb).min(initial=largest) == largest:
+            self.within(CAPACITY // largest, EDGE if result.scale > 0 else None)
+            return result.assume(CAPACITY)
+        factor = Fixed(engine, engine.protocol.constant(words), scale, largest)
+        return products.modular(operation, self, factor, result)
 
     def _total(self, tasks: Any) -> "Fixed":
         total: Fixed = reduce(Fixed.__add__, self.engine.together(*tasks))
@@ -317,36 +339,16 @@ class Fixed:
         Before truncation the integers must be within ±`PRODUCT`. `top` is a bound on the result
         that the caller has proved.
         """
-        engine, exact = self.engine, self.scale + other.scale
-        shift = 0 if scale is None else max(exact - scale, 0)
-        left, right = self.shape, other.shape
-        if not left or not right:
-            x, y = (z.reshape(z.shape or (1,)) for z in (self, other))
-            return x.product(y, scale, operation, top=top).reshape(self.shape or other.shape)
-        room_for_product(engine, operation, left, right)
-        bound = self.top * other.top * operation.terms(left, right)
-        fits = (PRODUCT >> shift << shift) if shift else CAPACITY
-        if top is not None:
-            bound = min(bound, top << shift)
-        elif bound > fits:
-            engine.monitor.product(operation, self, other, fits)
-        now = 0 if engine.nearest else min(shift, 61)
-        share = engine.protocol.bilinear(operation, self.share, other.share, now)
-        result = Fixed(engine, share, exact - now, -(-min(bound, fits) >> now))
-        return result if scale is None else result.rescale(scale)
+        return products.narrow(operation, self, other, scale, top)
 
-    def wide_product(self, other: "Fixed", scale: int, operation: Bilinear = MULTIPLY) -> "Fixed":
-        """operation(self, other), right within a few units for any result that fits at `scale`.
+    def wide_product(
+        self, other: "Fixed", scale: int, operation: Bilinear = MULTIPLY, *, top: int | None = None
+    ) -> "Fixed":
+        """operation(self, other), for any result that fits at `scale`. `top` is as in `product`.
 
-        The operands are halved until no partial product can overflow, so it costs several products.
+        It is rounded as `product` is, or within a few units where more than 30 bits are dropped.
         """
-        if self.top * other.top * operation.terms(self.shape, other.shape) <= CAPACITY:
-            return self.product(other, None, operation).rescale(scale)
-        if self.bits >= other.bits:
-            pairs = [(x, other) for x in self.split(self.bits // 2)]
-        else:
-            pairs = [(self, y) for y in other.split(other.bits // 2)]
-        return self._total(partial(x.wide_product, y, scale, operation) for x, y in pairs)
+        return products.wide(operation, self, other, scale, top)
 
     # Comparisons
 
@@ -400,37 +402,9 @@ class Fixed:
     def reveal(self, to: Sequence[int], what: str) -> Integers | None:
         """Open the integers to the parties named. Every such opening is listed in the report."""
         self.engine.monitor.settle()
-        faults = self.engine.monitor.faults
-        integers = self.disclose(to, what) if faults is None else self._unless(faults, to, what)
-        if integers is not None and not (
-            -self.top <= integers.min(initial=0) and integers.max(initial=0) <= self.top
-        ):
-            raise RangeError(
-                "a revealed value is out of range, so an earlier operation overflowed: run the "
-                "job emulated on sample data to find it"
-            )
+        integers = self.disclose(to, what)
         words = None if integers is None else integers.view(np.uint64)
         self.engine.witness.reveal(self, to, what, words)
-        return integers
-
-    def _unless(self, faults: "Fixed", to: Sequence[int], what: str) -> Integers | None:
-        """`disclose`, but with faults the recipients get `_WITHHELD` in every place, and raise."""
-        engine, protocol = self.engine, self.engine.protocol
-        flat = self.reshape((-1,)).share
-        mark = protocol.constant(np.full(flat.shape, _WITHHELD).view(np.uint64))
-        refused = Fixed.from_bits(engine, (-faults).negative()).share
-        step = protocol.bilinear(MULTIPLY, refused, protocol.linear(np.subtract, mark, flat))
-        shown = Fixed(engine, protocol.linear(np.add, flat, step), self.scale, self.top)
-        integers = shown.reshape(self.shape).disclose(to, what)
-        if integers is not None and integers.size:
-            if (integers == _WITHHELD).all():
-                raise RangeError(
-                    "a solver refused its input, so nothing is released: a matrix is singular, "
-                    "ill-conditioned or not positive definite, a solution is out of range, or a "
-                    "fit has not converged. An emulated run on sample data names the operation"
-                )
-            if set(to) == set(engine.channel.group) and engine.monitor.faults is faults:
-                engine.monitor.faults = None  # every party now knows that there were none
         return integers
 
     def export(self) -> Words:

@@ -1,7 +1,8 @@
 """Loops whose turns a rehearsal can count without running them."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import ref
 
@@ -18,11 +19,14 @@ Key = Callable[[], Hashable]
 
 def outline(x: "Fixed") -> Hashable:
     """In a rehearsal, all that the cost of working with this value depends on."""
-    return x.shape, x.scale, x.top, x.share.opening and x.share.opening.address
+    return x.shape, x.scale, x.top, getattr(x.share.opening, "address", x.share.opening)
 
 
 class Loop:
     """The turns of one loop."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
 
     def turn(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
         """Call `step`. A rehearsal may call `instead` and return an earlier turn's result.
@@ -31,6 +35,12 @@ class Loop:
         that the step changes, but for what `instead` changes alike. None stands for no two turns.
         A result may be kept, but is multiplied only as a copy.
         """
+        monitor = self._engine.monitor
+        monitor.make_room()
+        return self.once(key, partial(monitor.turn, step), instead)
+
+    def once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
+        """`turn`, without telling the monitor."""
         return step()
 
 
@@ -39,6 +49,8 @@ class _Turn(NamedTuple):
     result: Any
     revealed: Counter[Any]
     lenders: list["ref[Opening]"]  # the kept openings from before the turn
+    claims: Sequence[Any]  # that it made, unless it checked any
+    waiting: Hashable  # if it did: the monitor's outline, before and after
     proven: bool
 
 
@@ -46,22 +58,24 @@ class CountedLoop(Loop):
     """A turn is counted once two with its key have done the same, and have left no trace.
 
     That is: the key was the same afterwards, and no opening that they kept outlived them. The
-    openings that the lanes keep are a part of every key.
+    openings that the lanes keep are a part of every key. A turn that checked no claims makes its
+    claims again, and one that did must find, and leave, the same ones waiting.
     """
 
     def __init__(self, engine: "Engine", protocol: "Planned") -> None:
-        self._engine, self._protocol, self._stage = engine, protocol, protocol.stage
+        super().__init__(engine)
+        self._protocol, self._stage = protocol, protocol.stage
         self._turns: dict[Hashable, _Turn] = {}
 
-    def turn(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
-        stage, engine = self._stage, self._engine
+    def once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
+        stage, engine, monitor = self._stage, self._engine, self._engine.monitor
         if stage.branched or stage.looping or (given := key()) is None:
             return step()
         stage.flush()  # which raises a peer's failure
         stage.trace.cut()
-        whole = given, engine.monitor.unsettled, (lent := self._lent())
+        whole = given, (lent := self._lent())
         last = self._turns.get(whole)
-        if last and last.proven and all(lender() for lender in last.lenders):
+        if last and last.proven and all(lender() for lender in last.lenders) and self._again(last):
             stage.repeat(last.stretch)
             engine.revealed.update(last.revealed)
             if instead:
@@ -69,6 +83,7 @@ class CountedLoop(Loop):
             result: T = last.result
             return result
         revealed, start = engine.revealed.copy(), stage.trace.items
+        checks, waiting, count = monitor.checks, monitor.outline(), len(monitor.claims)
         stage.looping = True
         try:
             result = step()
@@ -77,16 +92,27 @@ class CountedLoop(Loop):
         stretch = stage.trace.cut()
         kept = {opening.address: opening for opening in self._protocol.openings}
         parts = (pair for fork in stretch.forks for pair in zip(fork.parts, lent, strict=True))
+        checked = monitor.checks != checks
         if (
-            (key(), engine.monitor.unsettled, self._lent()) == whole
+            (key(), self._lent()) == whole
+            and (not checked or monitor.outline() == waiting)
             and stretch.loans <= kept.keys()
             and all(each.loans <= masks for part, masks in parts for each in part)
             and all(serial < start for serial, _ in kept)
         ):
             lenders = [ref(kept[loan]) for loan in stretch.loans]
             proven = last is not None and last.stretch is stretch
-            self._turns[whole] = _Turn(stretch, result, engine.revealed - revealed, lenders, proven)
+            claims = ((), waiting) if checked else (monitor.claims[count:], None)
+            opened = engine.revealed - revealed
+            self._turns[whole] = _Turn(stretch, result, opened, lenders, *claims, proven)
         return result
+
+    def _again(self, turn: _Turn) -> bool:
+        """Do to the monitor what the turn did, if it would do the same now."""
+        monitor = self._engine.monitor
+        if turn.waiting is None:
+            return monitor.repeat(turn.claims)
+        return monitor.outline() == turn.waiting
 
     def _lent(self) -> tuple[frozenset[tuple[int, int]], ...]:
         return tuple(frozenset(x.address for x in lane.openings) for lane in self._stage.lanes)

@@ -15,11 +15,12 @@ from mpcnet.net.control import printable as printable
 from mpcnet.online import protocols
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.guard import Guard, Refusals
 from mpcnet.online.meter import Meter
-from mpcnet.online.monitors import Guard, Watch
 from mpcnet.online.protocols.base import Protocol
 from mpcnet.online.randomness import Random
 from mpcnet.online.tensor import BOOL, FLOAT, INT, DType, Tensor
+from mpcnet.online.watch import Watch
 
 MAX_ELEMENTS = 1 << 31  # of one input
 MAX_AXES = 16
@@ -44,17 +45,22 @@ class Party:
         dealer: int | None = None,
         precision: int = 20,
         rounding: str = "probabilistic",
-        guard: bool = False,
+        guard: bool = True,
+        range: str = "normal",
+        committed: bool = False,
     ) -> None:
+        """Where inputs are `committed`, their owners are not trusted to keep them in range."""
         keep_freed_memory()
         self.id = channel.id
         if isinstance(protocol, str):
             protocol = protocols.start(channel, protocol, dealer)
-        self.engine = Engine(protocol, precision, rounding)
+        self.engine = Engine(protocol, precision, rounding, range)
         if protocol.name == "emulated":
-            self.engine.monitor = Watch()
+            self.engine.monitor = Watch(precision)
         elif guard:
-            self.engine.monitor = Guard(self.engine)
+            self.engine.monitor = Guard(self.engine, protocol.malicious or committed)
+        else:
+            self.engine.monitor = Refusals(self.engine)
         self.random = Random(self.engine)
         self.phases: dict[str, dict[str, float]] = {}
         self.inputs = inputs
@@ -67,6 +73,7 @@ class Party:
         channel, what = self.engine.channel, f"input {name!r}"
         check_owner(self.engine, what, owner)
         channel.note(f"{what} of party {owner}")
+        self.engine.monitor.activities.add("input")
         values = self._read(name) if owner == self.id else None
         layout = None if values is None else [values.dtype.name, values.shape]
         declared: Any = channel.publish(layout)[owner]
@@ -104,11 +111,13 @@ class Party:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Put the block's time, bytes and rounds in the report. Repeated blocks add up."""
-        meter = Meter(self.engine.channel)
+        meter, monitor = Meter(self.engine.channel), self.engine.monitor
+        outer, monitor.phase = monitor.phase, name
         try:
             yield
             self.engine.channel.flush()  # not after an error, which a peer's echo would replace
         finally:
+            monitor.phase = outer
             before = self.phases.get(name, {})
             self.phases[name] = {k: before.get(k, 0) + v for k, v in meter.read().items()}
 

@@ -2,10 +2,10 @@
 
 Invariants:
 - What is begun is this party's own, and under no mask. It reaches a peer only through `finish`.
-- Each part of a sum claims an equal part of a product's range, so the sum needs no claim.
+- The parts' bounds show that their sum cannot overflow, or else the sum is claimed as one product.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.kernels.bilinear import Bilinear
+from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
+from mpcnet.online import products
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import PRODUCT, Fixed
-from mpcnet.online.protocols.base import Share
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.protocols.base import PRODUCT, Share, zeros
 from mpcnet.online.room import room_for_product
 from mpcnet.online.tensor import Tensor
 
@@ -27,39 +28,71 @@ parts: ContextVar[int] = ContextVar("parts", default=0)
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Unfinished:
-    """Calling it gives the product as floats. Its integers are within ±`top` at `scale`."""
+    """Calling it gives the product as floats, after its `moves`, in this `shape`.
+
+    Its integers at `scale` are within ±`top`. With no `top`, it is claimed by its `operands`.
+    """
 
     engine: Engine
     begun: Share
     scale: int
-    top: int
+    top: int | None
+    operands: Any
+    shape: Shape
+    moves: tuple[Callable[[Words], Words], ...] = ()
+
+    @property
+    def key(self) -> Hashable:
+        """Parts of one sum can be added if this is equal."""
+        claim = None if self.operands is None else self.operands.key
+        return self.scale, self.top is None, claim, self.begun.shape, len(self.moves)
 
     def __add__(self, other: "Unfinished") -> "Unfinished":
-        if other.scale != self.scale or self.top + other.top > PRODUCT:
+        top = None if self.top is None or other.top is None else self.top + other.top
+        if other.key != self.key or (top or 0) > PRODUCT:
             raise AssertionError("these products are not parts of one sum")
         begun = self.engine.protocol.linear(np.add, self.begun, other.begun)
-        return replace(self, begun=begun, top=self.top + other.top)
+        operands = None if self.operands is None else self.operands.plus(other.operands)
+        return replace(self, begun=begun, top=top, operands=operands)
 
     def __call__(self) -> Fixed:
         engine, shift = self.engine, _shift(self.engine, self.scale)
         share = engine.protocol.finish(self.begun, shift)
-        return Fixed(engine, share, self.scale - shift, -(-self.top >> shift)).rescale(
-            engine.precision
-        )
+        z = Fixed(engine, share, self.scale - shift, -(-(self.top or 0) >> shift))
+        if self.top is None:
+            outcome = products.truncated(engine, self.scale - engine.precision)
+            z = products.finished(z, self.scale, outcome, self.operands)
+        z = z.rescale(engine.precision)
+        for move in self.moves:
+            z = z.rearrange(move)
+        return z
 
     def tensor(self) -> Tensor:
-        return Tensor.deferred(self.engine, self.begun.shape, self)
+        return Tensor.deferred(self.engine, self.shape, self)
+
+
+def wanted(x: Fixed, y: Fixed) -> bool:
+    """Whether a matrix product or a convolution of these is to be left unfinished.
+
+    A sum's claim needs the same coins for every part, and each input gets new ones where it is
+    checked.
+    """
+    engine = x.engine
+    usual = x.scale == y.scale == engine.precision and not engine.wide
+    return bool(parts.get()) and usual and not engine.monitor.distrusts
 
 
 def product(x: Fixed, y: Fixed, operation: Bilinear) -> Tensor:
-    """operation(x, y), of which at least one is of floats. It is finished if it is read."""
+    """operation(x, y), which is finished if it is read."""
     engine, scale = x.engine, x.scale + y.scale
     room_for_product(engine, operation, x.shape, y.shape)
-    bound, spare = x.top * y.top * operation.terms(x.shape, y.shape), scale - engine.precision
-    if bound > (fits := (PRODUCT >> spare) // parts.get() << spare):
-        engine.monitor.product(operation, x, y, fits)
+    top: int | None = products.bound_of(operation, x, y)
+    operands = None
+    if (top or 0) > PRODUCT // parts.get():
+        outcome = products.truncated(engine, engine.precision)
+        top, operands = None, engine.monitor.operands(operation, x, y, outcome)
     begun = engine.protocol.begin(operation, x.share, y.share, _shift(engine, scale))
-    return Unfinished(engine, begun, scale, min(bound, fits)).tensor()
+    return Unfinished(engine, begun, scale, top, operands, begun.shape).tensor()
 
 
 def _shift(engine: Engine, scale: int) -> int:
@@ -71,7 +104,8 @@ def permuted(x: Tensor, function: Callable[[Words], Words]) -> Tensor:
     """The elements in another order or shape. What is unfinished stays so."""
     if not isinstance(whole := x.pending, Unfinished):
         return Tensor(x.fixed.rearrange(function))
-    return replace(whole, begun=x.engine.protocol.linear(function, whole.begun)).tensor()
+    shape = function(zeros(whole.shape)).shape
+    return replace(whole, shape=shape, moves=(*whole.moves, function)).tensor()
 
 
 def as_part(count: int, function: Callable[[Any], Any]) -> Callable[[Any], Any]:

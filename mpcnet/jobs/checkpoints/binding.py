@@ -17,7 +17,11 @@ from mpcnet.net import control, identity
 _CHUNK = 1 << 20
 _OF_A_MODEL = (".json", ".txt", ".safetensors")
 # Keys that may differ when a run resumes.
-_FREE: Any = {"workers": True, "data": {"match"}, "train": {"checkpoint_every", "max_iter"}}
+_FREE: Any = {
+    **dict.fromkeys(("workers", "guard", "range"), True),
+    "data": {"match"},
+    "train": {"checkpoint_every", "max_iter"},
+}
 # Release 0.1.0 left these out of a binding where the job had them at its defaults, or not at all.
 _UNSAID = {"train.optimizer": ("adam", "newton"), "train.epochs": (10, "automatic")}
 # Keys of an input that settle what release 0.1.0 guessed. Its checkpoints fit whatever they say.
@@ -58,7 +62,8 @@ class Binding(BaseModel):
         if saved.protocol != self.protocol:
             return f"they were made under {control.printable(saved.protocol)}"
         unsaid = {k: self.job[k] for k, meant in _UNSAID.items() if self.job.get(k) in meant}
-        if keys := _differing(unsaid | saved.job, self.job):
+        bound = {key: value for key, value in saved.job.items() if _FREE.get(key) is not True}
+        if keys := _differing(unsaid | bound, self.job):
             return f"they are of another job, which differs in {keys}"
         if saved.roster != self.roster:
             return "they were made with other parties or certificates"

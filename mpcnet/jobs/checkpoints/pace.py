@@ -3,7 +3,8 @@
 Clocks differ, so the parties *poll*: one round, in which each says in one byte whether its time is
 up. Which steps have a poll follows from public sizes alone, and a run polls whether or not it keeps
 checkpoints. So a plan is exact. A party writes before it goes on, so a poll also shows that all
-have written the checkpoint before it.
+have written the checkpoint before it. The guard settles before each poll, so a diverged run stops
+there, and no checkpoint holds an overflow.
 """
 
 import time
@@ -20,8 +21,8 @@ from mpcnet.errors import ConfigError, IntegrityError
 from mpcnet.jobs.checkpoints import keeper, states
 from mpcnet.ml.resuming import State
 from mpcnet.online.engine import Engine
-from mpcnet.online.monitors import Guard, Watch
 from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.watch import Watch
 from mpcnet.online.witness import Opened
 
 SECONDS = 180.0  # between checkpoints, unless the job gives a number of steps
@@ -88,6 +89,7 @@ class Pace:
             polls = steps - self._step >= self._patience or rounds >= POLL_ROUNDS
         if not polls:
             return
+        self._engine.monitor.settle()
         due = self._poll(self._every is not None or time.monotonic() >= self._due)
         self._step, self._rounds = steps, self._channel.rounds
         self._channel.note("a poll", due)  # so that no party can tell its peers different things
@@ -127,15 +129,14 @@ class Pace:
             self._opened = len(self._engine.witness.opened or ())
 
     def _monitor(self) -> Any:
-        """The guard's secret count of failures, or an emulated run's headroom."""
+        """An emulated run's headroom."""
         monitor = self._engine.monitor
-        if isinstance(monitor, Watch):
-            return np.array(monitor.headroom)
-        return monitor.failures if isinstance(monitor, Guard) else None
+        return np.array(monitor.headroom) if isinstance(monitor, Watch) else None
 
     def _load_monitor(self, saved: Any) -> None:
+        """Release 0.1.0 kept the guard's secret count of failures here."""
         monitor = self._engine.monitor
         if isinstance(monitor, Watch):
             monitor.headroom = min(monitor.headroom, float(saved))
-        elif isinstance(monitor, Guard) and saved is not None:
-            monitor.require(saved.reshape(()))
+        elif saved is not None:
+            monitor.require(saved, "a value had left the range before the checkpoint")

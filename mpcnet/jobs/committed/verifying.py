@@ -255,12 +255,13 @@ def _compare_job(chain: Chain, job: "Job") -> Found:
 
 
 def _as_meant(job: "Job", stated: Any) -> "Job":
-    """In release 0.1.0, whose receipts have no `max_iter`, a job with no optimizer meant Adam."""
-    if job.task != "train" or not isinstance(stated.get("train"), dict):
+    """In release 0.1.0, whose receipts have no `range`, the defaults were Adam and no guard."""
+    if "range" in stated:
         return job
-    optimizer = job.train.optimizer or "adam"
-    then = job.model_copy(update={"train": job.train.model_copy(update={"optimizer": optimizer})})
-    return job if "max_iter" in stated["train"] else then
+    then: dict[str, Any] = {"guard": job.guard and "guard" in job.model_fields_set}
+    if job.task == "train":
+        then["train"] = job.train.model_copy(update={"optimizer": job.train.optimizer or "adam"})
+    return job.model_copy(update=then)
 
 
 def _as_then(now: Any, stated: Any, given: Any) -> Any:

@@ -6,7 +6,6 @@ Invariants:
 - A lane reveals nothing while the main engine's guard has claims to settle.
 """
 
-import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,7 +20,7 @@ from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.meter import Meter, count_cpu
-from mpcnet.online.monitors import Guard, Watch
+from mpcnet.online.monitor import Briefing
 from mpcnet.online.witness import Opened, Witness
 
 Arguments = Sequence[tuple[Any, ...] | None]  # for each lane; None leaves it idle
@@ -87,7 +86,7 @@ class Team(ABC):
             raise ValueError("there must be arguments, or None, for each lane")
         engine.channel.note(f"lanes {method} {[x is not None for x in arguments]}")
         parcels = [None if x is None else pack(x) for x in arguments]
-        state = engine.witness.opened is not None, engine.monitor.unsettled
+        state = engine.witness.opened is not None, engine.monitor.briefing()
         replies = self.ask("call", [x and (method, x, *state) for x in parcels])
         self._account(replies)
         for reply in replies:
@@ -108,17 +107,12 @@ class Team(ABC):
             total.update(reply.spent if reply else {})
         self.charge([reply.spent for reply in replies if reply])
 
-    def _merge(
-        self, revealed: Counter[Any], opened: list[Opened], failures: Fixed | None, headroom: float
-    ) -> None:
-        engine, monitor = self.engine, self.engine.monitor
+    def _merge(self, revealed: Counter[Any], opened: list[Opened], claims: Any) -> None:
+        engine = self.engine
         engine.revealed.update(revealed)
         if engine.witness.opened is not None:
             engine.witness.opened += opened
-        if isinstance(monitor, Watch):
-            monitor.headroom = min(monitor.headroom, headroom)
-        elif isinstance(monitor, Guard) and failures is not None:
-            monitor.require(failures)
+        engine.monitor.take_over(claims)
 
 
 class Desk:
@@ -132,24 +126,18 @@ class Desk:
         self._told: Spent = dict.fromkeys(meter.read(), 0)
         self._worker: object = None
         self._witness = engine.witness = _Keeping()
-        if isinstance(engine.monitor, Guard):
-            engine.monitor = _Guard(engine)
 
     def install(self, worker: Parcel) -> Reply:
         began, self._worker = time.perf_counter(), unpack(worker, self._engine)
         return self._reply(began)
 
-    def call(self, method: str, arguments: Parcel, keep: bool, unsettled: bool) -> Reply:
-        """`keep` asks for what is opened, and `unsettled` is that of the main's monitor."""
+    def call(self, method: str, arguments: Parcel, keep: bool, briefing: Briefing) -> Reply:
+        """`keep` asks for what is opened."""
         began, engine, monitor = time.perf_counter(), self._engine, self._engine.monitor
         self._witness.opened = [] if keep else None
-        if isinstance(monitor, _Guard):
-            monitor.barred = unsettled
+        monitor.follow(briefing)
         value = pack(getattr(self._worker, method)(*unpack(arguments, engine)))
-        failures, headroom = None, monitor.headroom if isinstance(monitor, Watch) else math.inf
-        if isinstance(monitor, Guard):
-            failures, monitor.failures, monitor.unsettled = monitor.failures, None, False
-        gathered = pack((engine.revealed, self._witness.opened or [], failures, headroom))
+        gathered = pack((engine.revealed, self._witness.opened or [], monitor.hand_over()))
         engine.revealed.clear()
         return self._reply(began, value, gathered)
 
@@ -170,12 +158,3 @@ class _Keeping(Witness):
         if self.opened is not None:
             kept = None if words is None else words.copy()
             self.opened.append(Opened(what, tuple(sorted(to)), x, kept))
-
-
-class _Guard(Guard):
-    barred = False
-
-    def settle(self) -> None:
-        if self.barred:
-            raise AssertionError("a lane may reveal only once the main engine's guard has settled")
-        super().settle()

@@ -157,7 +157,8 @@ class _Spread:
 
 def _total(gradients: Sequence[Gradient]) -> Flow:
     """Only a model whose rows affect each other can give its lanes different factors."""
-    if len({(type(x), x.scale, factor) for x, factor in gradients}) == 1:
+    keys = {(x.scale if isinstance(x, Fixed) else x.key, factor) for x, factor in gradients}
+    if len(keys) == 1:
         gradients = [(reduce(operator.add, (x for x, _ in gradients)), gradients[0][1])]
     flows = [Flow(Tensor(x if isinstance(x, Fixed) else x()), factor) for x, factor in gradients]
     return autograd.total(flows)

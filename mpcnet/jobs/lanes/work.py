@@ -36,9 +36,15 @@ class Work:
 
 
 def shared(*tables: Joint | Tensor) -> list[Tensor]:
-    """All rows of each table, in shared rounds."""
+    """All rows of each table, in shared rounds.
+
+    Their claims are checked at once, so it costs the same whether this is a call of its own.
+    """
+    engine = tables[0].engine
     with no_grad():
-        return tables[0].engine.together(*(partial(x.__getitem__, slice(None)) for x in tables))
+        rows = engine.together(*(partial(x.__getitem__, slice(None)) for x in tables))
+    engine.monitor.check()
+    return rows
 
 
 class _Worker:

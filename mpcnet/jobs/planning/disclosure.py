@@ -24,7 +24,7 @@ def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
         ]
         if not job.guard:
             lines.append(
-                "Without `guard: true`, an input out of range goes unnoticed. It can falsify the "
+                "With `guard: false`, an input out of range goes unnoticed. It can falsify the "
                 "results, and make them show secrets."
             )
         if (data := job.data) is not None and data.matches:

@@ -38,14 +38,7 @@ def play(
         raise ConfigError(f"a run under {settings.protocol} cannot be planned")
 
     def start(on: Stage) -> Party:
-        return Party(
-            on,
-            RULES[settings.protocol](on),
-            inputs,
-            precision=settings.precision,
-            rounding=settings.rounding,
-            guard=settings.guard,
-        )
+        return settings.party(on, inputs, RULES[settings.protocol](on))
 
     def run() -> Party:
         party, team = start(stage), None

@@ -125,10 +125,14 @@ def check(job: "Job") -> None:
                 ("model", "interactive", min(idle, default="")),
                 "has no use with task predict; remove it",
             ),
-            (job.guard, ("guard",), "has no use with paillier, which checks all ranges; remove it"),
+            (
+                job.guard and "guard" in job.model_fields_set,
+                ("guard",),
+                "has no use with paillier, which checks all ranges; remove it",
+            ),
             *(
                 (key in job.model_fields_set, (key,), "has no use with paillier; remove it")
-                for key in ("rounding", "predict")
+                for key in ("rounding", "range", "predict")
             ),
         ]
     for broken, key, problem in rules:

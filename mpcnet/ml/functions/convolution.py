@@ -12,7 +12,15 @@ from mpcnet.kernels.windows import IMAGE, MAX_EXTENT, OUTPUT, WEIGHT, Axis, Conv
 from mpcnet.online import Tensor, unfinished
 from mpcnet.online.dispatch import gradient, operation
 from mpcnet.online.gradients.tools import Recorded, Run
-from mpcnet.online.ops.operands import Operand, as_array, dtype_of, engine_of, public, scale_of
+from mpcnet.online.ops.operands import (
+    Operand,
+    as_array,
+    dtype_of,
+    engine_of,
+    product_of,
+    public,
+    scale_of,
+)
 from mpcnet.online.tensor import FLOAT, INT
 
 __all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
@@ -82,9 +90,9 @@ def _third(x: Operand, y: Operand, left: int, right: int, numbers: tuple[int, ..
     scale = scale_of(engine_of(x), dtype)
     product = Bilinear.convolution(Convolution.from_flat(numbers), left, right)
     if isinstance(y, Tensor):
-        if unfinished.parts.get() and dtype == FLOAT:
+        if unfinished.wanted(x.precise, y.precise):
             return unfinished.product(x.fixed, y.fixed, product)
-        return Tensor(x.fixed.product(y.fixed, scale, product), dtype)
+        return Tensor(product_of(x.precise, y.precise, scale, product), dtype)
     return Tensor(x.fixed.times(public(y), scale, product), dtype)
 
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.kernels.jit import Words
-from mpcnet.online.fixed import PRODUCT, Fixed, encode
+from mpcnet.online.fixed import Fixed, encode
 from mpcnet.online.functions.exact import combination
-from mpcnet.online.protocols.base import Share
+from mpcnet.online.protocols.base import PRODUCT, Share
 
 INNER = 28  # the scale of a polynomial's argument, powers and coefficients
 _LEAST = 20  # fractional bits that a polynomial keeps, however large its factor is

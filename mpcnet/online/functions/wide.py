@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpcnet.errors import RangeError
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.online.fixed import CAPACITY, Fixed, encode
 from mpcnet.online.protocols import circuits
@@ -179,8 +178,5 @@ def beyond(x: Fixed, limit: Fixed) -> Fixed:
 
 
 def require(faults: Fixed, complaint: str) -> None:
-    """Refuse unless these counts are 0, in words that `emulated` shows."""
-    try:
-        faults.engine.monitor.require(faults.sum())
-    except RangeError:
-        raise RangeError(complaint) from None
+    """Refuse unless these counts are 0."""
+    faults.engine.monitor.require(faults.sum(), complaint)

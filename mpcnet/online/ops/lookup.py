@@ -1,6 +1,6 @@
 """One-hot vectors, and tables read at secret indices.
 
-An index out of range gives zeros, and a range error under `emulated` and `guard`. A one-hot vector
+An index out of range is a range error, and gives zeros under `guard: false`. A one-hot vector
 costs traffic for each class. Reading one of n rows of d values costs as much as the lesser of n and
 about 3√(nd) classes, and arithmetic on the whole table.
 """
@@ -13,11 +13,10 @@ from functools import partial, reduce
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from mpcnet.errors import RangeError, ShapeError, UnsupportedError
+from mpcnet.errors import ShapeError, UnsupportedError
 from mpcnet.kernels.bilinear import MATMUL, Bilinear
 from mpcnet.online.dispatch import implements, operation
-from mpcnet.online.engine import Monitor
-from mpcnet.online.fixed import CAPACITY, PRODUCT, Fixed, encode
+from mpcnet.online.fixed import CAPACITY, Fixed, encode
 from mpcnet.online.ops.operands import (
     Operand,
     as_array,
@@ -28,7 +27,7 @@ from mpcnet.online.ops.operands import (
     to_fixed,
 )
 from mpcnet.online.protocols import circuits
-from mpcnet.online.protocols.base import Bits
+from mpcnet.online.protocols.base import PRODUCT, Bits
 from mpcnet.online.tensor import INT, Tensor
 
 _SUM_OF_PRODUCTS = Bilinear("multiply", (0,))
@@ -65,11 +64,9 @@ def _digits(index: Tensor, count: int, lowest: int) -> tuple[Bits, Bits | None]:
         return place(), None
     bits, below = engine.together(place, partial(x.below, [lowest, count]))
     valid = below[:1] ^ below[1:]
-    if type(engine.monitor) is not Monitor:  # only a monitor that checks is worth the rounds
-        try:
-            Fixed.from_bits(engine, protocol.invert(valid)).within(0)
-        except RangeError:
-            raise RangeError(f"a secret index is outside {lowest} to {count - 1}") from None
+    engine.monitor.forbid(
+        protocol.invert(valid), f"a secret index is outside {lowest} to {count - 1}"
+    )
     return bits, valid
 
 

@@ -125,9 +125,11 @@ def is_finer(x: Operand) -> bool:
 
 
 def product_of(x: Fixed, y: Fixed, scale: int, operation: Bilinear = MULTIPLY) -> Fixed:
-    """`Fixed.product` of tensors' precise values. Further bits take nothing from its range."""
-    if max(x.scale, y.scale) > x.engine.precision:
+    """The product of tensors' precise values. Only a sum of products may have the normal range."""
+    engine = x.engine
+    if operation == MULTIPLY or engine.wide or max(x.scale, y.scale) > engine.precision:
         return x.wide_product(y, scale, operation)
+    engine.monitor.activities.add("matrix product")
     return x.product(y, scale, operation)
 
 

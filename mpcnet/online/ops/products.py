@@ -43,7 +43,7 @@ def matmul(x: Operand, y: Operand) -> Tensor:
         result = left.times(right, scale, MATMUL)
     elif isinstance(left, np.ndarray):
         result = right.rearrange(_flip).times(left.mT, scale, MATMUL).rearrange(_flip)
-    elif unfinished.parts.get() and dtype == FLOAT and not (row or column):
+    elif unfinished.wanted(left, right) and not (row or column):
         return unfinished.product(left, right, MATMUL)
     else:
         result = product_of(left, right, scale, MATMUL)

@@ -21,6 +21,11 @@ from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 
+WORD = 1 << 63  # the bound of any word
+CAPACITY = (1 << 62) - 1  # of a value that can be truncated
+PRODUCT = (1 << 61) - 1  # of a product that is truncated as it is made
+TRUNCATED = 3 << 62  # of any truncation's result times 2^shift, even where it overflowed
+
 NO_OFFSET = np.zeros(1, np.uint64)
 
 _ZERO = bytes(8)
@@ -87,6 +92,9 @@ class Protocol(ABC):
 
     name: ClassVar[str]
     copies: ClassVar[int] = 1  # how many parties hold each part of a share
+    malicious: ClassVar[bool] = False  # whether it resists a malicious party
+    truncated_product: ClassVar[int] = TRUNCATED  # as `TRUNCATED`, for `bilinear`
+    multiplies_wide: ClassVar[bool] = False  # whether it has `multiply_wide`
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -113,7 +121,17 @@ class Protocol(ABC):
 
     @abstractmethod
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
-        """operation(x, y): exact if `shift` is 0, else truncated, for results in [-2⁶¹, 2⁶¹)."""
+        """operation(x, y): exact if `shift` is 0, else truncated, for results in [-2⁶¹, 2⁶¹).
+
+        Any other result is right modulo 2^(63 - shift), and within `truncated_product`.
+        """
+
+    def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
+        """x·y / 2^shift modulo 2⁶⁴, rounded as by `truncate`, for one shape and any product.
+
+        The operands are in [-2⁶², 2⁶²), and `shift` is 1 to 62.
+        """
+        raise NotImplementedError
 
     def begin(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Share:
         """The part of `bilinear` that is linear in the product. Only `linear` and `finish` take it.
@@ -130,7 +148,8 @@ class Protocol(ABC):
     def truncate(self, x: Share, shift: int) -> Share:
         """x / 2^shift for x in [-2⁶², 2⁶²): one of the two nearest integers, exact if it is one.
 
-        `shift` is 1 to 62, and in `bilinear` at most 61.
+        For any other x it is right modulo 2^(64 - shift), and within `TRUNCATED`. `shift` is 1 to
+        62, and in `bilinear` at most 61.
         """
 
     @abstractmethod

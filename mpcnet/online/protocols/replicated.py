@@ -22,16 +22,17 @@ from operator import methodcaller
 import numpy as np
 
 from mpcnet.crypto.streams import SEED_BYTES, Stream, new_seed
-from mpcnet.kernels import bits, shares
+from mpcnet.kernels import bits, shares, wide
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
-from mpcnet.online.protocols.base import Bits, Share, zeros
+from mpcnet.online.protocols.base import TRUNCATED, Bits, Share, zeros
 from mpcnet.online.protocols.masking import Masking, layout, packed_sizes
 from mpcnet.preproc.kinds import EdaBits, Kind, Part, SelectTriple
 from mpcnet.preproc.source import Item
 
 HELPER = 2
+ONE_MASK = "one mask"  # a share's `opening` says that its other mask is 0
 
 _ONE, _TWO, _MINUS_ONE, _MINUS_TWO = np.array([1, 2, -1, -2]).astype(np.uint64)
 
@@ -44,11 +45,18 @@ def _small(shape: Shape, width: int) -> tuple[Part, tuple[int, ...]]:
     return part, packed_sizes(part)
 
 
+def wide_carries(x: Share, y: Share) -> list[bool]:
+    """For each operand, whether the sum of its two masks can carry."""
+    return [share.opening is None for share in (x, y)]
+
+
 class Replicated(Masking):
     """A share has two parts, in the order given above."""
 
     name = "replicated"
     copies = 2
+    truncated_product = TRUNCATED >> 1  # the product is doubled first
+    multiplies_wide = True
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel, (0, 1))
@@ -137,14 +145,18 @@ class Replicated(Masking):
         return Share(*(self._streams[peer].words(serial, 0, shape) for peer in peers))
 
     def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
-        size, nothing = math.prod(shape), zeros(shape)
-        serial = self._next_serial()
-        if owner == HELPER:
-            # Truncation rounds by the low bits of m, so with m = 0 it would always round up.
-            split = self._common.words(serial, 0, (size,))
-            if values is not None:
-                np.subtract(values.ravel(), split, out=split)
-            return self._unsplit(split, shape)
+        if owner != HELPER:
+            share = self._input_of_pair(owner, shape, values)
+            share.opening = ONE_MASK
+            return share
+        # Truncation rounds by the low bits of m, so with m = 0 it would always round up.
+        split = self._common.words(self._next_serial(), 0, (math.prod(shape),))
+        if values is not None:
+            np.subtract(values.ravel(), split, out=split)
+        return self._unsplit(split, shape)
+
+    def _input_of_pair(self, owner: int, shape: Shape, values: Words | None) -> Share:
+        serial, size, nothing = self._next_serial(), math.prod(shape), zeros(shape)
         if self._id == 1 - owner:
             (received,) = self.channel.exchange({}, {owner: [8 * size]})[owner]
             return Share(received.view(np.uint64).reshape(shape), nothing)
@@ -236,6 +248,31 @@ class Replicated(Masking):
         mixed = first + second
         mixed += second
         return mixed
+
+    def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
+        """The product over the integers, modulo 2^(64 + shift), as two summands at the pair.
+
+        The helper shares the product of its masks, and what undoes the operands' wraps around 2⁶⁴,
+        as `kernels.wide` has it. Party 0 rounds its summand down, and party 1 its own up.
+        """
+        if not 1 <= shift <= 62:
+            raise ValueError("shift out of range")
+        serial, size, carries = self._next_serial(), math.prod(x.shape), wide_carries(x, y)
+        small, sizes = _small((wide.FIELDS + sum(carries), size), shift)
+        if self._id == 1:
+            whole, packed = self.channel.pull(HELPER, [8 * size, *sizes])
+        else:
+            whole, packed = (
+                self._draw[0](serial, *at) for at in enumerate([(size,), (sizes[0] // 8,)])
+            )
+        whole, fields = whole.view(np.uint64), small.unpack(packed)
+        operands = *map(_flat, x.parts + y.parts), shift, *carries
+        if self._holds:
+            wide.summand(*operands, self._first, fields, whole)
+        else:
+            wide.deal(*operands, fields, whole)
+            self.channel.push(1, [whole, small.pack(fields)])
+        return self._share(whole.reshape(x.shape))
 
     def truncate(self, x: Share, shift: int) -> Share:
         return self._truncate(self._split(x), shift, x.shape)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpcnet.kernels import bits
 from mpcnet.kernels.jit import Words
+from mpcnet.kernels.stacks import Stacking
 from mpcnet.preproc.kinds import (
     BitTriple,
     DaBits,
@@ -19,7 +20,6 @@ from mpcnet.preproc.kinds import (
     TruncationPair,
 )
 from mpcnet.preproc.ot import recipes
-from mpcnet.preproc.ot.stacks import Stacking
 
 K = TypeVar("K", bound=Kind)
 

@@ -14,6 +14,7 @@ from mpcnet.kernels import jit
 from mpcnet.kernels.bilinear import MATMUL, Bilinear
 from mpcnet.kernels.jit import Words
 from mpcnet.kernels.memory import keep_freed_memory
+from mpcnet.kernels.stacks import Stacking
 from mpcnet.net import Channel
 from mpcnet.preproc.kinds import Kind, Triple
 from mpcnet.preproc.lattice import Products
@@ -21,7 +22,6 @@ from mpcnet.preproc.ordering import checked_words
 from mpcnet.preproc.ot import items, schedule, steps
 from mpcnet.preproc.ot.recipes import Recipe
 from mpcnet.preproc.ot.schedule import Pool, Stacks
-from mpcnet.preproc.ot.stacks import Stacking
 from mpcnet.preproc.ot.steps import Buffers, Ends, Pads, Steps, Trip
 from mpcnet.preproc.source import Order, Record
 

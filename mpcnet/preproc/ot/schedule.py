@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from mpcnet.crypto.extension import BASE_MESSAGES
 from mpcnet.kernels.bilinear import MATMUL
+from mpcnet.kernels.stacks import Sizes
 from mpcnet.kernels.transfers import GROUPS
 from mpcnet.net.frames import framed
 from mpcnet.preproc import lattice
 from mpcnet.preproc.kinds import Kind, Triple
 from mpcnet.preproc.ot import items
 from mpcnet.preproc.ot.recipes import Recipe, Traffic
-from mpcnet.preproc.ot.stacks import Sizes
 from mpcnet.preproc.source import Order
 
 PIECE = 1 << 15

@@ -10,9 +10,9 @@ from mpcnet.net import Channel
 from mpcnet.online import Tensor
 from mpcnet.online.alone import alone
 from mpcnet.online.engine import Engine
-from mpcnet.online.monitors import Watch
 from mpcnet.online.protocols.base import Protocol
 from mpcnet.online.protocols.emulated import Emulated
+from mpcnet.online.watch import Watch
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -30,7 +30,7 @@ class NoShares(Protocol):
 
 def work_alone(channel: Channel, precision: int) -> None:
     """From here on, this party's modules and tensors are its own: in the clear, and checked."""
-    Engine(Emulated(alone(channel)), precision, "probabilistic").monitor = Watch()
+    Engine(Emulated(alone(channel)), precision, "probabilistic").monitor = Watch(precision)
 
 
 def values_of(tensor: Tensor) -> npt.NDArray[np.float64]:

@@ -77,6 +77,7 @@ class Fantastic(Protocol):
 
     name = "fantastic4"
     copies = 3
+    malicious = True
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)

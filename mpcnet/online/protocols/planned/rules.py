@@ -10,6 +10,7 @@ from itertools import permutations
 from typing import Any
 
 from mpcnet.crypto.streams import SEED_BYTES
+from mpcnet.kernels import wide
 from mpcnet.kernels.bilinear import MATMUL, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online.protocols.additive import _KEEP_OPENING
@@ -20,7 +21,7 @@ from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.fantastic import PlannedFantastic
 from mpcnet.online.protocols.planned.stage import Stage
 from mpcnet.online.protocols.planned.trace import Finish, Parties
-from mpcnet.online.protocols.replicated import HELPER
+from mpcnet.online.protocols.replicated import HELPER, ONE_MASK, Replicated, wide_carries
 from mpcnet.preproc.kinds import (
     Address,
     BitTriple,
@@ -92,6 +93,7 @@ class _Masking(Planned, Masking):
 
 class _Replicated(_Masking):
     name, parts, copies = "replicated", 2, 2
+    truncated_product, multiplies_wide = Replicated.truncated_product, True
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage, (0, 1))
@@ -121,9 +123,18 @@ class _Replicated(_Masking):
         self._work(3 * size)
         if owner == HELPER:
             self._deal([Part(shape)])
-        else:
-            self.stage.turn({(owner, 1 - owner): 8 * size})
-        return self._new(shape)
+            return self._new(shape)
+        self.stage.turn({(owner, 1 - owner): 8 * size})
+        share = self._new(shape)
+        share.opening = ONE_MASK
+        return share
+
+    def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
+        fields = Part((wide.FIELDS + sum(wide_carries(x, y)), *x.shape), width=shift)
+        material = Held(self, 8 * fields.size)
+        self._deal([Part(x.shape), fields])
+        del material
+        return self._reshare(x.shape)
 
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
         return self._finish(self._multiply(operation, x, y, shift), shift)

@@ -46,16 +46,24 @@ class Stacking:
         ]
         kept = stack + rows + columns
         self._kept, self._back = [full[i] for i in kept], np.argsort(kept).tolist()
+        self._forth = np.argsort(self._back).tolist()
 
     def operands(self, a: Words, b: Words) -> tuple[Words, Words]:
         """The two stacks, which may be views."""
-        return self._stacked(a, 0), self._stacked(b, 1)
+        return self.operand(a, 0), self.operand(b, 1)
 
     def result(self, products: Words) -> Words:
         """A fresh array, from (stack, rows, columns)."""
         return products.reshape(self._kept).transpose(self._back).copy().reshape(self._result)
 
-    def _stacked(self, operand: Words, side: int) -> Words:
+    def products(self, result: Words) -> Words:
+        """Undo `result`, perhaps as a view."""
+        stack, rows, _, columns = self.sizes
+        kept = result.reshape([self._kept[axis] for axis in self._back])
+        return kept.transpose(self._forth).reshape(stack, rows, columns)
+
+    def operand(self, operand: Words, side: int) -> Words:
+        """The left stack for side 0, and the right one for side 1."""
         operand = operand.reshape(self._shapes[side])
         if self._early[side]:
             operand = operand.sum(self._early[side], keepdims=True)

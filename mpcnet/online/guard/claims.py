@@ -1,0 +1,87 @@
+"""Claims that wait to be checked: what is public of each, and the shares that it is about."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+from typing import Protocol as Interface
+
+from mpcnet.kernels.bilinear import Shape
+from mpcnet.kernels.jit import Words
+from mpcnet.online.guard.intervals import Interval, Test, joined
+from mpcnet.online.protocols.base import CAPACITY, Bits, Protocol, Share
+
+_OVERHEAD = 256  # words that a claim counts for, besides its shares
+
+
+class Check(Interface):
+    """How claims of one kind, with equal sizes and bounds, are tested together."""
+
+    def tests(self, protocol: Protocol, claims: Sequence["Claim"]) -> list[Test]: ...
+
+
+class Claim(NamedTuple):
+    """With no `check` it has been tested already, and holds either a verdict or `failed` bits."""
+
+    check: Check | None
+    shares: tuple[Share, ...] = ()
+    weights: tuple[Words, ...] = ()  # of a product's late projections
+    function: Callable[..., Words] | None = None  # of a sum
+    failed: Bits | None = None
+
+    @property
+    def key(self) -> Hashable:
+        """All that the cost of checking it depends on."""
+        bits = None if self.failed is None else self.failed.parts[0].shape
+        return type(self.check), self.check, *(x.shape for x in self.shares), bits
+
+    @property
+    def words(self) -> int:
+        """A verdict takes no work, and counts for nothing."""
+        if self.check is None and self.failed is None:
+            return 0
+        bits = 0 if self.failed is None else self.failed.parts[0].size
+        return _OVERHEAD + bits + sum(math.prod(x.shape) for x in self.shares)
+
+
+class Bound(NamedTuple):
+    """One flat share lies in an interval."""
+
+    interval: Interval
+
+    def tests(self, protocol: Protocol, claims: Sequence[Claim]) -> list[Test]:
+        return [(self.interval, claim.shares[0]) for claim in claims]
+
+
+class Sum(NamedTuple):
+    """A linear function of values within ±top does not wrap. It enlarges them `growth` times.
+
+    It is applied to the values' leading bits, of which it cannot wrap.
+    """
+
+    top: int
+    growth: int
+
+    def tests(self, protocol: Protocol, claims: Sequence[Claim]) -> list[Test]:
+        cut = (self.top * self.growth).bit_length() - 61
+        most = (CAPACITY >> cut) + 1 + self.growth
+        interval = Interval(-most, most, 1 << 61 - cut, 1 << 62)
+        linear, tests, start = protocol.linear, [], 0
+        flat = [linear(_flat, x) for claim in claims for x in claim.shares]
+        leading = protocol.truncate(joined(protocol, flat), cut)
+        for claim in claims:
+            assert claim.function is not None
+            values = []
+            for x in claim.shares:
+                values.append(linear(partial(_piece, start, x.shape), leading))
+                start += math.prod(x.shape)
+            tests.append((interval, linear(_flat, linear(claim.function, *values))))
+        return tests
+
+
+def _flat(part: Words) -> Words:
+    return part.reshape(-1)
+
+
+def _piece(start: int, shape: Shape, part: Words) -> Words:
+    return part[start : start + math.prod(shape)].reshape(shape)

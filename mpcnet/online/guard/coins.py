@@ -1,0 +1,44 @@
+"""The guard's public random numbers.
+
+They hide nothing. They only have to be independent of the values under test, which they are
+because no computation but the guard's reads them.
+"""
+
+import numpy as np
+
+from mpcnet.crypto.streams import SEED_BYTES, Stream
+from mpcnet.kernels.bilinear import Shape
+from mpcnet.kernels.jit import Words
+from mpcnet.online.protocols.base import Protocol
+from mpcnet.online.protocols.planned.blanks import blank
+
+_SUBSETS = 2  # the slot after those of the two operands
+
+
+def toss(protocol: Protocol) -> bytes:
+    """A seed that all parties get, and that none could choose or foresee."""
+    words = protocol.open(protocol.random((SEED_BYTES // 8,)), protocol.channel.group)
+    assert words is not None
+    return words.tobytes()
+
+
+class Coins:
+    """The numbers that follow from one seed. In a dry run they are blank."""
+
+    def __init__(self, seed: bytes, dry: bool) -> None:
+        self.seed, self._dry = seed, dry
+        self._stream = Stream("guard", seed)
+        self._weights: dict[tuple[int, int], Words] = {}
+
+    def weights(self, side: int, count: int, length: int, reach: int) -> Words:
+        """`count` rows of uniform integers within ±reach, for the left or the right operand."""
+        kept = self._weights.get((side, reach))
+        if kept is None or kept.size < count * length:
+            words = self._stream.words(reach, side, (count * length,))
+            kept = words % np.uint64(2 * reach + 1) - np.uint64(reach)
+            self._weights[side, reach] = kept
+        return kept[: count * length].reshape(count, length)
+
+    def subsets(self, index: int, shape: Shape) -> Words:
+        """Fresh uniform words. Those of different indices are independent."""
+        return blank(shape) if self._dry else self._stream.words(index, _SUBSETS, shape)

@@ -1,0 +1,93 @@
+"""Comparing a product of any size with its claimed result, in 64-bit words.
+
+Let D be operation(x, y) - z·2^shift over the integers. It is either a rounding error, or close to a
+multiple of 2^modulus other than 0. The operands are cut into digits so short that no sum of their
+products wraps. The leading digits then give D / 2^e to within a known error, for exponents e that
+are one digit apart. The first such *level* fits a word whatever D is. If it is small, the next one
+fits too, and so on down to a level that tells the two cases apart.
+"""
+
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
+
+from mpcnet.online.guard.intervals import Interval
+from mpcnet.online.protocols.base import CAPACITY, WORD
+
+LATE_GROWTH = 1 << 30  # the most that weights may enlarge z by, after it has been rounded
+
+
+class Level(NamedTuple):
+    """The sum of the digits' products from a `place` on, less z / 2^cut, must lie in the interval.
+
+    With no `cut`, z is too small to show at this level.
+    """
+
+    place: int
+    cut: int | None
+    interval: Interval
+
+
+class Digits(NamedTuple):
+    """The bit at which each digit of x and of y starts. Bits below the first are dropped."""
+
+    width: int
+    left: range
+    right: range
+    levels: tuple[Level, ...]
+
+
+def _ceiling(value: int, exponent: int) -> int:
+    return -(-value >> exponent)
+
+
+@lru_cache(4096)
+def digits(
+    tops: tuple[int, int, int], terms: int, growth: int, shift: int, noise: int, modulus: int
+) -> Digits:
+    """How to test a product whose elements are sums of so many `terms`.
+
+    `tops` bound x, y and z, and z is yet to be multiplied by weights that add up to `growth` in
+    size. If the product is right, D is within ±`noise`.
+    """
+    x_top, y_top, z_top = tops
+    wrong = (1 << modulus) - noise  # the least size of D for a wrong product
+    width = (57 - terms.bit_length()) // 2
+
+    def starts(top: int, other: int) -> range:
+        unfelt = (wrong // (32 * max(other * terms, 1))).bit_length() - 1
+        bits = max(top.bit_length(), 1)
+        return range(min(max(unfelt, 0), bits - 1), bits, width)
+
+    left, right = starts(x_top, y_top), starts(y_top, x_top)
+    lost = [(1 << cuts.start) - 1 for cuts in (left, right)]
+    dropped = terms * (lost[0] * y_top + lost[1] * x_top + lost[0] * lost[1])
+
+    def candidate(place: int, known: int) -> tuple[Level, int] | None:
+        """The level, and the bound on D once it has passed. None if it might wrap."""
+        exponent = left.start + right.start + place * width
+        lower = (a + b + 2 * width for a in left for b in right if a + b < exponent)
+        error = _ceiling(dropped + terms * sum(1 << bits for bits in lower), exponent)
+        cut = exponent - shift
+        error += growth * (cut > 0)
+        top, most = (_ceiling(size, exponent) + error for size in (known, noise))
+        # The last level needs only to stay below `wrong`, and may be as coarse as that allows.
+        spare = ((wrong - 1) >> exponent) - most - error
+        slack = min(spare if spare >= 0 else most, CAPACITY - most)
+        if top >= WORD or slack < 0:
+            return None
+        shown = cut if cut < max(z_top.bit_length(), 1) else None
+        level = Level(place, shown, Interval(-most, most, slack, top))
+        return level, most + slack + error << exponent
+
+    known = x_top * y_top * terms + (z_top * growth << shift)
+    levels = []
+    while known >= wrong:
+        place = next(at for at in count() if candidate(at, known))
+        options = [x for at in (place + 1, place) if (x := candidate(at, known))]
+        level, proved = next((x for x in options if x[1] < wrong), options[-1])
+        if proved >= known:
+            raise AssertionError("no level narrows the bound on this product's error")
+        levels.append(level)
+        known = proved
+    return Digits(width, left, right, tuple(levels))

@@ -1,0 +1,246 @@
+"""Collecting claims, checking them in batches, and opening the verdict.
+
+Invariants:
+- Making a claim sends nothing, unless it fills the batch.
+- A claim is waiting, or being checked, or part of the verdict. `settle` waits for all of them.
+- When a batch is checked follows from public sizes alone.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mpcnet.errors import RangeError
+from mpcnet.kernels.bilinear import Bilinear
+from mpcnet.kernels.jit import Words
+from mpcnet.online.engine import Engine
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.guard import intervals
+from mpcnet.online.guard.claims import Bound, Claim, Sum
+from mpcnet.online.guard.coins import Coins, toss
+from mpcnet.online.guard.intervals import Interval
+from mpcnet.online.guard.products import Operands
+from mpcnet.online.monitor import Briefing, Monitor, Outcome
+from mpcnet.online.protocols.base import PRODUCT, WORD, Bits, Share
+
+T = TypeVar("T")
+
+BATCH = 1 << 21  # words of each part of the shares that may wait to be checked
+OPENED = "whether any value left the range"
+
+
+class Refusals(Monitor):
+    """For `guard: false`: checks only what operations `require`, and trusts every bound."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine.precision)
+        self._engine, self._protocol = engine, engine.protocol
+        self.claims: list[Claim] = []
+        self._words = 0
+        self._verdict: Share | None = None  # of the batches since the last `settle`
+        self._running = self._turns = self._spills = 0
+        self._batches = engine.loop()
+        self._phases: dict[str | None, None] = {}
+        self._complaints: dict[str, None] = {}
+        self._ranges = self._narrow = False  # which kinds of claims the verdict is about
+        self._barred = False
+        self._failure: RangeError | None = None
+        self.coins = Coins(toss(self._protocol), engine.rehearsing)
+
+    def require(self, faults: Fixed, complaint: str) -> None:
+        self._complaints[complaint] = None
+        self._between(faults, Interval(0, 0, 0, WORD))
+
+    def _between(self, x: Fixed, interval: Interval) -> None:
+        check, linear = Bound(interval), self._protocol.linear
+        if (size := math.prod(x.shape)) <= BATCH:  # a view would keep all of a larger array alive
+            self._add(Claim(check, (linear(lambda part: part.copy().reshape(-1), x.share),)))
+            return
+        flat = x.reshape((size,))
+        for start in range(0, size, BATCH):
+            self._between(flat[start : start + BATCH], interval)
+
+    def _add(self, claim: Claim) -> None:
+        self.claims.append(claim)
+        self._phases[self.phase] = None
+        self._words += claim.words
+        if self._words > BATCH:
+            self._spills += 1
+            self.check()
+
+    def check(self) -> None:
+        self.checks += 1
+        if not (claims := self.claims):
+            return
+        words, self.claims, self._words = self._words, [], 0
+        self._running += 1
+        try:
+            verdict = self._batches.once(partial(_outline, claims), partial(self._judge, claims))
+        except BaseException:
+            self.claims, self._words = claims + self.claims, words + self._words
+            raise
+        finally:
+            self._running -= 1
+        self._verdict = self._total([verdict, self._verdict] if self._verdict else [verdict])
+
+    def _judge(self, claims: Sequence[Claim]) -> Share:
+        protocol, alike = self._protocol, defaultdict(list)
+        for claim in claims:
+            if claim.check is not None:
+                alike[claim.key].append(claim)
+        tasks = [partial(each[0].check.tests, protocol, each) for each in alike.values()]
+        tests = chain.from_iterable(self._engine.together(*tasks)) if tasks else ()
+        failed = intervals.failures(protocol, tests)
+        failed += [claim.failed for claim in claims if claim.failed is not None]
+        verdicts = [x for claim in claims if claim.check is None for x in claim.shares]
+        if failed:
+            verdicts.append(intervals.verdict(protocol, failed, self.coins))
+        return self._total(verdicts or [protocol.constant(np.zeros(1, np.uint64))])
+
+    def _total(self, verdicts: Sequence[Share]) -> Share:
+        return self._protocol.linear(lambda *parts: np.add.reduce(parts), *verdicts)
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether `settle` has work to do."""
+        return bool(self.claims or self._running or self._verdict)
+
+    def settle(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._barred:
+            raise AssertionError("a lane may reveal only once the main engine's guard has settled")
+        engine = self._engine
+        self.check()
+        while self._running:  # in another task of a `together`
+            engine.channel.exchange({}, {})
+        if (verdict := self._verdict) is None:
+            return
+        if Fixed(engine, verdict, 0, WORD)[0].disclose(engine.channel.group, OPENED):
+            self._failure = RangeError(self._explanation())
+            engine.fail_together(self._failure)
+        if self._verdict is verdict:
+            self._verdict = None
+        if not self.unsettled:
+            self._phases, self._complaints, self._ranges, self._narrow = {}, {}, False, False
+
+    def _explanation(self) -> str:
+        """One bit was opened, so it names all that the claims since the last time were about."""
+        phases = " or ".join(repr(phase) for phase in self._phases if phase is not None)
+        where = f" in the phase {phases}" if phases else ""
+        overflow = f"a value left the range; {self.advice(self._narrow)}"
+        causes = ". Or ".join([*self._complaints, *[overflow] * self._ranges])
+        return (
+            f"nothing is released, as the guard found a fault{where}: {causes}. "
+            "An emulated run on sample data names the operation"
+        )
+
+    def make_room(self) -> None:
+        """So a turn that makes less than half a batch of claims costs the same each time."""
+        if not self._turns and 2 * self._words > BATCH:
+            self.check()
+
+    def turn(self, step: Callable[[], T]) -> T:
+        """A turn that has filled a batch leaves no claim waiting, so the next one is like it."""
+        spills = self._spills
+        self._turns += 1
+        try:
+            result = step()
+        finally:
+            self._turns -= 1
+        if self._spills != spills:
+            self.check()
+        return result
+
+    def outline(self) -> Hashable:
+        return _outline(self.claims), self._verdict is None
+
+    def repeat(self, claims: Sequence[Claim]) -> bool:
+        if (words := self._words + sum(claim.words for claim in claims)) > BATCH:
+            return False
+        self.claims += claims
+        self._words = words
+        return True
+
+    def briefing(self) -> Briefing:
+        seed = None if self.distrusts else self.coins.seed
+        return Briefing(self.phase, self.activities, self.unsettled, seed)
+
+    def follow(self, briefing: Briefing) -> None:
+        super().follow(briefing)
+        self._barred = briefing.unsettled
+        if briefing.seed is not None and briefing.seed != self.coins.seed:
+            self.coins = Coins(briefing.seed, self._engine.rehearsing)
+
+    def hand_over(self) -> Any:
+        claims = self.claims + [Claim(None, (x,)) for x in (self._verdict,) if x]
+        self.claims, self._words, self._verdict = [], 0, None
+        notes = self._complaints, self._ranges, self._narrow, self.activities
+        self._complaints, self._ranges, self._narrow = {}, False, False
+        return claims, *notes
+
+    def take_over(self, given: Any) -> None:
+        claims, complaints, ranges, narrow, activities = given
+        self.activities |= activities
+        self._complaints |= complaints
+        self._ranges |= ranges
+        self._narrow |= narrow
+        for claim in claims:
+            self._add(claim)
+
+
+def _outline(claims: Sequence[Claim]) -> Hashable:
+    return tuple(claim.key for claim in claims)
+
+
+class Guard(Refusals):
+    """Checks every claim, and inputs too if it `distrusts` their owners."""
+
+    def __init__(self, engine: Engine, distrusts: bool) -> None:
+        super().__init__(engine)
+        self.distrusts = distrusts
+
+    def input(self, x: Fixed) -> None:
+        """A malicious owner may have shared any word. Whole numbers with a bound of 1 are bits.
+
+        It may also have chosen its input to suit the coins, so what follows gets new ones.
+        """
+        if self.distrusts:
+            self.coins = Coins(toss(self._protocol), self._engine.rehearsing)
+            self._ranges = True
+            least = 0 if (x.scale, x.top) == (0, 1) else -x.top
+            self._between(x, Interval(least, x.top, 0, WORD))
+
+    def ordered(self, low: Fixed, high: Fixed) -> None:
+        if self.distrusts:
+            gap, self._ranges = high - low, True
+            self._between(gap, Interval(0, gap.top, 0, gap.top))
+
+    def bound(self, x: Fixed, top: int, slack: int) -> None:
+        self._ranges = True
+        self._between(x, Interval(slack - top, top - slack, slack, x.top))
+
+    def sum(self, function: Callable[..., Words], values: Sequence[Fixed], growth: int) -> None:
+        self._ranges = True
+        shares = (self._protocol.linear(lambda part: part.copy(), x.share) for x in values)
+        check = Sum(max(x.top for x in values), growth)
+        self._add(Claim(check, tuple(shares), function=function))
+
+    def operands(self, operation: Bilinear, x: Fixed, y: Fixed, outcome: Outcome) -> Any:
+        empty = 0 in x.shape + y.shape + operation.shape(x.shape, y.shape)
+        return None if empty else Operands.of(operation, x, y, outcome, self.coins)
+
+    def product(self, operands: Operands | None, z: Fixed) -> None:
+        if operands is not None:
+            self._ranges = True
+            self._narrow |= operands.check.outcome.reach == PRODUCT
+            self._add(operands.claim(z))
+
+    def forbid(self, bits: Bits, complaint: str) -> None:
+        self._complaints[complaint] = None
+        self._add(Claim(None, failed=bits))

@@ -1,0 +1,140 @@
+"""Claims: the bounds on which a result depends, and which public facts cannot prove."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+from mpcnet.kernels.bilinear import Bilinear
+from mpcnet.kernels.jit import Words
+from mpcnet.online.protocols.base import Bits
+
+if TYPE_CHECKING:
+    from mpcnet.online.fixed import Fixed
+
+T = TypeVar("T")
+Activity = Literal["input", "matrix product", "optimizer"]
+
+
+class Outcome(NamedTuple):
+    """What holds for a product's result z, even if the product has overflowed.
+
+    Its integers are within ±`top`, and z·2^shift is within `noise` of the exact product modulo
+    2^modulus.
+    """
+
+    top: int
+    shift: int
+    noise: int
+    modulus: int
+
+    @property
+    def reach(self) -> int:
+        """An exact product within ±reach gives the right result."""
+        return (1 << self.modulus - 2) - 1
+
+
+class Briefing(NamedTuple):
+    """What the monitor of a party's main process tells those of its lanes, with each call."""
+
+    phase: str | None
+    activities: set[Activity]
+    unsettled: bool = False  # if so, the lanes may release nothing
+    seed: bytes | None = None  # of the coins that all are to use
+
+
+class Monitor:
+    """Is told of every claim. This one takes them on trust, and `Watch` and `Guard` check them."""
+
+    claims: Sequence[Any] = ()  # those that wait to be checked
+    checks = 0  # how often `check` or `settle` was called
+    distrusts = False  # whether it checks inputs
+
+    def __init__(self, precision: int) -> None:
+        self._precision = precision
+        self.phase: str | None = None
+        self.activities: set[Activity] = set()  # those of the run so far, which decide the advice
+
+    # Claims
+
+    def input(self, x: "Fixed") -> None:
+        """The owner says that the integers of x are within its bound."""
+
+    def ordered(self, low: "Fixed", high: "Fixed") -> None:
+        """An owner that follows the rules makes low ≤ high, and proved bounds rest on that."""
+
+    def bound(self, x: "Fixed", top: int, slack: int) -> None:
+        """The integers of x must be within ±top. The last `slack` of those may be refused."""
+
+    def sum(self, function: Callable[..., Words], values: Sequence["Fixed"], growth: int) -> None:
+        """A linear function, which enlarges the values at most `growth` times, must not wrap."""
+
+    def operands(self, operation: Bilinear, x: "Fixed", y: "Fixed", outcome: Outcome) -> Any:
+        """What `product` needs of its operands, if anything.
+
+        Two of these that have an equal `key` add up by `plus`, as their products do.
+        """
+
+    def product(self, operands: Any, z: "Fixed") -> None:
+        """z must be the product of these `operands`."""
+
+    def forbid(self, bits: Bits, complaint: str) -> None:
+        """None of these bits may be set."""
+
+    def require(self, faults: "Fixed", complaint: str) -> None:
+        """An operation has counted its own faults. Unless that is 0, no result may be released."""
+
+    # When they are checked
+
+    def check(self) -> None:
+        """Check the waiting claims, and keep the answer secret."""
+
+    def settle(self) -> None:
+        """Raise RangeError if a claim has failed. Called before any result is released."""
+
+    def make_room(self) -> None:
+        """Called before each turn of a loop."""
+
+    def turn(self, step: Callable[[], T]) -> T:
+        """Take one turn of a loop."""
+        return step()
+
+    def outline(self) -> Hashable:
+        """All that the cost of the next `settle` depends on."""
+        return None
+
+    def repeat(self, claims: Sequence[Any]) -> bool:
+        """In a dry run, make these claims again, unless that would set a check off."""
+        return True
+
+    # Between a party's main process and its lanes
+
+    def briefing(self) -> Briefing:
+        return Briefing(self.phase, self.activities)
+
+    def follow(self, briefing: Briefing) -> None:
+        self.phase = briefing.phase
+        self.activities |= briefing.activities
+
+    def hand_over(self) -> Any:
+        """Give up all that is unsettled, for the main's `take_over`."""
+
+    def take_over(self, given: Any) -> None:
+        """Answer for what a lane has claimed."""
+
+    # Reports
+
+    def advice(self, narrow: bool) -> str:
+        """What to change. `narrow` is whether a matrix product can be what overflowed."""
+        if "optimizer" in self.activities:
+            return "lower the learning rate, as the training has diverged"
+        if narrow and "matrix product" in self.activities:
+            return (
+                "set `range: wide`, without which matrix products and convolutions hold only "
+                f"±{1 << 61 - 2 * self._precision:,}"
+            )
+        if "input" in self.activities:
+            return "share the large inputs in a larger unit, and give `party.input` their `bound`"
+        return "rescale the data"
+
+    def facts(self) -> dict[str, Any]:
+        """Entries for the run's report."""
+        return {}

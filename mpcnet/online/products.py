@@ -1,0 +1,129 @@
+"""Products of two secrets, and the claims that they make.
+
+A *narrow* product is made modulo 2⁶⁴ and then truncated, so it must fit a word before that. A
+*wide* one only has to fit afterwards. Either may have overflowed, unless its operands' bounds rule
+that out. The monitor is then told what is known of the result even so, and compares the two.
+"""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
+from mpcnet.online.engine import Engine
+from mpcnet.online.monitor import Outcome
+from mpcnet.online.protocols.base import CAPACITY, PRODUCT, TRUNCATED, WORD, Share
+from mpcnet.online.room import room_for_product
+
+if TYPE_CHECKING:
+    from mpcnet.online.fixed import Fixed
+
+_LONGEST_SHIFT = 56  # of a claimed product, whose rounding must stay far below a wrap
+
+
+def _ceiling(top: int, shift: int) -> int:
+    return -(-top >> shift)
+
+
+def bound_of(operation: Bilinear, x: "Fixed", y: "Fixed") -> int:
+    """Of the exact product's integers."""
+    return x.top * y.top * operation.terms(x.shape, y.shape)
+
+
+def narrow(
+    operation: Bilinear, x: "Fixed", y: "Fixed", scale: int | None, top: int | None
+) -> "Fixed":
+    """`Fixed.product`. A claimed result has a bound of up to six times the range."""
+    engine, exact, left, right = x.engine, x.scale + y.scale, x.shape, y.shape
+    if not left or not right:
+        product = narrow(operation, x.reshape(left or (1,)), y.reshape(right or (1,)), scale, top)
+        return product.reshape(left or right)
+    room_for_product(engine, operation, left, right)
+    scale = exact if scale is None else scale
+    shift, bound = max(exact - scale, 0), x.top * y.top * operation.terms(left, right)
+    fits = (PRODUCT >> shift << shift) if shift else CAPACITY
+    if top is not None:
+        bound = min(bound, top << shift, fits)
+    if bound <= CAPACITY:
+        now = 0 if engine.nearest or bound > fits else min(shift, 61)
+        share = engine.protocol.bilinear(operation, x.share, y.share, now)
+        return x.like(share, exact - now, _ceiling(bound, now)).rescale(scale)
+    if not shift:
+        share = engine.protocol.bilinear(operation, x.share, y.share)
+        return modular(operation, x, y, x.like(share, exact, WORD)).rescale(scale)
+    if operation == MULTIPLY:  # its check would cost more than the wide product
+        return wide(operation, x, y, scale, None).within(max(CAPACITY >> shift, 7), 1)
+    outcome = truncated(engine, min(shift, _LONGEST_SHIFT))
+    now = 0 if engine.nearest else outcome.shift
+    share = engine.protocol.bilinear(operation, x.share, y.share, now)
+    operands = engine.monitor.operands(operation, x, y, outcome)
+    return finished(x.like(share, exact - now, 0), exact, outcome, operands).rescale(scale)
+
+
+def truncated(engine: Engine, shift: int) -> Outcome:
+    """Of a narrow product."""
+    if engine.nearest:
+        return Outcome((TRUNCATED >> shift) + 1, shift, 1 << shift, 63)
+    return Outcome(engine.protocol.truncated_product >> shift, shift, 1 << shift, 63)
+
+
+def finished(z: "Fixed", exact: int, outcome: Outcome, operands: object) -> "Fixed":
+    """A narrow product as the protocol gave it, whatever its bound, rounded and claimed."""
+    scale = exact - outcome.shift
+    z = z.like(z.rescale(scale).share, scale, outcome.top)
+    z.engine.monitor.product(operands, z)
+    return z
+
+
+def modular(operation: Bilinear, x: "Fixed", y: "Fixed", z: "Fixed", units: int = 0) -> "Fixed":
+    """Claim that z, which is the product within so many units modulo 2⁶⁴, is the product."""
+    monitor, shift = x.engine.monitor, x.scale + y.scale - z.scale
+    z = z.like(z.share, z.scale, WORD).fitted()
+    x, y, whole = (value.reshape(value.shape or (1,)) for value in (x, y, z))
+    outcome = Outcome(CAPACITY, shift, units << shift, 64 + shift)
+    monitor.product(monitor.operands(operation, x, y, outcome), whole)
+    return z
+
+
+def wide(operation: Bilinear, x: "Fixed", y: "Fixed", scale: int, top: int | None) -> "Fixed":
+    """`Fixed.wide_product`."""
+    shift, bound = x.scale + y.scale - scale, bound_of(operation, x, y)
+    if shift <= 0 or bound <= CAPACITY:
+        return narrow(operation, x, y, scale, top if shift <= 0 else None).assume(top or CAPACITY)
+    if not x.shape or not y.shape:
+        product = wide(operation, *(z.reshape(z.shape or (1,)) for z in (x, y)), scale, top)
+        return product.reshape(x.shape or y.shape)
+    room_for_product(x.engine, operation, x.shape, y.shape)
+    share, units = _wrapped(operation, x, y, shift)
+    z = x.like(share, scale, _ceiling(bound, shift) + units - 1)
+    if top is not None:
+        return z.assume(min(top, CAPACITY))
+    return z if z.top <= CAPACITY else modular(operation, x, y, z, units)
+
+
+def _wrapped(operation: Bilinear, x: "Fixed", y: "Fixed", shift: int) -> tuple[Share, int]:
+    """The product / 2^shift modulo 2⁶⁴, and the number of roundings in it."""
+    engine, protocol = x.engine, x.engine.protocol
+    if shift <= 0:
+        exact = protocol.bilinear(operation, x.share, y.share)
+        factor = np.uint64((1 << -shift) % (1 << 64))
+        return (protocol.linear(partial(np.multiply, factor), exact) if shift else exact), 0
+    if bound_of(operation, x, y) <= CAPACITY:
+        return narrow(operation, x, y, x.scale + y.scale - shift, None).share, 1
+    if operation == MULTIPLY and protocol.multiplies_wide and shift <= 62 and not engine.nearest:
+        shape = operation.shape(x.shape, y.shape)
+        return protocol.multiply_wide(_spread(x, shape), _spread(y, shape), shift), 1
+    # The longer operand is cut in two. Cut at the shift, its high part needs no rounding.
+    longer = x if x.bits >= y.bits else y
+    cut = shift if shift <= min(30, longer.bits - 1) else longer.bits // 2
+    parts = [(part, shift + part.scale - longer.scale) for part in longer.split(cut)]
+    pairs = [(part, y, by) if longer is x else (x, part, by) for part, by in parts]
+    (high, first), (low, second) = engine.together(
+        *(partial(_wrapped, operation, *z) for z in pairs)
+    )
+    return protocol.linear(np.add, high, low), first + second
+
+
+def _spread(x: "Fixed", shape: Shape) -> Share:
+    return (x if x.shape == shape else x.rearrange(lambda part: np.broadcast_to(part, shape))).share
