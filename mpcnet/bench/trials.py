@@ -87,6 +87,7 @@ class Script:
                 {name: party.input(name, owner) for name in names}
                 for owner, names in zip(channel.group, (self.data, self.weights), strict=False)
             )
+            party.engine.monitor.settle()  # checking the inputs is a part of sharing them
             work = PROGRAMS[self.workload](data, weights, self.batch)
             # Reading `fixed` computes a deferred value, which would else be left to the reveal.
             tensors, trial = _timed(party, lambda: [x for x in work() if x.fixed])

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.exact import combination, units
 
@@ -103,10 +103,13 @@ def over_root(x: Fixed, y: Fixed, factor: float, scale: int) -> Fixed:
     found = 1 << 7 + x.scale + _ROOT_BITS - y.scale // 2
     both, top = Fixed(x.engine, units(x).stack(units(y)).share, 0, CAPACITY), units(x)
     for shift in (16, 8, 4, 2, 1):
+        if top.top << shift > CAPACITY:
+            top = top.within(2 * found, 1)
         skip = 62 - 2 * shift - _SLACK
         small = both[1].below([(1 << _SLACK) - 1 << skip], skip)
         both = both.linear(partial(_raised, shift), both.select(small))
-        top = both[0].assume(top.top << shift).within(found)
+        top = both[0].assume(top.top << shift)
+    top = top.within(found + found // 2, 2)
     t = both[1].shifted(-60).rescale(_T).plus(-2.5).assume(13 << _T - 3)
     square = t.product(t)
     q = square.plus(_C).product(t.plus(_B), _Q).plus(_D)
@@ -155,7 +158,7 @@ def advance(
     """The moments after one more gradient, which may come at a scale coarser than `scale`."""
     engine, coarse = gradient.engine, scale - _FURTHER
     gradient = gradient.rescale(min(max(gradient.scale, coarse), scale))
-    gradient = gradient.within((1 << _ROOT_BITS) - 1 << gradient.scale - coarse)
+    gradient = gradient.within((1 << _ROOT_BITS) - 1 << gradient.scale - coarse, EDGE)
     if old is None:
         square = _square(gradient, coarse)
         return Moments(gradient.rescale(scale), square, square, betas)

@@ -318,9 +318,8 @@ class SGD(Optimizer):
         self, group: Group, values: Fixed, gradient: Fixed, factor: float, state: _State
     ) -> tuple[Fixed, _State]:
         momentum, decay = group["momentum"], group["weight_decay"]
-        gradient = gradient.within(
-            CAPACITY >> _WEIGHT_BITS + 1, 1
-        )  # so that one truncation is enough
+        short = max(CAPACITY >> _WEIGHT_BITS + 1, 2 * values.engine.top)  # for one truncation
+        gradient = gradient.within(short, 1)
         if not momentum:
             return _at_rate(group, (gradient, factor), (values, decay)), state
         # The velocity is kept in units of the first gradient's factor.

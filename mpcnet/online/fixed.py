@@ -176,6 +176,10 @@ class Fixed:
         """The same values, which must be within the capacity."""
         return self.within(CAPACITY, EDGE if self.scale > 0 else None)
 
+    def in_range(self) -> "Fixed":
+        """The same values, which must be in the normal range, under twice its bound at most."""
+        return self.within(2 * self.engine.top + 1, 1)
+
     def like(self, share: Share, scale: int, top: int) -> "Fixed":
         """Another value of the same run."""
         return Fixed(self.engine, share, scale, top)

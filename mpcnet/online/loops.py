@@ -102,9 +102,9 @@ class CountedLoop(Loop):
         ):
             lenders = [ref(kept[loan]) for loan in stretch.loans]
             proven = last is not None and last.stretch is stretch
-            claims = ((), waiting) if checked else (monitor.claims[count:], None)
+            claims, needs = ((), waiting) if checked else (monitor.claims[count:], None)
             opened = engine.revealed - revealed
-            self._turns[whole] = _Turn(stretch, result, opened, lenders, *claims, proven)
+            self._turns[whole] = _Turn(stretch, result, opened, lenders, claims, needs, proven)
         return result
 
     def _again(self, turn: _Turn) -> bool:

@@ -17,7 +17,7 @@ from mpcnet.errors import ProgramError, ShapeError
 from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import gradient, operation
-from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions import powers, squares
 from mpcnet.online.functions.exact import combination
 from mpcnet.online.functions.polynomials import INNER, coefficients, polynomial
@@ -67,19 +67,14 @@ def _inverse_root(terms: Terms, count: int, eps: float, scale: int) -> Fixed:
 
 
 def _amplified(x: Fixed, gain: Fixed) -> Fixed:
-    """x · gain with the range of any product, for a gain of as many axes and a finer scale."""
-    shift = gain.scale - x.scale
-    (high, low), small = x.engine.together(
-        partial(gain.split, shift), partial(x.shifted(-shift).rescale, x.scale)
-    )
-    pairs = x.stack(small), high.stack(low.shifted(shift))
-    return pairs[0].product(pairs[1], x.scale, Bilinear("multiply", (0,)))[0]
+    """x · gain in the normal range, for a gain at a finer scale."""
+    return x.wide_product(gain, x.scale).in_range()
 
 
 def _moments(input: Tensor, axes: Axes, eps: float, wanted: bool) -> tuple[Fixed, ...]:
     """The standardized values, their gain, and if wanted the mean and the unbiased variance."""
     engine, scale = input.engine, input.engine.precision
-    x = real(input).within(engine.top)
+    x = real(input).within(engine.top, EDGE)
     count = squares.count(x, axes)
     mean = squares.mean(x, axes, scale)
     centred = x - mean
@@ -128,7 +123,7 @@ def _gains(x: Tensor, variance: Operand, weight: Operand | None, eps: float) -> 
     """The inverse deviation, and its product with the weight."""
     engine = x.engine
     scale, largest = 61 - engine.precision - _GAIN, engine.top**2 >> engine.precision
-    terms = [to_fixed(engine, variance, FLOAT).within(min(largest, CAPACITY))]
+    terms = [to_fixed(engine, variance, FLOAT).within(min(largest, CAPACITY), EDGE)]
     root = _inverse_root(terms, 1, eps, scale)
     return root, root if weight is None else root.wide_product(
         to_fixed(engine, weight, FLOAT), scale

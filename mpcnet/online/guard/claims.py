@@ -25,7 +25,7 @@ class Claim(NamedTuple):
 
     check: Check | None
     shares: tuple[Share, ...] = ()
-    weights: tuple[Words, ...] = ()  # of a product's late projections
+    weights: tuple[Words, ...] = ()  # of a product's projections
     function: Callable[..., Words] | None = None  # of a sum
     failed: Bits | None = None
 

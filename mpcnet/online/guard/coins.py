@@ -4,6 +4,9 @@ They hide nothing. They only have to be independent of the values under test, wh
 because no computation but the guard's reads them.
 """
 
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from mpcnet.crypto.streams import SEED_BYTES, Stream
@@ -11,6 +14,9 @@ from mpcnet.kernels.bilinear import Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online.protocols.base import Protocol
 from mpcnet.online.protocols.planned.blanks import blank
+
+if TYPE_CHECKING:
+    from mpcnet.online.guard.projections import Projection
 
 _SUBSETS = 2  # the slot after those of the two operands
 
@@ -28,16 +34,15 @@ class Coins:
     def __init__(self, seed: bytes, dry: bool) -> None:
         self.seed, self._dry = seed, dry
         self._stream = Stream("guard", seed)
-        self._weights: dict[tuple[int, int], Words] = {}
+        self.weights = lru_cache(256)(self._weights)
 
-    def weights(self, side: int, count: int, length: int, reach: int) -> Words:
-        """`count` rows of uniform integers within ±reach, for the left or the right operand."""
-        kept = self._weights.get((side, reach))
-        if kept is None or kept.size < count * length:
-            words = self._stream.words(reach, side, (count * length,))
-            kept = words % np.uint64(2 * reach + 1) - np.uint64(reach)
-            self._weights[side, reach] = kept
-        return kept[: count * length].reshape(count, length)
+    def _weights(self, sides: tuple["Projection", ...]) -> tuple[Words, ...]:
+        """For the left and for the right operand, rows of uniform integers within ±reach."""
+        return tuple(
+            self._stream.words(0, side, (x.count, x.block)) % np.uint64(2 * x.reach + 1)
+            - np.uint64(x.reach)
+            for side, x in enumerate(sides)
+        )
 
     def subsets(self, index: int, shape: Shape) -> Words:
         """Fresh uniform words. Those of different indices are independent."""

@@ -11,34 +11,53 @@ from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+
+from mpcnet.kernels.jit import Words
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.protocols.base import CAPACITY, WORD
 
 LATE_GROWTH = 1 << 30  # the most that weights may enlarge z by, after it has been rounded
 
+_LEADING = 2  # bits by which an operand's leading digit may be longer than the others
+
 
 class Level(NamedTuple):
-    """The sum of the digits' products from a `place` on, less z / 2^cut, must lie in the interval.
+    """The digits' products from 2^exponent on, less z / 2^cut, must add up to within the interval.
 
     With no `cut`, z is too small to show at this level.
     """
 
-    place: int
+    exponent: int
     cut: int | None
     interval: Interval
 
 
 class Digits(NamedTuple):
-    """The bit at which each digit of x and of y starts. Bits below the first are dropped."""
+    """The bit at which each digit of x and of y starts. Bits below the first are dropped.
 
-    width: int
+    Each level has a row of `factors`, with one for each pair of digits. No element of the product
+    of two digits is beyond ±`top`.
+    """
+
     left: range
     right: range
     levels: tuple[Level, ...]
+    factors: Words
+    top: int
 
 
 def _ceiling(value: int, exponent: int) -> int:
     return -(-value >> exponent)
+
+
+def _width(terms: int) -> int:
+    return (57 - terms.bit_length()) // 2
+
+
+def digit_count(top: int, terms: int) -> int:
+    """Of an operand within ±top, of which no bits are dropped."""
+    return max(-(-(top.bit_length() - _LEADING) // _width(terms)), 1)
 
 
 @lru_cache(4096)
@@ -52,22 +71,26 @@ def digits(
     """
     x_top, y_top, z_top = tops
     wrong = (1 << modulus) - noise  # the least size of D for a wrong product
-    width = (57 - terms.bit_length()) // 2
+    width = _width(terms)
 
     def starts(top: int, other: int) -> range:
         unfelt = (wrong // (32 * max(other * terms, 1))).bit_length() - 1
-        bits = max(top.bit_length(), 1)
-        return range(min(max(unfelt, 0), bits - 1), bits, width)
+        first = max(min(unfelt, top.bit_length() - 1), 0)
+        return range(first, first + width * digit_count(top >> first, terms), width)
+
+    def sizes(cuts: range, top: int) -> list[tuple[int, int]]:
+        """The start and the bound of each digit."""
+        return [(at, _ceiling(top, at) if at == cuts[-1] else 1 << width) for at in cuts]
 
     left, right = starts(x_top, y_top), starts(y_top, x_top)
+    pairs = [(i + j, a * b * terms) for i, a in sizes(left, x_top) for j, b in sizes(right, y_top)]
     lost = [(1 << cuts.start) - 1 for cuts in (left, right)]
     dropped = terms * (lost[0] * y_top + lost[1] * x_top + lost[0] * lost[1])
 
     def candidate(place: int, known: int) -> tuple[Level, int] | None:
         """The level, and the bound on D once it has passed. None if it might wrap."""
         exponent = left.start + right.start + place * width
-        lower = (a + b + 2 * width for a in left for b in right if a + b < exponent)
-        error = _ceiling(dropped + terms * sum(1 << bits for bits in lower), exponent)
+        error = _ceiling(dropped + sum(top << at for at, top in pairs if at < exponent), exponent)
         cut = exponent - shift
         error += growth * (cut > 0)
         top, most = (_ceiling(size, exponent) + error for size in (known, noise))
@@ -77,7 +100,7 @@ def digits(
         if top >= WORD or slack < 0:
             return None
         shown = cut if cut < max(z_top.bit_length(), 1) else None
-        level = Level(place, shown, Interval(-most, most, slack, top))
+        level = Level(exponent, shown, Interval(-most, most, slack, top))
         return level, most + slack + error << exponent
 
     known = x_top * y_top * terms + (z_top * growth << shift)
@@ -90,4 +113,6 @@ def digits(
             raise AssertionError("no level narrows the bound on this product's error")
         levels.append(level)
         known = proved
-    return Digits(width, left, right, tuple(levels))
+    factors = [[(1 << at >> level.exponent) % (1 << 64) for at, _ in pairs] for level in levels]
+    largest = max(top for _, top in pairs)
+    return Digits(left, right, tuple(levels), np.array(factors, np.uint64), largest)

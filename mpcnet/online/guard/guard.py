@@ -58,8 +58,8 @@ class Refusals(Monitor):
 
     def _between(self, x: Fixed, interval: Interval) -> None:
         check, linear = Bound(interval), self._protocol.linear
-        if (size := math.prod(x.shape)) <= BATCH:  # a view would keep all of a larger array alive
-            self._add(Claim(check, (linear(lambda part: part.copy().reshape(-1), x.share),)))
+        if (size := math.prod(x.shape)) <= BATCH:
+            self._add(Claim(check, (linear(_flat, x.share),)))
             return
         flat = x.reshape((size,))
         for start in range(0, size, BATCH):
@@ -192,6 +192,12 @@ class Refusals(Monitor):
         self._narrow |= narrow
         for claim in claims:
             self._add(claim)
+
+
+def _flat(part: Words) -> Words:
+    """A copy, if a view would keep a larger array alive."""
+    whole = part.base is None or getattr(part.base, "size", None) == part.size
+    return (part if whole else part.copy()).reshape(-1)
 
 
 def _outline(claims: Sequence[Claim]) -> Hashable:

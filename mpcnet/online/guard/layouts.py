@@ -15,7 +15,7 @@ from mpcnet.kernels.bilinear import MATMUL, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.kernels.stacks import Stacking
 from mpcnet.kernels.windows import IMAGE, OUTPUT, WEIGHT, Axis, Convolution
-from mpcnet.online.protocols.base import Protocol, Share, zeros
+from mpcnet.online.protocols.base import PRODUCT, Protocol, Share, zeros
 
 View = Callable[[Words], Words]
 
@@ -29,7 +29,8 @@ class Matrices(NamedTuple):
     def terms(self, depth: int) -> int:
         return depth
 
-    def multiply(self, protocol: Protocol, x: Share, y: Share) -> Share:
+    def multiply(self, protocol: Protocol, x: Share, y: Share, top: int) -> Share:
+        """The exact product, which is within ±top."""
         return protocol.bilinear(MATMUL, x, protocol.linear(lambda part: part.mT, y))
 
 
@@ -43,7 +44,10 @@ class Windows(NamedTuple):
     def terms(self, depth: int) -> int:
         return depth * Convolution(1, 1, 1, 1, self.rows, self.columns).terms(self.roles[2])
 
-    def multiply(self, protocol: Protocol, x: Share, y: Share) -> Share:
+    def multiply(self, protocol: Protocol, x: Share, y: Share, top: int) -> Share:
+        """Where it fits, twice the product is truncated, which takes fewer local products."""
+        if shift := int(2 * top <= PRODUCT):
+            x = protocol.linear(np.add, x, x)
         groups = x.shape[0]
         lengths = dict(zip(self._axes(0) + self._axes(1), x.shape[1:3] + y.shape[1:3], strict=True))
         channels, filters = groups * lengths["c"], groups * lengths["f"]
@@ -54,7 +58,8 @@ class Windows(NamedTuple):
             return part.transpose(order).reshape(sizes.shape(self.roles[index]))
 
         operands = (protocol.linear(partial(restored, at), z) for at, z in enumerate((x, y)))
-        result = protocol.bilinear(Bilinear.convolution(sizes, *self.roles[:2]), *operands)
+        left, right = operands
+        result = protocol.bilinear(Bilinear.convolution(sizes, *self.roles[:2]), left, right, shift)
         return protocol.linear(partial(self.view, 2, groups), result)
 
     def view(self, index: int, groups: int, array: Words) -> Words:
@@ -84,27 +89,26 @@ class Layout(NamedTuple):
     """How the two operands and the result of an operation are brought into a form."""
 
     form: Form
-    views: tuple[View, View, View]
+    views: tuple[View, ...]
     shapes: tuple[Shape, ...]
 
 
 @lru_cache(4096)
 def layout(operation: Bilinear, left: Shape, right: Shape) -> Layout:
     form: Form
-    views: tuple[View, View, View]
     if operation.name == "convolution":
         first, second, *numbers = operation.arguments
         sizes = Convolution.from_flat(tuple(numbers))
         roles = first, second, IMAGE + WEIGHT + OUTPUT - first - second
         form = Windows(roles, sizes.rows, sizes.columns)
-        views = tuple(partial(form.view, at, sizes.groups) for at in range(3))  # type: ignore[assignment]
+        views = tuple(partial(form.view, at, sizes.groups) for at in range(3))
     else:
         form, views = Matrices(), _stacked(operation, left, right)
     shapes = left, right, operation.shape(left, right)
     return Layout(form, views, tuple(f(zeros(x)).shape for f, x in zip(views, shapes, strict=True)))
 
 
-def _stacked(operation: Bilinear, left: Shape, right: Shape) -> tuple[View, View, View]:
+def _stacked(operation: Bilinear, left: Shape, right: Shape) -> tuple[View, ...]:
     """An operand is spread along the summed axes that it lacks, so that no view adds elements."""
     shapes = [left, right]
     if operation.name == "multiply" and operation.arguments:

@@ -1,12 +1,13 @@
 """The claim that a product is right: projected when it is made, and tested later."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from mpcnet.kernels.bilinear import Bilinear, Shape
+from mpcnet.kernels.bilinear import MATMUL, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.guard.claims import Claim
@@ -41,51 +42,53 @@ class Product(NamedTuple):
         )
         if not plan.levels:
             return []
+        weights = [claim.weights for claim in claims]
+        if not projections.late or all(each is weights[0] for each in weights):
+            weights = weights[:1]
         left, right, *results = protocol.channel.together(
             partial(_cut, protocol, x, plan.left),
             partial(_cut, protocol, y, plan.right),
-            *(partial(self._result, protocol, z, level.cut, claims) for level in plan.levels),
+            *(partial(self._result, protocol, z, level.cut, weights) for level in plan.levels),
         )
-        products = self.form.multiply(protocol, left, right)
-        stack, rows, columns = x.shape[0], x.shape[1], y.shape[1]
-        places = np.add.outer(range(len(plan.left)), range(len(plan.right)))
+        products = self.form.multiply(protocol, left, right, plan.top)
+        counts, (stack, rows), columns = (len(plan.left), len(plan.right)), x.shape[:2], y.shape[1]
 
-        def level(place: int, part: Words, result: Words | None = None) -> Words:
-            part = part.reshape(stack, len(plan.left), rows, len(plan.right), columns, -1)
-            total = np.zeros_like(part[:, 0, :, 0])
-            for (i, j), at in np.ndenumerate(places):
-                if 0 <= (shift := int(at - place) * plan.width) < 64:
-                    total += part[:, i, :, j] << np.uint64(shift)
-            if result is not None:
-                total -= result.reshape(total.shape)
-            return total.ravel()
+        def levels(part: Words) -> Words:
+            pairs = part.reshape(stack, counts[0], rows, counts[1], columns, -1)
+            by_pair = pairs.transpose(1, 3, 0, 2, 4, 5).reshape(counts[0] * counts[1], -1)
+            return protocol.apply(MATMUL, plan.factors, by_pair)
 
+        def excess(index: int, part: Words, *result: Words) -> Words:
+            return part[index] - result[0].reshape(-1) if result else part[index]
+
+        sums = protocol.linear(levels, products)
         return [
-            (interval, protocol.linear(partial(level, place), products, *result))
-            for (place, _, interval), result in zip(plan.levels, results, strict=True)
+            (level.interval, protocol.linear(partial(excess, index), sums, *result))
+            for index, (level, result) in enumerate(zip(plan.levels, results, strict=True))
         ]
 
     def _result(
-        self, protocol: Protocol, z: Share, cut: int | None, claims: Sequence[Claim]
+        self, protocol: Protocol, z: Share, cut: int | None, weights: Sequence[Sequence[Words]]
     ) -> list[Share]:
-        """z / 2^cut under all its projections, modulo 2⁶⁴, unless there is no cut."""
+        """z / 2^cut under all its projections, modulo 2⁶⁴, unless there is no cut.
+
+        Its stack has an equal part for each set of `weights`.
+        """
         if cut is None:
             return []
-        z = _shifted(protocol, z, cut)
-        for at, side in enumerate(self.projections.late):
-            weights = np.stack([claim.weights[at] for claim in claims])
-            weights = weights.repeat(z.shape[0] // len(claims), 0)
-            project = partial(self.projections.sides[side].apply, protocol)
-            z = protocol.linear(partial(project, axis=1 + side, weights=weights), z)
-        return [z]
+
+        def late(part: Words) -> Words:
+            pieces = zip(part.reshape(len(weights), -1, *part.shape[1:]), weights, strict=True)
+            return np.concatenate([self.projections.of_result(False, *pair) for pair in pieces])
+
+        return [protocol.linear(late, _shifted(protocol, z, cut))]
 
 
 def _shifted(protocol: Protocol, x: Share, cut: int) -> Share:
     if cut > 0:
         return protocol.truncate(x, cut)
-    return (
-        protocol.linear(partial(np.multiply, np.uint64((1 << -cut) % (1 << 64))), x) if cut else x
-    )
+    factor = np.uint64((1 << -cut) % (1 << 64))
+    return protocol.linear(partial(np.multiply, factor), x) if cut else x
 
 
 def _cut(protocol: Protocol, x: Share, starts: range) -> Share:
@@ -94,7 +97,7 @@ def _cut(protocol: Protocol, x: Share, starts: range) -> Share:
     width = np.uint64(starts.step)
 
     def separate(*parts: Words) -> Words:
-        lower = (low - (high << width) for low, high in zip(parts, parts[1:], strict=False))
+        lower = (low - (high << width) for low, high in pairwise(parts))
         return np.concatenate([*lower, parts[-1]], 1)
 
     return protocol.linear(separate, *heads)
@@ -128,17 +131,17 @@ class Operands(NamedTuple):
         protocol, given = x.engine.protocol, (operation, x.shape, y.shape)
         (_, views, _), check = _describe(*given, (x.top, y.top), outcome)
         sides = check.projections.sides
-        weights = tuple(coins.weights(at, p.count, p.block, p.reach) for at, p in enumerate(sides))
+        weights = coins.weights(sides)
 
         def project(side: int, part: Words) -> Words:
             if sides[side].block == 1:  # a view would keep all of a larger array alive
                 return views[side](part).copy()
-            return sides[side].apply(protocol, views[side](part), 1, weights[side])
+            return sides[side].apply(views[side](part), 1, weights[side])
 
-        shares = tuple(
+        left, right = (
             protocol.linear(partial(project, at), z.share) for at, z in enumerate((x, y))
         )
-        return cls(check, shares, weights, given, protocol)
+        return cls(check, (left, right), weights, given, protocol)
 
     @property
     def key(self) -> object:
@@ -152,11 +155,6 @@ class Operands(NamedTuple):
 
     def claim(self, z: Fixed) -> Claim:
         """The claim that z is their product."""
-        projections, view = self.check.projections, layout(*self.layout).views[2]
-
-        def along(part: Words, side: int) -> Words:
-            return projections.sides[side].apply(self.protocol, part, 1 + side, self.weights[side])
-
-        result = self.protocol.linear(lambda x: reduce(along, projections.early, view(x)), z.share)
-        late = tuple(self.weights[side] for side in projections.late)
-        return Claim(self.check, (*self.shares, result), late)
+        project, view = self.check.projections.of_result, layout(*self.layout).views[2]
+        result = self.protocol.linear(lambda x: project(True, view(x), self.weights), z.share)
+        return Claim(self.check, (*self.shares, result), self.weights)

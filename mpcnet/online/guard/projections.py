@@ -6,22 +6,22 @@ does a row of S. Weights are small, and a long axis is taken in blocks, so that 
 """
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-import numpy as np
-
-from mpcnet.kernels.bilinear import MATMUL, Shape
+from mpcnet.kernels.bilinear import Shape
 from mpcnet.kernels.jit import Words
-from mpcnet.online.guard.digits import LATE_GROWTH
-from mpcnet.online.protocols.base import CAPACITY, Protocol
+from mpcnet.kernels.projection import project
+from mpcnet.online.guard.digits import LATE_GROWTH, digit_count
+from mpcnet.online.protocols.base import CAPACITY
 
 # For a count of rows of weights: the least reach with (2·reach + 1)^count above 2³².
 REACHES = {2: 32768, 3: 813, 4: 128, 6: 20, 8: 8, 14: 2, 21: 1}
 
 # Rough costs, in nanoseconds, by which the cheapest projections are chosen.
-_MULTIPLY_ADD, _DIGITS, _TEST = 0.5, 80, 800
+_MULTIPLY_ADD, _CUT, _TEST = 0.4, 50, 800
 
 
 class Projection(NamedTuple):
@@ -43,20 +43,8 @@ class Projection(NamedTuple):
     def length(self) -> int:
         return -(-self.size // self.block) * self.count
 
-    def apply(self, protocol: Protocol, part: Words, axis: int, weights: Words) -> Words:
-        """Project a part along an axis. The weights may be stacked as the part is."""
-        if self.block == 1:
-            return part
-        lines = part.swapaxes(axis, -2)
-        if weights.ndim > 2:
-            weights = weights.reshape(len(weights), *[1] * (part.ndim - 3), *weights.shape[1:])
-        sums = [
-            protocol.apply(
-                MATMUL, weights[..., : self.size - start], lines[..., start : start + self.block, :]
-            )
-            for start in range(0, self.size, self.block)
-        ]
-        return (sums[0] if len(sums) == 1 else np.concatenate(sums, -2)).swapaxes(axis, -2)
+    def apply(self, part: Words, axis: int, weights: Words) -> Words:
+        return part if self.block == 1 else project(part, axis, weights)
 
 
 class Projections(NamedTuple):
@@ -71,6 +59,11 @@ class Projections(NamedTuple):
 
     def growth(self, sides: tuple[int, ...] = (0, 1)) -> int:
         return math.prod(self.sides[side].growth for side in sides)
+
+    def of_result(self, early: bool, part: Words, weights: Sequence[Words]) -> Words:
+        for side in self.early if early else self.late:
+            part = self.sides[side].apply(part, 1 + side, weights[side])
+        return part
 
 
 def _timed(sides: tuple[Projection, Projection], top: int) -> Projections:
@@ -114,12 +107,15 @@ def cheapest(
                 return None
 
     def cost(both: Projections) -> float:
-        outputs = both.sides[0].length * both.sides[1].length * each
-        total = outputs * (_TEST + 9 * terms * _MULTIPLY_ADD)
-        for x, depth in zip(both.sides, depths, strict=True):
-            total += depth * (x.length * _DIGITS + (x.block > 1) * x.count * x.size * _MULTIPLY_ADD)
-        cut = (x.size if at in both.late else x.length for at, x in enumerate(both.sides))
-        return total + each * math.prod(cut) * _DIGITS
+        sides = both.sides
+        counts = [digit_count(top * x.growth, terms) for top, x in zip(tops, sides, strict=False)]
+        outputs = sides[0].length * sides[1].length * each
+        total = outputs * (_TEST + 2 * math.prod(counts) * terms * _MULTIPLY_ADD)
+        for x, depth, count in zip(sides, depths, counts, strict=True):
+            projecting = (x.block > 1) * x.count * x.size * _MULTIPLY_ADD
+            total += depth * (x.length * (count - 1) * _CUT + projecting)
+        cut = (x.size if at in both.late else x.length for at, x in enumerate(sides))
+        return total + 2 * each * math.prod(cut) * _CUT
 
     pairs = product(_choices(rows, tops[0]), _choices(columns, tops[1]))
     return min(filter(None, (fitted(*pair) for pair in pairs)), key=cost)
