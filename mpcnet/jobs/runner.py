@@ -152,8 +152,8 @@ def _attempt(
             keeper = held.enter_context(Keeper(job, own, observer, attempts.restart))
             if attempts.count == 1:
                 load()
-        if stock.spent:
-            observer.notice(stock.spent)
+        if remark := stock.spent or stock.older:
+            observer.notice(remark)
         try:
             take_part(
                 endpoint,

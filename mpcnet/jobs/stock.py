@@ -13,12 +13,15 @@ from mpcnet import net
 from mpcnet.errors import Error
 from mpcnet.jobs.party_file import PartyFile
 from mpcnet.net import identity
+from mpcnet.version import VERSION
 
 if TYPE_CHECKING:
     from mpcnet.jobs.lanes.lane import Supply
     from mpcnet.jobs.planning import Needs
     from mpcnet.jobs.session import Settings
     from mpcnet.preproc.store import State, StockSource, Store
+
+_BOUND = "protocol", "preprocessing", "dealer", "precision", "rounding"
 
 
 def store_folder(own: PartyFile) -> Path:
@@ -32,7 +35,8 @@ def open_store(
     from mpcnet.preproc.store import Binding, Store
 
     roster = tuple(identity.fingerprint(member.certificate) for member in endpoint.members)
-    parameters = vars(settings) | {"workers": workers}
+    parameters = {key: getattr(settings, key) for key in _BOUND}
+    parameters |= {"workers": workers, "release": VERSION}
     return Store(store_folder(own), Binding(party=own.id, roster=roster, parameters=parameters))
 
 
@@ -71,6 +75,7 @@ class Stock(contextlib.ExitStack):
         self._state: State | None = None
         self._used = False  # in part, by an earlier attempt at the job
         self.spent: str | None = None  # a remark on a stock that is spent
+        self.older: str | None = None  # and on one that another release made
 
     @property
     def ready(self) -> bool:
@@ -85,6 +90,12 @@ class Stock(contextlib.ExitStack):
             self._state = state = self._store.load()
             if state is not None and not state.spent:
                 self._store.require_fit(state)
+                if state.binding.parameters.get("release") != VERSION:
+                    self.older = (
+                        f"the stock in {store_folder(own)} was made by another release of mpcnet; "
+                        "the parties make what it lacks among themselves, which is slow, so for a "
+                        "large job run `mpcnet offline` at every party first"
+                    )
         if self._state is not None and self._state.spent:
             left = f"0 of its {self._state.count:,} items are left"
             if self._state.binding.parameters.get("workers", 1) != 1:
@@ -120,7 +131,7 @@ class Stock(contextlib.ExitStack):
 
         def plan() -> "Needs | None":
             """What the stock must have."""
-            self._needs = None if self._used else self._rehearse(channel)
+            self._needs = None if self._used or self.older else self._rehearse(channel)
             return self._needs
 
         return agree_on_stock(channel, self._store, self._state, plan)

@@ -44,8 +44,10 @@ def _carry(first: np.uint64, second: np.uint64) -> np.uint64:
     return (total >> _TOP) + np.uint64(total < first) - (first >> _TOP) - (second >> _TOP)
 
 
-@kernel((*_OPERANDS, writes(2), writes()))
+@kernel((writes(2), writes(), *_OPERANDS))
 def deal(
+    fields: Words,
+    whole: Words,
     x0: Words,
     x1: Words,
     y0: Words,
@@ -53,8 +55,6 @@ def deal(
     shift: int,
     x_carries: int,
     y_carries: int,
-    fields: Words,
-    whole: Words,
 ) -> None:
     """The helper turns party 0's shares into party 1's."""
     down, up, last = np.uint64(shift), np.uint64(64 - shift), len(fields) - 1
@@ -84,8 +84,11 @@ def _add(
     return total, high + _high(left, right) + np.uint64(total < low)
 
 
-@kernel((*_OPERANDS, INT, reads(2), writes()))
+@kernel((reads(2), writes(), INT, *_OPERANDS))
 def summand(
+    fields: Words,
+    whole: Words,
+    first: int,
     x_masked: Words,
     x_mask: Words,
     y_masked: Words,
@@ -93,9 +96,6 @@ def summand(
     shift: int,
     x_carries: int,
     y_carries: int,
-    first: int,
-    fields: Words,
-    whole: Words,
 ) -> None:
     """Add this member of the pair's summand, shifted down, to its share of the masks' product."""
     down, up, last = np.uint64(shift), np.uint64(64 - shift), len(fields) - 1

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from mpcnet.ml.layers.module import Module, around, secret
+from mpcnet.errors import RangeError
+from mpcnet.ml.layers.module import Module, around, in_layer, secret
 from mpcnet.ml.training import mode
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
@@ -84,6 +85,8 @@ class Costs:
         self._switch(outer, key)
         try:
             return function(*args)
+        except RangeError as error:
+            raise in_layer(error, *self._modules[key]) from None
         finally:
             self._switch(key, outer)
 

@@ -18,6 +18,7 @@ import numpy as np
 from greenlet import getcurrent
 
 from mpcnet.errors import Error, ProgramError, RangeError, ShapeError, UnsupportedError
+from mpcnet.net import strands
 from mpcnet.online import graph
 from mpcnet.online.graph import Rule, Secret
 
@@ -34,20 +35,24 @@ _rules: dict[Callable[..., Any], Rule] = {}
 
 
 def user_frame() -> tuple[FrameType | None, int]:
-    """The nearest caller outside mpcnet, perhaps in a greenlet further out, and its stack level."""
+    """The nearest caller outside mpcnet, perhaps outside a `together`, and its stack level.
+
+    A job's own task has none: what started the party is no caller.
+    """
     frame: FrameType | None = sys._getframe()
     strand, level = getcurrent(), 0
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        in_together = frame.f_code.co_filename == strands.__file__
         frame, level = frame.f_back, level + 1
-        if frame is None and (strand := strand.parent) is not None:
+        if frame is None and in_together and (strand := strand.parent) is not None:
             frame = strand.gr_frame
     return frame, level
 
 
 def user_line() -> str:
-    """That caller's place, as `file.py:12`."""
+    """That caller's place, as ` at file.py:12`, if there is one."""
     frame, _ = user_frame()
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "mpcnet"
+    return f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
 
 
 def _survey(values: Sequence[Any], secrets: list[Secret], checksum: int) -> int:
@@ -92,7 +97,7 @@ def operation(name: str) -> Callable[[F], F]:
                 return function(*args, **options)
             except RangeError as error:
                 cause = error.__cause__ if isinstance(error.__cause__, RangeError) else error
-                raise RangeError(f"{name} at {user_line()}: {cause}") from cause
+                raise RangeError(f"{name}{user_line()}: {cause}") from cause
             except (Error, IndexError):
                 raise
             except ValueError as error:

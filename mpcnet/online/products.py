@@ -92,8 +92,8 @@ def wide(operation: Bilinear, x: "Fixed", y: "Fixed", scale: int, top: int | Non
     if shift <= 0 or bound <= CAPACITY:
         return narrow(operation, x, y, scale, top if shift <= 0 else None).assume(top or CAPACITY)
     if not x.shape or not y.shape:
-        product = wide(operation, *(z.reshape(z.shape or (1,)) for z in (x, y)), scale, top)
-        return product.reshape(x.shape or y.shape)
+        left, right = (z.reshape(z.shape or (1,)) for z in (x, y))
+        return wide(operation, left, right, scale, top).reshape(x.shape or y.shape)
     room_for_product(x.engine, operation, x.shape, y.shape)
     share, units = _wrapped(operation, x, y, shift)
     z = x.like(share, scale, _ceiling(bound, shift) + units - 1)

@@ -277,7 +277,7 @@ class Tensor(Methods):
 
         @operation(f"reveal to {parties}")
         def run(x: Tensor) -> npt.NDArray[Any] | None:
-            integers = x.precise.reveal(parties, name or f"a tensor at {user_line()}")
+            integers = x.precise.reveal(parties, name or f"a tensor{user_line()}")
             if integers is None:
                 return None
             return np.asarray(

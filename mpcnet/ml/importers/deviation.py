@@ -8,15 +8,11 @@ import numpy as np
 
 from mpcnet.errors import ConfigError, RangeError
 from mpcnet.ml.importers.blueprint import Array, Clear
-from mpcnet.ml.layers.module import Module, around
+from mpcnet.ml.layers.module import Module, around, in_layer
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.graph import no_grad
 from mpcnet.online.tensor import FLOAT
-
-
-class _LayerRangeError(RangeError):
-    """One that names its layer already."""
 
 
 def compare(module: Module, clear: Clear | None, *inputs: Tensor) -> list[dict[str, Any]] | None:
@@ -74,11 +70,8 @@ def _results(module: Module, inputs: tuple[Tensor, ...]) -> dict[str, tuple[str,
             result = forward()
             if isinstance(x := first(result), Tensor):
                 results[numbered(name, calls)] = kind, x.fixed
-        except _LayerRangeError:
-            raise
         except RangeError as error:
-            where = f"layer {name}" if name else "the model"
-            raise _LayerRangeError(f"{where} ({kind}): {error}") from error
+            raise in_layer(error, name, layer) from None
         return result
 
     modes = [(layer, layer.training) for layer in module.modules()]

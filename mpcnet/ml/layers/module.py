@@ -8,7 +8,7 @@ from zlib import crc32
 
 import numpy as np
 
-from mpcnet.errors import ProgramError, ShapeError
+from mpcnet.errors import ProgramError, RangeError, ShapeError
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
 from mpcnet.online.graph import no_grad
@@ -49,6 +49,19 @@ class Parameter(Tensor):
 class UnusedKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class _LayerRangeError(RangeError):
+    """One that names its layer already."""
+
+
+def in_layer(error: RangeError, name: str, layer: "Module") -> RangeError:
+    """The error, with the name of the layer in which it arose, unless it has one."""
+    if isinstance(error, _LayerRangeError):
+        return error
+    return _LayerRangeError(
+        f"{f'layer {name}' if name else 'the model'} ({type(layer).__name__}): {error}"
+    )
 
 
 class Module:

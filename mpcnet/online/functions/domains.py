@@ -21,4 +21,4 @@ def warn_where(outside: Callable[..., Any], fault: str, *operands: Any) -> None:
             x = np.ldexp(integers, -x.scale)
         values.append(x)
     if np.any(outside(*values)):
-        warnings.warn(f"{fault} at {user_line()}", RuntimeWarning, stacklevel=user_frame()[1])
+        warnings.warn(f"{fault}{user_line()}", RuntimeWarning, stacklevel=user_frame()[1])

@@ -1,9 +1,9 @@
 """Claims that wait to be checked: what is public of each, and the shares that it is about."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from typing import Protocol as Interface
 
 from mpcnet.kernels.bilinear import Shape
@@ -30,7 +30,7 @@ class Claim(NamedTuple):
     failed: Bits | None = None
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> Any:
         """All that the cost of checking it depends on."""
         bits = None if self.failed is None else self.failed.parts[0].shape
         return type(self.check), self.check, *(x.shape for x in self.shares), bits

@@ -39,7 +39,7 @@ class Coins:
     def _weights(self, sides: tuple["Projection", ...]) -> tuple[Words, ...]:
         """For the left and for the right operand, rows of uniform integers within ±reach."""
         return tuple(
-            self._stream.words(0, side, (x.count, x.block)) % np.uint64(2 * x.reach + 1)
+            self._stream.words(0, side, (x.sums, x.block)) % np.uint64(2 * x.reach + 1)
             - np.uint64(x.reach)
             for side, x in enumerate(sides)
         )

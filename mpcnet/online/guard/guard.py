@@ -21,7 +21,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.guard import intervals
-from mpcnet.online.guard.claims import Bound, Claim, Sum
+from mpcnet.online.guard.claims import Bound, Check, Claim, Sum
 from mpcnet.online.guard.coins import Coins, toss
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.guard.products import Operands
@@ -89,11 +89,11 @@ class Refusals(Monitor):
         self._verdict = self._total([verdict, self._verdict] if self._verdict else [verdict])
 
     def _judge(self, claims: Sequence[Claim]) -> Share:
-        protocol, alike = self._protocol, defaultdict(list)
+        protocol, alike = self._protocol, defaultdict[tuple[Check, Hashable], list[Claim]](list)
         for claim in claims:
             if claim.check is not None:
-                alike[claim.key].append(claim)
-        tasks = [partial(each[0].check.tests, protocol, each) for each in alike.values()]
+                alike[claim.check, claim.key].append(claim)
+        tasks = [partial(check.tests, protocol, each) for (check, _), each in alike.items()]
         tests = chain.from_iterable(self._engine.together(*tasks)) if tasks else ()
         failed = intervals.failures(protocol, tests)
         failed += [claim.failed for claim in claims if claim.failed is not None]

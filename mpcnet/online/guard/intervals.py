@@ -104,6 +104,6 @@ def _parities(x: Bits, index: int, coins: Coins) -> Bits:
     def parities(planes: Words) -> Words:
         folded = np.bitwise_xor.reduce(subsets & planes, (1, 2))
         odd = (np.bitwise_count(folded) & 1).astype(np.uint64)
-        return bits.slice_bits(odd, 0, 1, NO_OFFSET)[0]
+        return bits.slice_bits(odd, 0, 1, NO_OFFSET).reshape(1, 1)
 
     return Bits(tuple(map(parities, x.parts)), (PARITIES,))

@@ -5,7 +5,7 @@ result (stack, rows, columns, ...). Each row of the result is linear in that row
 alone, and likewise each column. Only a convolution has a further axis, of its positions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -77,8 +77,8 @@ class Windows(NamedTuple):
         return (rows + depth, columns + depth, rows + columns)[index]
 
     def _order(self, index: int) -> list[int]:
-        first, second = _AXES[self.roles[index]]
-        stored = "g" + first + second if self.roles[index] == WEIGHT else first + "g" + second
+        names = _AXES[self.roles[index]]
+        stored = "g" + names if self.roles[index] == WEIGHT else "g".join(names)
         return [*map(stored.index, "g" + self._axes(index)), 3]
 
 
@@ -89,19 +89,20 @@ class Layout(NamedTuple):
     """How the two operands and the result of an operation are brought into a form."""
 
     form: Form
-    views: tuple[View, ...]
+    views: Sequence[View]
     shapes: tuple[Shape, ...]
 
 
 @lru_cache(4096)
 def layout(operation: Bilinear, left: Shape, right: Shape) -> Layout:
     form: Form
+    views: Sequence[View]
     if operation.name == "convolution":
         first, second, *numbers = operation.arguments
         sizes = Convolution.from_flat(tuple(numbers))
         roles = first, second, IMAGE + WEIGHT + OUTPUT - first - second
         form = Windows(roles, sizes.rows, sizes.columns)
-        views = tuple(partial(form.view, at, sizes.groups) for at in range(3))
+        views = [partial(form.view, at, sizes.groups) for at in range(3)]
     else:
         form, views = Matrices(), _stacked(operation, left, right)
     shapes = left, right, operation.shape(left, right)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class Product(NamedTuple):
             by_pair = pairs.transpose(1, 3, 0, 2, 4, 5).reshape(counts[0] * counts[1], -1)
             return protocol.apply(MATMUL, plan.factors, by_pair)
 
-        def excess(index: int, part: Words, *result: Words) -> Words:
+        def excess(index: int, part: Words, *result: Words) -> Any:
             return part[index] - result[0].reshape(-1) if result else part[index]
 
         sums = protocol.linear(levels, products)

@@ -25,14 +25,14 @@ _MULTIPLY_ADD, _CUT, _TEST = 0.4, 50, 800
 
 
 class Projection(NamedTuple):
-    """Each `block` of an axis of `size` elements becomes `count` sums, with weights within ±reach.
+    """Each `block` of an axis of `size` elements becomes so many `sums`, with weights within ±reach.
 
     A block of 1 leaves the axis as it is.
     """
 
     size: int
     block: int = 1
-    count: int = 1
+    sums: int = 1
     reach: int = 1
 
     @property
@@ -41,7 +41,7 @@ class Projection(NamedTuple):
 
     @property
     def length(self) -> int:
-        return -(-self.size // self.block) * self.count
+        return -(-self.size // self.block) * self.sums
 
     def apply(self, part: Words, axis: int, weights: Words) -> Words:
         return part if self.block == 1 else project(part, axis, weights)
@@ -83,7 +83,7 @@ def _choices(size: int, top: int) -> list[Projection]:
         Projection(size, min(size, CAPACITY // max(top * reach, 1)), count, reach)
         for count, reach in REACHES.items()
     )
-    return [Projection(size), *(x for x in every if x.block > x.count)]
+    return [Projection(size), *(x for x in every if x.block > x.sums)]
 
 
 @lru_cache(4096)
@@ -103,7 +103,7 @@ def cheapest(
                 first = first._replace(block=-(-first.block // 2))
             else:
                 second = second._replace(block=-(-second.block // 2))
-            if any(1 < x.count >= x.block for x in (first, second)):
+            if any(1 < x.sums >= x.block for x in (first, second)):
                 return None
 
     def cost(both: Projections) -> float:
@@ -112,7 +112,7 @@ def cheapest(
         outputs = sides[0].length * sides[1].length * each
         total = outputs * (_TEST + 2 * math.prod(counts) * terms * _MULTIPLY_ADD)
         for x, depth, count in zip(sides, depths, counts, strict=True):
-            projecting = (x.block > 1) * x.count * x.size * _MULTIPLY_ADD
+            projecting = (x.block > 1) * x.sums * x.size * _MULTIPLY_ADD
             total += depth * (x.length * (count - 1) * _CUT + projecting)
         cut = (x.size if at in both.late else x.length for at, x in enumerate(sides))
         return total + 2 * each * math.prod(cut) * _CUT

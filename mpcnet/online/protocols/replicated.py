@@ -18,6 +18,7 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import methodcaller
+from typing import Any
 
 import numpy as np
 
@@ -260,17 +261,18 @@ class Replicated(Masking):
         serial, size, carries = self._next_serial(), math.prod(x.shape), wide_carries(x, y)
         small, sizes = _small((wide.FIELDS + sum(carries), size), shift)
         if self._id == 1:
-            whole, packed = self.channel.pull(HELPER, [8 * size, *sizes])
-        else:
             whole, packed = (
-                self._draw[0](serial, *at) for at in enumerate([(size,), (sizes[0] // 8,)])
+                z.view(np.uint64) for z in self.channel.pull(HELPER, [8 * size, *sizes])
             )
-        whole, fields = whole.view(np.uint64), small.unpack(packed)
-        operands = *map(_flat, x.parts + y.parts), shift, *carries
-        if self._holds:
-            wide.summand(*operands, self._first, fields, whole)
         else:
-            wide.deal(*operands, fields, whole)
+            whole = self._draw[0](serial, 0, (size,))
+            packed = self._draw[0](serial, 1, (sizes[0] // 8,))
+        fields = small.unpack(packed)
+        operands: Any = *map(_flat, x.parts + y.parts), shift, *carries
+        if self._holds:
+            wide.summand(fields, whole, self._first, *operands)
+        else:
+            wide.deal(fields, whole, *operands)
             self.channel.push(1, [whole, small.pack(fields)])
         return self._share(whole.reshape(x.shape))
 

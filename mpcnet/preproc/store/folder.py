@@ -164,8 +164,8 @@ class Store(contextlib.ExitStack):
         made, now = state.binding, self.binding
         if made.roster != now.roster:
             return "for other parties or certificates"
-        for key in now.parameters | made.parameters:
-            if (then := made.parameters.get(key)) != (wanted := now.parameters.get(key)):
+        for key, wanted in now.parameters.items():
+            if (then := made.parameters.get(key)) != wanted and key != "release":
                 if key == "generation":
                     return "along with another stock of the main process"
                 return f"with `{key}: {then}`, and the job has `{key}: {wanted}`"
