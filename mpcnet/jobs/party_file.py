@@ -161,6 +161,10 @@ class PartyFile(Document):
         named = _MODEL_NAME.fullmatch(text) and not _FILE_NAME.search(text)
         return text if named and not os.path.lexists(path) else path
 
+    def bound(self, name: str) -> float | None:
+        """The bound under which a program's input is committed."""
+        return self._as_typed[name].bound if name in self._as_typed else None
+
     def reading(self, name: str) -> Reading:
         """What is stated about an input beside its path."""
         return self._as_typed.get(name) or Reading()

@@ -91,6 +91,8 @@ class Input(Reading):
     """An entry under `inputs` that is more than a path."""
 
     path: str
+    # What a program gives `party.input`. A commitment is made without running the program.
+    bound: float | None = Field(default=None, ge=1e-12, le=1e12)
 
     @model_validator(mode="after")
     def _applies(self) -> Self:

@@ -75,7 +75,7 @@ def _committed(job: Job, own: PartyFile, task: Task, loaded: Any) -> Task:
     from mpcnet.jobs.committed.owning import Owner
 
     owner = Owner(job, own)
-    for name, make in sources.at_hand(job, loaded).items():
+    for name, make in sources.at_hand(job, own, loaded).items():
         if opening := owner.bound(name):
             owner.checked(name, opening, make)
     return partial(sealing.run, task, job, owner)

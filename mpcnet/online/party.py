@@ -1,5 +1,7 @@
 """A program's handle on the run."""
 
+import math
+import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +26,8 @@ from mpcnet.online.watch import Watch
 
 MAX_ELEMENTS = 1 << 31  # of one input
 MAX_AXES = 16
+SMALLEST_BOUND, LARGEST_BOUND = 1e-12, 1e12
+_DAMAGE = 1e-3  # that rounding may do to an input, beside its largest value
 
 # The public types of inputs. An integer's bound is that of its type, which keeps comparisons short.
 _INTEGER_TOPS = {
@@ -68,22 +72,27 @@ class Party:
     def __repr__(self) -> str:
         return f"Party(id={self.id})"
 
-    def input(self, name: str, owner: int) -> Tensor:
-        """The owner's input of that name, as a secret. Its shape and dtype become public."""
+    def input(self, name: str, owner: int, bound: float | None = None) -> Tensor:
+        """The owner's input of that name, as a secret. Its shape and dtype become public.
+
+        `bound` is a public limit on the size of its values, which the owner checks. A large one
+        admits floats beyond the default range, and one below a half gives them a finer scale.
+        """
         channel, what = self.engine.channel, f"input {name!r}"
         check_owner(self.engine, what, owner)
-        channel.note(f"{what} of party {owner}")
+        bound = checked_bound(what, bound)
+        channel.note(f"{what} of party {owner}" + ("" if bound is None else f" within ±{bound!r}"))
         self.engine.monitor.activities.add("input")
-        values = self._read(name) if owner == self.id else None
+        values = self._read(name, bound) if owner == self.id else None
         layout = None if values is None else [values.dtype.name, values.shape]
         declared: Any = channel.publish(layout)[owner]
         match declared:
             case [str(kind), [*shape]] if plausible(shape):
                 with self.engine.witness.admitting(name, owner):
-                    return share_array(self.engine, owner, tuple(shape), kind, values)
+                    return share_array(self.engine, owner, tuple(shape), kind, values, bound)
         raise PeerError(f"{channel.members[owner]} declared an impossible input", owner)
 
-    def _read(self, name: str) -> npt.NDArray[Any]:
+    def _read(self, name: str, bound: float | None) -> npt.NDArray[Any]:
         """This party's input as an array that is within range."""
         source = own_input(self, name)
         if isinstance(source, Path):
@@ -104,8 +113,18 @@ class Party:
             raise InputError(
                 f"input {name!r} is over the limit of {MAX_ELEMENTS:,} values in {MAX_AXES} axes"
             )
-        if fault := out_of_range(self.engine, values, values.dtype.name):
-            raise InputError(f"input {name!r} is {fault}: correct or rescale the data")
+        if fault := out_of_range(self.engine, values, values.dtype.name, bound):
+            advice = "correct or rescale the data"
+            if values.dtype.kind == "f" or bound is not None:
+                more = f", or give `party.input` a larger `bound`, up to {LARGEST_BOUND:g}"
+                advice += more * bool(np.isfinite(values).all())
+            raise InputError(f"input {name!r} is {fault}: {advice}")
+        if not self.engine.rehearsing and _damaged(self.engine, values, bound):
+            raise InputError(
+                f"input {name!r} is so small that rounding would change it by more than "
+                f"{_DAMAGE:.1%} of its largest value: give `party.input` a `bound` near that "
+                "value's size, or rescale the data"
+            )
         return values
 
     @contextmanager
@@ -157,31 +176,80 @@ def check_owner(engine: Engine, what: str, owner: int) -> None:
         )
 
 
-def _encoding(engine: Engine, kind: str) -> tuple[DType, int, int]:
-    """The dtype, scale and bound of an input, from NumPy's name of its type."""
+def checked_bound(what: str, bound: Any) -> float | None:
+    """An input's bound as a float, so that equal numbers of any type agree."""
+    if bound is None:
+        return None
+    if isinstance(bound, bool) or not isinstance(bound, numbers.Real):
+        raise ConfigError(f"the `bound` of {what} must be a number, not {type(bound).__name__}")
+    if not SMALLEST_BOUND <= float(min(max(bound, -1), 2 * LARGEST_BOUND)) <= LARGEST_BOUND:
+        raise ConfigError(
+            f"the `bound` of {what} must be from {SMALLEST_BOUND:g} to {LARGEST_BOUND:g}"
+        )
+    return float(bound)
+
+
+def _encoding(engine: Engine, kind: str, bound: float | None) -> tuple[DType, int, int]:
+    """The dtype, scale and largest integer of an input, from NumPy's name of its type."""
+    if kind == "bool":
+        return BOOL, 0, 1
     if kind in _INTEGER_TOPS:
-        return INT, 0, _INTEGER_TOPS[kind]
-    return (BOOL, 0, 1) if kind == "bool" else (FLOAT, engine.precision, engine.top)
+        # Whole numbers with a top of 1 are taken for bits, which cannot be negative.
+        return INT, 0, min(_INTEGER_TOPS[kind], CAPACITY if bound is None else max(int(bound), 2))
+    if bound is None:
+        return FLOAT, engine.precision, engine.top
+    scale = engine.precision + max(-math.frexp(bound)[1], 0)
+    if (top := round(math.ldexp(bound, scale))) > CAPACITY:
+        raise ConfigError(
+            f"a `bound` of floats must be below {math.ldexp(CAPACITY, -scale):.3g} at a "
+            f"precision of {scale} bits: lower `precision`, or rescale the data"
+        )
+    return FLOAT, scale, top
 
 
-def out_of_range(engine: Engine, values: npt.NDArray[Any], kind: str) -> str | None:
+def _damaged(engine: Engine, values: npt.NDArray[Any], bound: float | None) -> bool:
+    """Whether rounding changes an input by too much, beside its largest value."""
+    if values.dtype.kind != "f":
+        return False
+    scale = _encoding(engine, values.dtype.name, bound)[1]
+    largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    if (allowed := _DAMAGE * math.ldexp(largest, scale)) >= 0.5:
+        return False
+    units = np.ldexp(values.astype(np.float64), scale)
+    return bool(np.abs(units - np.rint(units)).max(initial=0) > allowed)
+
+
+def out_of_range(
+    engine: Engine, values: npt.NDArray[Any], kind: str, bound: float | None = None
+) -> str | None:
     """Where and how the values do not fit an input of this type, if so. It quotes none of them."""
-    _, scale, top = _encoding(engine, kind)
+    _, scale, top = _encoding(engine, kind, bound)
     limit = top / (1 << scale) if scale else top
+    if bound is not None:
+        limit = bound
+        if values.dtype.kind == "f" and values.dtype.itemsize < 8:
+            # A float32 of 0.1 is above 0.1. It is within the bound if it rounds to no more.
+            limit = max(bound, math.ldexp(top + 0.49, -scale))
     if -limit <= values.min(initial=0).item() and values.max(initial=0).item() <= limit:
         return None
     if values.dtype.kind == "f":
         values = values.astype(np.float64)
     place = tuple(np.argwhere(~((values >= -limit) & (values <= limit)))[0].tolist())
-    fault = f"beyond ±{limit:,.0f}" if np.isfinite(values[place]) else "NaN or infinite"
+    fault = f"beyond ±{limit:,.0f}" if bound is None else f"beyond its `bound` of {bound:g}"
+    fault = fault if np.isfinite(values[place]) else "NaN or infinite"
     return f"{fault} at index {list(place)}"
 
 
 def share_array(
-    engine: Engine, owner: int, shape: tuple[int, ...], kind: str, values: npt.NDArray[Any] | None
+    engine: Engine,
+    owner: int,
+    shape: tuple[int, ...],
+    kind: str,
+    values: npt.NDArray[Any] | None,
+    bound: float | None = None,
 ) -> Tensor:
     """The owner's values, whose shape and type all parties know. The others pass None."""
-    dtype, scale, top = _encoding(engine, kind)
+    dtype, scale, top = _encoding(engine, kind, bound)
     return Tensor(Fixed.input(engine, owner, shape, values, scale, top), dtype)
 
 

@@ -163,7 +163,10 @@ class Tensor(Methods):
             return
         if not self._layout.flags.writeable:
             raise UnsupportedError("a broadcast or diagonal view is read-only: copy() it first")
-        written = owner._current().linear(partial(_write, self._layout, owner._layout), value)
+        whole = owner._current()
+        if whole.scale > self.engine.precision:  # the value may have no room for its further bits
+            whole = whole.rescale(max(min(whole.scale, value.scale), self.engine.precision))
+        written = whole.linear(partial(_write, self._layout, owner._layout), value)
         owner.fixed = written.assume(value.top) if self.size == owner.size else written
 
     def assign(self, value: "Tensor") -> None:

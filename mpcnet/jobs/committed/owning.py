@@ -15,6 +15,11 @@ from mpcnet.net.identity import read_certificate
 
 Make = Callable[[bytes], Plain]  # from a commitment's salt
 
+BOUND_ADVICE = (
+    "To commit to an input for which the program gives a `bound`, state the same `bound` beside "
+    "its path in the party file"
+)
+
 
 class Owner:
     """A party's key and store, which are tried before any peer is met."""
@@ -47,6 +52,8 @@ class Owner:
         if self._job.task != "audit":
             advice += f", or run `mpcnet commit --id {self.id}` to commit to it as it is"
             advice += " and pin that" * (name in self._job.commitments.get(self.id, {}))
+        if self._job.program is not None:
+            advice += f". {BOUND_ADVICE}"
         raise IntegrityError(
             f"{source}, as this job reads it, differs from its commitment "
             f"{opening.record.digest[:16]}…; {advice}"

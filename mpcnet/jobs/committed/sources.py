@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from mpcnet.audit.records import Plain
-from mpcnet.errors import Error
+from mpcnet.errors import Error, InputError
 from mpcnet.jobs import clear_model, predict, train
 from mpcnet.jobs.arrays import read_input
 from mpcnet.jobs.committed import encoding
 from mpcnet.jobs.committed.collecting import Collector
-from mpcnet.jobs.committed.owning import Make
+from mpcnet.jobs.committed.owning import BOUND_ADVICE, Make
 from mpcnet.jobs.imported.description import Found, Imported
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.party_file import PartyFile
@@ -30,20 +30,24 @@ def makers(job: Job, file: PartyFile) -> dict[str, Make]:
         return {}
     if job.program is not None:
         inputs = {name: read_input(file.source(name), file.reading(name)) for name in file.inputs}
-        return _of_program(job, inputs)
+        return _of_program(job, file, inputs)
     return _of_task(job, (train if job.task == "train" else predict).load(job, file))
 
 
-def at_hand(job: Job, loaded: Any) -> dict[str, Make]:
+def at_hand(job: Job, file: PartyFile, loaded: Any) -> dict[str, Make]:
     """Of what a task has read, all but a model that is imported, which may take long to fetch."""
     if job.program is not None:
-        return _of_program(job, {k: x for k, x in loaded.items() if isinstance(x, np.ndarray)})
+        arrays = {name: x for name, x in loaded.items() if isinstance(x, np.ndarray)}
+        return _of_program(job, file, arrays)
     return {} if job.task == "audit" else _of_task(job, replace(loaded, brought=None))
 
 
-def _of_program(job: Job, inputs: Mapping[str, object]) -> dict[str, Make]:
+def _of_program(job: Job, file: PartyFile, inputs: Mapping[str, object]) -> dict[str, Make]:
     """Whatever is no array is taken for a model."""
-    return {name: partial(_shared, job, name, source) for name, source in inputs.items()}
+    return {
+        name: partial(_shared, job, name, source, bound=file.bound(name))
+        for name, source in inputs.items()
+    }
 
 
 def _of_task(job: Job, loaded: train.Inputs | predict.Inputs) -> dict[str, Make]:
@@ -67,7 +71,7 @@ class _Catcher(Collector):
         self.plain = plain
 
 
-def _shared(job: Job, name: str, source: object, salt: bytes) -> Plain:
+def _shared(job: Job, name: str, source: object, salt: bytes, bound: float | None = None) -> Plain:
     """The words of an array or a model, from the very code that shares it in a run."""
     if isinstance(source, Error):
         raise source
@@ -76,7 +80,12 @@ def _shared(job: Job, name: str, source: object, salt: bytes) -> Plain:
         party = Party(alone(), "emulated", {name: source}, precision=job.precision)
         party.engine.witness = catcher = _Catcher()
         if isinstance(source, np.ndarray):
-            party.input(name, 0)
+            try:
+                party.input(name, 0, bound)
+            except InputError as error:
+                if "`bound`" not in str(error):
+                    raise
+                raise InputError(f"{error}. {BOUND_ADVICE}") from None
         else:
             loading.load(party, name, 0)
         return catcher.plain

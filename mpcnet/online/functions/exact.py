@@ -13,12 +13,13 @@ import numpy.typing as npt
 
 from mpcnet.errors import RangeError
 from mpcnet.kernels.jit import Words
-from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.protocols import circuits
 
 _LIMB = 24  # bits of a dividend's limb
 _FRACTION = 35  # and of the fraction that it is multiplied by
 _DIVISOR = 1 << 60
+_LONGEST_CUT = 60  # bits that one `split` takes off
 
 
 def combination(terms: Iterable[tuple[Fixed, Any]], scale: int, top: int) -> Fixed:
@@ -47,6 +48,11 @@ def limbs(x: Fixed, width: int) -> list[Fixed]:
     return [*parts, x]
 
 
+def size_of(x: Fixed) -> Fraction:
+    """The public bound on the values of x."""
+    return x.top * Fraction(2) ** -x.scale
+
+
 def count_below(x: Fixed, thresholds: Sequence[int]) -> Fixed:
     """How many of these integers are above x's."""
     ones = np.ones((1, len(thresholds)), np.uint64)
@@ -61,8 +67,26 @@ def sign(x: Fixed) -> Fixed:
 
 def floor(x: Fixed) -> Fixed:
     """The largest integer that is not above x, at scale 0."""
+    if (more := x.scale - _LONGEST_CUT) > 0:
+        return floor(floor(x.shifted(more)).shifted(-more))
     whole, rest = x.split(x.scale)
     return (whole - count_below(rest, [0])).assume(whole.top)
+
+
+def floored(x: Fixed, scale: int) -> Fixed:
+    """x rounded down, if it is finer than this scale."""
+    return floor(x.shifted(scale)).shifted(-scale) if x.scale > scale else x
+
+
+def difference(x: Fixed, y: Fixed) -> Fixed:
+    """Integers with the sign of x - y, where y has no room for the finer scale of x."""
+    shift = x.scale - y.scale
+    if shift >= x.bits:  # x is below a unit of y
+        side, rest, shift = sign(y), x, x.bits
+    else:
+        high, rest = x.split(shift)
+        side = sign(y.gap(high))
+    return combination([(rest, 1), (side, -1 << shift)], 0, (2 << shift) - 1)
 
 
 def trunc(x: Fixed) -> Fixed:
@@ -128,17 +152,22 @@ def divmod_public(x: Fixed, divisor: npt.NDArray[Any], scale: int) -> tuple[Fixe
 
 
 def divmod_secret(x: Fixed, y: Fixed) -> tuple[Fixed, Fixed]:
-    """Python's divmod at a common scale, by long division. Both results are 0 where y is."""
-    engine, protocol, scale = x.engine, x.engine.protocol, x.scale
+    """Python's divmod by long division, at y's scale or a coarser one for x. Both are 0 where y is.
+
+    The further bits of a finer y are zeros of x. Only they can take the quotient out of range.
+    """
+    engine, protocol, zeros = x.engine, x.engine.protocol, y.scale - x.scale
     side = sign(y)
     x, size, present = engine.together(*(lambda z=z: units(z).product(side) for z in (x, y, side)))
     size = combination([(size, 1), ((-present).plus(1), 1)], 0, max(y.top, 1))
     digits = Fixed.from_bits(engine, protocol.decompose(x.share, max(x.bits, 1) + 1))
     whole = -digits[-1]
     rest = digits[-1].product(size.plus(-1).assume(size.top))
-    for place in reversed(range(digits.shape[0] - 1)):
-        over = combination([(rest, 2), (digits[place], 1), (size, -1)], 0, size.top)
+    for place in reversed(range(-zeros, digits.shape[0] - 1)):
+        digit = [(digits[place], 1)] if place >= 0 else []
+        over = combination([(rest, 2), *digit, (size, -1)], 0, size.top)
         short = Fixed.from_bits(engine, over.negative())[0]
         rest = combination([(over, 1), (short.product(size), 1)], 0, size.top)
-        whole = combination([(whole, 2), ((-short).plus(1), 1)], 0, x.top)
-    return whole, rest.product(side).shifted(-scale)
+        top = x.top if place >= 0 else 2 * whole.top + 1
+        whole = combination([(whole, 2), ((-short).plus(1), 1)], 0, top).within(CAPACITY, EDGE)
+    return whole, rest.product(side).shifted(-y.scale)

@@ -6,21 +6,28 @@ One batch of comparisons finds the multiple. Below the lowest, the power is exac
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
-from mpcnet.online.fixed import Fixed
+import numpy as np
+
+from mpcnet.online.fixed import CAPACITY, Fixed, encode
 from mpcnet.online.functions import powers
-from mpcnet.online.functions.exact import combination
+from mpcnet.online.functions.exact import size_of
 from mpcnet.online.functions.polynomials import (
     INNER,
     SLACK,
     coefficients,
+    enlarged,
     polynomial,
     scaled_polynomial,
 )
-from mpcnet.online.protocols.base import Bits
+from mpcnet.online.protocols.base import WORD, Bits
 
 _WEIGHT = 30  # the scale of a softmax's terms, so that a million small ones still add up
+_LONG = 1024  # from this bound on, comparisons that read only low bits are worth a selection
 _SHORT = 1 - 4e-7  # more than a reciprocal can be too large by, so that no probability passes 1
+
+Table = tuple[Sequence[float], int]  # an entry for each centre, and the entries' scale
 
 # name: the base's fourth power, and its logarithm to base 2
 _BASES = {"exp": (54.598150033144236, 1 / powers.LN2), "exp2": (16.0, 1.0)}
@@ -38,43 +45,79 @@ def _centres(name: str, scale: int, high: float) -> list[int]:
     return [centre for centre in candidates if math.ldexp(_power(name, centre), scale) > 0.5]
 
 
-def _parts(
-    x: Fixed,
-    name: str,
-    centres: list[int],
-    rows: Bits,
-    inside: Bits,
-    *tables: tuple[Sequence[float], int],
-    scale: int,
-) -> list[Fixed]:
-    """The power of the rest at `scale`, and each table's entry for the row that is set."""
-    (centre, *entries), kept = x.engine.together(
-        lambda: Fixed.look_up(x.engine, rows, (centres, x.scale), *tables),
-        lambda: x.select(inside),
+def _near(rest: Fixed, name: str) -> Fixed:
+    """The power of a value within ±2."""
+    rest = rest.assume((2 << rest.scale) + (1 << rest.scale - SLACK))
+    return polynomial(rest.shifted(-1), coefficients()[name], INNER)
+
+
+def _segments(
+    x: Fixed, centres: list[int], ends: Sequence[float], table: Table
+) -> tuple[Fixed, Fixed, Bits]:
+    """x less its centre, that centre's entry, and a row for each end: where x is below it.
+
+    The first two are 0 below the first end, and from the second on, if there is one.
+    """
+    engine = x.engine
+    below = x.below([ends[0], *(centre - 2 for centre in centres[1:]), *ends[1:]], x.scale - SLACK)
+    rows = below[:-1] ^ below[1:]
+    if len(ends) == 1:
+        rows, below = rows.above(engine.protocol.invert(below[-1:])), below[:1]
+    else:
+        below = below[:1].above(below[-1:])
+    (centre, entry), kept = engine.together(
+        lambda: Fixed.look_up(engine, rows, (centres, x.scale), table),
+        lambda: x.select(_inside(x, below)),
     )
-    top = (2 << x.scale) + (1 << x.scale - SLACK)
-    rest = combination([(kept, 1), (centre, -1)], x.scale, top)
-    return [polynomial(rest.shifted(-1), coefficients()[name], scale), *entries]
+    return kept.gap(centre), entry, below
+
+
+def _inside(x: Fixed, below: Bits) -> Bits:
+    return x.engine.protocol.invert(below) if len(below.parts[0]) == 1 else below[:1] ^ below[1:]
+
+
+def _short_segments(
+    x: Fixed, centres: list[int], ends: Sequence[float], table: Table
+) -> tuple[Fixed, Fixed, Bits]:
+    """`_segments` for a long x, all of whose bits only the comparisons with the ends read.
+
+    Beyond the ends the others give any rows, and what was looked up by those is dropped.
+    """
+    engine, protocol = x.engine, x.engine.protocol
+    knots = encode([2 - centre for centre in centres[1:]], x.scale)[0].view(np.uint64)
+    width = (4 * len(centres) << x.scale).bit_length() + 1
+    (points, _), (entries, top) = encode(centres, x.scale), encode(*table)
+
+    def look_up() -> Fixed:
+        below = protocol.sign(x.share, width, 0 if engine.nearest else x.scale - SLACK, knots)
+        rows = below[:1].above(below[:-1] ^ below[1:], protocol.invert(below[-1:]))
+        matrix = np.stack([points, entries]).view(np.uint64)
+        return Fixed(engine, protocol.lift(rows, matrix), x.scale, WORD)
+
+    below, found = engine.together(partial(x.below, ends, x.scale - SLACK), look_up)
+    inside = _inside(x, below)
+    rest, entry = engine.together(
+        partial(x.gap(found[0]).select, inside), partial(found[1].select, inside)
+    )
+    return rest, entry.like(entry.share, table[1], top), below
 
 
 def exp(x: Fixed, name: str = "exp") -> Fixed:
-    """e^x or 2^x at the engine's precision. A result beyond the range is a failed bound."""
-    engine, scale = x.engine, x.engine.precision
-    end = math.ceil((61 - 2 * scale) / _BASES[name][1] * 2**SLACK) / 2**SLACK
-    centres = _centres(name, scale, end)
-    below = x.below([*(centre - 2 for centre in centres), end], x.scale - SLACK)
-    rest, factor, excess = _parts(
-        x,
-        name,
-        [*centres, 0],
-        (below[:-1] ^ below[1:]).above(engine.protocol.invert(below[-1:])),
-        below[:1] ^ below[-1:],
-        ([*(_power(name, centre) for centre in centres), 0], scale),
-        ([*(0 for _ in centres), 2 * engine.limit], scale),
-        scale=scale,
-    )
-    result = factor.product(rest, top=9 << 58).rescale(scale)  # at most 7% beyond the range
-    return combination([(result, 1), (excess, 1)], scale, excess.top).within(engine.top)
+    """e^x or 2^x at the engine's precision. An argument whose power is too large is refused."""
+    engine, scale, rate = x.engine, x.engine.precision, _BASES[name][1]
+    step, size = 2.0**-SLACK, float(size_of(x))
+    end = math.floor((62 - scale) / rate / step - 2) * step
+    centres = [c for c in _centres(name, scale, end) if math.ldexp(_power(name, c), scale) < 2**62]
+    end = min(end, centres[-1] + 2)
+    centres = [centre for centre in centres if abs(centre) - 2 <= max(size, 2)]
+    ends = (centres[0] - 2, end) if size >= end else (centres[0] - 2,)
+    table = [_power(name, centre) for centre in centres], scale
+    rest, factor, below = (_short_segments if size > _LONG else _segments)(x, centres, ends, table)
+    if size >= end:
+        complaint = f"a power is beyond {2 ** (end * rate):.2g}: {engine.monitor.advice(False)}"
+        engine.monitor.forbid(engine.protocol.invert(below[1:]), complaint)
+    top = CAPACITY - (CAPACITY >> 6)
+    return enlarged(engine, lambda: factor, partial(_near, rest, name), 8, top)
 
 
 def weights(x: Fixed, count: int) -> Fixed:
@@ -82,19 +125,10 @@ def weights(x: Fixed, count: int) -> Fixed:
 
     e^0 is exactly 1.
     """
-    engine = x.engine
     centres = _centres("exp", min(x.scale + count.bit_length() - 1, _WEIGHT), 0)
-    below = x.below([centre - 2 for centre in centres], x.scale - SLACK)
-    rest, factor = _parts(
-        x,
-        "exp",
-        centres,
-        (below[:-1] ^ below[1:]).above(engine.protocol.invert(below[-1:])),
-        engine.protocol.invert(below[:1]),
-        ([_power("exp", centre) for centre in centres], _WEIGHT),
-        scale=INNER,
-    )
-    return factor.product(rest, _WEIGHT, top=1 << _WEIGHT)
+    table = [_power("exp", centre) for centre in centres], _WEIGHT
+    rest, factor, _ = _segments(x, centres, [centres[0] - 2], table)
+    return factor.product(_near(rest, "exp"), _WEIGHT, top=1 << _WEIGHT)
 
 
 def shares(terms: Fixed, total: Fixed, scale: int | None = None) -> Fixed:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache, partial
 from importlib.resources import files
@@ -12,7 +12,8 @@ import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.kernels.jit import Words
-from mpcnet.online.fixed import Fixed, encode
+from mpcnet.online.engine import Engine
+from mpcnet.online.fixed import CAPACITY, Fixed, encode
 from mpcnet.online.functions.exact import combination
 from mpcnet.online.protocols.base import PRODUCT, Share
 
@@ -57,7 +58,35 @@ def scaled_polynomial(
     if inner >= _LEAST:
         return factor.product(polynomial(t, terms, inner), scale, top=bound)
     values = polynomial(t, terms, INNER).assume(math.ceil(math.ldexp(largest * 1.001, INNER)))
-    return factor.wide_product(values, scale).assume(bound + 4)
+    return factor.wide_product(values, scale, top=bound + 4)
+
+
+def enlarged(
+    engine: Engine,
+    factor: Callable[[], Fixed],
+    values: Callable[[], Fixed],
+    largest: float,
+    top: int = CAPACITY,
+) -> Fixed:
+    """A factor times values at `INNER` within ±largest, which are computed in the same rounds.
+
+    The result is at the factor's scale, and the caller has proved that it is within ±top. Where a
+    wide product would first cut the factor in two, that is done in those rounds too.
+    """
+    reach = math.ceil(math.ldexp(largest, INNER))
+
+    def parts() -> tuple[Fixed, Sequence[Fixed]]:
+        x = factor()
+        whole = x.top * reach <= CAPACITY or (
+            engine.protocol.multiplies_wide and not engine.nearest
+        )
+        return x, [x] if whole else x.split(INNER)
+
+    (x, cut), y = engine.together(parts, values)
+    top = min((x.top * reach >> INNER) + 2, top)
+    room = min(top + 2 * reach, CAPACITY)
+    tasks = (partial(part.wide_product, y.assume(reach), x.scale, top=room) for part in cut)
+    return combination(((term, 1) for term in engine.together(*tasks)), x.scale, top)
 
 
 class _Pieces(NamedTuple):

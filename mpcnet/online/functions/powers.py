@@ -7,22 +7,33 @@ so every look-up gives 0 for it.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from mpcnet.kernels.bilinear import MULTIPLY, Bilinear
-from mpcnet.online.fixed import Fixed
+from mpcnet.errors import RangeError
+from mpcnet.kernels.bilinear import MULTIPLY
+from mpcnet.online.fixed import CAPACITY, Fixed, encode
 from mpcnet.online.functions.exact import combination
-from mpcnet.online.functions.polynomials import INNER, coefficients, polynomial, scaled_polynomial
+from mpcnet.online.functions.polynomials import (
+    INNER,
+    coefficients,
+    enlarged,
+    polynomial,
+    scaled_polynomial,
+)
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import Bits
 
 LN2 = 0.6931471805599453
 
 _OCTAVE_SLACK = 12  # a mantissa that is found by comparisons may lie 2⁻¹² above 2
+_LARGEST_POWER = 61  # bits of the largest entry of a table of inverses
+_INVERSE = (1 << 60) - (1 << 50)  # integers of an inverse: less than half of that entry
+_ROUGH = CAPACITY - (CAPACITY >> 8)  # integers of a quotient, with room for a polynomial's error
+_DIVIDEND_BITS = 30  # that a public dividend keeps
 
 Table = tuple[Callable[[int], float], int]  # an entry for each exponent, and the entries' scale
 
@@ -97,10 +108,19 @@ def sqrt(x: Fixed, scale: int) -> Fixed:
     return scaled_polynomial(factor, offset, coefficients()["sqrt"], math.sqrt(2), scale)
 
 
+def _inverse(x: Fixed, name: str, entry: Callable[[int], float], scale: int, signed: bool) -> Fixed:
+    """A falling power of x. An entry that is too large is cut, so that its result fails a claim."""
+    ceiling = math.ldexp(1, _LARGEST_POWER - scale)
+    table = (lambda e: min(entry(e), ceiling)), scale
+    offset, (factor,), negative = normalize(x, table, signed=signed)
+    factor = factor.negate_where(negative) if signed else factor
+    result = scaled_polynomial(factor, offset, coefficients()[name], 1, scale)
+    return result if entry(exponents(x)[0]) <= ceiling else result.within(_INVERSE, 5)
+
+
 def rsqrt(x: Fixed, scale: int) -> Fixed:
     """1 / sqrt(x), and 0 for x ≤ 0."""
-    offset, (factor,), _ = normalize(x, (lambda e: _root_of_power(-e), scale))
-    return scaled_polynomial(factor, offset, coefficients()["rsqrt"], 1, scale)
+    return _inverse(x, "rsqrt", lambda e: _root_of_power(-e), scale, signed=False)
 
 
 def log_terms(rate: float = 1) -> tuple[Callable[[int], float], list[float]]:
@@ -109,10 +129,15 @@ def log_terms(rate: float = 1) -> tuple[Callable[[int], float], list[float]]:
     return lambda e: (e * LN2 + constant) * rate, [0, *(term * rate for term in terms)]
 
 
+def log_of_zero(x: Fixed, scale: int, rate: float) -> float:
+    half = max(x.engine.precision, x.scale) + 1
+    return -math.ldexp(round(math.ldexp(half * LN2 * rate, scale)), -scale)
+
+
 def log(x: Fixed, scale: int, rate: float = 1) -> Fixed:
-    """rate · ln(x), and for x ≤ 0 that of half a unit of the engine's last place."""
+    """rate · ln(x), and for x ≤ 0 that of half a unit of the precision, or of a finer x."""
     entry, terms = log_terms(rate)
-    floor = -math.ldexp(round(math.ldexp((x.engine.precision + 1) * LN2 * rate, scale)), -scale)
+    floor = log_of_zero(x, scale, rate)
     offset, (whole,), _ = normalize(x, (lambda e: entry(e) - floor, scale))
     return (polynomial(offset, terms, scale) + whole).plus(floor)
 
@@ -130,58 +155,51 @@ def public_log(values: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
 
 def reciprocal(x: Fixed, scale: int) -> Fixed:
     """1 / x, and 0 for x = 0."""
-    engine = x.engine
-    ceiling = 4 * engine.limit  # enough to leave the range
-    table = (lambda e: min(math.ldexp(1, -e), ceiling)), scale
-    offset, (factor,), negative = normalize(x, table, signed=True)
-    terms = coefficients()["reciprocal"]
-    result = scaled_polynomial(factor.negate_where(negative), offset, terms, 1, scale)
-    return result.within(int(math.ldexp(engine.limit, scale)) - 1)
+    return _inverse(x, "reciprocal", lambda e: math.ldexp(1, -e), scale, signed=True)
 
 
-def divide(x: Fixed | npt.NDArray[np.float64], y: Fixed) -> Fixed:
-    """x / y at the engine's precision, and 0 for y = 0. Right whenever the quotient is in range.
+def _dividends(x: npt.NDArray[np.float64], y: Fixed, scale: int) -> list[Fixed]:
+    """Public numbers of any sizes as a sum of parts, with the bits that show in x / y."""
+    if np.isnan(x).any():
+        raise RangeError("a public dividend is NaN")
+    reach = math.ldexp(1, 64 - scale + exponents(y)[-1])  # enough to leave the range
+    rest = x = np.clip(x, -reach, reach)
+    finest = scale + y.scale + 2
+    tolerance = np.maximum(np.ldexp(np.abs(x), -_DIVIDEND_BITS), math.ldexp(1, -finest))
+    parts: list[Fixed] = []
+    while not parts or (np.abs(rest) > tolerance).any():
+        at = min(61 - math.frexp(np.abs(rest).max(initial=0))[1], finest)
+        part = np.ldexp(np.trunc(np.ldexp(rest, at)), -at)
+        spare = int(np.bitwise_or.reduce(encode(part, at)[0], axis=None))
+        parts.append(Fixed.public(y.engine, part, at - max((spare & -spare).bit_length() - 1, 0)))
+        rest = rest - part
+    return parts
 
-    x is first multiplied by 2^-(e + 1), which leaves it no larger than the quotient. That factor
-    can be finer than the precision, so it is spread over copies of x that are shifted down. A
-    public x is shifted up as well, so that a tiny one keeps its digits.
+
+def divide(
+    x: Fixed | npt.NDArray[np.float64],
+    y: Fixed,
+    scale: int | None = None,
+    largest: int | None = None,
+) -> Fixed:
+    """x / y, by default at the engine's precision, and 0 for y = 0.
+
+    x is first multiplied by 2^-e, which gives up to twice the quotient, so half of the capacity
+    holds. `largest` is a bound on the quotient's size that the caller has proved.
     """
     engine = y.engine
-    step = engine.precision
-    shape = np.broadcast_shapes(x.shape, y.shape)
-    ceiling = math.ldexp(1, 61 - step)  # in a copy or a factor, enough to leave the range
-    least = 0 if isinstance(x, Fixed) else exponents(y)[0] // step
-    copies = range(least, max(exponents(y)[-1], 0) // step + 1)
+    scale = engine.precision if scale is None else scale
+    parts = [x] if isinstance(x, Fixed) else _dividends(x, y, scale)
+    table = (lambda e: math.ldexp(1, -e)), exponents(y)[-1]
+    offset, (factor,), negative = normalize(y, table, signed=True)
+    top = None if largest is None else (2 * largest << scale) + 8
 
-    def shift(copy: int) -> int:
-        """Integers are read as fractions, since there may be no room to add zeros to them."""
-        return max(copy * step, step - x.scale) if isinstance(x, Fixed) else copy * step
+    def shifted() -> Fixed:
+        signed = factor.negate_where(negative)
+        tasks = (partial(part.wide_product, signed, scale, top=top) for part in parts)
+        total: Fixed = reduce(Fixed.__add__, engine.together(*tasks))
+        return total.within(_ROUGH, 4)
 
-    def shifted(copy: int) -> Fixed:
-        if isinstance(x, Fixed):
-            return x.shifted(-shift(copy)).rescale(step)
-        reach = math.ldexp(ceiling, shift(copy))
-        return Fixed.public(engine, np.ldexp(x.clip(-reach, reach), -shift(copy)), step)
-
-    def table(copy: int) -> Table:
-        def entry(e: int) -> float:
-            return min(math.ldexp(max(e // step, least) == copy, shift(copy) - e - 1), ceiling)
-
-        return entry, step
-
-    def aligned(first: Fixed, *rest: Fixed) -> Fixed:
-        padding = (1,) * (len(shape) - len(first.shape))
-        return first.stack(*rest).reshape((len(copies), *padding, *first.shape))
-
-    (offset, factors, negative), *dividends = engine.together(
-        lambda: normalize(y, *map(table, copies), signed=True),
-        *(partial(shifted, copy) for copy in copies),
-    )
-    rough, rest = engine.together(
-        lambda: aligned(*dividends).product(
-            aligned(*factors).negate_where(negative), step, Bilinear("multiply", (0,))
-        ),
-        lambda: polynomial(offset, [2 * term for term in coefficients()["reciprocal"]], step),
-    )
-    quotient: Fixed = rough[0].product(rest.assume((2 << step) + 16), step)
-    return quotient
+    rest = partial(polynomial, offset, coefficients()["reciprocal"], INNER)
+    quotient = enlarged(engine, shifted, rest, 1.001)
+    return quotient if largest is None else quotient.assume((largest << scale) + 8)

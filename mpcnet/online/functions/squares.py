@@ -7,13 +7,18 @@ element. All else is done once for each sum.
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from fractions import Fraction
+from functools import partial
 from itertools import combinations_with_replacement, pairwise, product
+from typing import NamedTuple
+
+import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL, Bilinear
-from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions import powers
-from mpcnet.online.functions.exact import combination, limbs, quotient
+from mpcnet.online.functions.exact import combination, limbs, quotient, size_of
+from mpcnet.online.protocols.base import Bits
 
 Axes = tuple[int, ...]
 Terms = list[Fixed]
@@ -23,6 +28,9 @@ _FINE = 8  # further bits of a tiny sum, for its root
 _STEP = 36  # bits between two views of a sum
 _LEAST = 22  # a view is used if it has this many bits, so the next has fewer than 60
 _ROOT = 10  # fractional bits of a view's root
+_SUM = CAPACITY - (CAPACITY >> 8)  # of a sum that is claimed by a coarser view
+_GAIN = 4.25  # a sum has up to so many units for each of its quotient, which then holds 1e12
+_FINER = 14  # further bits of a length that is divided by
 
 
 def count(x: Fixed, axes: Axes) -> int:
@@ -45,10 +53,10 @@ def mean(x: Fixed, axes: Axes, scale: int) -> Fixed:
 
 def centred(x: Fixed, axes: Axes) -> Fixed:
     """x less its mean along axes that are not empty."""
-    scale = x.engine.precision
+    scale = max(x.engine.precision, x.scale)
     if x.bits - x.scale + scale + _CENTRE < 61:
         scale += _CENTRE
-    x = x.within(CAPACITY >> scale - x.scale)
+    x = x.within(CAPACITY >> scale - x.scale, EDGE)
     return x - mean(x, axes, scale)
 
 
@@ -101,19 +109,37 @@ def distances(x: Fixed, y: Fixed) -> Terms:
     )
 
 
-def scatter(x: Fixed, divisor: float) -> Fixed:
-    """x · xᵀ / divisor at the engine's precision, exactly symmetric."""
-    half = divided(_gather(x, _square(_limbs(x, x.shape[-1]), _rows)), 2 * divisor)
-    return half + _flip(half)
+def scatter(x: Fixed, divisor: float, scale: int) -> Fixed:
+    """x · xᵀ / divisor, exactly symmetric."""
+    upper = np.triu_indices(x.shape[0])
+    places = np.zeros((x.shape[0],) * 2, np.intp)
+    places[upper] = places.T[upper] = np.arange(len(upper[0]))
+    terms = _gather(x, _square(_limbs(x, x.shape[-1]), _rows))
+    doubled = [term[upper] + _flip(term)[upper] for term in terms]
+    return divided(doubled, 2 * divisor, scale)[places]
 
 
-def divided(terms: Terms, divisor: float) -> Fixed:
-    """The sum over a public divisor, at the engine's precision."""
-    engine = terms[0].engine
-    scale = engine.precision + 3 - math.frexp(divisor)[1]
-    rounded = engine.together(*(partial(term.rescale, scale) for term in terms))
-    total: Fixed = reduce(Fixed.__add__, rounded)
-    return total.times(1 / divisor, engine.precision)
+def divided(terms: Terms, divisor: float, scale: int | None = None) -> Fixed:
+    """The sum over a public divisor, by default at the engine's precision."""
+    scale = terms[0].engine.precision if scale is None else scale
+    return _sum(terms, scale - math.frexp(divisor / _GAIN)[1]).times(1 / divisor, scale)
+
+
+def _top(terms: Terms, scale: int) -> int:
+    return sum(math.ceil(size_of(term) * Fraction(2) ** scale) for term in terms)
+
+
+def _sum(terms: Terms, scale: int) -> Fixed:
+    """The sum at a scale. Its terms may be far larger than it is, so a coarser view is claimed."""
+    if _top(terms, scale) <= CAPACITY:
+        return _view(terms, scale).shifted(-scale)
+    large = [term for term in terms if _top([term], scale) > CAPACITY >> 16]
+    view, coarse = terms[0].engine.together(
+        partial(_view, terms, scale), partial(_sum, large, scale - _STEP)
+    )
+    coarse.within(_SUM >> _STEP, EDGE)
+    result: Fixed = view.assume(CAPACITY).shifted(-scale)
+    return result
 
 
 def _view(terms: Terms, scale: int) -> Fixed:
@@ -124,11 +150,31 @@ def _view(terms: Terms, scale: int) -> Fixed:
     return combination(((term, 1 << scale - term.scale) for term in rounded), 0, top)
 
 
-def root(terms: Terms, scale: int, divisor: float = 1) -> Fixed:
-    """The square root of the sum over a public divisor, to 2⁻¹⁸ of its size and a unit.
+class _Root(NamedTuple):
+    """A square root is the sum of each part times its factor. All parts but one are 0.
 
-    The sum is viewed at several scales, and the root is taken of the finest view that fits.
+    `smalls` has a row for each part but the first: whether that part or a later one is in use.
     """
+
+    parts: list[Fixed]
+    factors: list[float]
+    smalls: list[Bits]
+    size: float  # bounds the root
+
+    def at(self, scale: int) -> Fixed:
+        pairs = zip(self.parts, self.factors, strict=True)
+        tasks = (partial(part.times, factor, scale) for part, factor in pairs)
+        top = min(int(math.ldexp(self.size, scale)) + 8, CAPACITY)
+        return combination(((x, 1) for x in self.parts[0].engine.together(*tasks)), scale, top)
+
+
+def root(terms: Terms, scale: int, divisor: float = 1) -> Fixed:
+    """The square root of the sum over a public divisor, to 2⁻¹⁸ of its size and a unit."""
+    return _root(terms, divisor).at(scale)
+
+
+def _root(terms: Terms, divisor: float) -> _Root:
+    """The sum is viewed at several scales, and the root is taken of the finest view that fits."""
     engine = terms[0].engine
     finest = max(term.scale for term in terms) + _FINE
     top = sum(term.top << finest - term.scale for term in terms)
@@ -144,6 +190,58 @@ def root(terms: Terms, scale: int, divisor: float = 1) -> Fixed:
     reached = [result, *engine.together(*(partial(result.select, small) for small in smalls))]
     parts = [*(a.gap(b).assume(a.top) for a, b in pairwise(reached)), reached[-1]]
     factors = [math.ldexp(1 / math.sqrt(divisor), -at // 2) for at in reversed(scales)]
-    tasks = (partial(part.times, f, scale) for part, f in zip(parts, factors, strict=True))
-    bound = math.ldexp(1.001 * math.sqrt(top / divisor), scale - finest // 2) + 8
-    return combination(((x, 1) for x in engine.together(*tasks)), scale, min(int(bound), CAPACITY))
+    return _Root(parts, factors, smalls, math.ldexp(1.001 * math.sqrt(top / divisor), -finest // 2))
+
+
+class Length:
+    """The `root` of the squares of values at a scale, with the further bits that a divisor needs.
+
+    Where the bound leaves no room for them, `value` is a long length over a power of two, and
+    `shrunk` does the same to a dividend.
+    """
+
+    def __init__(self, terms: Terms, scale: int, divisor: float = 1) -> None:
+        self._engine = engine = terms[0].engine
+        self._root = root = _root(terms, divisor)
+        self._long: Fixed | None = None
+        whole = math.frexp(root.size)[1]
+        fine = max(scale, engine.precision) + _FINER
+        if not scale:  # the length of integers is 0 or at least 1
+            fine = max(min(fine, 60 - whole), engine.precision)
+        self._shift = whole + fine - 60
+        if self._shift <= 0 or not scale or len(root.parts) < 3:
+            self.value = root.at(fine)
+            return
+        # The root of either of the two finest views has at most 58 bits at that scale.
+        factors = [math.ldexp(factor, -self._shift) for factor in root.factors[:-2]]
+        size = math.ldexp(1, 61 - fine)
+        shortened = root._replace(factors=factors + root.factors[-2:], size=size)
+        long = engine.protocol.invert(root.smalls[-2])
+        self.value, self._long = engine.together(
+            partial(shortened.at, fine), lambda: Fixed.from_bits(engine, long)[0]
+        )
+
+    def at(self, scale: int) -> Fixed:
+        """The length itself."""
+        return self.value.rescale(scale) if self._long is None else self._root.at(scale)
+
+    def shrunk(self, x: Fixed) -> Fixed:
+        """x / length is shrunk(x) / value."""
+        if self._long is None:
+            return x
+        short = x.shifted(-self._shift).rescale(x.scale)
+        gap = short.gap(x)
+        return x.toward(short, self._long.product(gap, top=gap.top))
+
+    def raised(self, floor: float) -> Bits:
+        """Make the length at least `floor`. The result is where it was so already."""
+        engine, value = self._engine, self.value
+        least = self.shrunk(Fixed.public(engine, floor, value.scale))
+        gap = value.gap(least)
+        kept = engine.protocol.invert(gap.negative())
+        self.value = least.toward(value, gap.select(kept))
+        return kept
+
+    def into(self, x: Fixed, largest: int) -> Fixed:
+        """x / length at the engine's precision, for quotients that are proved within ±largest."""
+        return powers.divide(self.shrunk(x), self.value, None, largest)

@@ -10,7 +10,8 @@ from mpcnet.online.dispatch import gradient
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions.exact import combination, units
 from mpcnet.online.gradients.tools import Recorded, Run
-from mpcnet.online.ops.operands import Operand, cast, public, refuse, to_fixed, unify
+from mpcnet.online.ops.comparisons import rivals
+from mpcnet.online.ops.operands import Operand, cast, public, refuse, unify
 from mpcnet.online.ops.reductions import Axes, axes_first, axes_of
 from mpcnet.online.protocols.base import Bits
 from mpcnet.online.tensor import BOOL, FLOAT, Tensor
@@ -18,8 +19,8 @@ from mpcnet.online.tensor import BOOL, FLOAT, Tensor
 
 @gradient("relu")
 def _relu(run: Run, x: Tensor) -> Recorded:
-    positive = (-x.fixed).negative()
-    return Tensor(x.fixed.select(positive)), [(x, lambda g: Tensor(g.fixed.select(positive)))]
+    positive = (-x.precise).negative()
+    return Tensor(x.precise.select(positive)), [(x, lambda g: Tensor(g.fixed.select(positive)))]
 
 
 @gradient(np.where)
@@ -44,25 +45,19 @@ def _without(whole: Fixed, part: Fixed) -> Fixed:
 
 @gradient(np.absolute, np.fabs)
 def _absolute(run: Run, x: Tensor) -> Recorded:
-    below = units(x.fixed).below([0, 1])
+    below = units(x.precise).below([0, 1])
 
     def pull(g: Tensor) -> Tensor:
         return Tensor(_without(*_selections(g.fixed, positive, below[:1])))
 
     positive = x.engine.protocol.invert(below[1:])
-    return Tensor(x.fixed.negate_where(below[:1])), [(x, pull)]
+    return Tensor(x.precise.negate_where(below[:1])), [(x, pull)]
 
 
 def _rivals(x: Operand, y: Operand, sign: int) -> list[Fixed]:
-    """Operands of a maximum, or minimum. A public number that never wins is kept small."""
-    own: Any = x if isinstance(x, Tensor) else y
-    if isinstance(x, Tensor) and isinstance(y, Tensor):
-        return unify(x, y)[0]
-    fixed = to_fixed(own.engine, own, FLOAT)
-    edge = np.ldexp(float(fixed.top + (fixed.top >> 20) + 1), -fixed.scale)
-    values = sign * np.maximum(sign * public(y if own is x else x).astype(np.float64), -edge)
-    other = to_fixed(own.engine, values, FLOAT, fixed.top)
-    return [fixed, other] if own is x else [other, fixed]
+    if isinstance(x, Tensor):
+        return rivals(cast(x, FLOAT), y, sign)
+    return rivals(cast(y, FLOAT), x, sign)[::-1]
 
 
 def _choice(sign: int) -> Any:
@@ -172,7 +167,7 @@ def _extreme(sign: int) -> Any:
         if axis is None:
             result = run(a, keepdims=keepdims)
             return result, [(a, lambda g: (tied := a == result) * (g / tied.sum()))]
-        line, axes = axes_first(a, axis, keepdims).fixed, axes_of(a, axis)
+        line, axes = axes_first(a, axis, keepdims).precise, axes_of(a, axis)
         if not line.shape[0]:
             return NotImplemented
         best, steps = _tournament(line if sign > 0 else -line)

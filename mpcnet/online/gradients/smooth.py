@@ -35,8 +35,9 @@ from mpcnet.online.gradients.tools import (
     summed_axes,
 )
 from mpcnet.online.ops.activations import weights_of
+from mpcnet.online.ops.arithmetic import quotient_of
 from mpcnet.online.ops.exponents import LN10, SQUARINGS
-from mpcnet.online.ops.operands import Operand, as_array, engine_of, public, unify
+from mpcnet.online.ops.operands import Operand, as_array, engine_of, is_finer, public, unify
 from mpcnet.online.ops.reductions import Axes, axes_of
 from mpcnet.online.tensor import Tensor
 
@@ -47,10 +48,12 @@ def _divide(run: Run, x: Operand, y: Operand) -> Recorded:
         result, divisor = run(x, y), public(y).astype(np.float64)
         return result, [(x, lambda g: scaled(g, 1 / divisor))]
     engine = y.engine
+    if is_finer(x) or is_finer(y):  # a `Fine` slope holds only the inverse of one unit
+        result = run(x, y)
+        return result, [(x, lambda g: g / y), (y, lambda g: (g * result / y, -1.0))]
     warn_where(lambda values: values == 0, "division by zero", y.fixed)
-    dividend = x.fixed if isinstance(x, Tensor) else public(x).astype(np.float64)
     result, slope = engine.together(
-        partial(powers.divide, dividend, y.fixed), lambda: Fine(inverse(y.fixed, True))
+        partial(quotient_of, x, y), lambda: Fine(inverse(y.fixed, True))
     )
 
     def to_divisor(g: Tensor) -> Any:
@@ -70,6 +73,9 @@ def _reciprocal(run: Run, x: Tensor) -> Recorded:
 @gradient(np.sqrt)
 def _sqrt(run: Run, x: Tensor) -> Recorded:
     """As `powers.sqrt`. One search for the leading bit serves the value and the slope."""
+    if is_finer(x):
+        value = run(x)
+        return value, [(x, lambda g: (g / value, 0.5))]
     engine, fine, terms = x.engine, fine_scale(x.engine), coefficients()
     warn_where(lambda values: values < 0, "a negative value in sqrt", x.fixed)
     offset, (root, falling), _ = powers.normalize(
@@ -99,10 +105,12 @@ def _logarithm(function: np.ufunc, rate: float = 1, shift: int = 0) -> None:
     @gradient(function)
     def rule(run: Run, x: Tensor) -> Recorded:
         """As `powers.log`. One search for the leading bit serves the value and the slope."""
+        if is_finer(x):
+            return run(x), [(x, lambda g: (g / (x + shift), rate))]
         engine, scale, z = x.engine, x.engine.precision, x.fixed.plus(shift)
         warn_where(lambda v: v <= 0, f"a value outside the domain of {function.__name__}", z)
         entry, terms = powers.log_terms(rate)
-        floor = -math.ldexp(round(math.ldexp((scale + 1) * powers.LN2 * rate, scale)), -scale)
+        floor = powers.log_of_zero(z, scale, rate)
         offset, (whole, factor), _ = powers.normalize(
             z, (lambda e: entry(e) - floor, scale), inverse_powers(engine)
         )
@@ -133,7 +141,8 @@ gradient(np.expm1)(_exponential(1, 1))
 
 @gradient(np.logaddexp)
 def _logaddexp(run: Run, x: Any, y: Any) -> Recorded:
-    (first, second), _ = unify(x, y)
+    scale = engine_of(x, y).precision
+    first, second = (z.rescale(scale) for z in unify(x, y)[0])
     result, share = first.engine.together(
         partial(run, x, y), lambda: Tensor(piecewise(first - second, "sigmoid"))
     )

@@ -15,28 +15,20 @@ from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers, squares
 from mpcnet.online.gradients.tools import Fine, Recorded, Run, along, inverse, scaled
 from mpcnet.online.ops import statistics
-from mpcnet.online.ops.operands import as_array, real, unify
+from mpcnet.online.ops.operands import as_array, is_finer, real, unify
 from mpcnet.online.ops.reductions import Axes, axes_of
 from mpcnet.online.tensor import Tensor
 
-_FINER = 14  # further bits of a length
-_WEIGHT = 12  # and of a gradient over a distance
-
-
-def _root(terms: squares.Terms, x: Fixed, count: int, divisor: float = 1) -> Fixed:
-    """`squares.root` of `count` squares of values like x, as fine as its size allows."""
-    precision = x.engine.precision
-    room = 58 - (x.bits - x.scale + (count.bit_length() + 1) // 2) - precision
-    return squares.root(terms, precision + min(max(room, 0), _FINER), divisor)
-
-
-def _length(x: Fixed, axes: tuple[int, ...], divisor: float = 1) -> Fixed:
-    return _root(squares.squares(x, axes), x, squares.count(x, axes), divisor)
+_WEIGHT = 12  # further bits of a gradient over a distance
 
 
 def _reduced(x: Fixed, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-    result = Tensor(x.rescale(x.engine.precision))
-    return result if keepdims else result.squeeze(axes)
+    return Tensor(x) if keepdims else Tensor(x).squeeze(axes)
+
+
+def _over(x: Fixed, length: squares.Length) -> Tensor:
+    """x / length, for a finer length, whose inverse may be too large for a `Fine` slope."""
+    return Tensor(powers.divide(length.shrunk(x), length.value))
 
 
 def _spread(root: bool) -> Any:
@@ -50,18 +42,23 @@ def _spread(root: bool) -> Any:
         correction: float | None = None,
     ) -> Recorded:
         axes = axes_of(a, axis)
-        count = squares.count(a.fixed, axes)
+        count = squares.count(a.precise, axes)
         divisor = count - (correction or ddof)
         if not (count and divisor > 0) or (ddof and correction is not None):
             return NotImplemented
-        centred = squares.centred(a.fixed, axes)
+        centred = statistics.centred(a, axes)
         if root:
-            size = _length(centred, axes, divisor)
+            length = statistics.length_of(centred, axes, divisor)
+            size = length.at(statistics.length_scale([a], count / divisor))
         else:
-            size = squares.divided(squares.squares(centred, axes), divisor)
+            scale = statistics.variance_scale([a], count, divisor)
+            size = squares.divided(squares.squares(centred, axes), divisor, scale)
 
         def pull(g: Tensor) -> Any:
-            slope = powers.divide(centred, size) if root else centred.rescale(a.engine.precision)
+            if root:
+                slope = length.into(centred, 2 * math.isqrt(math.ceil(divisor)) + 2)
+            else:
+                slope = centred if is_finer(a) else centred.rescale(a.engine.precision)
             return scaled(along(g, size), Tensor(slope)), (1 if root else 2) / divisor
 
         return _reduced(size, axes, keepdims), [(a, pull)]
@@ -106,7 +103,7 @@ def _direction(x: Any, length: Tensor, p: float, axes: tuple[int, ...]) -> Any:
     if math.isinf(p):
         extreme = size == length
         return sign * extreme / extreme.sum(axes, keepdims=True)
-    return sign * Tensor(powers.divide(size.fixed, length.fixed)) ** (p - 1)
+    return sign * Tensor(powers.divide(size.precise, length.precise)) ** (p - 1)
 
 
 @gradient("norm")
@@ -116,12 +113,15 @@ def _norm(run: Run, x: Tensor, p: Any = 2, axis: Axes = None, keepdims: bool = F
         return lambda x, *args, **options: abs(x).sum(axes, keepdims=keepdims)
     if p == 0 or not x.size:
         return run(x, p, axis, keepdims), [(x, lambda g: (x, 0.0))]
-    euclidean = p in (2, None, "fro")
-    length = _length(x.fixed, axes) if euclidean else run(x, p, axes, True).fixed
+    if p in (2, None, "fro"):
+        root = statistics.length_of(x.precise, axes)
+        length = root.at(statistics.length_scale([x], squares.count(x.precise, axes)))
+    else:
+        root, length = None, run(x, p, axes, True).precise
 
     def pull(g: Tensor) -> Any:
-        if euclidean:
-            return scaled(along(g, length), Tensor(powers.divide(x.fixed, length)))
+        if root is not None:
+            return scaled(along(g, length), Tensor(root.into(x.precise, 2)))
         return scaled(along(g, length), _direction(x, Tensor(length), p, axes))
 
     return _reduced(length, axes, keepdims), [(x, pull)]
@@ -156,7 +156,6 @@ def _hypot(run: Run, x: Any, y: Any) -> Recorded:
 @gradient(statistics.normalize)
 def _normalize(run: Run, x: Tensor, p: float, axis: Axes, eps: float) -> Recorded:
     engine, axes = x.engine, axes_of(x, axis)
-    floored = eps > math.ldexp(1, -engine.precision)  # any other length is larger, or is 0
     if p != 2:
 
         def parts(x: Tensor, *args: Any) -> Tensor:
@@ -165,20 +164,18 @@ def _normalize(run: Run, x: Tensor, p: float, axis: Axes, eps: float) -> Recorde
             return x / (length + zero) * ~zero
 
         return parts
-    length, long = _length(x.fixed, axes), None
-    if floored:
-        floor = Fixed.public(engine, eps, length.scale)
-        long = engine.protocol.invert(length.gap(floor).negative())
-        length = floor.toward(length, length.gap(floor).select(long))
+    length = statistics.length_of(x.precise, axes)
+    long = length.raised(eps) if statistics.is_floor(eps, x) else None
     unit, slope = engine.together(
-        lambda: powers.divide(x.fixed, length).assume(2 << engine.precision),
-        lambda: Fine(inverse(length)),
+        partial(length.into, x.precise, 2),
+        lambda: None if is_finer(x) else Fine(length.shrunk(inverse(length.value))),
     )
 
     def pull(g: Tensor) -> Tensor:
         part = g.fixed.product(unit, engine.precision, Bilinear("multiply", axes))
         part = part if long is None else part.select(long)
-        result: Tensor = slope.times(g.fixed - part.product(unit, engine.precision))
+        rest = g.fixed - part.product(unit, engine.precision)
+        result: Tensor = _over(rest, length) if slope is None else slope.times(rest)
         return result
 
     return Tensor(unit), [(x, pull)]
@@ -189,8 +186,13 @@ def _cdist(run: Run, x: Any, y: Any) -> Recorded:
     """With w = gradient / distance, a row's gradient is itself times Σw, less w @ the others."""
     (first, second), _ = unify(x, y)
     engine, precision = first.engine, first.engine.precision
-    wider = max(first, second, key=lambda z: z.top)
-    distances = _root(squares.distances(first, second), wider, 4 * first.shape[-1])
+    distances = squares.Length(squares.distances(first, second), first.scale)
+
+    def weights(g: Tensor) -> Fixed:
+        if first.scale > precision:
+            return _over(real(g), distances).precise
+        inverses = distances.shrunk(inverse(distances.value))
+        return real(g).wide_product(inverses, precision + _WEIGHT)
 
     def pull(own: Fixed, other: Fixed, w: Fixed) -> Tensor:
         near, far = engine.together(
@@ -200,10 +202,10 @@ def _cdist(run: Run, x: Any, y: Any) -> Recorded:
         return Tensor(near - far)
 
     return (
-        Tensor(distances.rescale(precision)),
+        Tensor(distances.at(statistics.length_scale((x, y), first.shape[-1]))),
         [
             (x, partial(pull, first, second)),
             (y, lambda w: pull(second, first, w.rearrange(np.matrix_transpose))),
         ],
-        lambda g: real(g).wide_product(inverse(distances), precision + _WEIGHT),
+        weights,
     )

@@ -13,7 +13,7 @@ from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
-from mpcnet.online.ops.operands import Operand, public
+from mpcnet.online.ops.operands import Operand, is_finer, public
 from mpcnet.online.tensor import Tensor
 
 Run = Callable[..., Any]  # the operation that a rule is for
@@ -76,7 +76,9 @@ def scaled(gradient: Tensor, slope: Operand, shape: Shape | None = None) -> Any:
         return slope
     full = np.broadcast_shapes(gradient.shape, slope.shape)
     operation = Bilinear("multiply", () if shape is None else summed_axes(full, shape))
-    return Tensor(gradient.fixed.product(slope.fixed, gradient.engine.precision, operation))
+    engine = gradient.engine
+    multiply = Fixed.wide_product if engine.wide or is_finer(slope) else Fixed.product
+    return Tensor(multiply(gradient.fixed, slope.precise, engine.precision, operation))
 
 
 def spread(gradient: Tensor, shape: Shape, axes: tuple[int, ...]) -> Tensor:

@@ -18,7 +18,7 @@ from mpcnet.online.tensor import Tensor
 @implements("relu")
 def relu(x: Tensor) -> Tensor:
     """max(x, 0), exactly."""
-    return Tensor(x.fixed.relu(), x.dtype)
+    return Tensor(x.precise.relu(), x.dtype)
 
 
 @implements(np.tanh)

@@ -7,16 +7,25 @@ import numpy as np
 
 from mpcnet.errors import RangeError, UnsupportedError
 from mpcnet.online.dispatch import implements
+from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.domains import warn_where
-from mpcnet.online.ops.operands import Operand, dtype_of, product_of, public, scale_of, unify
+from mpcnet.online.ops.operands import (
+    Operand,
+    dtype_of,
+    product_of,
+    product_scale,
+    public,
+    result_scale,
+    unify,
+)
 from mpcnet.online.tensor import BOOL, INT, Tensor
 
 
 @implements(np.add)
 def add(x: Operand, y: Operand) -> Tensor:
     """Exact. A public operand is first rounded to the last place."""
-    (left, right), dtype = unify(x, y)
+    (left, right), dtype = unify(x, y, growth=2)
     if dtype == BOOL:  # NumPy's sum of two booleans is their OR
         return Tensor((left + right - left.product(right)).assume(1), BOOL)
     return Tensor(left + right, dtype)
@@ -25,7 +34,7 @@ def add(x: Operand, y: Operand) -> Tensor:
 @implements(np.subtract)
 def subtract(x: Operand, y: Operand) -> Tensor:
     """Exact. A public operand is first rounded to the last place."""
-    (left, right), dtype = unify(x, y)
+    (left, right), dtype = unify(x, y, growth=2)
     if dtype == BOOL:
         raise UnsupportedError("booleans cannot be subtracted: use ^, or astype(int)")
     return Tensor(left - right, dtype)
@@ -42,13 +51,12 @@ def negative(x: Tensor) -> Tensor:
 def multiply(x: Operand, y: Operand) -> Tensor:
     """Exact with an integer, and else within a unit. A public factor of any size is kept to 4e-6.
 
-    A product of two secret floats beyond the range is a failed bound.
+    A product beyond the capacity is a failed bound.
     """
     if not isinstance(x, Tensor):
         x, y = y, x
     assert isinstance(x, Tensor)
-    dtype = dtype_of(x, y)
-    scale = scale_of(x.engine, dtype)
+    dtype, scale = dtype_of(x, y), product_scale(x, y)
     if isinstance(y, Tensor):
         return Tensor(product_of(x.precise, y.precise, scale), dtype)
     return Tensor(x.precise.times(public(y), scale), dtype)
@@ -56,29 +64,34 @@ def multiply(x: Operand, y: Operand) -> Tensor:
 
 @implements(np.square)
 def square(x: Tensor) -> Tensor:
-    return Tensor(multiply(x, x).fixed, INT if x.dtype == BOOL else x.dtype)
+    return Tensor(multiply(x, x).precise, INT if x.dtype == BOOL else x.dtype)
+
+
+def quotient_of(x: Operand, y: Tensor) -> Fixed:
+    dividend = x.precise if isinstance(x, Tensor) else public(x).astype(np.float64)
+    scale = result_scale((x, y), lambda a, _: a * (2 << y.precise.scale))
+    return powers.divide(dividend, y.precise, scale)
 
 
 @implements(np.divide)
 def divide(x: Operand, y: Operand) -> Tensor:
     """x / y within 4e-7 and 8 units, for operands of any size and sign.
 
-    Where a secret y is 0 the result is 0, and a quotient beyond the range is a failed bound. A
-    public y is a factor, as in `multiply`, and must not be 0.
+    Where a secret y is 0 the result is 0, and a quotient beyond half of the capacity may be a
+    failed bound. A public y is a factor, as in `multiply`, and must not be 0.
     """
     if isinstance(y, Tensor):
-        warn_where(lambda values: values == 0, "division by zero", y.fixed)
-        dividend = x.fixed if isinstance(x, Tensor) else public(x).astype(np.float64)
-        return Tensor(powers.divide(dividend, y.fixed))
+        warn_where(lambda values: values == 0, "division by zero", y.precise)
+        return Tensor(quotient_of(x, y))
     assert isinstance(x, Tensor)
     divisor = public(y).astype(np.float64)
     if not (np.abs(divisor) > 1e-300).all():
         raise RangeError("a public divisor is zero or NaN")
-    return Tensor(x.precise.times(1 / divisor, x.engine.precision))
+    return Tensor(x.precise.times(1 / divisor, product_scale(x, 1 / divisor)))
 
 
 @implements(np.reciprocal)
 def reciprocal(x: Tensor) -> Tensor:
     """1 / x as a float, within 2e-6 and 2 units, for any x. It is 0 for x = 0."""
-    warn_where(lambda values: values == 0, "division by zero", x.fixed)
-    return Tensor(powers.reciprocal(x.fixed, x.engine.precision))
+    warn_where(lambda values: values == 0, "division by zero", x.precise)
+    return Tensor(powers.reciprocal(x.precise, x.engine.precision))

@@ -5,6 +5,7 @@ equals 0.1, but never to zero, so a secret 0 is below 1e-9. Integers are compare
 public number. A public NaN is an error.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -12,16 +13,17 @@ import numpy as np
 
 from mpcnet.errors import RangeError, UnsupportedError
 from mpcnet.online.dispatch import implements
-from mpcnet.online.fixed import Fixed, Integers, encode
+from mpcnet.online.fixed import CAPACITY, Fixed, Integers, encode
+from mpcnet.online.functions import exact
 from mpcnet.online.ops.operands import (
     Operand,
+    bound_of,
     cast,
     dtype_of,
     finite,
+    is_finer,
     public,
-    real,
     rearranged,
-    scale_of,
     to_fixed,
     unify,
 )
@@ -39,10 +41,10 @@ def _clamped(values: Any, edge: Any) -> Any:
 
 def _neighbours(x: Tensor, operand: Operand) -> tuple[Integers, Integers]:
     """The integers of x's scale just below and above public numbers, cut back to just outside x."""
-    scale, edge = x.fixed.scale, x.fixed.top + 1
+    scale, edge = x.precise.scale, x.precise.top + 1
     if type(operand) is int:
-        exact = np.array(max(-edge, min(operand << scale, edge)))
-        return exact, exact
+        integer = np.array(max(-edge, min(operand << scale, edge)))
+        return integer, integer
     values = public(operand)
     if values.dtype.kind != "f" and not scale:
         wide = np.minimum(values, np.uint64(edge)) if values.dtype.kind == "u" else values
@@ -62,11 +64,15 @@ def _beyond(x: Tensor, integers: Integers) -> Fixed:
     """x less public integers, in units of its last place."""
     share = x.engine.protocol.constant(integers.view(np.uint64))
     top = int(np.abs(integers).max(initial=0))
-    return x.fixed.gap(Fixed(x.engine, share, 0, top)).shifted(x.fixed.scale)
+    return x.precise.gap(Fixed(x.engine, share, 0, top)).shifted(x.precise.scale)
 
 
 def _difference(x: Tensor, y: Tensor) -> Fixed:
-    """x - y in units of the last place."""
+    """Integers with the sign of x - y."""
+    if x.precise.scale < y.precise.scale:
+        return -_difference(y, x)
+    if is_finer(x) and bound_of(y) * 2**x.precise.scale > CAPACITY:
+        return exact.difference(x.precise, y.precise)
     (left, right), _ = unify(x, y)
     return left.gap(right).shifted(left.scale)
 
@@ -109,7 +115,7 @@ def equal(x: Operand, y: Operand) -> Tensor:
         difference = _difference(x, y)
     else:
         floor, ceiling = _neighbours(x, y)
-        difference = _beyond(x, np.where(floor == ceiling, floor, x.fixed.top + 1))
+        difference = _beyond(x, np.where(floor == ceiling, floor, x.precise.top + 1))
     below = difference.below([0, 1])
     return _boolean(difference, below[:1] ^ below[1:])
 
@@ -123,7 +129,7 @@ def not_equal(x: Operand, y: Operand) -> Tensor:
 def logical_not(x: Tensor) -> Tensor:
     if x.dtype != BOOL:
         return equal(x, 0)
-    return Tensor((-x.fixed).plus(1).assume(1), BOOL)
+    return Tensor((-x.precise).plus(1).assume(1), BOOL)
 
 
 def _truths(x: Operand, y: Operand) -> tuple[Fixed, Fixed, Fixed]:
@@ -192,6 +198,18 @@ def masked_fill(x: Tensor, mask: Operand, value: Operand) -> Tensor:
     return where(mask, cast(value, x.dtype), x)
 
 
+def rivals(x: Tensor, y: Operand, sign: int) -> list[Fixed]:
+    """Operands of a maximum, or with a sign of -1 a minimum.
+
+    A public number that never wins is cut back to just outside x, which keeps the comparison short.
+    """
+    if not isinstance(y, Tensor) and dtype_of(x, y) == FLOAT:
+        unit = math.ldexp(1, -max(x.precise.scale, x.engine.precision))
+        edge = min(float(bound_of(x)) * (1 + 2**-20) + unit, (CAPACITY - 1023) * unit)
+        y = sign * np.maximum(sign * public(y).astype(np.float64), -edge)
+    return unify(x, y)[0]
+
+
 def _extreme(x: Operand, y: Operand, sign: int) -> Tensor:
     """The greater of the two, or with a sign of -1 the lesser."""
     if not isinstance(x, Tensor):
@@ -200,19 +218,13 @@ def _extreme(x: Operand, y: Operand, sign: int) -> Tensor:
     dtype = dtype_of(x, y)
     if dtype == BOOL:
         return logical_or(x, y) if sign > 0 else logical_and(x, y)
-    engine, scale = x.engine, scale_of(x.engine, dtype)
-    first = to_fixed(engine, x, dtype)
-    if isinstance(y, Tensor):
-        second = to_fixed(engine, y, dtype)
-        top = max(first.top, second.top)
-    else:  # a public number that never wins widens neither the comparison nor the result
+    first, second = rivals(x, y, sign)
+    top = max(first.top, second.top)
+    if not isinstance(y, Tensor):  # a public number that never wins does not widen the result
         values = public(y)
-        if dtype == FLOAT:
-            edge = np.ldexp(1.0, first.bits - scale)
-            values = sign * np.maximum(sign * values.astype(np.float64), -edge)
-        second = to_fixed(engine, values, dtype, first.top)
         reach = values.max(initial=0) if sign > 0 else values.min(initial=0)
-        top = max(first.top, encode(finite(engine, reach, first.top), scale)[1])
+        if abs(float(reach)) < math.ldexp(second.top, -second.scale):
+            top = max(first.top, encode(reach, second.scale)[1])
     result = first.maximum(second) if sign > 0 else -(-first).maximum(-second)
     return Tensor(result.assume(top), dtype)
 
@@ -229,9 +241,12 @@ def minimum(x: Operand, y: Operand) -> Tensor:
 
 @implements(np.absolute)
 def absolute(x: Tensor) -> Tensor:
-    return Tensor(x.fixed if x.dtype == BOOL else x.fixed.negate_where(x.fixed.negative()), x.dtype)
+    return Tensor(
+        x.precise if x.dtype == BOOL else x.precise.negate_where(x.precise.negative()), x.dtype
+    )
 
 
 @implements(np.fabs)
 def fabs(x: Tensor) -> Tensor:
-    return Tensor(real(absolute(x)))
+    result: Tensor = cast(absolute(x), FLOAT)
+    return result

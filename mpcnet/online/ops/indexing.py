@@ -11,7 +11,15 @@ from mpcnet.errors import ShapeError, UnsupportedError
 from mpcnet.online.dispatch import implements
 from mpcnet.online.ops import lookup
 from mpcnet.online.ops.comparisons import where
-from mpcnet.online.ops.operands import Operand, as_array, cast, dtype_of, rearranged, refuse
+from mpcnet.online.ops.operands import (
+    Operand,
+    as_array,
+    cast,
+    dtype_of,
+    is_finer,
+    rearranged,
+    refuse,
+)
 from mpcnet.online.tensor import BOOL, Tensor
 
 _ALL = slice(None)
@@ -91,6 +99,11 @@ def _write_secretly(x: Tensor, items: tuple[Any, ...], value: Any) -> None:
     x.assign(chosen.reshape(x.shape))
 
 
+def _shares_scale(x: Tensor, value: Operand) -> bool:
+    """Whether a write must find a scale that also holds the other elements of a view's owner."""
+    return x.is_view and (is_finer(x) or is_finer(value))
+
+
 @implements(operator.setitem)
 def setitem(x: Tensor, index: Any, value: Operand) -> None:
     """The index is public, or a secret mask. A public infinity is stored as a mask value."""
@@ -105,7 +118,8 @@ def setitem(x: Tensor, index: Any, value: Operand) -> None:
         array[items] = values
         return array
 
-    if basic and all(item is ... or item == _ALL for item in items):  # the old bound goes too
+    whole = basic and all(item is ... or item == _ALL for item in items)
+    if whole and not _shares_scale(x, value):  # the old bound goes too
         new: Any = value if isinstance(value, Tensor) else np.full_like(x, value, shape=value.shape)
         shape = x.shape
         x.assign(rearranged(lambda part: write(np.empty(shape, part.dtype), part), new))
@@ -117,7 +131,11 @@ def setitem(x: Tensor, index: Any, value: Operand) -> None:
 def copyto(dst: Tensor, src: Operand) -> None:
     if not isinstance(dst, Tensor):
         raise UnsupportedError("a public array cannot take secret values: write a = a + x")
-    if isinstance(src, Tensor) and (src.shape, src.dtype) == (dst.shape, dst.dtype):
+    if (
+        isinstance(src, Tensor)
+        and (src.shape, src.dtype) == (dst.shape, dst.dtype)
+        and not _shares_scale(dst, src)
+    ):
         dst.assign(src)
     elif dtype_of(dst, src) != dst.dtype:
         raise UnsupportedError(f"{dtype_of(src)} values do not fit in place into {dst.dtype}")

@@ -25,7 +25,7 @@ _PUBLIC_BITS = 46  # of a public operand's largest entry
 def operand(engine: Engine, x: Operand) -> Fixed:
     """A tensor at its own scale, or public values at one that suits their size."""
     if isinstance(x, Tensor):
-        return x.fixed
+        return x.precise
     values = public(x).astype(np.float64)
     if not np.isfinite(values).all():
         raise RangeError("a public operand is NaN or infinite")
@@ -79,8 +79,8 @@ def solve(a: Operand, b: Operand) -> Tensor:
 
 @implements(np.linalg.inv)
 def inv(a: Tensor) -> Tensor:
-    identity = Fixed.public(a.engine, np.eye(square("inv", a.fixed).shape[-1]), 0)
-    return system("inv", a.fixed, identity, solving.solve)
+    identity = Fixed.public(a.engine, np.eye(square("inv", a.precise).shape[-1]), 0)
+    return system("inv", a.precise, identity, solving.solve)
 
 
 @implements(np.linalg.lstsq)
@@ -108,7 +108,7 @@ def lstsq(a: Operand, b: Operand, rcond: Any = None) -> tuple[Tensor, Tensor, in
 
 @implements(np.linalg.cholesky)
 def cholesky(a: Tensor, /, *, upper: bool = False) -> Tensor:
-    matrix = square("cholesky", a.fixed)
+    matrix = square("cholesky", a.precise)
     if not a.size:
         return Tensor(_zeros(a.engine, a.shape))
     if upper:

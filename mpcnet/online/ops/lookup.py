@@ -146,7 +146,7 @@ def read_rows(table: Operand, index: Tensor, axis: int) -> Reading:
         marks = circuits.one_hot(protocol, bits[low:], valid)[:blocks]
         if isinstance(source, Tensor):
             hot_blocks = Fixed.from_bits(engine, marks).reshape((blocks, index.size))
-            return _picked_blocks(source.fixed.rearrange(matrix), rows, hot_blocks)
+            return _picked_blocks(source.precise.rearrange(matrix), rows, hot_blocks)
         scale = scale_of(engine, dtype)
         integers, top = encode(_blocks(matrix(finite(engine, source)), rows), scale)
         return Fixed(engine, protocol.lift(marks, integers.view(np.uint64)), scale, top)
@@ -197,7 +197,7 @@ def read_elements(
     hot = _hot(index, count, -count).reshape((count, index.size))
     lines = np.add.outer(np.arange(count) * math.prod(shape[axis + 1 :]), places)
     whole = table if isinstance(table, Tensor) else Tensor(to_fixed(engine, table, dtype), dtype)
-    entries = rearranged(lambda part: part.ravel()[lines], whole).fixed
+    entries = rearranged(lambda part: part.ravel()[lines], whole).precise
     picked = entries.product(hot[:, users], None, _SUM_OF_PRODUCTS, top=entries.top)
 
     def add(part: np.ndarray) -> np.ndarray:

@@ -1,10 +1,13 @@
 """Operands, secret or public, and NumPy's rules for their dtypes.
 
-A float tensor's `fixed` is at the engine's precision. Integers and booleans are at scale 0. Where a
-float has more bits, as a fitted coefficient does, rearrangements and products read them all.
+Integers and booleans are at scale 0, and floats at the engine's precision, unless they are *finer*:
+an input with a small bound, a fitted coefficient, or what is computed from those. `precise` has all
+of their bits, and `fixed` rounds them. `result_scale` is the one rule for the scale of a result.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,7 +17,8 @@ from mpcnet.errors import RangeError, UnsupportedError
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear
 from mpcnet.online import graph
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.functions.exact import size_of
 from mpcnet.online.tensor import BOOL, FLOAT, INT, DType, Tensor
 
 Operand = Tensor | npt.ArrayLike
@@ -22,6 +26,7 @@ Operand = Tensor | npt.ArrayLike
 _DTYPES = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}
 
 _INFINITE = np.float64(1e20)  # from here on, a public number is taken for a mask value
+FINEST = 128  # the scale at which a tensor's further bits end
 
 
 def public(value: Any) -> npt.NDArray[Any]:
@@ -97,31 +102,86 @@ def finite(engine: Engine, operand: Operand, beside: int = 0) -> npt.NDArray[Any
     return values
 
 
-def to_fixed(engine: Engine, operand: Operand, dtype: DType, beside: int = 0) -> Fixed:
-    """An operand at the scale of a dtype that holds it. Public mask values are made `finite`."""
-    scale = scale_of(engine, dtype)
+def is_finer(x: Operand) -> bool:
+    return isinstance(x, Tensor) and x.precise.scale > x.engine.precision
+
+
+def bound_of(x: Operand) -> Fraction:
+    """The public bound on an operand's values. A public NaN is left for its user to refuse."""
+    if isinstance(x, Tensor):
+        return size_of(x.precise)
+    return Fraction(float(np.nan_to_num(np.abs(public(x).astype(np.float64)).max(initial=0))))
+
+
+def result_scale(
+    operands: Sequence[Operand], bound: Callable[..., Fraction | float], exact: int = FINEST
+) -> int:
+    """The scale of a result, whose public bound is `bound` of the operands' bounds.
+
+    It is the precision, unless an operand is finer. Then it is as fine as the bound has room
+    for, up to the scale at which it is `exact`, so no further bit ever makes a value overflow.
+    """
+    precision = engine_of(*operands).precision
+    if not any(map(is_finer, operands)):
+        return precision
+    size, scale = Fraction(bound(*map(bound_of, operands))), min(exact, FINEST)
+    if size * 2**scale > CAPACITY:
+        scale = 61 - (math.ceil(size * 2**FINEST).bit_length() - FINEST)
+    return max(scale, precision)
+
+
+def product_scale(x: Operand, y: Operand, terms: int = 1) -> int:
+    """The scale of a product, or of a sum of so many."""
+    if dtype_of(x, y) != FLOAT:
+        return 0
+    scales = [
+        z.precise.scale if isinstance(z, Tensor) else FINEST * (dtype_of(z) == FLOAT)
+        for z in (x, y)
+    ]
+    # A public float is rounded, which takes room.
+    return result_scale((x, y), lambda a, b: 2 * a * b * terms, sum(scales))
+
+
+def at_scale(engine: Engine, operand: Operand, scale: int, beside: int = 0) -> Fixed:
+    """An operand at a scale. Public mask values are made `finite`."""
     if isinstance(operand, Tensor):
-        return operand.fixed.rescale(scale)
+        return operand.precise.rescale(scale)
     return Fixed.public(engine, finite(engine, operand, beside), scale)
 
 
-def unify(*operands: Operand, engine: Engine | None = None) -> tuple[list[Fixed], DType]:
-    """The operands at the scale of their common dtype. If all may be public, name the engine."""
+def to_fixed(engine: Engine, operand: Operand, dtype: DType, beside: int = 0) -> Fixed:
+    """An operand at the scale of a dtype that holds it."""
+    return at_scale(engine, operand, scale_of(engine, dtype), beside)
+
+
+def unify(
+    *operands: Operand, engine: Engine | None = None, growth: int = 1
+) -> tuple[list[Fixed], DType]:
+    """The operands at one scale, with room for `growth` times the largest, and their dtype.
+
+    If all may be public, name the engine.
+    """
     engine = engine or engine_of(*operands)
     dtype = dtype_of(*operands)
     scale = scale_of(engine, dtype)
     values = [x.precise for x in operands if isinstance(x, Tensor)]
-    tops = [x.top << scale >> x.scale for x in values]
-    return [to_fixed(engine, x, dtype, max(tops, default=0)) for x in operands], dtype
+    beside = max((x.top << scale >> x.scale for x in values), default=0)
+    if (finest := max((x.scale for x in values), default=0)) > scale:
+        operands = tuple(
+            x if isinstance(x, Tensor) else finite(engine, x, beside) for x in operands
+        )
+        scale = result_scale(operands, lambda *bounds: growth * max(bounds), finest)
+    return [at_scale(engine, x, scale, beside) for x in operands], dtype
+
+
+def with_room(x: Tensor, growth: int) -> Fixed:
+    """A tensor's values, without those further bits that `growth` times them has no room for."""
+    return unify(x, growth=growth)[0][0]
 
 
 def real(x: Tensor) -> Fixed:
     """A tensor of any dtype at the engine's precision."""
-    return x.fixed.rescale(x.engine.precision)
-
-
-def is_finer(x: Operand) -> bool:
-    return isinstance(x, Tensor) and x.precise.scale > x.engine.precision
+    return x.precise.rescale(x.engine.precision)
 
 
 def product_of(x: Fixed, y: Fixed, scale: int, operation: Bilinear = MULTIPLY) -> Fixed:
@@ -143,8 +203,5 @@ def rearranged(function: Callable[..., Any], *operands: Operand) -> Tensor:
             return rearranged(function, *operands).snapshot(node)
     if len(operands) == 1 and isinstance(x := operands[0], Tensor):
         return Tensor(x.precise.rearrange(function), x.dtype)
-    if all(map(is_finer, operands)):
-        first, *rest = (x.precise for x in operands if isinstance(x, Tensor))
-        return Tensor(first.linear(function, *rest))
     (first, *rest), dtype = unify(*operands)
     return Tensor(first.linear(function, *rest), dtype)

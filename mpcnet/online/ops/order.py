@@ -32,14 +32,14 @@ def _lined_up(a: Tensor, axis: Axes, keepdims: bool, name: str) -> Tensor:
 def max_(a: Tensor, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
     refuse(out=out)
     line = _lined_up(a, axis, keepdims, "maximum")
-    return line.any(0) if a.dtype == BOOL else Tensor(order.largest(line.fixed), a.dtype)
+    return line.any(0) if a.dtype == BOOL else Tensor(order.largest(line.precise), a.dtype)
 
 
 @implements(np.min, np.amin)
 def min_(a: Tensor, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
     refuse(out=out)
     line = _lined_up(a, axis, keepdims, "minimum")
-    return line.all(0) if a.dtype == BOOL else Tensor(-order.largest(-line.fixed), a.dtype)
+    return line.all(0) if a.dtype == BOOL else Tensor(-order.largest(-line.precise), a.dtype)
 
 
 def _one_axis(a: Tensor, axis: int | None) -> int | None:
@@ -53,7 +53,7 @@ def argmax(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool 
     """The first of ties, as a secret integer."""
     refuse(out=out)
     line = _lined_up(a, _one_axis(a, axis), keepdims, "maximum")
-    return Tensor(order.first_largest(line.fixed), INT)
+    return Tensor(order.first_largest(line.precise), INT)
 
 
 @implements(np.argmin)
@@ -61,19 +61,19 @@ def argmin(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool 
     """The first of ties, as a secret integer."""
     refuse(out=out)
     line = _lined_up(a, _one_axis(a, axis), keepdims, "minimum")
-    return Tensor(order.first_largest(-line.fixed), INT)
+    return Tensor(order.first_largest(-line.precise), INT)
 
 
 def with_axis_first(a: Tensor, axis: int | None) -> tuple[Fixed, Callable[[Fixed], Fixed]]:
     """The values with this axis first, and the way back."""
     if axis is None:
-        return a.fixed.reshape((a.size,)), lambda x: x
+        return a.precise.reshape((a.size,)), lambda x: x
     index = normalize_axis_index(axis, a.ndim)
 
     def swap(x: Fixed) -> Fixed:
         return x.rearrange(lambda part: part.swapaxes(0, index))
 
-    return swap(a.fixed), swap
+    return swap(a.precise), swap
 
 
 def check_kind(kind: Any, stable: bool | None) -> None:

@@ -15,11 +15,10 @@ from mpcnet.online.ops.operands import (
     as_array,
     cast,
     dtype_of,
-    engine_of,
     product_of,
+    product_scale,
     public,
     refuse,
-    scale_of,
 )
 from mpcnet.online.tensor import BOOL, FLOAT, INT, Tensor
 
@@ -31,11 +30,11 @@ def _flip(array: np.ndarray) -> np.ndarray:
 @implements(np.matmul)
 def matmul(x: Operand, y: Operand) -> Tensor:
     dtype = dtype_of(x, y)
-    scale = scale_of(engine_of(x, y), dtype)
     left, right = (z.precise if isinstance(z, Tensor) else public(z) for z in (x, y))
     shapes = left.shape, right.shape
     if not all(shapes) or shapes[0][-1] != shapes[1][-min(len(shapes[1]), 2)]:
         raise ShapeError(f"matmul cannot multiply shapes {shapes[0]} and {shapes[1]}")
+    scale = product_scale(x, y, shapes[0][-1])
     row, column = (len(shape) == 1 for shape in shapes)
     left, right = (left[None] if row else left), (right[:, None] if column else right)
     if isinstance(right, np.ndarray):
@@ -61,7 +60,7 @@ def vecdot(x: Operand, y: Operand, *, axis: int = -1) -> Tensor:
     pair: Any = (left, right) if isinstance(x, Tensor) else (right, left)
     first, second = pair
     operation = Bilinear("multiply", (max(left.ndim, right.ndim) - 1,))
-    scale = scale_of(first.engine, dtype)
+    scale = product_scale(first, second, first.shape[-1])
     if isinstance(second, Tensor):
         result = product_of(first.precise, second.precise, scale, operation)[..., 0]
     else:

@@ -8,9 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from mpcnet.errors import ShapeError
 from mpcnet.online.dispatch import implements
-from mpcnet.online.fixed import CAPACITY
+from mpcnet.online.fixed import CAPACITY, EDGE
 from mpcnet.online.functions import squares
-from mpcnet.online.ops.operands import as_dtype, cast, rearranged, refuse
+from mpcnet.online.ops.operands import as_dtype, cast, rearranged, refuse, result_scale, with_room
 from mpcnet.online.tensor import BOOL, FLOAT, INT, Tensor
 
 Axes = int | tuple[int, ...] | None
@@ -48,7 +48,9 @@ def sum_(
     a: Tensor, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
 ) -> Tensor:
     a = _numbers(a, dtype, out)
-    return Tensor(a.fixed.sum(axes_of(a, axis), keepdims), a.dtype)
+    axes = axes_of(a, axis)
+    x = with_room(a, math.prod(a.shape[axis] for axis in axes))
+    return Tensor(x.sum(axes, keepdims), a.dtype)
 
 
 @implements(np.mean)
@@ -61,9 +63,10 @@ def mean(
     count = math.prod(a.shape[axis] for axis in axes)
     if not count:
         raise ShapeError("there is no mean of no elements")
-    scale, x = a.engine.precision, a.fixed
+    x = with_room(a, 2)
+    scale = result_scale([a], lambda size: 2 * size, x.scale + count.bit_length())
     if count & (count - 1) or x.top * count > CAPACITY:
-        result = squares.mean(x.within(CAPACITY >> scale - x.scale), axes, scale)
+        result = squares.mean(x.within(CAPACITY >> scale - x.scale, EDGE), axes, scale)
         return Tensor(result if keepdims else result.rearrange(lambda part: part.squeeze(axes)))
     return Tensor(x.sum(axes, keepdims).times(1 / count, scale))
 
@@ -86,8 +89,9 @@ def prod(
 @implements(np.cumsum)
 def cumsum(a: Tensor, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
     a = _numbers(a, dtype, out)
-    x = a.fixed if a.shape and axis is not None else a.fixed.reshape((a.size,))
-    index = normalize_axis_index(axis or 0, len(x.shape))
+    shape = a.shape if a.shape and axis is not None else (a.size,)
+    index = normalize_axis_index(axis or 0, len(shape))
+    x = with_room(a, shape[index]).reshape(shape)
     return Tensor(x.linear(lambda part: part.cumsum(index), growth=x.shape[index]), a.dtype)
 
 

@@ -10,18 +10,33 @@ from mpcnet.online.dispatch import implements
 from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.functions import exact
 from mpcnet.online.functions.domains import warn_where
-from mpcnet.online.ops.operands import Operand, dtype_of, engine_of, public, scale_of, unify
+from mpcnet.online.ops.operands import (
+    Operand,
+    at_scale,
+    dtype_of,
+    engine_of,
+    is_finer,
+    public,
+    result_scale,
+    scale_of,
+    unify,
+)
 from mpcnet.online.tensor import BOOL, FLOAT, INT, Tensor
 
 
 def _like(x: Tensor, whole: Fixed) -> Tensor:
-    return Tensor(whole.rescale(x.fixed.scale), x.dtype)
+    return Tensor(whole.rescale(scale_of(x.engine, x.dtype)), x.dtype)
+
+
+def _held(x: Tensor) -> Fixed:
+    """The values with all the bits that one cut can take off. Only those below 16 have more."""
+    return x.precise.rescale(min(x.precise.scale, 58))
 
 
 @implements(np.sign)
 def sign(x: Tensor) -> Tensor:
     """-1, 0 or 1, exactly, for any x."""
-    return _like(x, x.fixed if x.dtype == BOOL else exact.sign(x.fixed))
+    return _like(x, x.fixed if x.dtype == BOOL else exact.sign(x.precise))
 
 
 @implements(np.clip)
@@ -41,7 +56,7 @@ def clip(
         result: Any = a
         for choose, limit in ((np.maximum, low), (np.minimum, high)):
             result = result if limit is None else choose(result, limit)
-        return Tensor(result.fixed, result.dtype)
+        return Tensor(result.precise, result.dtype)
     return _between(a, np.minimum(public(low), public(high)), public(high))
 
 
@@ -56,25 +71,25 @@ def _between(a: Operand, low: Operand, high: Operand) -> Tensor:
 @implements(np.floor)
 def floor(x: Tensor) -> Tensor:
     """The largest whole number that is not above x, exactly, for any x."""
-    return _like(x, exact.floor(x.fixed) if x.dtype == FLOAT else x.fixed)
+    return _like(x, exact.floor(x.precise) if x.dtype == FLOAT else x.fixed)
 
 
 @implements(np.ceil)
 def ceil(x: Tensor) -> Tensor:
     """The smallest whole number that is not below x, exactly, for any x."""
-    return _like(x, -exact.floor(-x.fixed) if x.dtype == FLOAT else x.fixed)
+    return _like(x, -exact.floor(-x.precise) if x.dtype == FLOAT else x.fixed)
 
 
 @implements(np.trunc, np.fix)
 def trunc(x: Tensor) -> Tensor:
     """x without its fraction, exactly, for any x."""
-    return _like(x, exact.trunc(x.fixed) if x.dtype == FLOAT else x.fixed)
+    return _like(x, exact.trunc(_held(x)) if x.dtype == FLOAT else x.fixed)
 
 
 @implements(np.rint)
 def rint(x: Tensor) -> Tensor:
     """The nearest whole number as a float, and the even one of two, exactly, for any x."""
-    whole = exact.rint(x.fixed) if x.dtype == FLOAT else x.fixed
+    whole = exact.rint(_held(x)) if x.dtype == FLOAT else x.fixed
     return Tensor(whole.rescale(x.engine.precision))
 
 
@@ -95,9 +110,9 @@ def round_(a: Tensor, decimals: int = 0) -> Tensor:
         result = exact.combination(terms, x.scale, x.top + step // 2).within(CAPACITY)
         return _like(a, result)
     if power >= 1 << x.scale:  # it would move by less than half of the last place
-        return _like(a, x)
+        return Tensor(a.precise, a.dtype)
     if decimals == 0:
-        return _like(a, exact.rint(x))
+        return _like(a, exact.rint(_held(a)))
     even, rest = x.split(x.scale + 1)
     # The second rounding is exact too, so that equal multiples are held as equal values.
     fraction = exact.rint(exact.rint(rest.times(power)).times(2**x.scale / power, 8))
@@ -132,15 +147,26 @@ def remainder(x: Operand, y: Operand) -> Tensor:
 
 def _typed(result: Fixed, x: Operand, y: Operand) -> Tensor:
     dtype = FLOAT if dtype_of(x, y) == FLOAT else INT
-    return Tensor(result.rescale(scale_of(result.engine, dtype)), dtype)
+    return Tensor(result.rescale(max(result.scale, scale_of(result.engine, dtype))), dtype)
 
 
 def _divide(x: Operand, y: Operand) -> tuple[Fixed, Fixed]:
-    if isinstance(y, Tensor):
-        warn_where(lambda values: values == 0, "division by zero", y.fixed)
-        (dividend, divisor), _ = unify(x, y)
-        return exact.divmod_secret(dividend, divisor)
-    assert isinstance(x, Tensor)
-    if not public(y).all():
+    """A finer dividend is rounded down to what the divisor has room for: the quotient is exact."""
+    engine = engine_of(x, y)
+    if not isinstance(y, Tensor) and not public(y).all():
         raise RangeError("a public divisor is zero")
-    return exact.divmod_public(x.fixed, public(y), scale_of(engine_of(x), dtype_of(x, y)))
+    scale = scale_of(engine, dtype_of(x, y))
+    if is_finer(x) or is_finer(y):
+        finest = max(z.precise.scale for z in (x, y) if isinstance(z, Tensor))
+        scale = result_scale((x, y), lambda _, size: 4 * size, finest)
+    if not isinstance(y, Tensor):
+        assert isinstance(x, Tensor)
+        return exact.divmod_public(exact.floored(x.precise, scale), public(y), scale)
+    warn_where(lambda values: values == 0, "division by zero", y.precise)
+    scale = max(scale, y.precise.scale)
+    if isinstance(x, Tensor) and is_finer(x):
+        dividend = exact.floored(x.precise, scale)
+    else:
+        room = result_scale((x, y), lambda size, _: size, scale)
+        dividend = at_scale(engine, x, min(room, scale), y.precise.top)
+    return exact.divmod_secret(dividend, y.precise.rescale(scale))

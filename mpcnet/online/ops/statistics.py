@@ -1,6 +1,7 @@
 """Variances and norms. They are right wherever inputs and result fit, though squares would not."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,11 @@ from mpcnet.errors import ShapeError, UnsupportedError
 from mpcnet.online.dispatch import implements, operation
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers, squares
-from mpcnet.online.ops.operands import Operand, real, unify
+from mpcnet.online.ops.operands import Operand, real, result_scale, unify, with_room
+from mpcnet.online.ops.reductions import sum_
 from mpcnet.online.tensor import FLOAT, Tensor
 
 Axes = int | tuple[int, ...] | None
-
-_FINER = 14  # further bits of a length that is divided by
 
 
 def _axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
@@ -33,13 +33,29 @@ def _freedom(count: int, ddof: float) -> float:
     return count - ddof
 
 
+def centred(a: Tensor, axes: tuple[int, ...]) -> Fixed:
+    return squares.centred(with_room(a, 4), axes)
+
+
+def variance_scale(operands: Sequence[Operand], count: int, divisor: float) -> int:
+    """The scale of squared deviations over a divisor, with the room that their sum needs."""
+    return result_scale(operands, lambda *sizes: 64 * max(sizes) ** 2 * count / divisor)
+
+
+def length_scale(operands: Sequence[Operand], count: float) -> int:
+    """The scale of the root of so many squares, of operands or of their differences."""
+    finest = max(x.precise.scale for x in operands if isinstance(x, Tensor))
+    return result_scale(operands, lambda *sizes: 4 * max(sizes) * math.sqrt(count), finest)
+
+
 def _deviations(
     a: Tensor, axes: tuple[int, ...], ddof: float, correction: float | None
-) -> tuple[squares.Terms, float]:
+) -> tuple[squares.Terms, int, float]:
     if ddof and correction is not None:
         raise UnsupportedError("give either ddof or correction")
-    divisor = _freedom(squares.count(a.fixed, axes), correction or ddof)
-    return squares.squares(squares.centred(a.fixed, axes), axes), divisor
+    count = squares.count(a.precise, axes)
+    divisor = _freedom(count, correction or ddof)
+    return squares.squares(centred(a, axes), axes), count, divisor
 
 
 @implements(np.var)
@@ -53,10 +69,12 @@ def var(
 ) -> Tensor:
     """The variance of any values, to 4e-6 of its size and 4 units.
 
-    It may be as large as a sum. A larger one is a failed bound.
+    It may be as large as 1e12 at the default precision. A larger one may be a failed bound.
     """
     axes = _axes(a, axis)
-    return _reduced(squares.divided(*_deviations(a, axes, ddof, correction)), axes, keepdims)
+    terms, count, divisor = _deviations(a, axes, ddof, correction)
+    scale = variance_scale([a], count, divisor)
+    return _reduced(squares.divided(terms, divisor, scale), axes, keepdims)
 
 
 @implements(np.std)
@@ -73,8 +91,10 @@ def std(
     That holds also where the variance is too large or too small to be held.
     """
     axes = _axes(a, axis)
-    terms, divisor = _deviations(a, axes, ddof, correction)
-    return _reduced(squares.root(terms, a.engine.precision, divisor), axes, keepdims)
+    terms, count, divisor = _deviations(a, axes, ddof, correction)
+    return _reduced(
+        squares.root(terms, length_scale([a], count / divisor), divisor), axes, keepdims
+    )
 
 
 @implements(np.cov)
@@ -86,38 +106,36 @@ def cov(
     ddof: int | None = None,
 ) -> Tensor:
     """The covariance matrix, exactly symmetric. Range and error are those of `var`."""
-    tables = []
-    for table in unify(*([m] if y is None else [m, y]))[0]:
+    tables, given = [], [m] if y is None else [m, y]
+    for table in unify(*given, growth=4)[0]:
         if len(table.shape) > 2:
             raise ShapeError(f"cov takes one or two axes, not shape {table.shape}")
         flip = not rowvar and len(table.shape) == 2
         tables.append(table.rearrange(np.transpose if flip else np.atleast_2d))
     x = tables[0].linear(lambda *parts: np.concatenate(parts), *tables[1:])
     divisor = _freedom(x.shape[1], int(not bias) if ddof is None else ddof)
-    return Tensor(squares.scatter(squares.centred(x, (1,)), divisor).rearrange(np.squeeze))
-
-
-def _length(x: Fixed, axes: tuple[int, ...], scale: int) -> Fixed:
-    return squares.root(squares.squares(x, axes), scale)
+    scale = variance_scale(given, x.shape[1], divisor)
+    return Tensor(squares.scatter(squares.centred(x, (1,)), divisor, scale).rearrange(np.squeeze))
 
 
 def _vector_norm(x: Tensor, order: Any, axes: tuple[int, ...]) -> Fixed:
     """The axes stay, with length 1."""
+    count = squares.count(x.precise, axes)
     if order == 2:
-        return _length(x.fixed, axes, x.engine.precision)
+        return squares.root(squares.squares(x.precise, axes), length_scale([x], count))
     if isinstance(order, str) or not (order == 0 or order >= 1 or order == -math.inf):
         raise UnsupportedError(f"a norm of order {order!r} is not supported on secret vectors")
     if order == 0:
         return real(np.sum(x != 0, axes, keepdims=True))
     sizes: Any = abs(x.astype(FLOAT))
-    if order == 1 or (order > 0 and not squares.count(x.fixed, axes)):
-        return real(sizes.sum(axes, keepdims=True))
-    largest = (np.max if order > 0 else np.min)(sizes, axes, keepdims=True)
+    if order == 1 or (order > 0 and not count):
+        return sum_(sizes, axes, keepdims=True).precise
+    largest: Tensor = (np.max if order > 0 else np.min)(sizes, axes, keepdims=True)
     if math.isinf(order):
-        return real(largest)
-    shares = Tensor(powers.divide(sizes.fixed, largest.fixed))
-    total = (shares**order).sum(axes, keepdims=True) ** (1 / order)
-    return real(largest).wide_product(total.fixed, x.engine.precision)
+        return largest.precise
+    shares = Tensor(powers.divide(sizes.precise, largest.precise, None, 1))
+    result: Tensor = largest * (shares**order).sum(axes, keepdims=True) ** (1 / order)
+    return result.precise
 
 
 @implements("norm")
@@ -159,27 +177,35 @@ def hypot(x: Operand, y: Operand) -> Tensor:
     """sqrt(x² + y²) for any x and y, to 1e-5 of its size and two units."""
     (first, second), _ = unify(x, y)
     pair = first.linear(lambda *parts: np.array(np.broadcast_arrays(*parts)), second)
-    return Tensor(_length(pair, (0,), pair.engine.precision)[0])
+    return Tensor(squares.root(squares.squares(pair, (0,)), length_scale((x, y), 2))[0])
+
+
+def is_floor(eps: float, x: Tensor) -> bool:
+    """Whether `eps` can be above a length of these values that is not 0."""
+    return eps > math.ldexp(1, -max(x.precise.scale, x.engine.precision))
+
+
+def length_of(x: Fixed, axes: tuple[int, ...], divisor: float = 1) -> squares.Length:
+    return squares.Length(squares.squares(x, axes), x.scale, divisor)
 
 
 @operation("normalize")
 def normalize(x: Tensor, p: float, axis: Axes, eps: float) -> Tensor:
     """x / max(its norm, eps), and 0 for a vector of zeros."""
-    engine, axes = x.engine, _axes(x, axis)
+    axes = _axes(x, axis)
     if p == 2:
-        whole = x.fixed.bits - x.fixed.scale + (squares.count(x.fixed, axes).bit_length() + 1) // 2
-        room = 58 - whole - engine.precision
-        length = _length(x.fixed, axes, engine.precision + min(max(room, 0), _FINER))
-    else:
-        length = _vector_norm(x, p, axes)
-    if eps > math.ldexp(1, -engine.precision):  # any other length is larger, or is 0
-        length = length.maximum(Fixed.public(engine, eps, length.scale))
-    result = powers.divide(x.fixed, length)
-    return Tensor(result.assume(2 << result.scale) if p >= 1 else result)
+        length = length_of(x.precise, axes)
+        if is_floor(eps, x):
+            length.raised(eps)
+        return Tensor(length.into(x.precise, 2))
+    size: Any = Tensor(_vector_norm(x, p, axes))
+    size = np.maximum(size, eps) if is_floor(eps, x) else size
+    return Tensor(powers.divide(x.precise, size.precise, None, 2 if p >= 1 else None))
 
 
 @operation("cdist")
 def cdist(x: Tensor, y: Tensor) -> Tensor:
     """The Euclidean distance of each row of x from each row of y."""
     (first, second), _ = unify(x, y)
-    return Tensor(squares.root(squares.distances(first, second), first.engine.precision))
+    scale = length_scale((x, y), first.shape[-1])
+    return Tensor(squares.root(squares.distances(first, second), scale))
