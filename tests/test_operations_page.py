@@ -29,9 +29,9 @@ def sweep(low, high, smallest, largest, signed=True):
 
 X, Y = sweep(-20, 20, 1e-6, 1e6), sweep(-20, 20, 1e-6, 1e6)
 POSITIVE = sweep(2**-10, 8, 2**-10, 1e6, signed=False)
-ROOT, OTHER_ROOT = sweep(-20, 20, 1e-6, 1e3), sweep(-20, 20, 1e-6, 1e3)
+ROOT = sweep(-20, 20, 1e-6, 1e3)
 DIVISOR = POSITIVE * _rng.choice([-1, 1], COUNT)
-EXPONENT = np.where(X > 13.8, -X, X)
+EXPONENT = np.where(X > 27.6, -X, X)
 WHOLE, OTHER_WHOLE = _rng.randint(-(2**31), 2**31, (2, COUNT), np.int64) | 1
 TRUTHS = _rng.rand(2, COUNT) < 0.5
 CLASSES = _rng.randint(0, 16, COUNT)
@@ -39,7 +39,7 @@ ROWS = encoded(_rng.uniform(-1, 1, (COUNT // ROW, ROW)) * np.geomspace(1e-3, 1e3
 WIDE_ROWS = encoded(ROWS * 100)
 SQUARE = encoded(ROOT.reshape(64, 64) / 8)
 
-ANY, RANGE, CLAIM = "any", "result in range", "overflow"
+ANY, RANGE, CLAIM = "any", "result up to 10¹²", "overflow"
 
 
 def gelu_tanh(x):
@@ -61,7 +61,7 @@ def product(name, function, *arrays, **options):
 OPERATIONS = dict(
     [
         row("`x + y`, `x - y`, `-x`", lambda x, y: x + y, X, Y),
-        product("`x * y`, `square`, `outer`", np.multiply, ROOT, OTHER_ROOT),
+        product("`x * y`, `square`, `outer`", np.multiply, X, Y),
         row(
             "`x * y` of integers",
             np.multiply,
@@ -71,13 +71,20 @@ OPERATIONS = dict(
             outside=CLAIM,
         ),
         row("`x * 0.3`, `x / 3`", lambda x: x * 0.3, X),
-        product("`x @ y`, `dot`, `einsum`, `cross`; 64 × 64", np.matmul, SQUARE, SQUARE.T),
+        row(
+            "`x @ y`, `dot`, `einsum`, `cross`; 64 × 64",
+            np.matmul,
+            SQUARE,
+            SQUARE.T,
+            domain="result below 2²¹, or `range: wide`",
+            outside=CLAIM,
+        ),
         row(
             "`x / y`",
             np.divide,
-            ROOT,
+            X,
             DIVISOR,
-            domain="y ≠ 0, result in range",
+            domain="y ≠ 0, result up to 10¹²",
             outside="0 for y = 0",
         ),
         row("`reciprocal`", np.reciprocal, DIVISOR, domain="x ≠ 0", outside="0"),
@@ -90,7 +97,7 @@ OPERATIONS = dict(
             domain="y ≠ 0",
             outside="`//` gives 0",
         ),
-        product("`x ** 3`", lambda x: x**3, encoded(ROOT / 10)),
+        product("`x ** 3`", lambda x: x**3, encoded(ROOT * 10)),
         row(
             "`x ** 0.7`, `x ** y`",
             lambda x: x**0.7,
@@ -149,7 +156,7 @@ OPERATIONS = dict(
             lambda i: F.one_hot(i, 16),
             CLASSES,
             domain="0 ≤ i < 16",
-            outside="zeros",
+            outside="refused",
             truth=lambda i: np.eye(16)[i],
         ),
         row(
@@ -158,14 +165,14 @@ OPERATIONS = dict(
             CLASSES,
             X[:16],
             domain="-16 ≤ i < 16",
-            outside="zeros",
+            outside="refused",
         ),
         row("`sum`, `cumsum`, `trace`", lambda x: x.cumsum(1), WIDE_ROWS),
         row("`mean`", lambda x: x[:, 1:].mean(1), WIDE_ROWS),
         row("`any`, `all`", lambda x: x.all(1), np.abs(ROWS) > 1e-3),
-        row("`var`", lambda x: x.var(1), ROWS),
+        product("`var`", lambda x: x.var(1), ROWS),
         row("`std`", lambda x: x.std(1), WIDE_ROWS),
-        row("`cov`", np.cov, ROWS),
+        product("`cov`", np.cov, ROWS),
         row("`linalg.norm`, `F.pairwise_distance`", lambda x: np.linalg.norm(x, axis=1), WIDE_ROWS),
         row(
             "`F.normalize`",

@@ -1,7 +1,6 @@
 """A program's handle on the run."""
 
 import math
-import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -119,7 +118,7 @@ class Party:
                 more = f", or give `party.input` a larger `bound`, up to {LARGEST_BOUND:g}"
                 advice += more * bool(np.isfinite(values).all())
             raise InputError(f"input {name!r} is {fault}: {advice}")
-        if not self.engine.rehearsing and _damaged(self.engine, values, bound):
+        if _damaged(self.engine, values, bound):
             raise InputError(
                 f"input {name!r} is so small that rounding would change it by more than "
                 f"{_DAMAGE:.1%} of its largest value: give `party.input` a `bound` near that "
@@ -180,9 +179,10 @@ def checked_bound(what: str, bound: Any) -> float | None:
     """An input's bound as a float, so that equal numbers of any type agree."""
     if bound is None:
         return None
-    if isinstance(bound, bool) or not isinstance(bound, numbers.Real):
+    if isinstance(bound, bool) or not isinstance(bound, int | float | np.integer | np.floating):
         raise ConfigError(f"the `bound` of {what} must be a number, not {type(bound).__name__}")
-    if not SMALLEST_BOUND <= float(min(max(bound, -1), 2 * LARGEST_BOUND)) <= LARGEST_BOUND:
+    bound = bound if isinstance(bound, int) else float(bound)
+    if not SMALLEST_BOUND <= bound <= LARGEST_BOUND:
         raise ConfigError(
             f"the `bound` of {what} must be from {SMALLEST_BOUND:g} to {LARGEST_BOUND:g}"
         )

@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy import special
 from support.accuracy import true_bounds  # noqa: F401
+from support.plans import assert_planned_exactly
 from support.runs import SETUPS, evaluate, every_protocol, every_setup, run_program, setups
 
 from mpcnet.errors import (
@@ -19,6 +20,7 @@ from mpcnet.errors import (
     RangeError,
     ShapeError,
 )
+from mpcnet.ml import functional as F
 
 COUNT = 20_000
 # Each limit below is passed by chance less than once in 1e11 runs.
@@ -47,7 +49,9 @@ def test_inputs_keep_their_values_and_kinds(setup):
         ([1.0, np.nan], r"NaN or infinite at index \[1\]"),
         ([[np.inf]], r"NaN or infinite at index \[0, 0\]"),
         (-np.inf, "NaN or infinite"),
-        (np.array([7654321.0], np.float32), "beyond ±2,097,152"),
+        (np.array([7654321.0], np.float32), "beyond ±2,097,152.*a larger `bound`"),
+        (np.array([0, 7.654321e-8]), "so small.*`bound`"),
+        (np.array([7.654321e-5]), "so small.*`bound`"),
         ([2**62], "beyond"),
         (np.array([2**64 - 1], np.uint64), "beyond"),
         ([[1], [7654321, 3]], "not a rectangular array"),
@@ -62,6 +66,78 @@ def test_bad_inputs_are_refused_without_their_values(value, words):
     with pytest.raises(InputError, match=words) as caught:
         evaluate("replicated", lambda x: x, value)
     assert "7654321" not in str(caught.value)
+
+
+def shared(values, bound, setup="emulated", **options):
+    def program(party):
+        x = party.input("x", 0, bound=bound)
+        return x.reveal(), x.precise.scale, x.precise.top
+
+    return run_program(setup, program, [{"x": np.array(values)}], **options).results[0]
+
+
+@setups(["emulated", "replicated", "additive2", "fantastic4"], slow=[])
+def test_a_bound_sets_the_scale_and_the_top(setup):
+    for values, bound, scale, top in [
+        ([1e12, -0.5], 10**12, 20, 10**12 << 20),
+        ([0.5, -1], np.float32(1), 20, 1 << 20),
+        ([2**-20, -(2**-39)], 2**-20, 39, 1 << 19),
+        ([0.0], None, 20, 2**41 - 1),
+        ([2**-19], None, 20, 2**41 - 1),
+        ([-100, 7], 100.5, 0, 100),
+        ([-1, 1], 1, 0, 2),
+        (np.array([5], np.int8), 1e6, 0, 128),
+        ([True], 5, 0, 1),
+    ]:
+        found, *form = shared(values, bound, setup)
+        assert (found.tolist(), form) == (list(values), [scale, top])
+    assert shared(np.float32([0.1]), 0.1, setup)[0] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("values", "bound", "words"),
+    [
+        ([0, -7654321.0], 1e6, r"beyond its `bound` of 1e\+06 at index \[1\]"),
+        ([7654321], 100, "beyond its `bound` of 100"),
+        ([np.nan], 1, "NaN or infinite"),
+        ([7.654321e-11], 1e-3, "so small.*`bound`"),
+    ],
+)
+def test_the_owner_holds_an_input_to_its_bound(values, bound, words):
+    with pytest.raises(InputError, match=words) as caught:
+        shared(values, bound)
+    assert "654321" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "bound", [True, np.True_, "1", [1], 1j, np.nan, np.inf, 0, -1, 1e-13, 1.1e12, 10**400]
+)
+def test_bad_bounds(bound):
+    with pytest.raises(ConfigError, match="the `bound` of input 'x' must be"):
+        shared([0.0], bound)
+
+
+def test_a_bound_must_fit_the_precision():
+    with pytest.raises(ConfigError, match="lower `precision`"):
+        shared([0.0], 1e12, precision=24)
+
+
+@pytest.mark.parametrize("other", [None, 1.0000001])
+def test_parties_must_agree_on_a_bound(other):
+    def program(party):
+        return party.input("x", 0, bound=other if party.id == 1 else 1).reveal()
+
+    with pytest.raises(DisagreementError):
+        run_program("replicated", program, [{"x": np.zeros(2)}])
+
+
+@pytest.mark.parametrize("setup", ["replicated", "additive2"])
+def test_bounds_are_planned_exactly(setup):
+    def program(party):
+        x, y = party.input("x", 0, bound=1e-6), party.input("y", 1, bound=1e12)
+        return ((x * 1e7).exp() / y + y.var() + (x < y) + F.normalize(y, dim=0)).reveal()
+
+    assert_planned_exactly(setup, program, [{"x": np.array([1e-7, 4e-7])}, {"y": np.ones(2)}])
 
 
 def test_unknown_names_and_owners():
@@ -93,7 +169,7 @@ def test_repeated_phases_add_up():
         return party.phases
 
     phases = run_program("replicated", program, [{"x": np.ones(100)}]).results[0]
-    assert (phases["once"]["rounds"], phases["twice"]["rounds"]) == (2, 4)
+    assert (phases["once"]["rounds"], phases["twice"]["rounds"]) == (1, 2)
     assert phases["twice"]["bytes_sent"] == 2 * phases["once"]["bytes_sent"]
 
 

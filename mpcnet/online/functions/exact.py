@@ -73,7 +73,7 @@ def floor(x: Fixed) -> Fixed:
     return (whole - count_below(rest, [0])).assume(whole.top)
 
 
-def floored(x: Fixed, scale: int) -> Fixed:
+def _floored(x: Fixed, scale: int) -> Fixed:
     """x rounded down, if it is finer than this scale."""
     return floor(x.shifted(scale)).shifted(-scale) if x.scale > scale else x
 
@@ -129,17 +129,21 @@ def _largest(integers: Any) -> int:
 
 
 def divmod_public(x: Fixed, divisor: npt.NDArray[Any], scale: int) -> tuple[Fixed, Fixed]:
-    """Python's divmod by public numbers other than zero. Only the remainder is ever rounded."""
+    """Python's divmod by public numbers other than zero. Only the remainder is ever rounded.
+
+    The bits of x beyond `scale` are dropped in the direction that keeps the quotient.
+    """
     engine, signs = x.engine, np.where(divisor < 0, -1, 1)
     if not np.isfinite(divisor).all():
         raise RangeError("a public divisor is NaN or infinite")
+    x = _floored(x.times(signs), scale)
     # In x's units the divisor is exactly size / finer.
     ratio = np.frompyfunc(lambda d: (abs(Fraction(d)) * 2**x.scale).as_integer_ratio(), 1, 2)
     size, finer = ratio(divisor.astype(object))
     largest = _largest(size)
     if largest > _DIVISOR:
         raise RangeError(f"a public divisor is beyond ±{_DIVISOR / 2**x.scale:.3g}")
-    x = x.within(CAPACITY - _largest(CAPACITY - CAPACITY * size // finer)).times(signs)
+    x = x.within(CAPACITY - _largest(CAPACITY - CAPACITY * size // finer))
     rough = quotient(x, size, finer)
     rest = combination([(x, finer), (rough, -size)], 0, largest + (largest >> 6) + 1)
     edges = np.multiply.outer([-1, 0, 1], np.broadcast_to(np.array(size, np.int64), rest.shape))
@@ -152,18 +156,19 @@ def divmod_public(x: Fixed, divisor: npt.NDArray[Any], scale: int) -> tuple[Fixe
 
 
 def divmod_secret(x: Fixed, y: Fixed) -> tuple[Fixed, Fixed]:
-    """Python's divmod by long division, at y's scale or a coarser one for x. Both are 0 where y is.
+    """Python's divmod by long division, with the remainder at y's scale. Both are 0 where y is.
 
     The further bits of a finer y are zeros of x. Only they can take the quotient out of range.
     """
     engine, protocol, zeros = x.engine, x.engine.protocol, y.scale - x.scale
     side = sign(y)
     x, size, present = engine.together(*(lambda z=z: units(z).product(side) for z in (x, y, side)))
+    x = _floored(x.shifted(min(zeros, 0)), 0)
     size = combination([(size, 1), ((-present).plus(1), 1)], 0, max(y.top, 1))
     digits = Fixed.from_bits(engine, protocol.decompose(x.share, max(x.bits, 1) + 1))
     whole = -digits[-1]
     rest = digits[-1].product(size.plus(-1).assume(size.top))
-    for place in reversed(range(-zeros, digits.shape[0] - 1)):
+    for place in reversed(range(min(-zeros, 0), digits.shape[0] - 1)):
         digit = [(digits[place], 1)] if place >= 0 else []
         over = combination([(rest, 2), *digit, (size, -1)], 0, size.top)
         short = Fixed.from_bits(engine, over.negative())[0]

@@ -151,7 +151,7 @@ def _typed(result: Fixed, x: Operand, y: Operand) -> Tensor:
 
 
 def _divide(x: Operand, y: Operand) -> tuple[Fixed, Fixed]:
-    """A finer dividend is rounded down to what the divisor has room for: the quotient is exact."""
+    """The remainder has the further bits that the divisor has room for."""
     engine = engine_of(x, y)
     if not isinstance(y, Tensor) and not public(y).all():
         raise RangeError("a public divisor is zero")
@@ -161,11 +161,11 @@ def _divide(x: Operand, y: Operand) -> tuple[Fixed, Fixed]:
         scale = result_scale((x, y), lambda _, size: 4 * size, finest)
     if not isinstance(y, Tensor):
         assert isinstance(x, Tensor)
-        return exact.divmod_public(exact.floored(x.precise, scale), public(y), scale)
+        return exact.divmod_public(x.precise, public(y), scale)
     warn_where(lambda values: values == 0, "division by zero", y.precise)
     scale = max(scale, y.precise.scale)
     if isinstance(x, Tensor) and is_finer(x):
-        dividend = exact.floored(x.precise, scale)
+        dividend = x.precise
     else:
         room = result_scale((x, y), lambda size, _: size, scale)
         dividend = at_scale(engine, x, min(room, scale), y.precise.top)

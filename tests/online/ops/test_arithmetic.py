@@ -80,7 +80,13 @@ def test_division_by_zero():
 
 @pytest.mark.parametrize("setup", ["emulated", "replicated"])
 @pytest.mark.parametrize(
-    "function", [np.divide, lambda x, y: 3e3 / y, lambda x, y: 1e300 / y, lambda x, y: x * x]
+    "function",
+    [
+        lambda x, y: x * 1e4 / y,
+        lambda x, y: 5e9 / y,
+        lambda x, y: 1e300 / y,
+        lambda x, y: x * x * x,
+    ],
 )
 def test_a_result_beyond_the_range_is_loud(setup, function):
     with pytest.raises(RangeError):

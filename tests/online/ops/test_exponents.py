@@ -30,7 +30,7 @@ def test_roots_and_logarithms(run, function):
 @pytest.mark.parametrize("function", EXPONENTIALS)
 def test_exponentials(run, function):
     x = run.sweep(-30, 40)
-    x = x[x < (np.log2 if function is np.exp2 else np.log)(run.limit * 0.98)]
+    x = x[x < (np.log2 if function is np.exp2 else np.log)(2.0 ** (60 - run.precision))]
     twice = 2 if function is np.expm1 else 1
     result = run.check(function, x, units=12 * twice, extra=1e-5 * twice)
     least = -1 if function is np.expm1 else 0
@@ -97,19 +97,19 @@ def test_a_warning_names_the_line():
     assert (caught[0].filename, caught[0].lineno) == (__file__, line)
 
 
-@pytest.mark.parametrize("value", [14.56, 14.6, 17.0, 600.0, 2e6])
+@pytest.mark.parametrize("value", [29.12, 29.2, 33.0, 600.0, 2e6])
 def test_exp_beyond_the_range_is_loud(value):
-    for setup, guard in (("emulated", False), ("replicated", True), ("replicated", False)):
-        with pytest.raises(RangeError):
-            evaluate(setup, np.exp, np.array([value]), guard=guard)
+    for setup in ("emulated", "replicated"):
+        with pytest.raises(RangeError, match="a power is beyond 4e"):
+            evaluate(setup, np.exp, np.array([value]))
 
 
 @pytest.mark.parametrize("setup", ["emulated", "replicated"])
 @pytest.mark.parametrize(
     ("function", "value"),
     [
-        (lambda x: x**3, 200.0),
-        (lambda x: x**2.5, 400.0),
+        (lambda x: x**3, 2e4),
+        (lambda x: x**2.5, 2e5),
         (lambda x: 3**x, 40),
         (lambda x: 2**x, 64),
     ],

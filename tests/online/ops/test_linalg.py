@@ -15,6 +15,7 @@ import mpcnet
 from mpcnet import RangeError, ShapeError, UnsupportedError
 from mpcnet.linalg import cg, cho_solve, solve_triangular
 from mpcnet.online.fixed import Fixed
+from mpcnet.online.guard.guard import OPENED
 
 PAGE = Path(__file__).parents[3] / "docs" / "linear-algebra.md"
 ERROR = 1e-5  # what the page states for the direct methods
@@ -301,17 +302,16 @@ def test_no_quiet_garbage(case):
     a = np.asarray(a, float)
     with pytest.raises(RangeError, match=f"at test_linalg.py:.*{words}|at runs.py:.*{words}"):
         evaluate("emulated", function, a)
-    with pytest.raises(RangeError, match="a solver refused"):
+    with pytest.raises(RangeError, match=f"the guard found.*{words}"):
         evaluate("replicated", function, a)
 
 
 @pytest.mark.parametrize("case", ["singular", "too large", "would wrap", "cg, indefinite"])
-def test_refusals_with_a_dealer_and_the_guard(case):
-    function, a, _ = REFUSED[case]
-    with pytest.raises(RangeError, match="a solver refused"):
-        evaluate("additive2", function, np.asarray(a, float))
-    with pytest.raises(RangeError, match="the guard found"):
-        evaluate("replicated", function, np.asarray(a, float), guard=True)
+def test_refusals_with_a_dealer_and_without_the_guard(case):
+    function, a, words = REFUSED[case]
+    for setup, guard in (("additive2", True), ("replicated", False)):
+        with pytest.raises(RangeError, match=f"the guard found.*{words}"):
+            evaluate(setup, function, np.asarray(a, float), guard=guard)
 
 
 SINGULAR = np.array([[1.0, 2], [2, 4]])
@@ -323,36 +323,34 @@ def test_no_later_operation_hides_a_refusal(setup):
         a = party.input("a", owner=0)
         x = inv(a)
         for later in (x @ a[0], x > 0, np.clip(x, -1, 1), x.argmax(), inv(a + np.eye(2))):
-            with pytest.raises(RangeError, match="a solver refused"):
+            with pytest.raises(RangeError, match=r"the guard found.*singular"):
                 later.reveal()
-        return x[:0].reveal().shape
+        tried.append(party.id)
 
-    assert run_program(setup, program, [{"a": SINGULAR}]).results[0] == (0, 2)
+    tried = []
+    with pytest.raises(RangeError, match="singular"):  # nor does the end of the program
+        run_program(setup, program, [{"a": SINGULAR}])
+    assert tried
 
 
-def test_a_refused_result_is_withheld_and_only_its_recipient_is_told(monkeypatch):
-    seen, disclose = {}, Fixed.disclose
+def test_a_refused_result_is_withheld_and_only_the_verdict_is_opened(monkeypatch):
+    opened, disclose = [], Fixed.disclose
 
     def watched(x, to, what):
-        seen[x.engine.channel.id] = integers = disclose(x, to, what)
-        return integers
+        opened.append(what)
+        return disclose(x, to, what)
 
     def program(party):
-        try:
-            return inv(party.input("a", owner=0)).reveal(to=1, name="x"), party.revealed
-        except RangeError:
-            return "refused"
+        inv(party.input("a", owner=0)).reveal(to=1, name="x")
 
     monkeypatch.setattr(Fixed, "disclose", watched)
-    untold = None, [{"what": "x", "shape": [2, 2], "to": [1], "times": 1}]
-    results = run_program("replicated", program, [{"a": SINGULAR}]).results
-    assert list(results) == [untold, "refused", untold]
-    assert seen[0] is seen[2] is None
-    assert seen[1].tolist() == [[-(2**63)] * 2] * 2
+    with pytest.raises(RangeError, match="singular"):
+        run_program("replicated", program, [{"a": SINGULAR}])
+    assert opened == [OPENED] * 3
 
 
 @secure
-def test_reveals_pay_for_a_solver_until_all_know_that_it_passed(setup):
+def test_only_the_first_reveal_pays_for_a_solver(setup):
     def program(party):
         a = party.input("a", owner=0)
         x, spent = inv(a), []
@@ -362,8 +360,9 @@ def test_reveals_pay_for_a_solver_until_all_know_that_it_passed(setup):
             spent.append(party.phases[str(index)]["rounds"])
         return spent
 
-    *before, after = run_program(setup, program, [{"a": 4 * np.eye(2)}]).results[0]
-    assert min(before) > after == 1
+    first, *later = run_program(setup, program, [{"a": 4 * np.eye(2)}]).results[0]
+    assert first > 1
+    assert later == [1, 1, 1]
 
 
 # Conjugate gradients
@@ -372,7 +371,7 @@ def test_reveals_pay_for_a_solver_until_all_know_that_it_passed(setup):
 def run_cg(setup, a, b, **options):
     def program(party):
         x, info = mpcnet.linalg.cg(party.input("a", owner=0), party.input("b", owner=1), **options)
-        opened = party.revealed
+        opened = [entry for entry in party.revealed if entry["what"] != OPENED]
         return x.reveal(), info, opened
 
     return run_program(setup, program, [{"a": a}, {"b": b}]).results[0]

@@ -84,7 +84,7 @@ def test_traffic_grows_with_the_root_of_a_tables_length(setup):
     index = np.arange(256)
     short, long = (cost(setup, lambda i, n=n: i.look_up(np.ones(n)), index) for n in (400, 40_000))
     assert long[1] < 12 * short[1]
-    outside = evaluate(setup, lambda i: i.look_up(np.ones(100)), index - 128)
+    outside = evaluate(setup, lambda i: i.look_up(np.ones(100)), index - 128, guard=False)
     assert np.array_equal(outside, (index >= 28) & (index < 228))
 
 
@@ -99,12 +99,12 @@ def test_many_classes(setup):
 
 
 @secure_protocols
-def test_an_index_out_of_range_gives_zeros(setup):
+def test_an_index_out_of_range_gives_zeros_without_the_guard(setup):
     def run(table, index):
         return table[index], index.look_up([4, 5, 6]), _one_hot(index, 3).sum(1)
 
     index = np.array([3, -4, 8, 2**40, -(2**62) + 1, -1])
-    found = evaluate(setup, run, np.array([1, 2, 3]), index)
+    found = evaluate(setup, run, np.array([1, 2, 3]), index, guard=False)
     assert [result.tolist() for result in found] == [[0] * 5 + [last] for last in (3, 6, 0)]
 
 

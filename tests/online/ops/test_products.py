@@ -49,8 +49,9 @@ def test_integers_are_exact_and_floats_are_close(setup):
 
 def test_a_sum_of_products_is_truncated_once():
     x = np.ones((64, 3))
-    assert cost("replicated", np.cross, x, x) == cost("replicated", np.multiply, x, x)
-    assert cost("replicated", np.vecdot, x, x) == cost("replicated", np.multiply, x[:, 0], x[:, 0])
+    column = x.reshape(-1, 1)  # sums of one product each
+    assert cost("replicated", np.cross, x, x) == cost("replicated", np.vecdot, column, column)
+    assert cost("replicated", np.vecdot, x, x) == cost("replicated", np.vecdot, x[:, :1], x[:, :1])
 
 
 @pytest.mark.parametrize(

@@ -257,6 +257,8 @@ def test_whole_division_by_a_finer_divisor():
     x, y = np.array([1e5, -3.0, 0.5]), np.array([3, -1, 5]) * 2.0**-23
     whole, rest = bounded("replicated", lambda a, b: [*divmod(a, b)], (x, 1e12), (y, 1e-6))
     np.testing.assert_array_equal([whole, rest], np.divmod(x, y))
+    whole = bounded("replicated", np.floor_divide, (TINY, 1e-6), ([-1.0, -1, 1, 1], 1e12))[0]
+    assert whole.tolist() == [-1, 0, 0, 0]
     with pytest.raises(RangeError):
         bounded("replicated", np.floor_divide, (x * 1e7, 1e12), (y, 1e-6))
 
