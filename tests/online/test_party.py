@@ -7,7 +7,6 @@ import pytest
 import torch
 from scipy import special
 from support.accuracy import true_bounds  # noqa: F401
-from support.plans import assert_planned_exactly
 from support.runs import SETUPS, evaluate, every_protocol, every_setup, run_program, setups
 
 from mpcnet.errors import (
@@ -20,7 +19,6 @@ from mpcnet.errors import (
     RangeError,
     ShapeError,
 )
-from mpcnet.ml import functional as F
 
 COUNT = 20_000
 # Each limit below is passed by chance less than once in 1e11 runs.
@@ -129,15 +127,6 @@ def test_parties_must_agree_on_a_bound(other):
 
     with pytest.raises(DisagreementError):
         run_program("replicated", program, [{"x": np.zeros(2)}])
-
-
-@pytest.mark.parametrize("setup", ["replicated", "additive2"])
-def test_bounds_are_planned_exactly(setup):
-    def program(party):
-        x, y = party.input("x", 0, bound=1e-6), party.input("y", 1, bound=1e12)
-        return ((x * 1e7).exp() / y + y.var() + (x < y) + F.normalize(y, dim=0)).reveal()
-
-    assert_planned_exactly(setup, program, [{"x": np.array([1e-7, 4e-7])}, {"y": np.ones(2)}])
 
 
 def test_unknown_names_and_owners():

@@ -134,11 +134,13 @@ def product_scale(x: Operand, y: Operand, terms: int = 1) -> int:
     """The scale of a product, or of a sum of so many."""
     if dtype_of(x, y) != FLOAT:
         return 0
+    if not (is_finer(x) or is_finer(y)):
+        return engine_of(x, y).precision
     scales = [
         z.precise.scale if isinstance(z, Tensor) else FINEST * (dtype_of(z) == FLOAT)
         for z in (x, y)
     ]
-    # A public float is rounded, which takes room.
+    # Half of the room is left for rounding.
     return result_scale((x, y), lambda a, b: 2 * a * b * terms, sum(scales))
 
 

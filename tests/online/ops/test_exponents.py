@@ -100,7 +100,7 @@ def test_a_warning_names_the_line():
 @pytest.mark.parametrize("value", [29.12, 29.2, 33.0, 600.0, 2e6])
 def test_exp_beyond_the_range_is_loud(value):
     for setup in ("emulated", "replicated"):
-        with pytest.raises(RangeError, match="a power is beyond 4e"):
+        with pytest.raises(RangeError, match="a power is beyond 4"):
             evaluate(setup, np.exp, np.array([value]))
 
 

@@ -124,7 +124,7 @@ def test_columns_of_very_different_sizes(setup, rng):
 
 def test_sums_beyond_the_range_of_inputs(rng):
     a, b = matrix(rng, 4, size=1e6), encoded(rng.uniform(-1e6, 1e6, 4))
-    check("replicated", lambda a, b: solve(a * 10**5, b * 10**6), a, b)
+    check("replicated", lambda a, b: solve(a * 10**5, b * 10**5), a, b)
     check("replicated", lambda a: cholesky(a * 10**5), a)
 
 

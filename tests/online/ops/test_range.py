@@ -209,6 +209,8 @@ OF_FINER = [
     lambda x, y: abs(x) ** -0.1,
     lambda x, y: np.concatenate([x, y, [1e-7]])[[0, 1, 8]] * 1e7,
     lambda x, y: x[(y > 0) * 1] * 1e7,
+    lambda x, y: np.linalg.solve(np.diag(x), x[::-1]),
+    lambda x, y: np.einsum("i,i", x, x) * 1e14,
     lambda x, y: np.stack([x // 1.3e-7, x % 1.3e-7 * 1e7]),
 ]
 
