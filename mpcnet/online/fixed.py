@@ -234,16 +234,15 @@ class Fixed:
                 return first.linear(function, *rest, growth=growth)
             shares.append(x.share)
             top = max(top, x.top)
-        engine = self.engine
-        if top * growth <= CAPACITY:
-            return Fixed(
-                engine, engine.protocol.linear(function, *shares), self.scale, top * growth
-            )
-        if growth > _LONGEST_SUM or top > CAPACITY:
+        if top * growth > CAPACITY and (growth > _LONGEST_SUM or top > CAPACITY):
             first, *rest = (x.within(CAPACITY // max(growth, 1)) for x in values)
             return first.linear(function, *rest, growth=growth)
-        engine.monitor.sum(function, values, growth)
-        return Fixed(engine, engine.protocol.linear(function, *shares), self.scale, WORD).fitted()
+        engine = self.engine
+        total = Fixed(engine, engine.protocol.linear(function, *shares), self.scale, top * growth)
+        if total.top <= CAPACITY:
+            return total
+        engine.monitor.sum(function, values, total)
+        return total.assume(WORD).fitted()
 
     def rearrange(self, function: Callable[[Words], Words]) -> "Fixed":
         """Apply a map that only picks, repeats, orders or negates elements, or adds zeros."""

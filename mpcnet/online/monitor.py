@@ -38,7 +38,7 @@ class Briefing(NamedTuple):
     phase: str | None
     activities: set[Activity]
     unsettled: bool = False  # if so, the lanes may release nothing
-    seed: bytes | None = None  # of the coins that all are to use
+    seed: bytes = b""  # of the coins that all are to use
 
 
 class Monitor:
@@ -58,14 +58,19 @@ class Monitor:
     def input(self, x: "Fixed") -> None:
         """The owner says that the integers of x are within its bound."""
 
+    def chosen(self) -> None:
+        """A party has published a choice of its own, which decides what is computed."""
+
     def ordered(self, low: "Fixed", high: "Fixed") -> None:
         """An owner that follows the rules makes low ≤ high, and proved bounds rest on that."""
 
     def bound(self, x: "Fixed", top: int, slack: int) -> None:
         """The integers of x must be within ±top. The last `slack` of those may be refused."""
 
-    def sum(self, function: Callable[..., Words], values: Sequence["Fixed"], growth: int) -> None:
-        """A linear function, which enlarges the values at most `growth` times, must not wrap."""
+    def sum(
+        self, function: Callable[..., Words], values: Sequence["Fixed"], total: "Fixed"
+    ) -> None:
+        """A linear function of the values must not wrap. `total` has its unwrapped bound."""
 
     def operands(self, operation: Bilinear, x: "Fixed", y: "Fixed", outcome: Outcome) -> Any:
         """What `product` needs of its operands, if anything.

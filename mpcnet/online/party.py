@@ -60,6 +60,8 @@ class Party:
         self.engine = Engine(protocol, precision, rounding, range)
         if protocol.name == "emulated":
             self.engine.monitor = Watch(precision)
+        elif protocol.name == "paillier":
+            pass  # it has no shared tensors
         elif guard:
             self.engine.monitor = Guard(self.engine, protocol.malicious or committed)
         else:

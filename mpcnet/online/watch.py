@@ -49,8 +49,8 @@ class Watch(Monitor):
     def bound(self, x: Fixed, top: int, slack: int) -> None:
         self._check(_largest(_integers(x)), top - slack, x.scale)
 
-    def sum(self, function: Callable[..., Words], values: Sequence[Fixed], growth: int) -> None:
-        cut = (max(x.top for x in values) * growth).bit_length() - 61
+    def sum(self, function: Callable[..., Words], values: Sequence[Fixed], total: Fixed) -> None:
+        cut = total.bits - 61
         leading = np.asarray(function(*((_integers(x) >> cut).view(np.uint64) for x in values)))
         if (largest := _largest(leading.view(np.int64)) << cut) > CAPACITY + (CAPACITY >> 1):
             self._check(largest, CAPACITY, values[0].scale)

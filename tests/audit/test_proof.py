@@ -35,7 +35,7 @@ def changed(place, amount):
 
 
 def verdicts(setup, opening, shared, proved):
-    """Party 1 shares some arrays, and answers the proof from others."""
+    """Party 1 shares some arrays, and answers the proof from others. They hold any words."""
 
     def program(party):
         mine = party.id == 1
@@ -46,7 +46,7 @@ def verdicts(setup, opening, shared, proved):
         own = (list(proved.values()), opening.seeds[1]) if mine else None
         return proof.holds(party.engine, opening.record, opening.points, shares, own, "the check")
 
-    return set(run_program(setup, program).results[: SETUPS[setup][1]])
+    return set(run_program(setup, program, guard=False).results[: SETUPS[setup][1]])
 
 
 @pytest.mark.parametrize(("width", "size"), [(1, 70), (16, 100), (300, 1000), (512, 512)])

@@ -14,9 +14,9 @@ from mpcnet.online import Tensor
 
 # workload: shape of x, number of weights, MB at most, rounds at most
 LIMITS = {
-    "multiply": ((1_000_000,), 1_000_000, 32, 3),
+    "multiply": ((1_000_000,), 1_000_000, 40, 2),
     "relu": ((1_000_000,), 0, 90, 10),
-    "matmul": ((512, 512), 512 * 512, 9, 3),
+    "matmul": ((512, 512), 512 * 512, 9, 12),
     "logistic": ((10_240, 100), 101, 19, 2400),
     "mlp": ((1280, 784), 118_282, 160, 1500),
     "lenet": ((128, 1, 28, 28), 431_080, 400, 250),

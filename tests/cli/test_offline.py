@@ -14,9 +14,10 @@ from textwrap import dedent
 import numpy as np
 import pytest
 from support.processes import Study, finish, mpcnet, started
+from support.transfers import quick_base_transfers
 
 from mpcnet.errors import BusyError, ConfigError, DisagreementError, IntegrityError, PeerError
-from mpcnet.jobs import runner
+from mpcnet.jobs import runner, stock
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.offline import stock_party
 from mpcnet.jobs.party_file import load_party
@@ -160,8 +161,18 @@ def test_a_longer_job_finds_the_stock_short_and_a_shorter_one_runs(dealt, thread
         assert type(error) is ConfigError
         assert "is short, as it was made for another job" in str(error)
     prepare(dealt, 1)
+    dealt.edit("job.yaml", guard=False)  # whose material depends on the number of steps
     threads(runner.run_party, [0, 1])
     check_result(dealt, 1)
+
+
+def test_a_stock_of_another_release_is_used_where_it_fits(dealt, threads, monkeypatch):
+    prepare(dealt, 3)
+    monkeypatch.setattr(stock, "VERSION", "0.9.0")
+    with quick_base_transfers():
+        first, _ = threads(runner.run_party, [0, 1])
+    check_result(dealt, 3)
+    assert first.report["material"]["drawn"] > 0 < first.report["material"]["made_on_the_fly"]
 
 
 def test_damage_is_an_integrity_error_at_its_party(dealt, threads):

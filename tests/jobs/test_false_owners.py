@@ -130,7 +130,7 @@ def test_a_changed_copy_of_any_part_of_a_saved_weight_stops_the_run(tmp_path):
 
 @pytest.mark.parametrize(
     ("guard", "split", "caveats"),
-    [(True, "columns", []), (False, "columns", ["Without"]), (True, "rows", ["Classes"])],
+    [(True, "columns", []), (False, "columns", ["With"]), (True, "rows", ["Classes"])],
 )
 def test_a_plan_says_what_a_cheat_can_still_do(tmp_path, guard, split, caveats):
     data = {"owners": [0, 1], "split": split, "label": "y"}

@@ -44,7 +44,8 @@ def test_terms_hold_the_defaults_as_plain_data(load):
         "task": "train",
         "precision": 20,
         "rounding": "probabilistic",
-        "guard": False,
+        "guard": True,
+        "range": "normal",
         "commit": False,
         "commitments": {},
         "workers": 1,
@@ -106,7 +107,7 @@ def test_terms_hold_the_defaults_as_plain_data(load):
 def test_the_same_meaning_packs_to_the_same_bytes(load):
     other = JOB.replace("[0, 1]", "[1, 0]").replace("[0]", "0").replace("patient", "' PATIENT'")
     for ours, theirs in (
-        ("", "train: {optimizer: newton, seed: 0}\nmodel: {penalty: l2, C: 1}\nguard: no\n"),
+        ("", "train: {optimizer: newton, seed: 0}\nmodel: {penalty: l2, C: 1}\nguard: yes\n"),
         ("train: {optimizer: adam}\n", "train: {momentum: 0, epochs: 10}\n"),
     ):
         assert len({msgpack.packb(load(x).terms()) for x in (ours + JOB, theirs + other)}) == 1

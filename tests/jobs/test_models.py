@@ -21,7 +21,7 @@ from support.jobs import (
 )
 from torch import nn
 
-from mpcnet.errors import ConfigError, DisagreementError, InputError
+from mpcnet.errors import ConfigError, DisagreementError, InputError, RangeError
 from mpcnet.ml.training import shuffled
 
 RNG = np.random.default_rng(0)
@@ -363,15 +363,14 @@ def test_a_sweep_keeps_the_best_on_the_held_out_rows_in_the_rounds_of_one(tmp_pa
     assert first.report["layers"]["0"]["rounds"] == alone.report["layers"]["0"]["rounds"]
 
 
-def test_a_rate_that_overflows_does_not_win_a_sweep(tmp_path):
-    y, settings = Z[:, 0] * 3, {**SGD, "epochs": 3, "learning_rate": [0.2, 40, 60, 80, 100]}
-    reveal = {"metrics": [0], "learning_rate": [0]}
-    sections = {"train": settings, "model": {"kind": "linear"}, "reveal": reveal}
-    first, *_ = run_training(
-        tmp_path, "replicated", tables("rows", y), {"split": "rows"}, **sections
-    )
-    assert first.report["learning_rate"] == 0.2
-    assert first.report["metrics"]["rmse"] < 0.1
+@pytest.mark.parametrize("setup", ["emulated", "replicated"])
+@pytest.mark.parametrize("rate", [40, [0.2, 40]], ids=str)
+def test_a_training_that_diverges_names_the_learning_rate(tmp_path, setup, rate):
+    y, settings = Z[:, 0] * 3, {**SGD, "epochs": 3, "learning_rate": rate}
+    sections = {"train": settings, "model": {"kind": "linear"}, "reveal": {"metrics": [0]}}
+    place = r"\(Linear\)|SGD.step|the model" if setup == "emulated" else "phase .*'train'"
+    with pytest.raises(RangeError, match=f"({place}).*lower the learning rate"):
+        run_training(tmp_path, setup, tables("rows", y), {"split": "rows"}, **sections)
 
 
 def test_an_outlier_does_not_overflow_adam_and_the_label_may_be_alone(tmp_path):

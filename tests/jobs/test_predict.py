@@ -109,7 +109,9 @@ def test_predictions_are_the_models_in_each_recipients_order(
         np.testing.assert_allclose(numbers(got, *got), chances, atol=2e-3)
     assert results[0].report["rows"] == 20
     for entry in results[0].revealed:
-        assert entry["what"].startswith(("predictions", "which features", "the ids that"))
+        assert entry["what"].startswith(
+            ("predictions", "which features", "the ids that", "whether any value left")
+        )
         assert 2 not in entry["to"]
 
 

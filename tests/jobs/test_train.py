@@ -156,6 +156,7 @@ def test_rows_are_matched_by_id_in_any_order_and_only_what_the_job_names_is_open
         == {"rows", "classes", "optimizer", "steps", "stopped", "layers"}
     )
     assert {entry["what"]: entry["to"] for entry in helper.revealed} == {
+        "whether any value left the range": [0, 1, 2],
         "the ids that all `train` tables have": [0, 1],
         "accuracy": [0],
         "auc": [0],

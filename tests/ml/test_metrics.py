@@ -72,9 +72,13 @@ def test_absent_classes_are_left_out_of_a_mean():
 
 def test_the_first_of_tied_classes_is_better_and_no_class_is_never_right():
     x, y = np.zeros((5, 4)), np.array([0, 1, 2, 3, 9])
-    found = evaluate(
-        "replicated", lambda *z: [metrics.top_k_accuracy(*z, k) for k in (1, 3, 9)], x, y
-    )
+
+    def accuracies(*given):
+        return [metrics.top_k_accuracy(*given, k) for k in (1, 3, 9)]
+
+    with pytest.raises(mpcnet.RangeError, match="outside 0 to 3"):
+        evaluate("replicated", accuracies, x, y)
+    found = evaluate("replicated", accuracies, x, y, guard=False)
     np.testing.assert_allclose(found, [0.2, 0.6, 0.8], atol=1e-6)
 
 

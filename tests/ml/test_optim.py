@@ -152,7 +152,7 @@ def test_the_cost_of_a_step():
 
 
 def test_a_gradient_too_large_for_adam_is_a_range_error_unless_its_bound_is_raised():
-    with pytest.raises(mpcnet.RangeError, match=r"Adam\.step at test_optim\.py.*512"):
+    with pytest.raises(mpcnet.RangeError, match=r"Adam\.step at test_optim\.py.*508"):
         evaluate("emulated", partial(descend, optim, "Adam", {}), [0.0], [[600.0]])
     raised = partial(descend, optim, "Adam", {"lr": 1, "grad_bound": 1e6})
     result = evaluate("emulated", raised, [0.0, 0.0], [[9e5, -0.5]] * 2)

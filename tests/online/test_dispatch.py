@@ -54,7 +54,7 @@ def test_shapes_that_do_not_fit_are_shown():
 
 def test_the_users_line_is_found_from_inside_together():
     def function(x):
-        return x.engine.together(partial(np.multiply, x, x), partial(np.negative, x))
+        return x.engine.together(partial(np.matmul, x, x), partial(np.negative, x))
 
-    with pytest.raises(mpcnet.RangeError, match=r"multiply at test_dispatch\.py"):
+    with pytest.raises(mpcnet.RangeError, match=r"matmul at test_dispatch\.py"):
         evaluate("emulated", function, [1e6])

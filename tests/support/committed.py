@@ -64,7 +64,7 @@ def run_study(folder, setup, options=(), before=None):
             files=written, report=report, revealed=party.revealed, phases=party.phases
         )
 
-    return run_program(setup, program, inputs, **dict(options))
+    return run_program(setup, program, inputs, committed=job.commit, **dict(options))
 
 
 def run_committed(folder, setup, inputs, options=(), **job):

@@ -12,8 +12,8 @@ from support.runs import run_program
 
 from mpcnet.jobs.lanes.team import Desk, Team, using
 from mpcnet.online import Party
+from mpcnet.online.guard import Guard
 from mpcnet.online.meter import Meter
-from mpcnet.online.monitors import Guard
 from mpcnet.preproc import serve
 
 _TURNS = 100_000  # that a party waits for the others to ask their lanes too
@@ -33,6 +33,8 @@ class Mesh:
             "precision": engine.precision,
             "rounding": "nearest" if engine.nearest else "probabilistic",
             "guard": isinstance(engine.monitor, Guard),
+            "range": "wide" if engine.wide else "normal",
+            "committed": engine.monitor.distrusts,
         }
         bodies = [serve if m.id == self.dealer else self._lane for m in channel.members]
         self.strand = greenlet(partial(run_in_memory, bodies, channel.group))

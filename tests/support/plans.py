@@ -13,6 +13,7 @@ from mpcnet.jobs.lanes.team import Desk
 from mpcnet.jobs.planning import Needs
 from mpcnet.jobs.planning.costs import Costs
 from mpcnet.jobs.planning.rehearsal import play
+from mpcnet.jobs.session import Settings
 from mpcnet.net import Link
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned import Stage
@@ -62,7 +63,7 @@ class _Mesh(support.Mesh):
 
 def _settings(setup, options):
     name, count = SETUPS[setup]
-    options = {"precision": 20, "rounding": "probabilistic", "guard": False, **options}
+    options = {"precision": 20, "rounding": "probabilistic", "guard": True, **options}
     return name, count, count if setup.startswith("additive") else None, options
 
 
@@ -108,7 +109,7 @@ def real(setup, program, inputs=(), workers=1, **options):
 
 def planned(setup, program, inputs=(), workers=1, **options):
     name, count, dealer, options = _settings(setup, options)
-    settings = SimpleNamespace(protocol=name, **options)
+    settings = Settings(name, None, None, **options)
 
     def body(channel):
         stage = Stage(channel)

@@ -65,6 +65,7 @@ def agree(party: Party, job: Job, own: Own | None, count: int) -> Rows:
         places = np.arange(size) % count if engine.rehearsing else find(job, own)
         packed = places.astype("<u8").tobytes()
     said = engine.channel.publish(packed)[owner]
+    engine.monitor.chosen()
     if isinstance(said, bytes) and len(said) == 8 * size:
         places = np.frombuffer(said, "<u8")
         if (places < count).all():

@@ -18,7 +18,8 @@ _CHUNK = 1 << 20
 _OF_A_MODEL = (".json", ".txt", ".safetensors")
 # Keys that may differ when a run resumes.
 _FREE: Any = {
-    **dict.fromkeys(("workers", "guard", "range"), True),
+    "workers": True,
+    "range": True,
     "data": {"match"},
     "train": {"checkpoint_every", "max_iter"},
 }
@@ -62,8 +63,10 @@ class Binding(BaseModel):
         if saved.protocol != self.protocol:
             return f"they were made under {control.printable(saved.protocol)}"
         unsaid = {k: self.job[k] for k, meant in _UNSAID.items() if self.job.get(k) in meant}
-        bound = {key: value for key, value in saved.job.items() if _FREE.get(key) is not True}
-        if keys := _differing(unsaid | bound, self.job):
+        then, now = unsaid | saved.job, self.job
+        if then.get("guard") is not False:  # the guard may be turned off, but not on
+            then, now = then | {"guard": None}, now | {"guard": None}
+        if keys := _differing(then, now):
             return f"they are of another job, which differs in {keys}"
         if saved.roster != self.roster:
             return "they were made with other parties or certificates"

@@ -12,12 +12,13 @@ from mpcnet.errors import RangeError, ShapeError, UnsupportedError
 from mpcnet.ml.functions.activations import softmax
 from mpcnet.ml.functions.dropout import dropout
 from mpcnet.online import Tensor
+from mpcnet.online.functions.exact import size_of
 from mpcnet.online.graph import is_grad_enabled
-from mpcnet.online.ops.operands import Operand, as_array, engine_of
+from mpcnet.online.ops.operands import Operand, as_array, bound_of, engine_of
 
 __all__ = ["embedding", "scaled_dot_product_attention"]
 
-_FAR = 4  # a masked score is lowered by this many times the range, and so below all others
+_REACH = 6  # times the range: the bound of a matrix product
 
 
 def padding_row(padding_idx: int, rows: int) -> int:
@@ -68,17 +69,20 @@ def attend(
         raise ShapeError(
             f"attention needs shapes (..., L, E), (..., S, E) and (..., S, V), not {shapes}"
         )
-    engine, far = query.engine, _FAR * query.engine.limit
+    engine = query.engine
     # Scaling comes first, so that only the scaled scores have to be in range.
     factor = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
     scores, seen = query * factor @ key.mT, []
+    if (reach := float(bound_of(scores))) > _REACH * engine.limit and masks:
+        reach = float(size_of(scores.fixed.in_range()))
+    far = math.ceil(max(2.1 * reach, 4 * engine.limit))  # lowers a score below all others
     for mask in map(as_array, masks):
         sizes = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
         if mask.ndim > scores.ndim or any(size not in (1, full) for size, full in sizes):
             raise ShapeError(f"a mask of shape {mask.shape} does not fit scores of {scores.shape}")
         if mask.dtype.kind == "b":
             seen.append(mask)
-            mask = ~mask * -far
+            mask = ~mask * -float(far)
         elif mask.dtype.kind != "f":
             raise UnsupportedError("a mask holds booleans, or floats to add: use astype(bool)")
         elif not isinstance(mask, Tensor):

@@ -10,6 +10,7 @@ from mpcnet.online.dispatch import gradient
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions.exact import combination, units
 from mpcnet.online.gradients.tools import Recorded, Run
+from mpcnet.online.ops import rounding
 from mpcnet.online.ops.comparisons import rivals
 from mpcnet.online.ops.operands import Operand, cast, public, refuse, unify
 from mpcnet.online.ops.reductions import Axes, axes_first, axes_of
@@ -106,6 +107,7 @@ def _clip(run: Run, a: Any, a_min: Any = None, a_max: Any = None, **named: Any) 
     high = named.pop("max", None) if a_max is None else a_max
     if any(value is not None for value in named.values()):
         return NotImplemented
+    low, high = rounding.limits(a, low, high)
     if not any(limit is None or isinstance(limit, Tensor) for limit in (low, high)):
         return _between(a, low, high)
     limits = [(limit, sign) for limit, sign in ((low, 1), (high, -1)) if limit is not None]

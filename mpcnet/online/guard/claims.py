@@ -61,6 +61,7 @@ class Sum(NamedTuple):
 
     top: int
     growth: int
+    shape: Shape  # of the result
 
     def tests(self, protocol: Protocol, claims: Sequence[Claim]) -> list[Test]:
         cut = (self.top * self.growth).bit_length() - 61

@@ -104,9 +104,9 @@ def digits(
         return level, most + slack + error << exponent
 
     known = x_top * y_top * terms + (z_top * growth << shift)
-    levels = []
+    levels, lowest = [], -((left.start + right.start) // width)
     while known >= wrong:
-        place = next(at for at in count() if candidate(at, known))
+        place = next(at for at in count(lowest) if candidate(at, known))
         options = [x for at in (place + 1, place) if (x := candidate(at, known))]
         level, proved = next((x for x in options if x[1] < wrong), options[-1])
         if proved >= known:

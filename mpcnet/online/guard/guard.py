@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from hashlib import sha256
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -133,8 +134,9 @@ class Refusals(Monitor):
         """One bit was opened, so it names all that the claims since the last time were about."""
         phases = " or ".join(repr(phase) for phase in self._phases if phase is not None)
         where = f" in the phase {phases}" if phases else ""
-        overflow = f"a value left the range; {self.advice(self._narrow)}"
-        causes = ". Or ".join([*self._complaints, *[overflow] * self._ranges])
+        overflow = [f"a value left the range; {self.advice(self._narrow)}"] * self._ranges
+        likeliest = overflow if "optimizer" in self.activities else []
+        causes = ". Or else ".join(dict.fromkeys([*likeliest, *self._complaints, *overflow]))
         return (
             f"nothing is released, as the guard found a fault{where}: {causes}. "
             "An emulated run on sample data names the operation"
@@ -168,24 +170,25 @@ class Refusals(Monitor):
         return True
 
     def briefing(self) -> Briefing:
-        seed = None if self.distrusts else self.coins.seed
-        return Briefing(self.phase, self.activities, self.unsettled, seed)
+        return Briefing(self.phase, self.activities, self.unsettled, self.coins.seed)
 
     def follow(self, briefing: Briefing) -> None:
         super().follow(briefing)
         self._barred = briefing.unsettled
-        if briefing.seed is not None and briefing.seed != self.coins.seed:
+        if briefing.seed != self.coins.seed:
             self.coins = Coins(briefing.seed, self._engine.rehearsing)
 
     def hand_over(self) -> Any:
         claims = self.claims + [Claim(None, (x,)) for x in (self._verdict,) if x]
         self.claims, self._words, self._verdict = [], 0, None
-        notes = self._complaints, self._ranges, self._narrow, self.activities
+        notes = self._complaints, self._ranges, self._narrow, self.activities, self.coins.seed
         self._complaints, self._ranges, self._narrow = {}, False, False
         return claims, *notes
 
     def take_over(self, given: Any) -> None:
-        claims, complaints, ranges, narrow, activities = given
+        claims, complaints, ranges, narrow, activities, seed = given
+        if self.distrusts:  # the lane may have taken inputs since this seed was known
+            self.coins = Coins(sha256(self.coins.seed + seed).digest(), self._engine.rehearsing)
         self.activities |= activities
         self._complaints |= complaints
         self._ranges |= ranges
@@ -212,15 +215,17 @@ class Guard(Refusals):
         self.distrusts = distrusts
 
     def input(self, x: Fixed) -> None:
-        """A malicious owner may have shared any word. Whole numbers with a bound of 1 are bits.
-
-        It may also have chosen its input to suit the coins, so what follows gets new ones.
-        """
+        """A malicious owner may have shared any word. Whole numbers with a bound of 1 are bits."""
         if self.distrusts:
-            self.coins = Coins(toss(self._protocol), self._engine.rehearsing)
+            self.chosen()
             self._ranges = True
             least = 0 if (x.scale, x.top) == (0, 1) else -x.top
             self._between(x, Interval(least, x.top, 0, WORD))
+
+    def chosen(self) -> None:
+        """A malicious party may have chosen to suit the coins, so what follows gets new ones."""
+        if self.distrusts:
+            self.coins = Coins(toss(self._protocol), self._engine.rehearsing)
 
     def ordered(self, low: Fixed, high: Fixed) -> None:
         if self.distrusts:
@@ -231,10 +236,10 @@ class Guard(Refusals):
         self._ranges = True
         self._between(x, Interval(slack - top, top - slack, slack, x.top))
 
-    def sum(self, function: Callable[..., Words], values: Sequence[Fixed], growth: int) -> None:
+    def sum(self, function: Callable[..., Words], values: Sequence[Fixed], total: Fixed) -> None:
         self._ranges = True
         shares = (self._protocol.linear(lambda part: part.copy(), x.share) for x in values)
-        check = Sum(max(x.top for x in values), growth)
+        check = Sum(top := max(x.top for x in values), total.top // top, total.shape)
         self._add(Claim(check, tuple(shares), function=function))
 
     def operands(self, operation: Bilinear, x: Fixed, y: Fixed, outcome: Outcome) -> Any:

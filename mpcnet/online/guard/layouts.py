@@ -106,7 +106,7 @@ def layout(operation: Bilinear, left: Shape, right: Shape) -> Layout:
     else:
         form, views = Matrices(), _stacked(operation, left, right)
     shapes = left, right, operation.shape(left, right)
-    return Layout(form, views, tuple(f(zeros(x)).shape for f, x in zip(views, shapes, strict=True)))
+    return Layout(form, views, tuple(views[at](zeros(x)).shape for at, x in enumerate(shapes)))
 
 
 def _stacked(operation: Bilinear, left: Shape, right: Shape) -> tuple[View, ...]:

@@ -25,7 +25,7 @@ _MULTIPLY_ADD, _CUT, _TEST = 0.4, 50, 800
 
 
 class Projection(NamedTuple):
-    """Each `block` of an axis of `size` elements becomes so many `sums`, with weights within ±reach.
+    """Each `block` of an axis of `size` elements becomes so many `sums`, by weights in ±reach.
 
     A block of 1 leaves the axis as it is.
     """

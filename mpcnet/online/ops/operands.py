@@ -17,7 +17,7 @@ from mpcnet.errors import RangeError, UnsupportedError
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear
 from mpcnet.online import graph
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions.exact import size_of
 from mpcnet.online.tensor import BOOL, FLOAT, INT, DType, Tensor
 
@@ -26,6 +26,7 @@ Operand = Tensor | npt.ArrayLike
 _DTYPES = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}
 
 _INFINITE = np.float64(1e20)  # from here on, a public number is taken for a mask value
+_BESIDE = 58  # bits of the largest bound that a stand-in can be eight times beyond
 FINEST = 128  # the scale at which a tensor's further bits end
 
 
@@ -156,6 +157,24 @@ def to_fixed(engine: Engine, operand: Operand, dtype: DType, beside: int = 0) ->
     return at_scale(engine, operand, scale_of(engine, dtype), beside)
 
 
+def _masks(x: Operand) -> bool:
+    return not isinstance(x, Tensor) and bool((np.abs(public(x)) >= _INFINITE).any())
+
+
+def _beside_masks(operands: Sequence[Operand], added: bool) -> tuple[tuple[Operand, ...], int]:
+    """Secrets whose bound leaves no room for a stand-in are claimed to stay below one.
+
+    A mask that is `added` needs room for further ones. The number returned is for `finite`.
+    """
+    top, beside = ((1 << 50) - 1,) * 2 if added else ((1 << 60) - 1, (1 << 57) - 1)
+
+    def below(x: Tensor) -> Tensor:
+        value = x.precise.rescale(max(x.precise.scale, x.engine.precision))
+        return Tensor(value.within(top << value.scale - x.engine.precision, EDGE))
+
+    return tuple(below(x) if isinstance(x, Tensor) else x for x in operands), beside
+
+
 def unify(
     *operands: Operand, engine: Engine | None = None, growth: int = 1
 ) -> tuple[list[Fixed], DType]:
@@ -168,6 +187,9 @@ def unify(
     scale = scale_of(engine, dtype)
     values = [x.precise for x in operands if isinstance(x, Tensor)]
     beside = max((x.top << scale >> x.scale for x in values), default=0)
+    if beside.bit_length() > _BESIDE and any(map(_masks, operands)):
+        operands, beside = _beside_masks(operands, growth > 1)
+        values = [x.precise for x in operands if isinstance(x, Tensor)]
     if (finest := max((x.scale for x in values), default=0)) > scale:
         operands = tuple(
             x if isinstance(x, Tensor) else finite(engine, x, beside) for x in operands

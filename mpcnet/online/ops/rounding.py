@@ -51,13 +51,21 @@ def clip(
     """minimum(maximum(a, a_min), a_max), exactly. A limit is public, secret or None."""
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise UnsupportedError("clip got the same limit under two names")
-    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    low, high = limits(a, min if a_min is None else a_min, max if a_max is None else a_max)
     if low is None or high is None or isinstance(low, Tensor) or isinstance(high, Tensor):
         result: Any = a
         for choose, limit in ((np.maximum, low), (np.minimum, high)):
             result = result if limit is None else choose(result, limit)
         return Tensor(result.precise, result.dtype)
     return _between(a, np.minimum(public(low), public(high)), public(high))
+
+
+def limits(a: Operand, low: Operand | None, high: Operand | None) -> tuple[Any, Any]:
+    """`clip`'s limits, without a public infinity that no secret float can pass."""
+    if dtype_of(a) == FLOAT and isinstance(a, Tensor):
+        ends = (low, -np.inf), (high, np.inf)
+        low, high = (None if isinstance(x, float) and x == end else x for x, end in ends)
+    return low, high
 
 
 def _between(a: Operand, low: Operand, high: Operand) -> Tensor:

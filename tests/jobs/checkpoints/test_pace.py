@@ -19,7 +19,6 @@ from mpcnet.jobs import architecture
 from mpcnet.jobs.checkpoints import files, pace, states
 from mpcnet.jobs.planning.sizes import Sizes
 from mpcnet.jobs.planning.study import plan_study
-from mpcnet.ml import resuming
 from mpcnet.ml.importers.hub import files as hub_files
 from mpcnet.net import Link
 from mpcnet.online.fixed import Fixed
@@ -111,21 +110,31 @@ def test_owners_of_rows_scale_them_again_within_rounding(tmp_path):
     np.testing.assert_allclose(study.model(), model, rtol=2e-3)
 
 
-def test_what_the_guard_found_before_a_checkpoint_is_not_forgotten(tmp_path, monkeypatch):
-    study, take = Small(tmp_path), resuming.Learnt.state_dict
-    study.edit("job.yaml", guard=True)
-    study.train(max_steps=2, checkpoint_every=1)
+def test_no_checkpoint_is_written_after_an_overflow(tmp_path, monkeypatch):
+    study, reach = Small(tmp_path), pace.Pace.reach
+    study.train(max_steps=4, checkpoint_every=1)
 
-    def overflowing(self):
-        state = take(self)
-        Fixed.public(state["tensors"]["bias"].engine, [5], 0).within(1)
-        return state
+    def overflowing(self, steps, state):
+        if steps == 2:
+            Fixed.public(self._engine, [5], 0).within(1)
+        reach(self, steps, state)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(resuming.Learnt, "state_dict", overflowing)
-        study.crash(2)
-    assert RangeError in map(type, study.run())
+    monkeypatch.setattr(pace.Pace, "reach", overflowing)
+    assert {*map(type, study.run())} == {RangeError}
+    assert {path.name.split("-")[1] for path in tmp_path.glob("out/*/checkpoints/*/step-*")} == {
+        "1"
+    }
     assert not list(tmp_path.glob("out/*/report.json"))
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_the_guard_may_be_turned_off_for_a_checkpoint_but_not_on(tmp_path, guard):
+    study = Small(tmp_path)
+    study.train(max_steps=3, checkpoint_every=1)
+    study.edit("job.yaml", guard=guard)
+    study.crash(2)
+    study.edit("job.yaml", guard=not guard)
+    assert bool(study.run()[0].report["resumed_from"]) == guard
 
 
 def test_one_partys_clock_decides_for_all_and_the_plan_stays_exact(tmp_path, monkeypatch, often):

@@ -118,7 +118,7 @@ def test_under_the_guard_no_receipt_is_signed_for_values_out_of_range(tmp_path, 
     monkeypatch.setattr(encoding, "encode", lambda *given: off_by(1 << 60)(encode(*given)))
     job = TRAINING | {"data": {"owners": [0]}, "model": {"kind": "linear"}, "reveal": {}}
     with pytest.raises(RangeError, match="the guard found"):
-        run_committed(tmp_path, "replicated", [{"train": (X, X[:, 0])}], {"guard": True}, **job)
+        run_committed(tmp_path, "replicated", [{"train": (X, X[:, 0])}], **job)
     assert not list(tmp_path.glob("out*/commitments/*.receipt.json"))
 
 

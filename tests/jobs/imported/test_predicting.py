@@ -24,6 +24,7 @@ from mpcnet.jobs import predict
 from mpcnet.ml.importers import loading
 from mpcnet.ml.importers.blueprint import UnsupportedModelError
 from mpcnet.ml.importers.hub import files
+from mpcnet.online.guard.guard import OPENED
 
 TEXT = {"text": "review", "max_tokens": 32}
 TABLE = {"id": list("edcba"), "stars": ["?"] * 5, "review": TEXTS}
@@ -54,7 +55,9 @@ def test_texts_are_classified_and_only_the_predictions_are_opened(tmp_path, fami
     close(numbers(columns, "p_"), expected)
     other = run.results[1]
     assert not other.files
-    assert {(x["what"], *x["to"]) for x in other.revealed} == {("predictions", 0)}
+    assert {(x["what"], *x["to"]) for x in other.revealed if x["what"] != OPENED} == {
+        ("predictions", 0)
+    }
     assert {"load", "weights", "predict"} <= other.phases.keys()
     assert ("deviation" in other.report) == (setup == "emulated")
 

@@ -23,7 +23,7 @@ from mpcnet.errors import ConfigError
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.online import protocols
 from mpcnet.online.protocols import circuits
-from mpcnet.online.protocols.base import Share, zeros
+from mpcnet.online.protocols.base import TRUNCATED, Share, zeros
 from mpcnet.preproc import dealer, kinds
 from mpcnet.preproc.ot import items
 
@@ -218,6 +218,38 @@ def test_truncated_products_to_the_ends_of_their_range_at_every_shift(setup):
         a, b = secret(p, x), secret(p, y, 1)
         for shift in range(1, 62):
             check_truncated(opened(p, p.bilinear(MULTIPLY, a, b, shift)), x * y, shift)
+
+    run_protocol(setup, program)
+
+
+def test_wide_products_at_every_shift():
+    ends = [-1 << 62, (1 << 62) - 1, 0, 1, -1, 3 << 40, *fitting(63, 4), *fitting(42, 4)]
+    x, y = (np.array(z, object) for z in zip(*itertools.product(ends, repeat=2), strict=True))
+
+    def program(p):
+        for shift in range(1, 63):
+            # The parts of a constant lie at the edges, and an input of the pair has one mask.
+            a = secret(p, x, shift % 3) if shift % 4 else p.constant(words(x))
+            result = opened(p, p.multiply_wide(a, secret(p, y, shift // 3 % 3), shift))
+            error = (result - (x * y >> shift)) % (1 << 64)
+            assert np.all((error == 0) | ((error == 1) & (x * y % (1 << shift) != 0))), shift
+
+    run_protocol("replicated", program)
+
+
+@each_protocol
+def test_a_truncation_that_overflows_is_bounded_and_right_modulo_a_power_of_two(setup):
+    x = np.array([*fitting(64, 3000), *fitting(2, 50) << 62], object)
+
+    def program(p):
+        a, one = secret(p, x), secret(p, [1] * len(x), 1)
+        for share, top, modulus in (
+            (p.truncate(a, 20), TRUNCATED, 1 << 44),
+            (p.bilinear(MULTIPLY, a, one, 20), p.truncated_product, 1 << 43),
+        ):
+            result = opened(p, share)
+            assert np.abs(result).max() <= top >> 20
+            assert set((result - (x >> 20)) % modulus) <= {0, 1}
 
     run_protocol(setup, program)
 

@@ -95,7 +95,9 @@ def test_a_program_is_planned_exactly(setup, program):
 
 
 @each_protocol
-@pytest.mark.parametrize("options", [{"guard": True}, {"rounding": "nearest", "precision": 16}])
+@pytest.mark.parametrize(
+    "options", [{"guard": False}, {"range": "wide"}, {"rounding": "nearest", "precision": 16}]
+)
 def test_a_runs_options_are_planned_exactly(setup, options):
     def program(party):
         x = party.input("x", owner=0)[:3]

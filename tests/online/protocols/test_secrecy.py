@@ -47,6 +47,7 @@ from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.party_file import PartyFile
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.net import control
+from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.protocols import Additive, Fantastic, Replicated, circuits, masking
 from mpcnet.online.protocols.base import Bits
 from mpcnet.online.protocols.fantastic import circle
@@ -191,6 +192,12 @@ def bare(p, x, shape=(LANES,)):
     return p.constant(np.full(shape, x).view(np.uint64))
 
 
+def checked(p, x):
+    """The guard's last steps, for a test that fails for one secret and passes for the other."""
+    failed = Interval(0, 5, 3, 1 << 40).outside(p, bare(p, x))
+    p.select(failed[:1], p.random((LANES,)))
+
+
 def twice_over(p, x):
     a, b = bare(p, x), bare(p, x)
     for operands in ((a, b), (b, a), (a, bare(p, x))):
@@ -225,6 +232,7 @@ STEPS = {
     "lift": lambda p, x: p.lift(flags(p, x, 2), uniform((1, 2))),
     "select": lambda p, x: p.select(flags(p, x, 1), bare(p, x, (2, LANES))),
     "chain": chain,
+    "guard": checked,
     "together": lambda p, x: p.channel.together(
         *[partial(p.truncate, bare(p, x), 5)] * 2, partial(circuits.one_hot, p, flags(p, x, 4))
     ),
@@ -243,6 +251,24 @@ def hides(streams, setup, step, x):
 def test_every_view_is_uniform_for_either_secret(streams, setup, step):
     for x in SECRETS:
         assert hides(streams, setup, STEPS[step], x)
+
+
+def wide(p, x, shift=20):
+    p.multiply_wide(bare(p, x), bare(p, x), shift)
+
+
+@pytest.mark.parametrize("shift", [1, 20, 62])
+def test_every_view_of_a_wide_product_is_uniform(streams, shift):
+    for x in (*SECRETS, (1 << 62) - 1):
+        assert hides(streams, "replicated", partial(wide, shift=shift), x)
+
+
+def test_the_view_of_a_wide_product_needs_each_of_its_masks(streams):
+    addresses = addresses_at_parties(streams, "replicated", wide)
+    assert len(addresses) == 3
+    for address in addresses:
+        streams.removed = {address}
+        assert not hides(streams, "replicated", wide, SECRETS[1]), address
 
 
 def test_up_to_four_of_five_see_nothing_of_a_chain_of_steps(streams):
@@ -629,6 +655,9 @@ def check_openings(streams, monkeypatch, setup, program, inputs=(), **options):
         listed = Counter()
         for entry in (x for x in revealed if not x["what"].startswith("the ids")):  # no share
             listed[tuple(entry["shape"]), tuple(entry["to"])] += entry["times"]
+        # The guard's coins are random words: one seed, and under fantastic4 one for each input.
+        seeds = openings.calls[curious].pop(((4,), tuple(range(SETUPS[setup][1]))))
+        assert (seeds > 1) == (setup == "fantastic4")
         assert listed == openings.calls[curious]
         # In the clear, fixed-point numbers and bits give words of nearly all zeros or all ones.
         # A uniform word has fewer than 3, or more than 61, bits set with probability below 2⁻⁵¹.
@@ -650,10 +679,10 @@ def check_openings(streams, monkeypatch, setup, program, inputs=(), **options):
 def test_a_program_opens_only_what_it_lists(streams, monkeypatch, setup):
     def program(party):
         x, y = party.input("x", 0), party.input("y", 1)
-        np.where(x > y, x * y, x / (y + 1)).sum().reveal(1, name="total")
+        np.where(x > y, x * y * (x @ y), x / (y + 1)).sum().reveal(1, name="total")
 
     inputs = [{"x": np.zeros(5)}, {"y": np.zeros(5)}]
-    options = {"guard": True, "rounding": "nearest"}
+    options = {"rounding": "nearest"}
     listed = check_openings(streams, monkeypatch, setup, program, inputs, **options)
     assert listed == ["whether any value left the range", "total"]
 
@@ -686,6 +715,5 @@ def test_training_opens_only_what_the_job_names(streams, monkeypatch, setup, spl
     model = ["model weights (mantissas)", "model weights (exponents)", "model bias"]
     fit = "whether the loss was still falling, and whether it is no better than a constant's"
     metrics = ["accuracy", "auc", "loss", fit]
-    assert (
-        listed == ["the ids that all `train` tables have"] * (split == "columns") + metrics + model
-    )
+    ids = ["the ids that all `train` tables have"] * (split == "columns")
+    assert listed == [*ids, "whether any value left the range", *metrics, *model]

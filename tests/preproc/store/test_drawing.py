@@ -182,7 +182,7 @@ def test_a_program_that_keeps_an_opening_runs_from_its_rehearsals_stock(stores):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(70, 64)), rng.normal(size=(64, 4)) / 8
     inputs = [{"x": x}, {"w": w}]
-    settings = Settings("additive", "dealer", 2, 20, "probabilistic", False)
+    settings = Settings("additive", "dealer", 2, 20, "probabilistic", True)
 
     def task(party):
         table, weights = party.input("x", 0), party.input("w", 1)
