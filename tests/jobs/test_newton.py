@@ -66,7 +66,9 @@ def test_rare_positives_get_their_true_risk_and_one_bit_is_opened(tmp_path, setu
     np.testing.assert_allclose(found, exact(PEOPLE, RARE), atol=1e-4)
     assert found[:, 1].mean() == pytest.approx(RARE.mean(), abs=1e-4)
     assert (first.report["optimizer"], "warnings" in first.report) == ("newton", False)
-    opened = [x for x in first.revealed if not x["what"].startswith("model ")]
+    opened = [
+        x for x in first.revealed if not x["what"].startswith(("model ", "whether any value"))
+    ]
     assert [x["what"] for x in opened] == [newton.CONVERGED, "accuracy", "auc", "loss"]
     assert (opened[0]["shape"], opened[0]["times"]) == ([], 1)
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -115,10 +116,12 @@ def test_training_and_then_predicting_are_planned_exactly(tmp_path, setup, worke
     planned, ran = assert_plan_is_the_run(study)
     assert (planned["rows"], planned["steps"]) == (569, 10)
     assert planned["learnt"]["revealed"][1:] == [
+        ANY,
         f"To party 1 (lab): accuracy; {underfitting.WHAT}.",
         "To party 0 (clinic): the trained model (for a table, with the names of its columns and "
         "categories).",
     ]
+    assert planned["learnt"]["revealed"][1].endswith(": whether any value left the range.")
 
     unused = dict.fromkeys(["train", "metrics"])
     job = {"data": TABLES, "model": {"kind": "trained"}, "reveal": {"predictions": [0]}}
@@ -189,7 +192,7 @@ def test_a_long_job_on_lanes_is_not_rehearsed_step_by_step(tmp_path, monkeypatch
 
 
 def test_workers_are_tried_without_editing_the_job(tmp_path):
-    study = study_of(tmp_path, "replicated", reveal=None, metrics=None)
+    study = study_of(tmp_path, "replicated", reveal=None, metrics=None, guard=False)
     images(study, (2000, 2000), train={**SHORT, "epochs": 1, "batch_size": 1000})
     one, four = plan(study), plan(study, "--workers 4")
     alone, party = one["parties"][0], four["parties"][0]

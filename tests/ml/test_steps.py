@@ -128,7 +128,7 @@ def test_the_digest_tells_sequences_apart_however_they_were_found():
     def digest(turns, counted=True, kept=True):
         def program(party):
             x = party.input("x", owner=0)
-            loop = party.engine.loop() if counted else Loop()
+            loop = party.engine.loop() if counted else Loop(party.engine)
             for _ in range(turns):
                 loop.turn(lambda: 0, lambda: ((y := x + x) * (x if kept else -x) * y).shape)
 

@@ -98,8 +98,8 @@ def test_each_lane_costs_what_one_worker_does_for_its_rows(tmp_path, trained):
         pairs = [(one.phases["predict"], two.phases["predict"])]
         pairs += [(x, two.report["layers"][name]) for name, x in one.report["layers"].items()]
         for alone, both in pairs:
-            assert both["rounds"] == pytest.approx(alone["rounds"], abs=1)
-            assert both["bytes_sent"] == pytest.approx(2 * alone["bytes_sent"], abs=600)
+            assert both["rounds"] == pytest.approx(alone["rounds"], abs=2)  # the set-up
+            assert both["bytes_sent"] == pytest.approx(2 * alone["bytes_sent"], abs=800)
 
 
 @pytest.mark.parametrize("count", [2, 3])

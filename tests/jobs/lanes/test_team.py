@@ -60,6 +60,7 @@ def test_the_main_engine_learns_what_lanes_opened_and_spent():
     parts, revealed, opened, phase = outcome.results[0]
     assert error(np.concatenate(parts), np.maximum(X @ W, 0)) < 1e-5
     assert [(x["what"], x["shape"], x["times"]) for x in revealed] == [
+        ("whether any value left the range", [], 2),
         ("part", [2, 3], 1),
         ("part", [4, 3], 1),
     ]

@@ -250,21 +250,22 @@ def test_lanes_drop_other_elements(tmp_path):
 
 
 @pytest.mark.parametrize(("setup", "options"), [("emulated", {}), ("replicated", {"guard": True})])
-def test_a_sum_that_would_overflow_is_found_though_each_part_fits(tmp_path, setup, options):
-    """The range ends at 2²¹, and each of 4 rows adds `size` to the gradient's integers."""
+def test_an_overflow_in_the_sum_of_the_lanes_parts_is_found(tmp_path, setup, options):
+    """The range ends at 2²¹, and each row adds 2^18.9 to the gradient's integers."""
     onnx_file(
         tmp_path / "m.onnx", "y = MatMul(x, w)", "(float[N,1] x) => (float[N,2] y)", w=[[0, 0]]
     )
 
-    def run(size):
-        examples = np.array([[1], [1], [-1], [-1]], np.float32) * 2 * size, np.array([0, 0, 1, 1])
-        settings = SGD | {"learning_rate": 1e-3}
+    def run(rows):
+        labels = np.arange(rows) % 2
+        examples = np.float32(1 - 2 * labels[:, None]) * 2**19.9, labels
+        settings = SGD | {"learning_rate": 1e-3, "batch_size": rows}
         return fine_tune(tmp_path, setup, examples, {}, settings, options, "m.onnx", metrics=[])
 
-    moved = weights(run(2**18.9)[1])["w"].numpy()
+    moved = weights(run(4)[1])["w"].numpy()
     np.testing.assert_allclose(moved, [[1e-3 * 2**18.9, -1e-3 * 2**18.9]], rtol=1e-3)
     with pytest.raises(RangeError):
-        run(2**19.1)
+        run(16)
 
 
 def fine_tune(folder, setup, examples, data, settings, options=(), file="m", metrics=(0,), **model):

@@ -623,17 +623,18 @@ class Openings:
     def _watched(self, original):
         def open_(p, x, to):
             self.calls[p.channel.id][x.shape, tuple(to)] += 1
-            exchange = p.channel.exchange
+            exchange, opening = p.channel.exchange, getcurrent()
 
             def noting(send, receive):
-                self.buffers.update(b.tobytes() for buffers in send.values() for b in buffers)
+                if opening is getcurrent():
+                    self.buffers.update(b.tobytes() for buffers in send.values() for b in buffers)
                 return exchange(send, receive)
 
-            p.channel.exchange = noting
+            p.channel.exchange = noting  # which stays, as other tasks may have wrapped it since
             try:
                 return original(p, x, to)
             finally:
-                del p.channel.exchange
+                opening = None
 
         return open_
 
