@@ -1,8 +1,8 @@
 """Makes the owners' examples fit together, or says why they do not. It needs no shared tensor.
 
 Public here: each owner's number of rows and shape of an example, who has the label, the number of
-rows that match, the classes, and with `split: rows` the columns' names and categories. Owners also
-learn the ids that all have.
+rows that match and of classes, and with `split: rows` the columns' names and how many categories
+each has. `names` says who learns the classes and categories. Owners learn the ids that all have.
 """
 
 import math
@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from mpcnet.errors import ConfigError, DisagreementError, Error, PeerError
-from mpcnet.jobs import coding, labels, own_rows
+from mpcnet.jobs import coding, labels, names, own_rows
 from mpcnet.jobs.coding import Coding
 from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.job_file import Job
@@ -65,12 +65,46 @@ def agree(
     layouts = _layouts(party, job, own, job.data.matches)
     if job.data.matches:
         own = _match(party, job, own, layouts, observer)
+    else:
+        blocks = [*layouts.values()][: None if job.data.split == "rows" else 1]
+        _require_rows(party, job, [(x.train_rows, x.test_rows) for x in blocks])
     tables = any(layout.form == "table" for layout in layouts.values())
     if tables:
         own = _encode(party, job, own, layouts, observer)
     used = _layouts(party, job, own, False) if tables or job.data.matches else layouts
+    if tables and job.data.split == "rows":
+        used = _with_categories(party, job, own, used)
     planned = {"planned_rows": _most_matches(job, layouts) * job.data.matches}
     return own, {owner: layout.model_copy(update=planned) for owner, layout in used.items()}
+
+
+def _require_rows(party: Party, job: Job, blocks: list[tuple[int, int]]) -> None:
+    """Refuse a training whose results would tell about single rows.
+
+    `blocks` has the rows of the `train` and `test` tables: of each owner, or those that match.
+    """
+    data = job.data
+    assert data is not None
+    if job.task != "train":
+        return
+    rows, held = sum(x for x, _ in blocks), sum(held_out(x, data.holdout) for x, _ in blocks)
+    scored = held or sum(x for _, x in blocks) or rows
+    verb = "have in common" if data.matches else "bring"
+    lower = "or lower it if all owners accept that"
+    if len(data.owners) > 1 and (rows < data.min_rows or 2 * (rows - held) < data.min_rows):
+        few = f"{rows:,} rows" if rows < data.min_rows else f"rows of which {rows - held:,} train"
+        check = "check the ids" if data.matches and rows < data.min_rows else "use more rows"
+        problem = (
+            f"is {data.min_rows:,}, and the owners {verb} {few}. A model of so few would show "
+            f"single rows; {check}, {lower}"
+        )
+        party.engine.fail_together(job.error(("data", "min_rows"), problem))
+    if (job.reveal.metrics or job.reveal.learning_rate) and scored < data.min_group:
+        problem = (
+            f"is {data.min_group:,}, and the metrics would be those of {scored:,} rows, which "
+            f"would show single labels; use more rows for them, {lower}"
+        )
+        party.engine.fail_together(job.error(("data", "min_group"), problem))
 
 
 def _most_matches(job: Job, layouts: dict[int, Layout]) -> int:
@@ -116,16 +150,39 @@ def keeps_names(party: Party, job: Job) -> bool:
 
 def _layouts(party: Party, job: Job, own: Own | None, unmatched: bool) -> dict[int, Layout]:
     assert job.data is not None
-    layouts = gather(party, job.data.owners, own and own.layout.model_dump(), Layout, "layout")
-    names = {owner: str(party.engine.channel.members[owner]) for owner in layouts}
+    public = None
+    if own is not None:
+        categories = own.layout.categories
+        if len(names.entitled(job, party.engine.channel)) < len(party.engine.channel.group):
+            categories = {column: names.numbered(each) for column, each in categories.items()}
+        public = own.layout.model_dump() | {"categories": categories}
+    layouts = gather(party, job.data.owners, public, Layout, "layout")
+    members = {owner: str(party.engine.channel.members[owner]) for owner in layouts}
     for owner, layout in layouts.items():
         if layout.rows * (math.prod(layout.shape) + 1) > MAX_VALUES:
-            raise PeerError(f"{names[owner]} declared too large a table", owner)
+            raise PeerError(f"{members[owner]} declared too large a table", owner)
     if not party.engine.rehearsing:
         memory.require(64 * sum(x.rows for x in layouts.values()), "ordering the owners' rows")
-    if error := _misfit(job, layouts, names, unmatched):
+    if error := _misfit(job, layouts, members, unmatched):
         party.engine.fail_together(error)
     return layouts
+
+
+def _with_categories(
+    party: Party, job: Job, own: Own | None, layouts: dict[int, Layout]
+) -> dict[int, Layout]:
+    """The layouts with the categories' names, if those were left out and a training needs them."""
+    channel, (first, *_) = party.engine.channel, layouts
+    to = names.entitled(job, channel)
+    if job.task != "train" or len(to) == len(channel.group) or not layouts[first].categories:
+        return layouts
+    mine, others = own.layout.categories if own else None, [x for x in to if x not in layouts]
+    told = names.handed(channel, first, others, mine, dict[str, list[str]]) or mine
+    if told is None:
+        return layouts
+    if {x: names.numbered(each) for x, each in told.items()} != layouts[first].categories:
+        raise PeerError(f"{channel.members[first]} sent no valid categories", first)
+    return {owner: x.model_copy(update={"categories": told}) for owner, x in layouts.items()}
 
 
 def _match(
@@ -136,6 +193,7 @@ def _match(
 
     assert job.data is not None
     engine, owners, found = party.engine, job.data.owners, list[Rows]()
+    counts = [0, 0]
     train = {owner: layout.train_rows for owner, layout in layouts.items()}
     test = {owner: layout.test_rows for owner, layout in layouts.items()}
     for at, (name, sizes) in enumerate(((job.task, train), ("test", test))):
@@ -167,6 +225,8 @@ def _match(
             observer.notice(f"{count:,} of the {sizes[party.id]:,} rows of `{name}` have a match")
         engine.revealed[f"the ids that all `{name}` tables have", (count,), owners] += 1
         found.append(np.array(matched, np.intp))
+        counts[at] = count
+    _require_rows(party, job, [(counts[0], counts[1])])
     if engine.rehearsing and own is not None and isinstance(own.labels, Labels):
         own = replace(own, labels=replace(own.labels, texts=None))  # so that it keeps all classes
     return own and own_rows.cut(own, *found)
@@ -182,14 +242,15 @@ def _encode(
         training, _ = divide(own.layout, data.holdout, job.train.seed, party.id * by_rows)
         categories = own_rows.categories(own, training)
     public = layouts[data.owners[0]]
-    worded = _worded(party, job, own, public.columns) if _hides_kinds(job) else [*public.categories]
-    if by_rows and job.task == "train" and worded:
-        categories = _united(party, job, worded, categories)
+    if by_rows and job.task == "train" and (public.categories or _hides_kinds(job)):
+        united = own and _united(party, job, own, public, categories)
+        _require_united(party, job, united is not None, coding.MAX_FEATURES, "categories")
+        categories = united or {}
     if own is None or own.layout.form != "table":
         return own
-    names = public.columns if by_rows else own.columns
-    dates = [names[at] for at in places(own.dates, names)]
-    wanted = Coding.of(names, categories, data.missing, fits_joint_means(job), dates)
+    columns = public.columns if by_rows else own.columns
+    dates = [columns[at] for at in places(own.dates, columns)]
+    wanted = Coding.of(columns, categories, data.missing, fits_joint_means(job), dates)
     used = own.coding or own_rows.fitted(own, wanted, training)
     unseen = job.task == "train" or data.unseen == "ignore" or party.engine.rehearsing
     for remark in own_rows.remarks(own, used, training):
@@ -200,52 +261,53 @@ def _encode(
             observer.notice(remark)
     if not by_rows:
         return own
-    told = {x.name: x.categories for x in used.columns if x.categories is not None}
-    return replace(
-        own, layout=own.layout.model_copy(update={"columns": used.names, "categories": told})
-    )
-
-
-def _worded(party: Party, job: Job, own: Own | None, columns: list[str]) -> list[str]:
-    """Those of the columns that hold categories at any owner."""
-    mine = [str(at) for at in places(list(own.spellings), columns)] if own else []
-    united = set(_union(party, job, mine, len(columns), "columns of categories"))
-    worded = [name for at, name in enumerate(columns) if str(at) in united]
-    if own is not None:
-        own_rows.check_kinds(own, worded)
-    return worded
+    told = {"columns": used.names, "categories": used.categories()}
+    return replace(own, layout=own.layout.model_copy(update=told))
 
 
 def _united(
-    party: Party, job: Job, columns: list[str], own: dict[str, list[str]]
-) -> dict[str, list[str]]:
-    """All owners' categories of these columns."""
+    party: Party, job: Job, own: Own, public: Layout, mine: dict[str, list[str]]
+) -> dict[str, list[str]] | None:
+    """At an owner: all owners' categories by column, unless they are too many."""
+    columns = list(public.categories)
+    if _hides_kinds(job):
+        worded = [str(at) for at in places(list(own.spellings), public.columns)]
+        worded = _union(party, job, worded, len(public.columns)) or []
+        columns = [name for at, name in enumerate(public.columns) if str(at) in worded]
+        own_rows.check_kinds(own, columns)
     numbers = {canonical(name): str(number) for number, name in enumerate(columns)}
-    texts = [f"{numbers[canonical(name)]} {x}" for name, some in own.items() for x in some]
+    texts = [f"{numbers[canonical(name)]} {x}" for name, some in mine.items() for x in some]
+    united = _union(party, job, texts, coding.MAX_FEATURES) if columns else []
+    if united is None:
+        return None
     spellings = defaultdict(list)
-    for text in _union(party, job, texts, coding.MAX_FEATURES, "categories"):
+    for text in united:
         number, _, spelling = text.partition(" ")
         spellings[number].append(spelling)
     return {name: coding.distinct(spellings[numbers[canonical(name)]]) for name in columns}
 
 
-def _union(party: Party, job: Job, texts: list[str], limit: int, what: str) -> list[str]:
+def _union(party: Party, job: Job, texts: list[str], limit: int) -> list[str] | None:
     from mpcnet.vertical.union import union
 
     assert job.data is not None
-    united = union(party.engine.channel, job.data.owners, texts, limit)
-    if united is None:
+    return union(party.engine.channel, job.data.owners, texts, limit)
+
+
+def _require_united(party: Party, job: Job, found: bool, limit: int, what: str) -> None:
+    assert job.data is not None
+    if not all(gather(party, job.data.owners, found, bool, "word of the union").values()):
         party.engine.fail_together(
             ConfigError(f"between them the owners have over {limit:,} {what}; group some")
         )
-    return united
 
 
 def agree_on_classes(
     party: Party, job: Job, own: Own | None, layouts: dict[int, Layout]
 ) -> list[str]:
     """The job's classes, or else all that the `train` tables have, with nothing told of who has
-    which. The owner of a `test` table with any other label stops.
+    which. The owner of a `test` table with any other label stops. A party that is not entitled to
+    the names gets numbers.
 
     If all labels mean 0 or 1, both are classes, and only their spelling is told.
     """
@@ -253,28 +315,40 @@ def agree_on_classes(
     if job.data.classes is not None:
         return list(job.data.classes)
     senders = [owner for owner, layout in layouts.items() if layout.labelled]
-    pair, names, rehearsing = None, [], party.engine.rehearsing
+    channel, rehearsing = party.engine.channel, party.engine.rehearsing
+    found: list[str] | None = []
     if own is not None and isinstance(own.labels, Labels):
         whole = rehearsing and len(senders) == 1  # its rows may not be those that will match
         trained = own.labels if whole else own.labels.first(own.layout.train_rows)
-        pair, names = trained.pair(), labels.ordered(trained.names)
-    if len(senders) > 1:
-        others = _union(party, job, ["other"] if names and not pair else [], 1, "words")
-        names = _union(party, job, names if others else pair or [], labels.MAX_CLASSES, "classes")
-        if not others:  # any one spelling of the pair
-            names = Labels(names[-1:], np.arange(0)).pair() or []
-    else:
-        if keeps_names(party, job):
-            pair, names = None, list(map(str, range(len(pair or names))))
-        names = gather(party, senders, pair or names, Classes, "classes")[senders[0]]
-    classes = labels.ordered(names)
-    if not 2 <= len(classes) <= labels.MAX_CLASSES:
+        pair, spelt = trained.pair(), labels.ordered(trained.names)
+        if len(senders) > 1:
+            others = _union(party, job, ["other"] if spelt and not pair else [], 1)
+            found = _union(party, job, spelt if others else pair or [], labels.MAX_CLASSES)
+            if found and not others:  # any one spelling of the pair
+                found = Labels(found[-1:], np.arange(0)).pair()
+        else:
+            found = names.numbered(pair or spelt) if keeps_names(party, job) else pair or spelt
+    classes = labels.ordered(found or ())
+    size = labels.MAX_CLASSES + 1 if found is None else len(classes)
+    count = gather(party, senders, size, int, "number of classes")[senders[0]]
+    if not 2 <= count <= labels.MAX_CLASSES:
+        amount = f"over {labels.MAX_CLASSES:,}" if count > labels.MAX_CLASSES else count
         party.engine.fail_together(
             ConfigError(
-                f"the number of classes among the owners' labels is {len(classes):,}, and must be "
+                f"the number of classes among the owners' labels is {amount}, and must be "
                 f"2 to {labels.MAX_CLASSES:,}; check data.label"
             )
         )
+    to = names.entitled(job, channel)
+    if len(to) == len(channel.group):  # so that a malicious owner must tell all the same
+        told = gather(
+            party, senders[:1], classes if party.id == senders[0] else None, Classes, "classes"
+        )
+        classes = told[senders[0]]
+    else:
+        classes = names.handed(channel, senders[0], to, classes, Classes) or names.numbered(count)
+    if len(classes := labels.ordered(classes)) != count:
+        raise PeerError(f"{channel.members[senders[0]]} sent no valid classes", senders[0])
     if own is not None and isinstance(own.labels, Labels) and not rehearsing:
         own.labels.check_among(classes, own.place)
     return classes

@@ -97,6 +97,15 @@ class Coding(BaseModel):
             for category in ([None] if column.categories is None else column.categories)
         ]
 
+    def categories(self) -> dict[str, list[str]]:
+        return {x.name: x.categories for x in self.columns if x.categories is not None}
+
+    def with_categories(self, categories: Mapping[str, list[str]]) -> "Coding":
+        columns = [
+            x.model_copy(update={"categories": categories.get(x.name)}) for x in self.columns
+        ]
+        return self.model_copy(update={"columns": columns})
+
     def with_means(self, training: Floats) -> "Coding":
         """From rows with this coding's columns."""
         columns = [

@@ -66,6 +66,8 @@ class Data(Section):
     classes: Classes | None = None
     holdout: float | None = Field(default=None, gt=0, lt=1)
     max_rows: int | None = Field(default=None, ge=1, le=100_000_000)
+    min_rows: int = Field(default=50, ge=1)  # that several owners train on
+    min_group: int = Field(default=10, ge=1)  # rows behind a metric
     missing: Annotated[Literal["refuse", "mean"] | float, BeforeValidator(_rule)] = "refuse"
     unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"  # categories, when predicting
 
@@ -86,7 +88,7 @@ class Data(Section):
     def repeated(self) -> Self:
         """For reading the tables of a finished run again. Its commitments vouch for them."""
         match = "position" if self.by_position else None
-        return self.model_copy(update={"match": match})
+        return self.model_copy(update={"match": match, "min_rows": 1, "min_group": 1})
 
     def terms(self) -> dict[str, Any]:
         """The section's meaning as plain data. The letter case of a column's name has none."""

@@ -1,5 +1,6 @@
 """`task: predict`: run a saved or an imported model, and open nothing but its predictions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -32,6 +33,7 @@ class Inputs:
     saved: Saved | None  # unless the model is imported
     own: Own | None
     brought: Brought | None = None
+    read_later: Callable[[Header], Own] | None = None  # a table that needs the categories' names
 
 
 def load(job: Job, party_file: PartyFile) -> Inputs:
@@ -46,16 +48,25 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     saved = saved_model.read(paths["model"], job, party)
     header, job = saved.header, as_trained(job, saved.header)
     assert job.data is not None
-    imported = isinstance(header.model, Imported)
-    if not imported:
+    if not isinstance(header.model, Imported):
         _check_job(job, job.data, header)
-    if party in job.data.owners:
-        label = job.data.label or header.label
-        own = own_data.read(job, party_file, label, imported, header.own_coding())
-        if isinstance(header.model, Architecture):
-            owners = [x for x in header.owners if header.split == "rows" or x.id == party]
-            check_examples(own, header.model.form, owners[0].shape if owners else (0,))
-    return Inputs(saved, own)
+    if party not in job.data.owners:
+        return Inputs(saved, None)
+    read = partial(_read, job, party_file)
+    if not header.has_names and header.coding and header.coding.categories():
+        return Inputs(saved, None, read_later=read)
+    return Inputs(saved, read(header))
+
+
+def _read(job: Job, party_file: PartyFile, header: Header) -> Own:
+    """An owner's examples for a trained model."""
+    assert job.data is not None
+    label, imported = job.data.label or header.label, isinstance(header.model, Imported)
+    own = own_data.read(job, party_file, label, imported, header.own_coding())
+    if isinstance(header.model, Architecture):
+        owners = [x for x in header.owners if header.split == "rows" or x.id == party_file.id]
+        check_examples(own, header.model.form, owners[0].shape if owners else (0,))
+    return own
 
 
 def as_trained(job: Job, header: Header) -> Job:
@@ -102,6 +113,12 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
 
 def _start(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Predictor:
     own, saved = inputs.own, inputs.saved
+    if saved is not None:
+        with party.phase("load"):
+            saved_model.check_together(party, saved)
+            saved = saved_model.with_names(party, job, saved)
+        if inputs.read_later:
+            own = party.engine.channel.offload(inputs.read_later, saved.header)
     if saved is None or isinstance(architecture := saved.header.model, Imported):
         from mpcnet.jobs.imported import predicting
 

@@ -6,7 +6,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -16,8 +16,14 @@ from pydantic import BaseModel, Field, ValidationError
 from mpcnet.audit import receipts
 from mpcnet.audit.receipts import Receipt
 from mpcnet.audit.records import Opening, canonical, digest_of
-from mpcnet.errors import DisagreementError, InputError, IntegrityError, PeerIntegrityError
-from mpcnet.jobs import alignment, arrays, dataset, shares_file
+from mpcnet.errors import (
+    DisagreementError,
+    InputError,
+    IntegrityError,
+    PeerError,
+    PeerIntegrityError,
+)
+from mpcnet.jobs import alignment, arrays, dataset, names, shares_file
 from mpcnet.jobs.architecture import Architecture
 from mpcnet.jobs.coding import Coding
 from mpcnet.jobs.committed import ledger, store
@@ -26,7 +32,7 @@ from mpcnet.jobs.data_section import Split
 from mpcnet.jobs.dataset import Dataset
 from mpcnet.jobs.imported.description import Imported
 from mpcnet.jobs.job_file import Job
-from mpcnet.jobs.own_data import Own
+from mpcnet.jobs.own_data import Classes, Own
 from mpcnet.ml import nn
 from mpcnet.ml.scaling import Scaling
 from mpcnet.online import Party, Tensor
@@ -34,6 +40,7 @@ from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.protocols.base import Share
 
 _PRIVATE = ("party", "own_columns", "coding", "label", "commitment")
+_NAMES = ("classes", "labels")  # the key of the classes, in a job's own model and an imported one
 _CODING, _OPENING = "coding/", "commitment/"
 _NONE = np.empty(0)
 
@@ -71,7 +78,7 @@ class Commitment(BaseModel):
 
 
 class Header(Stamp):
-    """The same at every party, but for the keys in `_PRIVATE`."""
+    """The same at every party, but for the keys in `_PRIVATE` and the names of the classes."""
 
     model: Annotated[Architecture | Imported, Field(discriminator="kind")]
     parties: list[int]
@@ -81,6 +88,12 @@ class Header(Stamp):
     tensors: dict[str, Entry]
     coding: Coding | None = None  # of this party's table, or with `split: rows` of any
     commitment: Commitment | None = None
+    # The parties whose files have the names of classes and categories, unless all have them
+    named: Annotated[list[int], Field(min_length=1)] | None = None
+
+    @property
+    def has_names(self) -> bool:
+        return self.named is None or self.party in self.named
 
     def own_coding(self) -> Coding | None:
         """A file without a coding has columns of numbers alone."""
@@ -130,7 +143,7 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
     """This party's `model.shares`."""
     assert job.data is not None
     channel = party.engine.channel
-    run = name_run(party)
+    run, named = name_run(party), names.entitled(job, channel)
     values = {name: tensor.fixed for name, tensor in model.module.state_dict().items()}
     for prefix, scaling in (("", model.scaling), ("label.", model.label_scaling)):
         if scaling is not None:
@@ -153,6 +166,7 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
         own_columns=own.coding.names if own and own.coding else [],
         coding=own.coding if own else dataset.public_coding(job, data),
         tensors={name: Entry(scale=x.scale, bound=x.top) for name, x in values.items()},
+        named=named if len(named) < len(channel.group) else None,
     )
     spelt = header.model_dump(mode="json", exclude={"commitment"})
     if book := ledger.of(party):
@@ -163,6 +177,9 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
 
 
 def _digest(header: Mapping[str, object]) -> str:
+    if header.get("named") and isinstance(model := header.get("model"), dict):
+        counts = {key: len(x) for key in _NAMES if isinstance(x := model.get(key), list)}
+        header = {**header, "model": model | counts}
     return digest_of(canonical({key: x for key, x in header.items() if key not in _PRIVATE}))
 
 
@@ -247,12 +264,11 @@ def check_one_run(party: Party, public: str) -> None:
             engine.fail_together(kind(problem, other))
 
 
-def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed]:
-    """What hands out each tensor, once the parties have shown that their files belong together."""
+def check_together(party: Party, saved: Saved) -> None:
+    """All parties stop unless their files belong together, and to this run's protocol."""
     engine, header = party.engine, saved.header
     channel = engine.channel
-    book = ledger.of(party)
-    committed = commitment(saved) if book else None
+    committed = commitment(saved) if ledger.of(party) else None
     check_one_run(party, header.digest + (committed[0].digest if committed else ""))
     if (header.protocol, header.parties) != (engine.protocol.name, list(channel.group)):
         engine.fail_together(
@@ -262,6 +278,11 @@ def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed
                 "model was trained, with --emulate only if it was"
             )
         )
+
+
+def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed]:
+    """What hands out each tensor, after `check_together`."""
+    engine, header, book = party.engine, saved.header, ledger.of(party)
     parts = len(Fixed.public(engine, 0, 0).export())
 
     def take(name: str, shape: tuple[int, ...]) -> Fixed:
@@ -275,9 +296,9 @@ def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed
             raise invalid(saved.path)
         return Fixed(engine, Share(*map(np.array, words)), entry.scale, entry.bound)
 
-    if book is None or committed is None:
+    if book is None:
         return take
-    receipt, opening = committed
+    receipt, opening = commitment(saved)
     checked = {
         name: take(name, saved.tensors.get(name, _NONE).shape[1:]) for name in header.tensors
     }
@@ -289,6 +310,28 @@ def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed
         return checked[name]
 
     return take_checked
+
+
+def with_names(party: Party, job: Job, saved: Saved) -> Saved:
+    """With the names that a party lacks and now needs: for its predictions, or for its table."""
+    header, channel = saved.header, party.engine.channel
+    assert job.data is not None
+    if header.named is None:
+        return saved
+    model, coding, sender = header.model, header.own_coding(), header.named[0]
+    needing = [x for x in job.reveal.predictions if x not in header.named and model.classes]
+    if classes := names.handed(channel, sender, needing, model.classes, Classes | None):  # type: ignore[arg-type]
+        if len(classes) != len(model.classes or ()):
+            raise PeerError(f"{channel.members[sender]} sent no valid classes", sender)
+        key = "labels" if isinstance(model, Imported) else "classes"
+        model = model.model_copy(update={key: classes})
+    needing = [x for x in job.data.owners if x not in header.named and header.split == "rows"]
+    mine = coding.categories() if coding else {}
+    if (told := names.handed(channel, sender, needing, mine, dict[str, list[str]])) and coding:
+        if {x: len(each) for x, each in told.items()} != {x: len(each) for x, each in mine.items()}:
+            raise PeerError(f"{channel.members[sender]} sent no valid categories", sender)
+        coding = coding.with_categories(told)
+    return replace(saved, header=header.model_copy(update={"model": model, "coding": coding}))
 
 
 def restore(party: Party, saved: Saved, architecture: Architecture) -> Trained:

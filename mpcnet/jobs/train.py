@@ -25,6 +25,7 @@ from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.lanes import predicting
 from mpcnet.jobs.layer_kinds import Layer
 from mpcnet.jobs.layers import walk
+from mpcnet.jobs.names import entitled
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.outputs import Outcome
 from mpcnet.jobs.own_data import Own
@@ -63,6 +64,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
 
 
 def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+    assert job.data is not None
     try:
         if job.model.kind == "imported":
             from mpcnet.jobs.imported import training
@@ -75,7 +77,9 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
         names = metric_names(job, data.classes)
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
-    report = {"rows": len(data.features), "classes": data.classes, **report}
+    known = job.data.classes or party.id in entitled(job, party.engine.channel)
+    classes = {"classes": data.classes if known else None, "class_count": len(data.classes or ())}
+    report = {"rows": len(data.features), **classes, **report}
     report["optimizer"], snapshot = job.optimizer, None
     if job.optimizer == "newton":
         report |= newton.fit(party, job, model.module, data, observer)

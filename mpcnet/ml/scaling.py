@@ -29,6 +29,7 @@ FAR = 2048  # standard deviations: the most that a saved scaling stretches or sh
 RANGE_SCALE = 29  # of values within ±1 that are to be multiplied by up to `FAR`
 CONSTANT = 20  # bits: a smaller spread, relative to the mean, is none
 _CENTER, _INVERSE, _MANTISSA, _POOLED = 20, 24, 28, 48  # scales
+_NOISE, _DIGITS = 40, 52  # the scales of a dither, in units, and of what has been dithered
 _UNITS = np.arange(-68, 53, 8)  # exponents of the units in which owners may pool a feature
 _OCTAVES = range(-26, 27)  # a number below these is 0 when standardized, and one above is far
 
@@ -281,13 +282,21 @@ def _from_deviations(
     return Scaling(center.wide_product(mantissa, _CENTER), mantissa, exponent - unit), parts, lift
 
 
-def blurred_product(x: Fixed, factor: Fixed, scale: int) -> Fixed:
-    """x · factor, with x first moved by up to half a unit at random, unless it is 0.
+def _dither(x: Fixed) -> Fixed:
+    """Triangular noise of up to one unit of x. An emulated run hides nothing, and has none.
 
-    Otherwise the results would lie on a grid whose step shows the factor.
+    x lies on a grid. Once it is multiplied by a secret factor, the grid's step would show that.
     """
-    noise = symmetric(x.engine, x.shape, _MANTISSA).shifted(-x.scale - 1).product(exact.sign(x))
-    main, blur = x.engine.together(*(partial(y.wide_product, factor, scale) for y in (x, noise)))
+    engine = x.engine
+    noise = symmetric(engine, (2, *x.shape), _NOISE).sum((0,)).shifted(-x.scale - 1)
+    return noise.times(0) if engine.protocol.name == "emulated" else noise
+
+
+def blurred_product(x: Fixed, factor: Fixed, scale: int) -> Fixed:
+    """x · factor, with x first dithered, unless it is 0."""
+    noise, sign = x.engine.together(partial(_dither, x), partial(exact.sign, x))
+    tasks = (partial(y.wide_product, factor, scale) for y in (x, noise.product(sign)))
+    main, blur = x.engine.together(*tasks)
     total: Fixed = main + blur
     return total
 
@@ -301,19 +310,24 @@ def _floating(x: Fixed) -> tuple[Fixed, Fixed, Fixed]:
 
 
 def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:
-    """x times a unit, as a mantissa and an exponent.
+    """x, dithered unless it is 0, times a unit, as a mantissa and an exponent.
 
-    The mantissa is normalized and uses all its bits, so the two tell the product and not its
-    factors.
+    The mantissa is normalized, and is rounded only after the product. So the two tell the product,
+    and not its factors.
     """
-    digits, first, _ = _floating(x)
-    mantissa, second, present = _floating(digits.wide_product(unit.mantissa, 2 * _MANTISSA - 6))
+    tables = (lambda e: math.ldexp(1, -e), powers.exponents(x)[-1]), (lambda e: e, 0)
+    (_, (lift, first), _), noise = x.engine.together(
+        partial(powers.normalize, x, *tables, signed=True), partial(_dither, x)
+    )
+    tasks = (partial(y.wide_product, lift, _DIGITS, top=3 << _DIGITS) for y in (x, noise))
+    digits: Fixed = reduce(Fixed.__add__, x.engine.together(*tasks))
+    mantissa, second, present = _floating(digits.wide_product(unit.mantissa, _DIGITS - 4))
     return mantissa, second + present.product(first + unit.exponent)
 
 
 def fold(weights: Fixed, bias: Fixed, scaling: Scaling) -> tuple[Unit, Fixed]:
     """The same linear layer on raw features: the unit that each column of weights is in, and the
-    bias. Opened as `scaled`, they tell the layer, and neither the features' means nor spreads.
+    bias. Opened as `scaled`, they tell the layer, and no exact mean or spread of a feature.
     """
     shift = weights.wide_product(scaling.center[None], _CENTER, Bilinear("multiply", (1,)))
     return Unit(scaling.mantissa, scaling.exponent), bias - shift.reshape(bias.shape)

@@ -6,8 +6,9 @@ with a key that the owners hold jointly, and all that is decrypted follows from 
 1. whether a slot has several texts of the union. If so it is split, by one more digit;
 2. the text of each other slot, if it has one, 30 bytes at a time.
 
-The messages' sizes follow from the union too. They are published, so a rehearsal can send them.
-An owner does the same group operations for a slot whether or not it has a text there.
+The messages' sizes follow from the union too. They pass among the owners alone, and are no shares,
+so a rehearsal can send them. An owner does the same group operations for a slot whether or not it
+has a text there.
 """
 
 import hashlib
@@ -35,7 +36,7 @@ _Pair = tuple[bytes, bytes]  # a ciphertext
 def union(
     channel: Channel, owners: Sequence[int], texts: Collection[str], limit: int
 ) -> list[str] | None:
-    """The sorted union, at every party of the group. None if it has more than `limit` texts."""
+    """The sorted union. Only the owners call it. None if it has more than `limit` texts."""
     joint, found = _Joint(channel, owners), list[str]()
     own = {_digits(text.encode()): text.encode() for text in texts}
     slots = list(_DIGITS)
@@ -58,7 +59,7 @@ def _digits(text: bytes) -> str:
 
 
 class _Joint:
-    """The owners' key, and what they do under it. Other parties listen."""
+    """The owners' key, and what they do under it."""
 
     def __init__(self, channel: Channel, owners: Sequence[int]) -> None:
         self._channel, self._owners = channel, owners
@@ -136,7 +137,7 @@ class _Joint:
         entries: Sequence[Any],
         each: int,
     ) -> list[bytes]:
-        """One round: every sender makes `each` points of an entry, and all parties add them up."""
+        """Every sender makes `each` points of an entry, and all owners add them up."""
         channel, own = self._channel, None
         if channel.id in senders:
             try:
@@ -144,9 +145,11 @@ class _Joint:
             except ValueError:
                 raise PeerError("the owners' points cancel, so one of them is faulty") from None
             own = b"".join(point for some in made for point in some)
-        published, size, lists = channel.publish(own), POINT_BYTES * each * len(entries), []
-        for sender in senders:
-            given = published[sender]
+        size, lists = POINT_BYTES * each * len(entries), []
+        for sender in senders:  # in turn, as two that wrote at once could block each other
+            for peer in (x for x in self._owners if x != sender == channel.id):
+                channel.tell(peer, own)
+            given = own if sender == channel.id else channel.hear(sender)
             joined = given if isinstance(given, bytes) else b""
             lists.append([joined[at : at + POINT_BYTES] for at in range(0, size, POINT_BYTES)])
             if len(joined) != size or not all(map(points.is_point, lists[-1])):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import yaml
-from support.jobs import Stated, write
+from support.jobs import FEW, Stated, write
 from support.runs import SETUPS, run_program
 
 from mpcnet.jobs.job_file import load_job
@@ -17,7 +17,8 @@ from mpcnet.net import identity
 def write_study(folder, setup, inputs, **job):
     """The job and party files. Keys and stores stay, so a later job can follow in the folder.
 
-    `inputs` has {name: content} for the first few parties, as for `run_job`.
+    `inputs` has {name: content} for the first few parties, as for `run_job`. A key of `data` that
+    is None has its default.
     """
     protocol, count = SETUPS[setup]
     trust = {"protocol": protocol}
@@ -27,6 +28,8 @@ def write_study(folder, setup, inputs, **job):
         trust |= {"preprocessing": "dealer", "dealer": count}
         count += 1
     job = {**trust, **({} if job["task"] == "audit" else {"commit": True}), **job}
+    if job["task"] == "train":
+        job["data"] = {k: x for k, x in (FEW | job["data"]).items() if x is not None}
     (folder / "job.yaml").write_text(yaml.safe_dump(job))
     roster = [
         {"id": i, "name": f"site{i}", "address": f"127.0.0.1:{9100 + i}", "certificate": f"{i}.pem"}

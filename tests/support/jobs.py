@@ -18,6 +18,8 @@ from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.reading import Reading
 from mpcnet.ml.training import shuffled
 
+FEW = {"min_rows": 1, "min_group": 1}  # keys of `data` that admit tiny tables
+
 
 class Stated(NamedTuple):
     content: object
@@ -61,6 +63,8 @@ def run_job(folder, setup, inputs, options=(), **job):
 
 def watch_job(folder, setup, inputs, options=(), **job):
     """The same, with all that each party received."""
+    if job.get("task") == "train":
+        job["data"] = FEW | job["data"]
     (folder / "job.yaml").write_text(yaml.safe_dump({"protocol": "replicated", **job}))
     job = load_job(folder / "job.yaml")
     task = train if job.task == "train" else predict

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import safetensors.numpy
-from support.jobs import write
+from support.jobs import FEW, write
 from support.processes import Study
 
 from mpcnet.errors import Error
@@ -44,7 +44,7 @@ class Small(Study):
         super().__init__(folder, protocol, None, preprocessing)
         self.emulate, self.logs = emulate, []
         self.tables("train")
-        data = {"owners": [0, 1], "split": "columns", "label": "y"}
+        data = {"owners": [0, 1], "split": "columns", "label": "y", **FEW}
         self.edit("job.yaml", data=data, reveal={"model": [0]}, metrics=None)
         self.train()
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import yaml
-from support.jobs import party_file
+from support.jobs import FEW, party_file
 from support.memory import run_in_memory
 
 from mpcnet.jobs import shares_file
@@ -21,7 +21,13 @@ SMALL_KEY = 512
 
 def run_split(folder, inputs, *, emulate=True, data=(), **sections):
     """`inputs` has {name: content} for each party. Keys are smaller than any job can name."""
-    data = {"owners": list(range(len(inputs))), "split": "columns", "label": "y", **dict(data)}
+    data = {
+        "owners": list(range(len(inputs))),
+        "split": "columns",
+        "label": "y",
+        **FEW,
+        **dict(data),
+    }
     given = {"protocol": "paillier", "task": "train", "model": {"kind": "split"}, **sections}
     (folder / "job.yaml").write_text(yaml.safe_dump({**given, "data": data}))
     job = load_job(folder / "job.yaml")

@@ -13,14 +13,18 @@ TEXTS = ["", "red", "Red", "grün", "青" * 40, "x" * 30, "x" * 29, "a\0b", "1",
 
 def run(sets, limit=100):
     owners = [party for party, texts in enumerate(sets) if texts is not None]
-    return run_in_memory([lambda x: union(x, owners, sets[x.id] or (), limit)] * len(sets))
+    return run_in_memory(
+        [lambda x: union(x, owners, sets[x.id], limit) if x.id in owners else None] * len(sets)
+    )
 
 
 @pytest.mark.parametrize(
     "sets", [[TEXTS[:7], TEXTS[4:], None], [TEXTS[:3], [], TEXTS[2:4]], [[], []], [None, ["a"]]]
 )
-def test_all_parties_get_the_union(sets):
-    assert run(sets).results == [sorted(set().union(*filter(None, sets)))] * len(sets)
+def test_the_owners_get_the_union_and_no_other_party_hears_anything(sets):
+    outcome, united = run(sets), sorted(set().union(*filter(None, sets)))
+    for own, result, heard in zip(sets, outcome.results, outcome.heard, strict=True):
+        assert not heard if own is None else result == united
 
 
 def test_what_is_sent_and_decrypted_follows_from_the_union_alone(monkeypatch):
@@ -65,4 +69,4 @@ def test_a_union_over_the_limit_is_given_up():
 @pytest.mark.parametrize("bad", [None, b"", b"\xff" * 32, "text"])
 def test_bad_points_are_their_senders_fault(bad):
     with pytest.raises(PeerError, match=r"party 1.* sent no valid points"):
-        run_in_memory([lambda x: union(x, [0, 1], ["a"], 9), lambda x: x.publish(bad)])
+        run_in_memory([lambda x: union(x, [0, 1], ["a"], 9), lambda x: x.tell(0, bad) or x.hear(0)])

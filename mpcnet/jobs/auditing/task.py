@@ -114,6 +114,7 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
     book, prediction, architecture = ledger.of(party), inputs.prediction, inputs.architecture
     assert book is not None
     assert job.audit is not None
+    saved_model.check_together(party, inputs.saved)
     model = saved_model.restore(party, inputs.saved, architecture)
     _link(party, book, prediction)
     then, wanted = _job_of(party, prediction), _wanted(prediction)

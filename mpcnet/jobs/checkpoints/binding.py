@@ -20,7 +20,7 @@ _OF_A_MODEL = (".json", ".txt", ".safetensors")
 _FREE: Any = {
     "workers": True,
     "range": True,
-    "data": {"match"},
+    "data": {"match", "min_rows", "min_group"},
     "train": {"checkpoint_every", "max_iter"},
 }
 # Release 0.1.0 left these out of a binding where the job had them at its defaults, or not at all.

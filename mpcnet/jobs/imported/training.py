@@ -21,6 +21,7 @@ from mpcnet.jobs.imported.description import Brought, Imported
 from mpcnet.jobs.imported.running import Fed
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.labels import Labels
+from mpcnet.jobs.names import entitled, numbered
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.own_data import Own
 from mpcnet.jobs.saved_model import Trained
@@ -70,7 +71,10 @@ def start(
         new: list[str] = []
         if fresh:
             outputs = len(classes) if classes else 1
-            model, module, new = _with_head(model, module, classes or ["prediction"], features)
+            head = classes or ["prediction"]  # as the blueprint has it, which all parties share
+            if len(entitled(job, channel := party.engine.channel)) < len(channel.group):
+                head = numbered(head)
+            model, module, new = _with_head(model, module, head, features)
         elif not outputs:
             outputs = _width(module, features, embedded=False)
             own, classes, places = _matched(party, job, own, None, outputs)
