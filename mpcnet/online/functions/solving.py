@@ -19,6 +19,7 @@ from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import wide
 from mpcnet.online.functions.wide import Exponent, transposed, units
 
+RESIDUALS = (1 << 58) - 1  # units
 CONDITION = 1e5  # no matrix up to this condition number is refused
 
 _SHORT = 28  # the scale at which Q is read for QᵀQ
@@ -187,20 +188,21 @@ def solve_twice(first: Fixed, second: Fixed, b: Fixed) -> Fixed:
 
 
 def least_squares(a: Fixed, b: Fixed) -> tuple[Fixed, Fixed]:
-    """`solve`, and each column's sum of squared residuals, cut off at 2⁵⁶ units."""
+    """`solve`, and each column's sum of squared residuals, which is right within `RESIDUALS`.
+
+    A larger sum is cut off somewhere beyond that.
+    """
     engine, scale = a.engine, a.engine.precision
     system, (b, size) = engine.together(partial(invert, a), partial(wide.normalize, b))
     parts, residual = _refine(system, b)
 
     def sums() -> Fixed:
         unit, exponent = wide.normalize(residual.rescale(48))
-        table = (lambda e: math.ldexp(1, min(2 * e, 59 - scale))), scale
+        table = (lambda e: math.ldexp(1, min(2 * e, 61 - scale))), scale
         (factor,), mantissa = engine.together(
             partial(exponent.look_up_sum, size, table), partial(wide.squares, unit)
         )
-        total = wide.product(mantissa, factor, scale, math.ldexp(1, 60 - scale))
-        cut = Fixed.public(engine, math.ldexp(1, 56 - scale), scale)
-        return (-(-total).maximum(-cut)).assume(cut.top)
+        return wide.product(mantissa, factor, scale, math.ldexp(1.4, 61 - scale))
 
     x, total = engine.together(partial(_finish, system, parts, size), sums)
     return x, total

@@ -12,7 +12,7 @@ import numpy as np
 from mpcnet.errors import RangeError, ShapeError, UnsupportedError
 from mpcnet.online.dispatch import implements
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import EDGE, Fixed
 from mpcnet.online.functions import cholesky as factoring
 from mpcnet.online.functions import solving
 from mpcnet.online.functions.wide import transposed
@@ -103,7 +103,9 @@ def lstsq(a: Operand, b: Operand, rcond: Any = None) -> tuple[Tensor, Tensor, in
         return x
 
     x = system("lstsq", left, right, solver)
-    return x, Tensor(sums), min(left.shape[-2:]), None
+    # The sums are claimed only if they are used, since the solution does not depend on them.
+    checked = Tensor.deferred(engine, sums.shape, lambda: sums.within(solving.RESIDUALS, EDGE))
+    return x, checked, min(left.shape[-2:]), None
 
 
 @implements(np.linalg.cholesky)

@@ -145,9 +145,11 @@ def test_lstsq_returns_numpys_four(setup, rng):
 def test_sums_of_squared_residuals_of_any_size(rng):
     a = matrix(rng, 60, 2, size=1e5)
     b = encoded(a.sum(1, keepdims=True) + rng.normal(size=(60, 4)) * [0, 0.1, 1e4, 4e5])
-    sums = evaluate("replicated", lambda a, b: np.linalg.lstsq(a, b)[1], a, b)
-    assert error(sums, np.minimum(np.linalg.lstsq(a, b)[1], 2.0**36)) <= ERROR
-    assert sums[-1] == 2.0**36
+    sums = evaluate("replicated", lambda a, b: np.linalg.lstsq(a, b)[1], a, b[:, :3])
+    assert error(sums, np.linalg.lstsq(a, b)[1][:3]) <= ERROR
+    assert error(evaluate("replicated", fit, a, b), fit(a, b)) <= ERROR
+    with pytest.raises(mpcnet.RangeError):
+        evaluate("replicated", lambda a, b: np.linalg.lstsq(a, b)[1], a, b)
 
 
 def test_one_small_singular_value_among_many_rows(rng):
