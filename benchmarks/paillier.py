@@ -28,7 +28,7 @@ def with_mpcnet(rows, width, size, bits, steps):
             header, *lines = table.read_text().splitlines(keepends=True)
             table.write_text("".join([header, *lines[: len(lines) // rows * rows]]))
         job = yaml.safe_load((folder / "job.yaml").read_text())
-        del job["reveal"], job["data"]["holdout"]
+        del job["reveal"]["metrics"], job["data"]["holdout"]
         job["train"] |= {"batch_size": rows, "epochs": steps, "max_steps": steps}
         job["model"]["bottom"] = [{"linear": 64}, "relu", {"linear": width}]
         job["model"]["interactive"] = {"size": size, "key_bits": bits}

@@ -21,6 +21,12 @@ class ConfigError(Error):
     told = "stopped because its own settings are wrong"
 
 
+class LeakError(ConfigError):
+    """A party would learn what the job's `reveal` does not allow it to."""
+
+    told = "stopped because reveal.labels or reveal.activations leaves out a party that learns them"
+
+
 class BusyError(ConfigError):
     """Another process holds this party's store."""
 

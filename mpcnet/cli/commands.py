@@ -68,7 +68,7 @@ def demo(
     others = f"{len(names) - 2} helpers that have" if names[3:] else f"a {names[-1]} that has"
     helped = f", with {others} no data" if names[2:] else ""
     secrecy = (
-        "each sees hints of the other's data"
+        "the lab learns the labels, and the clinic the lab's activations"
         if protocol == "paillier"
         else "no party sees another's values"
     )
@@ -103,7 +103,7 @@ def init(
     ] = None,
 ) -> None:
     """Write a working study, commented as the template for a real one."""
-    from mpcnet.jobs.template import write_study
+    from mpcnet.jobs.template import explain_leaks, write_study
 
     if protocol is None:
         protocol = "additive" if preprocessing else "replicated"
@@ -113,7 +113,7 @@ def init(
     if "dealer" in names:
         say("It uses `preprocessing: dealer`: safe only if the dealer colludes with nobody.")
     if protocol == "paillier":
-        say("This protocol shows each side hints of the other's data; job.yaml says which.")
+        say(explain_leaks(names))
     say(f"Run it with: mpcnet local {shlex.quote(str(folder))}")
 
 

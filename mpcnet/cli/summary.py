@@ -49,6 +49,7 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
             text = f"{value:{'.4f' if 0.01 <= value < 1e6 else '.4g'}}"
         yield f"{scored['metrics_on']} {name}: {text}"
     yield from scored.get("warnings", ())
+    yield from first.get("learnt", ())
     audits = (report.get("audit", {}) for report in reports)
     yield from next((audit["summary"] for audit in audits if "summary" in audit), ())
     if first.get("new_weights"):

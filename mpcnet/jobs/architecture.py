@@ -42,7 +42,7 @@ class Architecture(Section):
         )
         made.check()
         if job.reveal.model:
-            made.ends()
+            made.ends(job)
         return made
 
     @model_validator(mode="after")
@@ -69,24 +69,20 @@ class Architecture(Section):
         values = self.fit.values + math.prod(self.shape)
         return min(max(_VALUES_AT_ONCE // values, 1), _ROWS_AT_ONCE)
 
-    def ends(self) -> tuple[str | None, str | None]:
-        """The prefixes of the linear layers that take in the features' and the label's scaling."""
-        places = [at for at, layer in enumerate(self.layers) if layer.kind not in IDLE]
+    @property
+    def every_layer(self) -> Sequence[Layer]:
+        return self.layers
 
-        def prefix(at: int, what: str) -> str:
-            layer = self.layers[at]
-            if not isinstance(layer, Linear) or not layer.bias:
-                raise Fault(
-                    (*_KEY, at),
-                    f"a revealed model {what} through a linear layer with a bias at this end; add "
-                    "one, or remove reveal.model and use `task: predict`",
-                )
-            return f"{at}." if self.kind == "network" else ""
+    def ends(self, job: Job) -> tuple[dict[str, slice], str | None]:
+        """The prefixes of the linear layers that take in the features' scaling, each with its
+        columns, and the prefix of the one that takes in the label's.
+        """
 
-        return (
-            prefix(places[0], "takes a table's raw features") if self.form == "table" else None,
-            prefix(places[-1], "gives raw labels") if self.classes is None else None,
-        )
+        def prefix(end: int) -> str:
+            return f"{linear_end(self.layers, end, _KEY)}." if self.kind == "network" else ""
+
+        firsts = {prefix(0): slice(None)} if self.form == "table" else {}
+        return firsts, prefix(-1) if self.classes is None else None
 
     def build(self) -> nn.Module:
         """The module. A network starts as PyTorch's does, but in secret, and the others at 0."""
@@ -128,6 +124,19 @@ def check_end(given: Sequence[Layer], shape: Shape, classes: list[str] | None, k
         )
     if given[-1].kind == "Sigmoid" and count:
         raise Fault(last, "a network ends in logits, and the loss applies sigmoid; remove this")
+
+
+def linear_end(given: Sequence[Layer], end: int, key: Key) -> int:
+    """The place of the linear layer at the first (0) or last (-1) end, to fold a scaling into."""
+    at = ([at for at, layer in enumerate(given) if layer.kind not in IDLE] or [0])[end]
+    if not isinstance(layer := given[at], Linear) or not layer.bias:
+        what = "gives raw labels" if end else "takes a table's raw features"
+        raise Fault(
+            (*key, at),
+            f"a revealed model {what} through a linear layer with a bias at this end; add "
+            "one, or remove reveal.model and use `task: predict`",
+        )
+    return at
 
 
 def as_taken(given: Sequence[Layer], shape: Shape) -> Shape:

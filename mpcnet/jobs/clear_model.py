@@ -167,12 +167,14 @@ def reveal(
     values = {name: tensor.fixed for name, tensor in state.items()}
     units: dict[str, Unit] = {}
     own_kind = isinstance(model.architecture, Architecture)
-    first, last = (
-        model.architecture.ends() if isinstance(model.architecture, Architecture) else ("", "")
+    firsts, last = (
+        model.architecture.ends(job) if isinstance(model.architecture, Architecture) else ({}, "")
     )
-    if model.scaling is not None:
+    for first, columns in firsts.items():
+        assert model.scaling is not None
         weight, bias = f"{first}weight", f"{first}bias"
-        units[weight], values[bias] = scaling.fold(values[weight], values[bias], model.scaling)
+        part = scaling.Scaling(*(x[columns] for x in model.scaling))
+        units[weight], values[bias] = scaling.fold(values[weight], values[bias], part)
     if model.label_scaling is not None:
         weight, bias = f"{last}weight", f"{last}bias"
         units[bias] = unit = scaling.label_unit(model.label_scaling)

@@ -34,7 +34,7 @@ _TRAINING: list[Key] = [
     *((key,) for key in ("train", "metrics", "top_k")),
     *(("data", key) for key in ("classes", "holdout")),
     *(("model", key) for key in ("head", "freeze", "penalty", "C")),
-    *(("reveal", key) for key in ("model", "metrics", "learning_rate", "stopping")),
+    *(("reveal", key) for key in ("model", "metrics", "learning_rate", "stopping", "labels")),
 ]
 _PREDICTING: list[Key] = [("predict",), ("reveal", "predictions")]
 _AUDITING: list[Key] = [("audit",), ("reveal", "audit")]
@@ -92,6 +92,11 @@ class Job(Document):
     def measured(self) -> bool:
         """Whether training is on labels that are measurements, and not classes."""
         return self.loss != "cross_entropy"
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether the job runs a model of which each party has saved its shares."""
+        return self.task != "train" and self.model.kind in ("trained", "split")
 
     @property
     def _not_for_newton(self) -> Key | None:
@@ -289,9 +294,7 @@ class Job(Document):
 
     def terms(self) -> dict[str, Any]:
         """The job's meaning as plain data: equal for two files exactly when they mean the same."""
-        unused: dict[str, Any] = {"program": True}
-        if self.protocol != "paillier":
-            unused |= {"model": set(split_keys.Networks.model_fields), "train": {"selective"}}
+        unused: dict[str, Any] = {"program": True, **split_keys.unused(self)}
         terms = self.model_dump(mode="json", exclude=unused)
         if self.program is not None:
             terms = {key: value for key, value in terms.items() if key not in _SECTIONS}
@@ -383,9 +386,9 @@ class Job(Document):
         if self.audit is not None:  # who has training rows stands in the training's receipt
             needed["receipt"] = "task audit needs the prediction's receipt.json, so name it"
             optional = ["train", *training] if self.audit.reads_training else []
-        if self.model.kind == "split" and self.task == "train":
+        if self.protocol == "paillier" and self.task == "train":
             optional.append("model")
-        elif self.model.kind in ("trained", "split"):
+        elif self.pretrained:
             needed["model"] = f"task {self.task} needs each party's own model.shares, so name it"
         elif party_file.id == self.model.owner:
             what = "model" if self.model.kind == "imported" else "weights"

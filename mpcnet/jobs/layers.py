@@ -6,8 +6,18 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from mpcnet.jobs.capsule_kinds import CAPSULES
-from mpcnet.jobs.layer_kinds import MAX_VALUES, PLAIN, Conv, Fit, Layer, Shape, axis_of
+from mpcnet.jobs.capsule_kinds import CAPSULES, Capsules
+from mpcnet.jobs.layer_kinds import (
+    MAX_VALUES,
+    PLAIN,
+    Conv,
+    Encoder,
+    Fit,
+    Layer,
+    Linear,
+    Shape,
+    axis_of,
+)
 from mpcnet.jobs.yaml_file import Fault, Key, suggest
 
 MAX_LAYERS = 1000  # nested ones included
@@ -108,6 +118,15 @@ def walk(layers: Sequence[Layer]) -> list[Layer]:
         for branch in layer.parts().values() if isinstance(layer, Container) else ():
             found += walk(branch)
     return found
+
+
+def trainable(layers: Sequence[Layer]) -> bool:
+    """Whether any layer has a parameter to train, whatever the shape of the examples."""
+    return any(
+        isinstance(layer, Linear | Conv | Encoder | Capsules)
+        or any(getattr(layer, key, False) for key in ("affine", "elementwise_affine"))
+        for layer in walk(layers)
+    )
 
 
 class Container(Layer):

@@ -27,6 +27,8 @@ from mpcnet.jobs.dataset import Dataset
 from mpcnet.jobs.imported.description import Imported
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.own_data import Own
+from mpcnet.jobs.split.on_shares import SplitArchitecture
+from mpcnet.jobs.yaml_file import Fault
 from mpcnet.ml import nn
 from mpcnet.ml.scaling import Scaling
 from mpcnet.online import Party, Tensor
@@ -73,7 +75,7 @@ class Commitment(BaseModel):
 class Header(Stamp):
     """The same at every party, but for the keys in `_PRIVATE`."""
 
-    model: Annotated[Architecture | Imported, Field(discriminator="kind")]
+    model: Annotated[Architecture | SplitArchitecture | Imported, Field(discriminator="kind")]
     parties: list[int]
     split: Split
     owners: Annotated[list[Owner], Field(min_length=1)]
@@ -198,9 +200,21 @@ def read(path: Path, job: Job, party: int) -> Saved:
     saved = Saved(path, *decode(path, job, party, Header))
     if not saved.header.is_whole():
         raise invalid(path)
+    if job.model.kind == "split":
+        _check_split(saved, job)
     if job.commit:
         commitment(saved)
     return saved
+
+
+def _check_split(saved: Saved, job: Job) -> None:
+    if not isinstance(model := saved.header.model, SplitArchitecture):
+        problem = f"{saved.path} holds a model of kind {model.kind}; set `kind: trained`"
+        raise job.error(("model", "kind"), problem)
+    try:
+        model.check_job(job)
+    except Fault as fault:
+        raise job.error(fault.key, str(fault)) from None
 
 
 def decode(path: Path, job: Job, party: int, kind: type[H]) -> tuple[H, dict[str, np.ndarray]]:

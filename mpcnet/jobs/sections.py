@@ -204,3 +204,5 @@ class Reveal(Section):
     stopping: bool = False  # every party sees whether training goes on
     predictions: PartyIds = ()
     audit: PartyIds = ()
+    labels: PartyIds = ()  # under paillier, the hosts that may learn them
+    activations: PartyIds = ()  # under paillier, the guest, which may learn those of the hosts

@@ -10,6 +10,7 @@ from pathlib import Path
 from mpcnet.errors import ConfigError, OutputError
 from mpcnet.jobs.processes import LOOPBACK
 from mpcnet.jobs.session import EXACT_PARTIES, check_protocol
+from mpcnet.jobs.split.leaks import WITHOUT_LEAKS
 from mpcnet.net import identity
 
 # Below the ports that systems give to outgoing connections, so that they stay free.
@@ -54,9 +55,8 @@ _SPLIT_JOB = """\
 # secret moves.
 
 # Each party runs its own layers in the clear, and they meet in one layer under Paillier.
-# By design the guest, which has the label, sees that layer's pre-activations, and each host sees
-# the gradients of its rows, which show their labels. Under replicated or additive, the same
-# tables train with no such leak.
+# By design the hosts learn the labels, and the guest learns their activations: see `reveal`.
+# Under replicated, additive or fantastic4, the same `model` section trains with no such leak.
 protocol: paillier
 
 task: train                   # or predict, with each party's model.shares as its input `model`
@@ -82,7 +82,9 @@ train:
   # selective: 0.5            # only this part of each batch, the hardest, goes backward
   seed: 0                     # fixes the batch order and the holdout, and nothing secret
 
-reveal:                       # who learns what, beside the above
+reveal:                       # who learns what; the job is refused without the first two
+  labels: {hosts!s:19} # the hosts learn each training row's label, from its gradient
+  activations: [0]            # the guest learns a linear image of each row's activations
   metrics: [0, 1]
 """
 _LAB_COLUMNS = range(11, 31)  # of the example table
@@ -143,7 +145,7 @@ def write_study(
             most = 1 + len(_LAB_COLUMNS)
             raise ConfigError(f"paillier's example has 2 to {most} parties, not {parties}")
         owners = names = ["clinic", "lab", *(f"lab{party}" for party in range(2, parties))]
-        job = _SPLIT_JOB.format(owners=list(range(parties)))
+        job = _SPLIT_JOB.format(owners=list(range(parties)), hosts=list(range(1, parties)))
     else:
         check_protocol(protocol, preprocessing, parties)
         helpers = ["helper"] if parties == 3 else [f"helper{party}" for party in range(2, parties)]
@@ -167,6 +169,17 @@ def write_study(
     for party, paths in enumerate(identities):
         identity.generate(party, *paths)
     return names
+
+
+def explain_leaks(names: list[str]) -> str:
+    """What the keys of the example's `reveal` allow under paillier."""
+    guest, *hosts = (f"party {party} ({name})" for party, name in enumerate(names))
+    return (
+        "Under paillier the parties learn of each other's data, and job.yaml allows it:\n"
+        f"  reveal.labels: each host learns the training rows' labels: {', '.join(hosts)}.\n"
+        "  reveal.activations: the guest learns the hosts' activations for each row, and so which "
+        f"rows are alike: {guest}.\n{WITHOUT_LEAKS}."
+    )
 
 
 def identity_paths(folder: Path, party: int) -> tuple[Path, Path]:

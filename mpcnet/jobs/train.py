@@ -30,6 +30,7 @@ from mpcnet.jobs.outputs import Outcome
 from mpcnet.jobs.own_data import Own
 from mpcnet.jobs.party_file import PartyFile
 from mpcnet.jobs.saved_model import Trained
+from mpcnet.jobs.split.on_shares import SplitArchitecture
 from mpcnet.jobs.yaml_file import Fault
 from mpcnet.ml import metrics, scaling
 from mpcnet.online import Party, Tensor
@@ -104,8 +105,12 @@ def _start(
         else:
             own, layouts = alignment.agree(party, job, inputs.own, observer)
             data = dataset.share(party, job, own, layouts)
-        architecture = Architecture.of(job, data.form, data.features.shape, data.classes)
-        check_batches(job, architecture.layers, len(data.training))
+        architecture = (
+            SplitArchitecture.of_owners(job, data.layouts, data.classes)
+            if job.model.kind == "split"
+            else Architecture.of(job, data.form, data.features.shape, data.classes)
+        )
+        check_batches(job, architecture.every_layer, len(data.training))
         data = replace(data, features=replace(data.features, shape=architecture.shape))
         module = architecture.build()
         if job.model.owner is not None:

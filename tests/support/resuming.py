@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import safetensors.numpy
+import yaml
 from support.jobs import write
 from support.processes import Study
 
@@ -48,6 +49,13 @@ class Small(Study):
         self.edit("job.yaml", data=data, reveal={"model": [0]}, metrics=None)
         self.train()
 
+    def allow_leaks(self):
+        """Add the keys of `reveal` that a job under paillier needs."""
+        job = yaml.safe_load((self.folder / "job.yaml").read_text())
+        if job["protocol"] == "paillier":
+            keys = {"activations": [0], **({"labels": [1]} if job["task"] == "train" else {})}
+            self.edit("job.yaml", reveal=job["reveal"] | keys)
+
     def tables(self, name, **more):
         """`more` has further inputs for every party, with {} for its id."""
         tables = [{"a": X[:, 0], "b": X[:, 1], "y": Y}, {"c": X[:, 2], "d": X[:, 3]}]
@@ -69,6 +77,7 @@ class Small(Study):
         self.tables("predict", model="{}.shares")
         job = {"model": {"kind": "trained"}, "reveal": {"predictions": to}, "train": None}
         self.edit("job.yaml", task="predict", **job)
+        self.allow_leaks()
 
     def run(self, crash_at=None, *, restart=(), parties=None, function=run_party):
         """Each party's value or error. Party 1 fails once it has done `crash_at` steps."""

@@ -20,9 +20,15 @@ SMALL_KEY = 512
 
 
 def run_split(folder, inputs, *, emulate=True, data=(), **sections):
-    """`inputs` has {name: content} for each party. Keys are smaller than any job can name."""
+    """`inputs` has {name: content} for each party. Keys are smaller than any job can name.
+
+    Any party may learn the labels and the activations, unless `reveal` says otherwise.
+    """
     data = {"owners": list(range(len(inputs))), "split": "columns", "label": "y", **dict(data)}
     given = {"protocol": "paillier", "task": "train", "model": {"kind": "split"}, **sections}
+    everyone = {"activations": data["owners"]}
+    everyone |= {"labels": data["owners"]} if given["task"] == "train" else {}
+    given["reveal"] = everyone | given.get("reveal", {})
     (folder / "job.yaml").write_text(yaml.safe_dump({**given, "data": data}))
     job = load_job(folder / "job.yaml")
     if not emulate:

@@ -74,7 +74,7 @@ def read(job: Job, file: PartyFile) -> Evidence:
     if not isinstance(architecture := saved.header.model, Architecture):
         raise InputError(
             f"{saved.path} holds a model that was imported, and an audit takes only those of kind "
-            "logistic, linear or network"
+            "logistic, linear, network or split"
         )
     trained, receipt = saved_model.commitment(saved)[0], _prediction_receipt(file)
     if receipt.statement.links.get("training") != trained.digest:

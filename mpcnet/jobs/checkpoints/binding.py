@@ -22,6 +22,7 @@ _FREE: Any = {
     "range": True,
     "data": {"match"},
     "train": {"checkpoint_every", "max_iter"},
+    "reveal": {"labels", "activations"},
 }
 # Release 0.1.0 left these out of a binding where the job had them at its defaults, or not at all.
 _UNSAID = {"train.optimizer": ("adam", "newton"), "train.epochs": (10, "automatic")}

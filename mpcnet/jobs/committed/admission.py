@@ -172,7 +172,7 @@ class Admission:
         for owner, layout in self.layouts.items():
             if not self._fits(self.parts[owner].about, layout):
                 self.refuse(owner, "has declared other examples than it committed to")
-            if self.job.model.kind != "trained" and _told(layout) != _told(first):
+            if not self.job.pretrained and _told(layout) != _told(first):
                 other = self.engine.channel.members[self.data.owners[0]]
                 self.refuse(owner, f"or {other} has declared other columns than all agreed on")
         if self.data.matches:

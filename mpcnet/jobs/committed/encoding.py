@@ -104,7 +104,7 @@ class About(Strict):
 def describe(job: Job, own: Own, imported: bool) -> About:
     assert job.data is not None
     layout, names = own.layout, _names(job, own)
-    shared = job.data.split == "rows" and job.model.kind != "trained" and names
+    shared = job.data.split == "rows" and not job.pretrained and names
     return About(
         form=layout.form,
         train_rows=layout.train_rows,

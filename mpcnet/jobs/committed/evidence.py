@@ -250,7 +250,7 @@ def narrowed(found: Found, job: Job, file: PartyFile, others: Mapping[str, Path]
             f"party {file.id} brought no input to {found.name}; give its file as --roster, "
             "without --id"
         )
-    needed += ["model"] * (job.model.kind == "trained")
+    needed += ["model"] * job.pretrained
     read = [*needed, *_WITH_TRAIN * (job.task == "train")]
     for name, path in others.items():
         if name not in read:

@@ -118,7 +118,7 @@ def floating(part: Part, name: str, training: Rows | None, joint_means: bool = F
 def committed_places(admission: Admission, owner: int) -> list[int]:
     """For each of an owner's columns, in the model's order, its place among those committed."""
     about, names = admission.parts[owner].about, admission.layouts[owner].columns
-    if admission.data.split == "columns" or admission.job.model.kind == "trained":
+    if admission.data.split == "columns" or admission.job.pretrained:
         return list(range(about.shape[0]))
     if about.names is None or len(names) != about.shape[0]:
         admission.refuse(owner, "has declared other columns than it committed to")

@@ -50,7 +50,7 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
         }
     assert job.data is not None
     found = _imported(job, files, sizes) if job.model.kind == "imported" else None
-    saved = _saved(job, files) if job.model.kind == "trained" else None
+    saved = _saved(job, files) if job.pretrained else None
     owners = _owners(job, files, sizes, found, saved.header if saved else None)
     result = {}
     for party in group:
@@ -78,7 +78,7 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
     flags: dict[str, tuple[Any, object]] = {
         "--rows": (sizes.rows, data),
         "--test-rows": (sizes.test_rows, training),
-        "--columns or --shape": (sizes.examples, data and job.model.kind != "trained"),
+        "--columns or --shape": (sizes.examples, data and not job.pretrained),
         "--input": ({party for party, _ in sizes.inputs}, job.program),
         "--classes": ([None] * bool(sizes.classes), training and not job.measured),
         "--labels": ({sizes.labels} - {None}, training and data and data.split == "columns"),

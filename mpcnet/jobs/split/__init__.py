@@ -1,1 +1,1 @@
-"""Jobs under `protocol: paillier`: training a split network, and predicting with it."""
+"""Jobs with `kind: split`: under `protocol: paillier`, or with `on_shares` under the others."""

@@ -1,6 +1,7 @@
 """A split network's public side: who has which layers. It is plain, checked data."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -56,25 +57,17 @@ class Design(Section):
     @classmethod
     def of(cls, job: Job, layouts: dict[int, Layout], classes: list[str] | None) -> Self:
         """The job's model for such examples. A Fault names what does not fit."""
-        model, bottoms = job.model, {}
+        model, bottoms = job.model, bottoms_of(job, layouts)
         (guest,) = (owner for owner, layout in layouts.items() if layout.labelled)
-        for owner, layout in layouts.items():
-            key = "model", *_key(job, owner)
-            if layout.width:
-                bottoms[owner] = _bottom(model.bottoms.get(owner, model.bottom), layout)
-                bottoms[owner].fit(key)
-            elif owner != guest:
-                raise Fault(("data", "owners"), f"party {owner} has no feature columns; add some")
-            elif owner in model.bottoms:
-                raise Fault(key, f"party {owner} has labels and no features; remove its bottom")
-        outputs = len(classes) if classes and len(classes) > 2 else 1
+        for owner in sorted(layouts.keys() - {guest, *bottoms}):
+            raise Fault(("data", "owners"), f"party {owner} has no feature columns; add some")
         made = cls.model_construct(
             guest=guest,
             form=layouts[next(iter(bottoms))].form,
             bottoms=bottoms,
             size=model.interactive.size,
             activation=model.interactive.activation,
-            top=model.top or (Linear(kind="Linear", out_features=outputs),),
+            top=top_of(job, classes),
             classes=classes,
         )
         made._check_top()
@@ -100,8 +93,11 @@ class Design(Section):
 
     @property
     def hosts(self) -> dict[int, Feed]:
-        fits = {party: x.fit() for party, x in self.bottoms.items() if party != self.guest}
-        return {party: Feed(fit.shape[0], fit.parameters > 0) for party, fit in fits.items()}
+        return {
+            party: Feed(bottom.fit().shape[0], layers.trainable(bottom.layers))
+            for party, bottom in self.bottoms.items()
+            if party != self.guest
+        }
 
     @property
     def layers(self) -> list[Layer]:
@@ -121,21 +117,10 @@ class Design(Section):
     def check_job(self, job: Job) -> None:
         """Raises a Fault if the job names other parties or layers than this saved model has."""
         assert job.data is not None
-        model, parties = job.model, sorted({self.guest, *self.bottoms})
+        parties = sorted({self.guest, *self.bottoms})
         if list(job.data.owners) != parties:
             raise Fault(("data", "owners"), f"the saved model is of parties {parties}; list those")
-        saved = {party: bottom.layers for party, bottom in self.bottoms.items()}
-        given = dict.fromkeys(saved if model.bottom else (), model.bottom) | model.bottoms
-        same: dict[Key, bool] = {
-            ("top",): model.top in (None, self.top),
-            **{_key(job, party): False for party in given if given[party] != saved.get(party)},
-            **{
-                ("interactive", key): getattr(model.interactive, key) == getattr(self, key)
-                for key in sorted(model.interactive.model_fields_set & {"size", "activation"})
-            },
-        }
-        for key in (key for key in same if not same[key]):
-            raise Fault(("model", *key), "differs from the saved model's; remove it to keep that")
+        check_layers(job, self.bottoms, self.size, self.activation, self.top)
 
     def guest_network(self, dropout: float) -> GuestNetwork:
         own, row = self.bottoms.get(self.guest), (self.size,)
@@ -150,16 +135,61 @@ class Design(Section):
         return HostNetwork(self.bottoms[host].build())
 
 
-def _key(job: Job, party: int) -> Key:
+def bottom_key(job: Job, party: int) -> Key:
     """Where in `model` this party's bottom is set."""
     return ("bottoms", str(party)) if party in job.model.bottoms else ("bottom",)
 
 
-def _bottom(given: tuple[Layer, ...] | None, layout: Layout) -> Bottom:
+def bottom_layers(job: Job, party: int) -> tuple[Layer, ...]:
+    return job.model.bottoms.get(party, job.model.bottom) or _USUAL_BOTTOM
+
+
+def bottoms_of(job: Job, layouts: Mapping[int, Layout]) -> dict[int, Bottom]:
+    """Of every owner that has features. A Fault names what does not fit."""
+    bottoms = {}
+    for owner, layout in layouts.items():
+        key = "model", *bottom_key(job, owner)
+        if layout.width:
+            bottoms[owner] = _bottom(job, bottom_layers(job, owner), layout)
+            bottoms[owner].fit(key)
+        elif owner in job.model.bottoms:
+            raise Fault(key, f"party {owner} has no features; remove its bottom")
+    return bottoms
+
+
+def _bottom(job: Job, given: tuple[Layer, ...], layout: Layout) -> Bottom:
     shape = layout.shape
-    if given is None:
-        whitens = layout.form == "table" and layout.width <= _MOST_WHITENED
+    if given is _USUAL_BOTTOM:
+        whitens = job.protocol == "paillier" and layout.form == "table"
         return Bottom.model_construct(
-            shape=(math.prod(shape),), layers=_USUAL_BOTTOM, whitens=whitens
+            shape=(math.prod(shape),), layers=given, whitens=whitens and shape[0] <= _MOST_WHITENED
         )
     return Bottom.model_construct(shape=architecture.as_taken(given, shape), layers=given)
+
+
+def top_of(job: Job, classes: list[str] | None) -> tuple[Layer, ...]:
+    outputs = len(classes) if classes and len(classes) > 2 else 1
+    return job.model.top or (Linear(kind="Linear", out_features=outputs),)
+
+
+def check_layers(
+    job: Job,
+    bottoms: Mapping[int, Bottom],
+    size: int,
+    activation: tuple[Layer, ...],
+    top: tuple[Layer, ...],
+) -> None:
+    """Raises a Fault if the job names other layers than these, which are a saved model's."""
+    model, interactive = job.model, {"size": size, "activation": activation}
+    saved = {party: bottom.layers for party, bottom in bottoms.items()}
+    given = dict.fromkeys(saved if model.bottom else (), model.bottom) | model.bottoms
+    same: dict[Key, bool] = {
+        ("top",): model.top in (None, top),
+        **{bottom_key(job, party): False for party in given if given[party] != saved.get(party)},
+        **{
+            ("interactive", key): getattr(model.interactive, key) == interactive[key]
+            for key in sorted(model.interactive.model_fields_set & interactive.keys())
+        },
+    }
+    for key in (key for key in same if not same[key]):
+        raise Fault(("model", *key), "differs from the saved model's; remove it to keep that")

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpcnet.errors import InputError
-from mpcnet.jobs import own_data, predict
+from mpcnet.jobs import layers, own_data, predict
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.labels import Labels
 from mpcnet.jobs.own_data import Own, Rows
 from mpcnet.jobs.party_file import PartyFile
-from mpcnet.jobs.split import parts
-from mpcnet.jobs.split.design import Design
+from mpcnet.jobs.split import leaks, parts
+from mpcnet.jobs.split.design import Design, bottom_layers
 from mpcnet.jobs.split.parts import Part
 from mpcnet.kernels.threads import cores
 from mpcnet.ml.scaling import FAR, Floats, Moments
@@ -32,9 +32,12 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     paths = party_file.inputs
     threads = party_file.threads if "threads" in party_file.model_fields_set else cores()
     if "model" not in paths:
-        return Inputs(own_data.read(job, party_file, job.data.label), None, threads)
+        own = own_data.read(job, party_file, job.data.label)
+        _check_leaks(job, party_file.id, own)
+        return Inputs(own, None, threads)
     part = parts.read(paths["model"], job, party_file.id)
     header, design = part.header, part.header.model
+    leaks.check_design(job, design)
     if job.task == "train":
         job = _with_classes(job, design.classes)
     assert job.data is not None
@@ -46,6 +49,18 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
             "labels, and no other party has"
         )
     return Inputs(own, part, threads)
+
+
+def _check_leaks(job: Job, party: int, own: Own) -> None:
+    """The guest knows every party's role. A host knows that one of the others is the guest."""
+    assert job.data is not None
+    owners = set(job.data.owners)
+    guests, premise = {party}, f"party {party} has the labels, so it is the guest"
+    if not own.layout.labelled:
+        what = f"column {job.data.label!r}" if job.data.label else "labels"
+        guests, premise = owners - {party}, f"party {party} has no {what}, so it is a host"
+    learners = [owner for owner in owners if layers.trainable(bottom_layers(job, owner))]
+    leaks.check(job, guests, learners, premise)
 
 
 def _with_classes(job: Job, classes: list[str] | None) -> Job:

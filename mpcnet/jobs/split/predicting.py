@@ -8,7 +8,7 @@ from mpcnet.jobs import alignment, predictions, predictions_file
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.outputs import Outcome
-from mpcnet.jobs.split import parts, running
+from mpcnet.jobs.split import leaks, parts, running
 from mpcnet.jobs.split.examples import Examples, Inputs
 from mpcnet.ml.scaling import Floats, Moments
 from mpcnet.online import Party
@@ -34,10 +34,11 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
             values = None if outputs is None else _predictions(outputs, examples.label_scaling)
             values = model.hand_out(values, shape, to)
             model.shown("predictions", shape, to)
+    report = {"rows": rows, "learnt": list(leaks.learnt(job, design, party.engine.channel.members))}
     if values is None:
-        return Outcome({}, {"rows": rows})
+        return Outcome({}, report)
     text = predictions.written(job, own, values, partial(predictions_file.usual, design.classes))
-    return Outcome({"predictions.csv": text}, {"rows": rows})
+    return Outcome({"predictions.csv": text}, report)
 
 
 def _predictions(outputs: Floats, label_scaling: Moments | None) -> Floats:

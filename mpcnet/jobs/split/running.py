@@ -41,12 +41,12 @@ class Running:
             self.shown(what, (rows, self.design.size), [self.design.guest])
 
     def went_backward(self, rows: int, of: int) -> None:
-        if rows < of:
-            self.shown("which rows of a batch are the hardest", (rows,), list(self.design.hosts))
-        for host, feed in self.design.hosts.items():
-            if feed.learns:
-                what = f"each row's gradient of party {host}'s activations, which shows its label"
-                self.shown(what, (rows, feed.width), [host])
+        learners = {host: feed for host, feed in self.design.hosts.items() if feed.learns}
+        if rows < of and learners:
+            self.shown("which rows of a batch are the hardest", (rows,), list(learners))
+        for host, feed in learners.items():
+            what = f"each row's gradient of party {host}'s activations, which shows its label"
+            self.shown(what, (rows, feed.width), [host])
 
     def pace(self, every: int | None = None, *, adds: bool = False) -> Pace:
         """A step's encryption outweighs any poll."""

@@ -10,7 +10,7 @@ from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.outputs import Outcome
 from mpcnet.jobs.own_data import Rows
-from mpcnet.jobs.split import parts, running
+from mpcnet.jobs.split import leaks, parts, running
 from mpcnet.jobs.split.design import Design
 from mpcnet.jobs.split.examples import Examples, Inputs
 from mpcnet.jobs.split.running import Running
@@ -50,9 +50,11 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
             names = train.metric_names(job, design.classes)
         except Fault as fault:
             party.engine.fail_together(job.error(fault.key, str(fault)))
+        leaks.check_design(job, design)  # so that no host depends on the guest's own check
         examples = Examples(own, design, party.id, part or seen)
     report: dict[str, Any] = {"rows": layout.rows, "classes": design.classes}
     report["optimizer"] = job.optimizer
+    report["learnt"] = list(leaks.learnt(job, design, party.engine.channel.members))
     with running.started(party, job, design, inputs, examples, observer) as model:
         if part is None and isinstance(model.role, Guest):
             fitting.start_at_mean(job, model.role.network.top, examples.targets[seen])

@@ -128,7 +128,11 @@ class HostSide(_Side):
         self._send({self.terms.guest: self._offload(complete)})
 
     def chosen(self, count: int) -> Rows:
-        """The guest's choice of `count` rows of the last batch, which alone go backward."""
+        """The guest's choice of `count` rows of the last batch, which alone go backward.
+
+        The choice follows from the labels, so a host that gets no gradients is given every row.
+        """
+        count = count if self.terms.hosts[self._me].learns else len(self._activations)
         rows = np.frombuffer(self._hear(4 * count), "<u4").astype(np.intp)
         if (np.diff(rows) < 1).any() or rows[-1] >= len(self._activations):
             guest = self._channel.members[self.terms.guest]
@@ -180,6 +184,8 @@ class GuestSide(_Side):
             return Answering(key, member, workers)
 
         self._ends: dict[int, Answering] = self._for_each(meet)
+        self._rows = 0  # of the last batch
+        self._chosen: Rows = np.arange(0)  # those of them that go backward
 
     def start(self, deviation: float) -> None:
         """Draw the first weights, with this standard deviation.
@@ -196,6 +202,7 @@ class GuestSide(_Side):
 
     def forward(self, rows: int) -> Floats:
         """The sum of the hosts' activations times their weights."""
+        self._rows, self._chosen = rows, np.arange(rows)
         plans = {host: self._forward(host, rows) for host in self.terms.hosts}
         offers = self._receive({h: x.offered * self._ciphertext_bytes for h, x in plans.items()})
         masks = {
@@ -220,15 +227,19 @@ class GuestSide(_Side):
         return total
 
     def choose(self, rows: Rows) -> None:
-        """Tell the hosts which rows of the last batch go backward, in ascending order."""
-        self._send(dict.fromkeys(self.terms.hosts, rows.astype("<u4").tobytes()))
+        """Tell the hosts that learn which rows of the last batch go backward, in their order."""
+        self._chosen, every = rows, np.arange(self._rows)
+        told = {host: rows if feed.learns else every for host, feed in self.terms.hosts.items()}
+        self._send({host: some.astype("<u4").tobytes() for host, some in told.items()})
 
     def backward(self, gradients: Floats, rate: float) -> None:
         """Take a step of SGD on the mean of these rows' gradients, and send them on."""
         values = partial(self.scales.values, gradients, "a gradient at the interactive layer")
         returned = {host: values() for host, feed in self.terms.hosts.items() if feed.learns}
         steps = self.scales.steps(gradients * (-rate / len(gradients)))
-        self._learn(dict.fromkeys(self.terms.hosts, steps), returned)
+        padded = np.zeros((self._rows, self.terms.size), object)  # for a host that kept every row
+        padded[self._chosen] = steps
+        self._learn({x: steps if x in returned else padded for x in self.terms.hosts}, returned)
 
     def _learn(self, steps: Mapping[int, Integers], gradients: Mapping[int, Integers]) -> None:
         scales, size = self.scales, self._ciphertext_bytes

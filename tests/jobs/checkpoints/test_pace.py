@@ -248,6 +248,7 @@ def test_a_split_network_resumes_training_and_predicting(tmp_path, monkeypatch, 
     study = Small(tmp_path, "paillier", emulate=emulate)
     model = {"kind": "split", "bottom": [{"linear": 2}], "interactive": {"size": 3}}
     study.edit("job.yaml", model=model, reveal={"metrics": [0], "stopping": True})
+    study.allow_leaks()
     study.edit_parties(threads=1)
     study.train(max_steps=1, stop_below=0.01)
     study.finish()

@@ -19,6 +19,7 @@ from mpcnet.jobs.template import write_study
 
 PAGE = (Path(__file__).parents[3] / "docs/split.md").read_text(encoding="utf-8")
 JOB, SETTINGS, INPUTS, PREDICT = map(yaml.safe_load, re.findall("```yaml\n(.*?)```", PAGE, re.S))
+SHARED = {"protocol": "replicated", "reveal": None}
 
 
 def job_with(folder, **sections):
@@ -33,7 +34,19 @@ def split(**keys):
 @pytest.mark.parametrize(
     ("sections", "problem"),
     [
-        ({"protocol": "replicated"}, "model.kind: split needs `protocol: paillier`"),
+        ({"protocol": "replicated"}, "reveal.labels: has no use with protocol replicated"),
+        (SHARED | {"reveal": {"activations": [0]}}, "reveal.activations: has no use with protocol"),
+        (SHARED | split(interactive={"key_bits": 2048}), "key_bits: has no use with protocol"),
+        (SHARED | split(interactive={"learning_rate": 0.1}), "learning_rate: has no use with"),
+        (SHARED | {"data": {"owners": [0, 1], "split": "rows"}}, "data.split: a split network"),
+        (SHARED | split(bottoms={2: "relu"}), "model.bottoms: party 2 is not among data.owners"),
+        (PREDICT | SHARED | split(owner=0), "model.owner: has no use with task predict"),
+        ({"reveal": {"labels": [1]}}, "reveal.activations: is missing; under paillier the guest"),
+        (PREDICT | {"reveal": {"predictions": [0]}}, "reveal.activations: is missing"),
+        (
+            PREDICT | {"train": None, "reveal": PREDICT["reveal"] | {"labels": [1]}},
+            "reveal.labels: has no use with task predict",
+        ),
         ({"model": None}, "model.kind: protocol paillier needs `model: {kind: split}`"),
         ({"model": {"top": "relu"}}, "model.top: needs `kind: split`"),
         (
@@ -68,9 +81,10 @@ def test_a_setting_that_cannot_be_honoured_is_refused(tmp_path, sections, proble
         job_with(tmp_path, **sections)
 
 
-def test_the_parties_agree_on_every_setting(tmp_path):
+@pytest.mark.parametrize("protocol", [{}, SHARED], ids=["paillier", "replicated"])
+def test_the_parties_agree_on_every_setting(tmp_path, protocol):
     terms = [
-        json.dumps(job_with(tmp_path, **sections).terms())
+        json.dumps(job_with(tmp_path, **protocol, **sections).terms())
         for sections in (
             {},
             split(interactive={"activation": "ReLU"}, bottoms={}),
@@ -119,7 +133,8 @@ def local(folder, *flags):
 @pytest.mark.slow
 def test_the_command_trains_under_keys_of_full_size(tmp_path):
     write_study(tmp_path, None, "paillier", None)
-    job_with(tmp_path, **SETTINGS | {"train": {"max_steps": 1, "batch_size": 4}, "reveal": None})
+    quick = {"train": {"max_steps": 1, "batch_size": 4}}
+    job_with(tmp_path, **SETTINGS | quick, reveal={"labels": [1], "activations": [0]})
     report = local(tmp_path)
     assert (report["protocol"], report["steps"], report["rows"]) == ("paillier", 1, 569)
     assert report["phases"]["train"]["rounds"] == 5

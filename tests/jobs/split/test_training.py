@@ -159,7 +159,7 @@ def test_the_report_names_every_leak_and_a_fixed_bottom_gets_no_gradient(tmp_pat
     assert [tuple(entry.values()) for entry in outcomes[0].revealed] == [
         (forward(1), [20, 4], [0], 2),
         (forward(2), [20, 4], [0], 2),
-        ("which rows of a batch are the hardest", [5], [1, 2], 2),
+        ("which rows of a batch are the hardest", [5], [1], 2),
         ("each row's gradient of party 1's activations, which shows its label", [5, 3], [1], 2),
         ("whether training stops", [], [0, 1, 2], 1),
         (forward(1), [40, 4], [0], 1),

@@ -92,6 +92,13 @@ def test_steps_follow_numpy(options):
             assert weights(run, host, step + 1) == pytest.approx(after, abs=2e-6)
 
 
+def test_a_host_that_is_not_told_the_chosen_rows_is_updated_by_those_alone():
+    activations, gradients, rows = normal(1, 7, 5), normal(1, 7, 3, seed=1), np.array([1, 4, 5])
+    run = play([activations], gradients, chosen=rows, learns=False)
+    after = weights(run, 1, 0) - RATE * activations[0, rows].T @ gradients[0, :3] / 3
+    assert weights(run, 1, 1) == pytest.approx(after, abs=2e-6)
+
+
 def test_the_largest_values_are_right():
     activations = np.full((4, 2, 3), 32766.0)
     run = play([activations], np.full((4, 2, 2), -254 / RATE), encrypted=False)
