@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import yaml
-from support.jobs import party_file
+from support.jobs import FEW, party_file
 from support.memory import run_in_memory
 
 from mpcnet.jobs import shares_file
@@ -24,7 +24,13 @@ def run_split(folder, inputs, *, emulate=True, data=(), **sections):
 
     Any party may learn the labels and the activations, unless `reveal` says otherwise.
     """
-    data = {"owners": list(range(len(inputs))), "split": "columns", "label": "y", **dict(data)}
+    data = {
+        "owners": list(range(len(inputs))),
+        "split": "columns",
+        "label": "y",
+        **FEW,
+        **dict(data),
+    }
     given = {"protocol": "paillier", "task": "train", "model": {"kind": "split"}, **sections}
     everyone = {"activations": data["owners"]}
     everyone |= {"labels": data["owners"]} if given["task"] == "train" else {}

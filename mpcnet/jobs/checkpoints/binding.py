@@ -20,7 +20,7 @@ _OF_A_MODEL = (".json", ".txt", ".safetensors")
 _FREE: Any = {
     "workers": True,
     "range": True,
-    "data": {"match"},
+    "data": {"match", "min_rows", "min_group"},
     "train": {"checkpoint_every", "max_iter"},
     "reveal": {"labels", "activations"},
 }
