@@ -109,6 +109,12 @@ class Folder:
     def files(self) -> list[Path]:
         return sorted(self.path.glob(f"*{_WHOLE}"))
 
+    def size(self) -> int:
+        """The bytes of its checkpoints, or 0 if it has gone."""
+        with contextlib.suppress(OSError):
+            return sum(path.stat().st_size for path in self.files())
+        return 0
+
     def write(self, saved: Saved) -> Path:
         path = self.path / "step-{}-{}{}".format(*saved.header.mark, _WHOLE)
         with writing(self.path), replacing(path) as file:

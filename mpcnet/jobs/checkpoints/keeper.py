@@ -4,7 +4,8 @@ Invariants:
 - A run resumes only from a checkpoint that every party holds whole, from one and the same attempt.
 - Peers hear the marks of the checkpoints that this party can use, and nothing of the others.
 - A checkpoint is removed only once all parties are known to hold a later one, or their results.
-  Those of another job or of other data are never removed.
+- A run removes or sets aside only its own folder, and those in which all parties hold a checkpoint.
+  Any other may be of a run on a peer's other data, which can resume once that is put back.
 """
 
 import contextlib
@@ -64,6 +65,7 @@ class Keeper(contextlib.ExitStack):
         self._root = own.output / CHECKPOINTS
         self._stamps = stamps(own)  # from before the inputs are read
         self._binding: Binding | None = None
+        self._seen: list[Folder] = []  # all that no other process holds
         self._found: list[Folder] = []  # that may be of this job
         self._mine: list[Folder] = []  # which go once the job is done
         self._held: dict[Mark, _Held] = {}  # the whole ones
@@ -111,6 +113,7 @@ class Keeper(contextlib.ExitStack):
                 )
             return
         folder.tidy()
+        self._seen.append(folder)
         abandoned = folder.path.suffix == ABANDONED
         if None in misfits or (folder.files() and not headers and not abandoned):
             self._found.append(folder)
@@ -121,8 +124,8 @@ class Keeper(contextlib.ExitStack):
 
     def _unused(self, folder: Folder, step: int, reason: str) -> None:
         self._notice(
-            f"the checkpoints in {folder.path}, up to step {step:,}, are not used, as {reason}; "
-            "they stay there until you remove them"
+            f"the checkpoints in {folder.path} ({_megabytes(folder.size())}), up to step {step:,}, "
+            f"are not used, as {reason}; they stay there until you remove them"
         )
 
     def _verify(self) -> None:
@@ -146,8 +149,7 @@ class Keeper(contextlib.ExitStack):
                     whole[header.mark] = _Held(folder, path, header.extends, header.carried)
             if others:
                 self._unused(folder, max(others), others[max(others)])
-            elif whole:
-                self._mine.append(folder)
+            else:
                 for mark, held in sorted(whole.items()):
                     if held.extends is None or held.extends in self._held:
                         self._held[mark] = held
@@ -176,10 +178,12 @@ class Keeper(contextlib.ExitStack):
         if dealer is not None and not any(x.stocked for x in offers.values()):
             restarting += [dealer] if channel.hear(dealer) is True else []
         offered = {party: set(x.marks) for party, x in offers.items()}
-        if common := [] if restarting else sorted(set.intersection(*offered.values())):
+        everywhere = sorted(set.intersection(*offered.values()))
+        self._mine += dict.fromkeys(self._held[mark].folder for mark in everywhere)
+        if common := [] if restarting else everywhere:
             self._folder, _, _, self.carried = self._held[common[-1]]
             self._common = [mark for mark in common if self._held[mark].folder is self._folder]
-        _check_alike(channel, [self._attempt, restarting, common, self.carried])
+        _check_alike(channel, [self._attempt, restarting, everywhere, self.carried])
         if restarting:
             self._start_over(channel, sorted(restarting))
         elif common:
@@ -266,7 +270,17 @@ class Keeper(contextlib.ExitStack):
             for folder in self._mine:
                 if not folder.remove():
                     self._notice(f"the job is done, but {folder.path} is still there; remove it")
-            self._root.rmdir()  # unless it holds another job's
+            self._root.rmdir()  # unless it holds another run's
+        sizes = {x.path.name: x.size() for x in self._seen if x not in self._mine}
+        if names := [name for name, size in sizes.items() if size]:
+            self._notice(
+                f"{_megabytes(sum(sizes.values()))} of checkpoints of other runs stay in "
+                f"{self._root} ({', '.join(names)}); remove those that you will not resume"
+            )
+
+
+def _megabytes(size: int) -> str:
+    return f"{max(size / 1e6, 0.1):,.1f} MB"
 
 
 def _check_alike(channel: net.Channel, conclusion: object) -> None:

@@ -139,11 +139,26 @@ def other_party(study):
     ],
 )
 def test_those_of_anything_else_are_not_used_and_stay(study, change, reason):
-    before = study.checkpoints(1)
+    before = study.checkpoints(0), study.checkpoints(1)
     change(study)
     assert study.finish()["resumed_from"] is None
     assert f"up to step 6, are not used, as {reason}" in study.said(1)
-    assert study.checkpoints(1) == before
+    assert (study.checkpoints(0), study.checkpoints(1)) == before
+
+
+@pytest.mark.parametrize("restart", [[], [0]])
+def test_a_job_resumes_once_a_changed_file_is_put_back(study, restart):
+    folder = study.checkpoints(0)[0].parent
+    other_data(study)
+    study.crash(3, restart=restart)
+    assert study.finish()["resumed_from"] == 2
+    assert f"MB of checkpoints of other runs stay in {folder.parent} ({folder.name})" in study.said(
+        0
+    )
+    study.tables("train")
+    assert study.finish()["resumed_from"] == 6
+    assert np.array_equal(study.model(), study.unbroken)
+    assert not list(study.folder.glob("out/*/checkpoints"))
 
 
 def test_the_number_of_workers_does_not_make_another_job(study):
