@@ -43,7 +43,7 @@ def check_party(
         return
     endpoint = _check_certificates(own, report)
     keyed = _check_key(endpoint, report)
-    _check_output(own.output, report)
+    _check_output(own.output, party, report)
     needless = None
     if job is not None:
         with report.trying("data"):
@@ -118,12 +118,13 @@ def _check_key(endpoint: Endpoint, report: Report) -> bool:
     return usable
 
 
-def _check_output(folder: Path, report: Report) -> None:
+def _check_output(folder: Path, party: int, report: Report) -> None:
     place = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     with report.trying("output"):
         # A folder that can be made is left to the run, which may be another user's.
         if place == folder or not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
             outputs.prepare(folder)
+        outputs.require_own(folder, party)
         free = shutil.disk_usage(place).free
         text = f"{folder} can be written, and has {free / 1e9:,.2f} GB free"
         if free < LITTLE_ROOM:

@@ -2,17 +2,20 @@
 
 No result is ever overwritten or deleted, and none is seen half written. `report.json` is the
 first to leave and the last to arrive, so the results beside a report are always its own, but for
-those that the run only used.
+those that the run only used. A folder serves one party, which `claimed` enforces.
 """
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from mpcnet.errors import OutputError
 from mpcnet.jobs.atomic import sync
@@ -25,7 +28,8 @@ EARLIER, CHECKPOINTS = "earlier", "checkpoints"
 # By task: the results of earlier runs that it builds on, which stay unless it writes that name.
 KEPT = {"predict": MODEL_NAMES, "audit": (*MODEL_NAMES, PREDICTIONS, RECEIPT)}
 
-_PARTIAL = ".partial-"
+_PARTIAL, _CLAIM = ".partial-", ".in-use-by-party"
+_UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError)
 
 
 class Outcome(NamedTuple):
@@ -36,6 +40,68 @@ class Outcome(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Outcome({', '.join(self.files)})"
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, party: int) -> Iterator[None]:
+    """A block in which no other party can use the folder. Raises OutputError if one does.
+
+    The claim is an empty folder inside it, so it shows under any path and from any host. It is
+    made before the others are looked for, so of two parties at least one is refused. A party's own
+    processes share its claim, and the last to leave removes it.
+    """
+    claim = folder / f"{_CLAIM}{party}"
+
+    def release(handle: int) -> None:
+        with contextlib.suppress(OSError), alone_in(folder):
+            fcntl.flock(handle, fcntl.LOCK_UN)
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            claim.rmdir()
+
+    with contextlib.ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with alone_in(folder) as locks:
+                claim.mkdir(exist_ok=True)
+                held.callback(os.close, handle := os.open(claim, os.O_RDONLY))
+                if locks:
+                    fcntl.flock(handle, fcntl.LOCK_SH)
+                    held.callback(release, handle)
+                else:
+                    held.callback(shutil.rmtree, claim, ignore_errors=True)
+                require_own(folder, party)
+        except OSError as error:
+            raise _failure(folder, error) from None
+        yield
+
+
+def require_own(folder: Path, party: int) -> None:
+    """Raises OutputError if another party is using the folder, or has its results there."""
+    advice = "give each party an `output` of its own in its party file"
+    for claim in folder.glob(f"{_CLAIM}*"):
+        if (other := claim.name.removeprefix(_CLAIM)) != str(party):
+            raise OutputError(
+                f"party {other} is using the folder {folder}; {advice}. If that party was killed "
+                f"and now has another folder, remove {claim}"
+            )
+    for path in (folder / REPORT, folder / MODEL_NAMES[0]):
+        if (writer := _writer(path)) not in (None, party):
+            raise OutputError(
+                f"the folder {folder} holds the {path.name} of party {writer}; {advice}, or move "
+                "that party's results away"
+            )
+
+
+def _writer(path: Path) -> int | None:
+    """The party that a report or a file of shares names, if it is there and can be read."""
+    with contextlib.suppress(*_UNREADABLE):
+        if not path.is_file():
+            return None
+        if path.name == REPORT:
+            return int(json.loads(path.read_bytes())["party"])
+        with safe_open(path, "np") as file:
+            return int(json.loads(file.metadata()["header"])["party"])
+    return None
 
 
 def prepare(folder: Path) -> None:

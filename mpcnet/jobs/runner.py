@@ -68,10 +68,6 @@ def run_party(
 ) -> Finished | None:
     """Run one party. A dealer returns None if the others run from a stock."""
     own, endpoint = locate(party, config, ports)
-    with withdrawing(endpoint, observer):
-        job = load_job(job_path)
-        job.check(own)
-    settings, attempts = Settings.of(job, emulate), Attempts(job.workers, observer, restart)
 
     def attempt() -> Finished | None:
         try:
@@ -85,7 +81,13 @@ def run_party(
                 error.party,
             ) from None
 
-    return attempts.run(attempt)
+    with contextlib.ExitStack() as held:
+        with withdrawing(endpoint, observer):
+            job = load_job(job_path)
+            job.check(own)
+            held.enter_context(outputs.claimed(own.output, party))
+        settings, attempts = Settings.of(job, emulate), Attempts(job.workers, observer, restart)
+        return attempts.run(attempt)
 
 
 def _attempt(

@@ -1,11 +1,15 @@
 import errno
 import itertools
 import os
+import shutil
 
 import pytest
+from support.formats import FIXTURES
+from support.resuming import Small
 
-from mpcnet.errors import OutputError
-from mpcnet.jobs.outputs import KEPT, prepare, write_outputs
+from mpcnet.errors import OutputError, PeerError
+from mpcnet.jobs import runner
+from mpcnet.jobs.outputs import KEPT, claimed, prepare, write_outputs
 
 FIRST = {"report.json": b"1", "model.shares": b"shares 1", "model.safetensors": b"model 1"}
 SECOND = {"report.json": b"2", "result.npz": b"result 2"}
@@ -101,3 +105,46 @@ def test_a_file_in_the_way_is_found_before_the_run(tmp_path, blocker, folder):
 def test_a_name_cannot_leave_the_folder(tmp_path):
     with pytest.raises(ValueError, match="not a name"):
         write_outputs(tmp_path / "out", {"../report.json": b""})
+
+
+def test_parties_that_share_a_folder_compute_and_write_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "PATIENCE", 0.2)
+    study = Small(tmp_path, emulate=True)
+    (tmp_path / "link").symlink_to("out")
+    (tmp_path / "out").mkdir()
+    for party, spelling in enumerate(["out", "link", "certs/../out"]):
+        study.edit(f"party{party}.yaml", output=spelling, timeout=1)
+    errors = study.run()
+    assert all(isinstance(error, OutputError | PeerError) for error in errors)
+    assert any("give each party an `output` of its own" in str(error) for error in errors)
+    assert [log.steps for log in study.logs] == [[]] * 3
+    assert os.listdir(tmp_path / "out") == []
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("replicated/report.json", "report.json"),
+        ("replicated/model0.shares", "model.shares"),
+        ("paillier/model0.shares", "model.shares"),
+    ],
+)
+def test_a_folder_with_another_partys_results_is_refused(tmp_path, source, name):
+    shutil.copy(FIXTURES / source, tmp_path / name)
+    with pytest.raises(OutputError, match=f"holds the {name} of party 0"), claimed(tmp_path, 1):
+        pass
+    with claimed(tmp_path, 0):
+        pass
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_a_claim_lasts_until_the_partys_last_process_leaves(tmp_path):
+    (tmp_path / ".in-use-by-party0").mkdir()  # of one that was killed
+    (tmp_path / "report.json").write_text("[not a report")
+    with claimed(tmp_path, 0):
+        with claimed(tmp_path, 0):
+            pass
+        with pytest.raises(OutputError, match="party 0 is using"), claimed(tmp_path, 1):
+            pass
+    with claimed(tmp_path, 1):
+        pass
