@@ -11,9 +11,9 @@ from tokenize import TokenError
 import numpy as np
 
 from mpcnet.errors import InputError
+from mpcnet.jobs import file_memory
 from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.reading import TABLES, Reading, table_suffix
-from mpcnet.kernels import memory
 
 MAX_BYTES = 32 * 2**30  # of an array, unpacked
 
@@ -109,4 +109,4 @@ def check_file(path: Path) -> None:
 def check_size(path: Path, size: int) -> None:
     if size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES >> 30} GiB; use a part of it")
-    memory.require(size, f"reading {path}")
+    file_memory.require(path, size)

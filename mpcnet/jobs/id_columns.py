@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from mpcnet.jobs import ids, notation
+from mpcnet.jobs import file_memory, ids, notation
 from mpcnet.jobs.cells import STATE
 from mpcnet.jobs.coding import MARKS
 from mpcnet.jobs.notation import Kind, Shows
@@ -36,11 +36,14 @@ _MEASURE = re.compile(
 )
 
 _DISTINCT = 0.9  # the share of distinct values from which a column may identify its rows
+_ID_MEMORY, _ID_COPIES = 240, 5  # bytes for each id, and copies of its text, while it is checked
 _HEAD = 1000  # rows that are looked at before a whole column is sorted
 
 
 def checked_ids(sheet: Sheet, columns: Mapping[int, pl.Series], lines: np.ndarray) -> list[str]:
     """Each row's id, from the cells of its columns. Their faults are noted at the sheet."""
+    size = sum(int(text.estimated_size()) for text in columns.values())
+    file_memory.require(sheet.path, _ID_MEMORY * len(lines) * len(columns) + _ID_COPIES * size)
     parts, faulty = [], np.zeros(len(lines), bool)
     for column, text in columns.items():
         text = text.str.normalize("NFC")

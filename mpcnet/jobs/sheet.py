@@ -18,9 +18,9 @@ import numpy.typing as npt
 import polars as pl
 
 from mpcnet.errors import InputError
+from mpcnet.jobs import file_memory
 from mpcnet.jobs.faults import Faults
 from mpcnet.jobs.table_file import TableFile
-from mpcnet.kernels import memory
 
 MAX_ROWS = 100_000_000  # empty rows included
 MAX_COLUMNS = 20_000
@@ -37,7 +37,7 @@ EMPTY_ROW = (
 
 _BLOCK_CHARACTERS = 8_000_000
 _BLOCK_CELLS = 4_000_000
-_BLOCK_MEMORY = 24  # bytes for each character of a block, while it is parsed
+_TEXT_MEMORY, _CELL_MEMORY = 20, 48  # bytes for each character and cell, while a block is parsed
 _SPARE_COLUMNS = 2  # room for separators that trail a row
 
 # What a row of empty cells is: a blank line, or a person whose values are missing and either
@@ -88,6 +88,8 @@ class Sheet:
             for _ in range(self.lines_above):
                 file.readline()
             for text in pieces(self.file, file, _BLOCK_CELLS // (len(self.names) + 1)):
+                parsed = (text.count("\n") + 1) * (len(self.names) + _SPARE_COLUMNS)
+                file_memory.require(self.path, _TEXT_MEMORY * len(text) + _CELL_MEMORY * parsed)
                 block, certain, height = self._rows(text, next_row)
                 next_row += height
                 kept += len(block.rows)
@@ -98,7 +100,7 @@ class Sheet:
                     )
                 # What has been read is copied once more, when its blocks are joined.
                 used = max(len(self.names) - len(self.file.reading.ignore), 1)
-                memory.require(9 * kept * used + _BLOCK_MEMORY * len(text), f"reading {self.path}")
+                file_memory.require(self.path, 9 * kept * used)
                 if certain:
                     found, parts = True, [*held, Block(block.cells[:certain], block.rows[:certain])]
                     cells, rows = [x.cells for x in parts], [x.rows for x in parts]

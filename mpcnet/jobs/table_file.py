@@ -19,12 +19,11 @@ from typing import TYPE_CHECKING, TextIO
 import polars as pl
 
 from mpcnet.errors import InputError
-from mpcnet.jobs import unpacking
+from mpcnet.jobs import file_memory, unpacking
 from mpcnet.jobs.column_names import canonical
 from mpcnet.jobs.faults import Faults
 from mpcnet.jobs.reading import PARQUET, WORKBOOKS, Reading, table_suffix
 from mpcnet.jobs.workbook_extent import extents
-from mpcnet.kernels import memory
 
 if TYPE_CHECKING:
     from fastexcel import ExcelReader, ExcelSheet
@@ -37,7 +36,10 @@ MAX_EMPTY_CELLS = 20_000_000  # of a sheet, up to its last row and column with a
 
 _OTHER_FORMATS = (".json", ".npy", ".npz", ".gz", ".zip", ".numbers", ".ods", ".xlsb")
 _XLS = b"\xd0\xcf\x11\xe0"  # how the old format starts
-_CELL_BYTES, _TEXT_COPIES = 48, 3  # of memory, while a file is converted
+# While a file is converted: the bytes of memory for each cell, and the copies of its text.
+_PARQUET_MEMORY, _WORKBOOK_MEMORY = (48, 4), (176, 7)
+_HEAD_MEMORY = 16 << 20  # bytes, to look at a table's first rows
+_SLICE_CELLS, _SLICE_ROWS = 500_000, 4096  # the least that is turned into text at a time
 _INDEX = "__index_level_0__"  # of pandas
 _TOP = 101  # rows in which a header may stand
 _STATE = "state its encoding under `inputs`, as in {path: FILE, encoding: cp1252} or utf-16"
@@ -83,6 +85,7 @@ class TableFile:
                 raise InputError(f"{path} is not a regular file; name a CSV file")
             if status.st_size > MAX_BYTES:
                 raise self._too_large(f"{MAX_BYTES >> 30} GiB")
+            file_memory.require(path, _HEAD_MEMORY)
             stream = self._stream()
             with io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding) as file:
                 yield file
@@ -100,10 +103,11 @@ class TableFile:
 
     @cached_property
     def _csv(self) -> bytes:
-        memory.require(self.path.stat().st_size, f"reading {self.path}")
+        file_memory.require(self.path, self.path.stat().st_size)
         content, text = self.path.read_bytes(), io.BytesIO()
-        cells = self._parquet(content) if self.headed else self._workbook(content)
-        cells.write_csv(text, include_header=self.headed, null_value='""' * self.headed)
+        for cells in self._parquet(content) if self.headed else [self._workbook(content)]:
+            header = self.headed and not text.tell()
+            cells.write_csv(text, include_header=header, null_value='""' * self.headed)
         return text.getvalue()
 
     def _too_large(self, limit: str) -> InputError:
@@ -118,7 +122,8 @@ class TableFile:
     def _make_room(self, cells: int, text: int) -> None:
         if text > MAX_CONVERTED_TEXT:
             raise self._too_large(f"{MAX_CONVERTED_TEXT >> 30} GiB of text, unpacked")
-        memory.require(_CELL_BYTES * cells + _TEXT_COPIES * text, f"reading {self.path}")
+        cell_bytes, copies = _PARQUET_MEMORY if self.headed else _WORKBOOK_MEMORY
+        file_memory.require(self.path, cell_bytes * cells + copies * text)
 
     def _tried(self, kind: str, content: bytes, limit: int) -> int:
         if (text := unpacking.text_bytes(kind, content, limit)) is None:
@@ -128,7 +133,8 @@ class TableFile:
             )
         return text
 
-    def _parquet(self, content: bytes) -> pl.DataFrame:
+    def _parquet(self, content: bytes) -> Iterator[pl.DataFrame]:
+        """Its cells as text, in at least one slice of rows."""
         try:
             frame = pl.scan_parquet(io.BytesIO(content))
             schema = frame.collect_schema()
@@ -141,12 +147,16 @@ class TableFile:
                         f"{self.path}, column {name[:60]!r}: holds neither numbers nor text; "
                         "convert it, or list it under `ignore` for this input"
                     )
-            texts = any(kind in (pl.String, pl.Categorical, pl.Enum) for kind in schema.values())
-            self._make_room(cells, texts and self._tried("parquet", content, MAX_CONVERTED_TEXT))
+            self._make_room(cells, 0)
+            if any(kind in (pl.String, pl.Categorical, pl.Enum) for kind in schema.values()):
+                self._make_room(cells, self._tried("parquet", content, MAX_CONVERTED_TEXT))
             read = frame.with_columns(pl.lit(0).alias(name) for name in odd).collect()
             columns = [column for column in read if column.name != _INDEX]
             self.decimal_columns = {at for at, x in enumerate(columns) if x.dtype.is_decimal()}
-            return pl.DataFrame(map(_as_text, columns))
+            rows = max(_SLICE_CELLS // max(len(columns), 1), _SLICE_ROWS)
+            for start in range(0, max(read.height, 1), rows):
+                self._make_room(2 * min(rows * len(columns), cells), 0)
+                yield pl.DataFrame(_as_text(column.slice(start, rows)) for column in columns)
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             raise InputError(f"{self.path} is damaged or no Parquet file; save it again") from None
 

@@ -9,10 +9,13 @@ import os
 import resource
 import subprocess
 import sys
+import threading
+import time
 
 from mpcnet.kernels import memory
 
 _START = 512 << 20  # bytes of address space that the libraries take before they read
+_PEAK_UNIT = 1 if sys.platform == "darwin" else 1024  # of `ru_maxrss`, in bytes
 
 
 def text_bytes(kind: str, content: bytes, limit: int) -> int | None:
@@ -50,11 +53,30 @@ def _xls(content: bytes) -> int:
     return sum(int(sheet.to_polars().estimated_size()) for sheet in sheets)
 
 
+def _bound(cap: int) -> None:
+    """See that this process ends if it takes more than `cap` bytes."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = cap if soft == resource.RLIM_INFINITY else min(cap, soft)
+    try:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+    except (ValueError, OSError):  # as on macOS
+        threading.Thread(target=_watch, args=(_peak() + cap,), daemon=True).start()
+
+
+def _watch(most: int) -> None:
+    while _peak() <= most:
+        time.sleep(0.01)
+    os._exit(1)
+
+
+def _peak() -> int:
+    return _PEAK_UNIT * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def _try(kind: str, cap: int) -> int:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold the table
-    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    cap = cap if hard == resource.RLIM_INFINITY else min(cap, hard)
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+    memory.save_address_space()
+    _bound(cap)
     try:
         return {"parquet": _parquet, "xls": _xls}[kind](sys.stdin.buffer.read())
     except MemoryError:

@@ -17,11 +17,12 @@ import numpy as np
 
 _REFERENCE = re.compile(r"([A-Za-z]{1,7})([0-9]{1,10})")
 _USUAL_PART = re.compile(r"xl/worksheets/[^/]+\.xml")
+_MARKUP = 64  # bytes of XML that a cell may take before the rest counts as text
 
 
 @dataclass
 class Extent:
-    """The last row and column that have a value, from 1; the values; their shared texts' bytes."""
+    """The last row and column that have a value, from 1; the values; their texts' bytes."""
 
     rows: int = 0
     columns: int = 0
@@ -41,6 +42,7 @@ def extents(book: zipfile.ZipFile) -> list[Extent]:
             if scan.is_sheet or scan.lengths or _USUAL_PART.fullmatch(entry.filename):
                 raise ValueError("a part is not XML") from None
         if scan.is_sheet:
+            scan.extent.text = max(entry.file_size - _MARKUP * scan.cells, 0)
             sheets.append(scan)
         elif scan.lengths:
             tables.append(np.array(scan.lengths))
@@ -48,7 +50,9 @@ def extents(book: zipfile.ZipFile) -> list[Extent]:
         raise ValueError("there are several tables of shared texts")
     for lengths in tables:
         for scan in sheets:
-            scan.extent.text = int(lengths.take(scan.shared, mode="clip").sum())
+            scan.extent.text += int(lengths.take(scan.shared, mode="clip").sum())
+        if sheets:  # the reader also holds the texts that no cell names
+            sheets[0].extent.text += max(int(lengths.sum()) - sum(x.extent.text for x in sheets), 0)
     return [scan.extent for scan in sheets]
 
 
@@ -56,7 +60,7 @@ class _Scan:
     """A row or a cell that does not state its place follows the one before it."""
 
     def __init__(self) -> None:
-        self.extent, self.is_sheet = Extent(), False
+        self.extent, self.is_sheet, self.cells = Extent(), False, 0
         self.lengths = array("q")  # of each shared text, with its markup
         self.shared = array("q")  # the text's number, for each cell that names one
         self.parser = expat.ParserCreate()
@@ -72,6 +76,7 @@ class _Scan:
                 self._until(self._end_text)
                 self.lengths.append(-self.parser.CurrentByteIndex)
         elif name == "c":
+            self.cells += 1
             self._names_one = attributes.get("t") == "s"
             if "r" not in attributes:
                 self._cell_row, self._column = self._row, self._column + 1

@@ -28,8 +28,25 @@ MACHINE = "MemTotal: 9000000 kB\nMemAvailable:    8000000 kB\nSwapFree:  1000 kB
             },
             4000 + 1000 * 1024,
         ),
+        (
+            {
+                "proc/self/cgroup": "4:cpu,memory:/a\n",
+                "groups/memory/a/memory.stat": "hierarchical_memory_limit 5000\ntotal_rss 1000\n"
+                "hierarchical_memsw_limit 6000\ntotal_shmem 200\ntotal_swap 30\n",
+            },
+            4770,
+        ),
+        (
+            {
+                "proc/meminfo": "",
+                "proc/self/cgroup": "0::/\n",
+                "groups/memory.max": "5000\n",
+                "groups/memory.stat": "anon 2000\nshmem 500\n",
+            },
+            2500,
+        ),
     ],
-    ids=["machine", "no limit", "service", "container"],
+    ids=["machine", "no limit", "service", "container", "limited swap", "hidden figures"],
 )
 def test_the_free_memory_is_the_least_of_the_machine_and_its_groups(
     tmp_path, monkeypatch, files, expected

@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 
 from mpcnet.errors import InputError
-from mpcnet.jobs import header, id_columns, tables
+from mpcnet.jobs import file_memory, header, id_columns, tables
 from mpcnet.jobs import sheet as sheets
 from mpcnet.jobs.cells import Numbers
 from mpcnet.jobs.column_names import canonical
@@ -98,7 +98,9 @@ def _read(
 
 
 def _lines(source: TableFile, file: TextIO) -> Iterator[str]:
-    return iter(lambda: sheets.without_nul(source, file.readline(sheets.MAX_ROW_CHARACTERS)), "")
+    while line := file.readline(sheets.MAX_ROW_CHARACTERS):
+        file_memory.require(source.path, 4 * len(line) + 256)  # as Python's strings in a row
+        yield sheets.without_nul(source, line)
 
 
 def _header(file: TableFile, head: str, wanted: Sequence[str]) -> tuple[Sheet, bool] | None:
