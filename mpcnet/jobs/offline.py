@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mpcnet import net
-from mpcnet.jobs import runner, stock
+from mpcnet.jobs import outputs, runner, stock
 from mpcnet.jobs.job_file import load_job
 from mpcnet.jobs.lanes.attempts import Attempts, start_lanes
 from mpcnet.jobs.observer import Observer
@@ -51,6 +51,7 @@ def stock_party(
                 return None
             settings, attempts = Settings.of(job), Attempts(job.workers, observer)
             if party != job.dealer:
+                held.enter_context(outputs.claimed(own.output, party))
                 store = held.enter_context(stock.open_store(own, endpoint, settings, job.workers))
                 task, inputs = load_task(job, own)
 
@@ -66,8 +67,9 @@ def stock_party(
                     needs = runner.rehearse_quietly(
                         channel, settings, task, inputs, observer, job.workers
                     )
+                    remote = own.cluster is not None
                     parts = stocking.make(
-                        channel, lanes, store, needs, job.dealer, attempts, observer
+                        channel, lanes, store, needs, job.dealer, attempts, observer, remote
                     )
             count, made, size = map(sum, zip(*(dataclasses.astuple(x) for x in parts), strict=True))
             folder = None if party == job.dealer else store.folder

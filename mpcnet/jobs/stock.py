@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mpcnet import net
-from mpcnet.errors import Error
+from mpcnet.errors import ConfigError, Error
 from mpcnet.jobs.party_file import PartyFile
 from mpcnet.net import identity
 from mpcnet.version import VERSION
@@ -32,12 +32,13 @@ def open_store(
     own: PartyFile, endpoint: net.Endpoint, settings: "Settings", workers: int = 1
 ) -> "Store":
     """Make the store if need be, and lock it until it is closed."""
-    from mpcnet.preproc.store import Binding, Store
+    from mpcnet.preproc.store import Binding, Ledger, Store
 
     roster = tuple(identity.fingerprint(member.certificate) for member in endpoint.members)
     parameters = {key: getattr(settings, key) for key in _BOUND}
     parameters |= {"workers": workers, "release": VERSION}
-    return Store(store_folder(own), Binding(party=own.id, roster=roster, parameters=parameters))
+    binding = Binding(party=own.id, roster=roster, parameters=parameters)
+    return Store(store_folder(own), binding, Ledger.of_user())
 
 
 def has_stock(own: PartyFile) -> bool:
@@ -73,6 +74,7 @@ class Stock(contextlib.ExitStack):
         self._needs: Needs | None = None
         self._store: Store | None = None
         self._state: State | None = None
+        self._remote = False  # the lanes run on a cluster
         self._used = False  # in part, by an earlier attempt at the job
         self.spent: str | None = None  # a remark on a stock that is spent
         self.older: str | None = None  # and on one that another release made
@@ -84,10 +86,16 @@ class Stock(contextlib.ExitStack):
 
     def open(self, own: PartyFile, endpoint: net.Endpoint, settings: "Settings") -> None:
         """Bring the party's stock, if it has one, and hold it until this is closed."""
-        self._state = _peek(own)
+        self._state, self._remote = _peek(own), own.cluster is not None
         if self.ready:
             self._store = self.enter_context(open_store(own, endpoint, settings, self._workers))
             self._state = state = self._store.load()
+            if state is not None and state.spent and state != _peek(own):
+                raise ConfigError(
+                    f"the stock in {store_folder(own)} is a copy of one that this host has already "
+                    "spent, and its masks must not be used twice; run `mpcnet offline` at every "
+                    "party to replace it, or give each --no-stock to leave it unused"
+                )
             if state is not None and not state.spent:
                 self._store.require_fit(state)
                 if state.binding.parameters.get("release") != VERSION:
@@ -114,7 +122,8 @@ class Stock(contextlib.ExitStack):
         """
         if True not in channel.publish(again).values():
             return None
-        self._used = True in channel.publish(self.ready and self._touched()).values()
+        touched = self.ready and self._store is not None and self._store.touched(self._workers)
+        self._used = True in channel.publish(touched).values()
         if not self.ready:
             return None
         if not self._used:
@@ -142,13 +151,7 @@ class Stock(contextlib.ExitStack):
 
         assert self._store is not None
         assert self._state is not None
-        place = self._store.lane(lane, self._state)
+        place = self._store.lane(lane, self._state, self._remote)
+        if self._remote:
+            self._store.lend(place)
         return partial(stocks.draw, place, self._needs and self._needs.lanes[lane])
-
-    def _touched(self) -> bool:
-        """Whether a run has used any of the stock, here or in a lane."""
-        from mpcnet.preproc.store import lane_folder, read_state
-
-        assert self._store is not None
-        lanes = (read_state(lane_folder(self._store.folder, k)) for k in range(self._workers))
-        return any(state and (state.used or state.spent) for state in (self._state, *lanes))

@@ -33,8 +33,9 @@ def make(
     dealer: int | None,
     attempts: Attempts,
     observer: Observer,
+    remote: bool,
 ) -> list[Filled]:
-    """The main's stock, and each lane's."""
+    """The main's stock, and each lane's. Lanes are `remote` on a cluster."""
     every = [needs, *needs.lanes]
     total = sum(x.count for x in every)
 
@@ -49,7 +50,7 @@ def make(
         return [own]
     state = store.load()
     assert state is not None
-    places = [(store.lane(k, state), plan, plan.digest()) for k, plan in enumerate(needs.lanes)]
+    places = [(store.lane(k, state, remote), x, x.digest()) for k, x in enumerate(needs.lanes)]
 
     def held() -> int:
         return own.count + sum(place.made(digest) for place, _, digest in places)

@@ -203,6 +203,35 @@ def test_a_copy_of_a_whole_study_does_not_run_from_the_same_stock(dealt, threads
         assert f"dealt/out/party{party}/store and copied, and only that one" in str(error)
 
 
+def test_a_study_that_is_put_back_after_its_run_is_refused(dealt, threads, tmp_path):
+    copy = shutil.copytree(dealt.folder, tmp_path / "copy")
+    assert threads(runner.run_party, [0, 1])[0].report["material"]["source"] == "stock"
+    shutil.rmtree(dealt.folder)
+    copy.rename(dealt.folder)
+    for error in threads(runner.run_party, [0, 1]):
+        assert type(error) is ConfigError
+        assert "a copy of one that this host has already spent" in str(error)
+    assert threads(stock_party, [0, 1, 2])[0].made
+
+
+def test_a_stock_needs_a_state_folder_and_a_run_without_one_does_not(dealt, threads, state_folder):
+    shutil.rmtree(state_folder)
+    state_folder.touch()  # not even root can make a folder in it
+    for function in (runner.run_party, stock_party):
+        (error,) = threads(function, [0])
+        assert type(error) is ConfigError
+        assert "set XDG_STATE_HOME to a writable folder" in str(error)
+    threads(runner.run_party, [0, 1, 2], use_stock=False)
+    check_result(dealt)
+    assert read_state(store(dealt, 0)).used == 0
+
+
+def test_a_store_that_is_the_output_is_not_kept_out_of_backups(dealt, unstocked):
+    prepare(dealt).edit("party0.yaml", store="out/party0")
+    unstocked(stock_party, [0, 1, 2])
+    assert list(dealt.folder.rglob("CACHEDIR.TAG")) == [store(dealt, 1) / "CACHEDIR.TAG"]
+
+
 def test_a_store_that_cannot_be_looked_at_is_explained(dealt, unstocked):
     prepare(dealt).edit("party0.yaml", store="x" * 300)
     (error,) = unstocked(runner.run_party, [0])
@@ -301,14 +330,18 @@ class Killer:
         return done
 
     def back_up(self, party):
-        """Copy a store, and return what puts the copy back, or does not."""
-        folder = store(self.study, party)
-        files = {path: path.read_bytes() for path in folder.iterdir()}
+        """Copy a store and its ledger, and return what puts the copy back, or does not."""
+
+        def paths():
+            ledger = Path(os.environ["XDG_STATE_HOME"]).glob(f"mpcnet/stocks/*-party{party}")
+            return [*store(self.study, party).iterdir(), *ledger]
+
+        files = {path: path.read_bytes() for path in paths()}
 
         def restore():
             if self.dice.random() < 0.6:
                 self.seen["restored backups"] += 1
-                for path in folder.iterdir():
+                for path in paths():
                     path.unlink()
                 for path, content in files.items():
                     path.write_bytes(content)

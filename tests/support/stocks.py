@@ -10,7 +10,15 @@ from support.memory import run_in_memory
 
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.preproc.kinds import BitTriple, DaBits, EdaBits, SelectTriple, Triple, TruncationPair
-from mpcnet.preproc.store import Binding, Store, agree_on_stock, fill, read_state, serve_stock
+from mpcnet.preproc.store import (
+    Binding,
+    Ledger,
+    Store,
+    agree_on_stock,
+    fill,
+    read_state,
+    serve_stock,
+)
 
 
 class Listed:
@@ -49,7 +57,7 @@ class Crash(Exception):
 
 
 class Stores:
-    """`count` computing parties, each with a store in `folder`."""
+    """`count` computing parties, each with a store and a ledger in `folder`."""
 
     def __init__(self, folder, count=2, preprocessing="dealer"):
         self.folders = [folder / f"party{party}" for party in range(count)]
@@ -60,21 +68,25 @@ class Stores:
 
     def open(self, party):
         binding = Binding(party=party, roster=self.roster, parameters=self.parameters)
-        return Store(self.folders[party], binding)
+        return Store(self.folders[party], binding, self.ledger(party))
+
+    def ledger(self, party):
+        return Ledger(self.folders[party].with_suffix(".ledger"))
 
     def state(self, party):
         return read_state(self.folders[party])
 
-    def back_up(self, party):
-        """Copy a store, and return the function that puts the copy back."""
-        folder = self.folders[party]
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    def back_up(self, party, host=True):
+        """Copy a store, with its ledger if the whole `host`, and return what puts the copy back."""
+        folders = [self.folders[party], *[self.ledger(party).folder] * host]
+        files = {path: path.read_bytes() for folder in folders for path in folder.glob("*")}
 
         def restore():
-            shutil.rmtree(folder)
-            folder.mkdir()
-            for name, content in files.items():
-                (folder / name).write_bytes(content)
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+            for path, content in files.items():
+                path.write_bytes(content)
 
         return restore
 
@@ -103,6 +115,7 @@ class Stores:
             own = self.state(channel.id)
             with contextlib.ExitStack() as stack:
                 store = own and not own.spent and stack.enter_context(self.open(channel.id))
+                own = store.load() if store else own
                 source = agree_on_stock(channel, store or None, own, lambda: plan(channel))
                 return source and program(source, channel)
 

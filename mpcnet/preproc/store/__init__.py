@@ -5,12 +5,14 @@ from mpcnet.preproc.store.drawing import StockSource, agree_on_stock
 from mpcnet.preproc.store.filling import Filled, fill
 from mpcnet.preproc.store.folder import LaneStore, Store, lane_folder, read_state
 from mpcnet.preproc.store.index import Plan, disk_bytes
+from mpcnet.preproc.store.ledger import Ledger
 from mpcnet.preproc.store.state import Binding, State
 
 __all__ = [
     "Binding",
     "Filled",
     "LaneStore",
+    "Ledger",
     "Plan",
     "State",
     "StockSource",

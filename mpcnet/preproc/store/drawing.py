@@ -2,8 +2,8 @@
 
 Invariants:
 - A run uses no item below the furthest position that any party has on disk.
-- No party uses an item until every party has made a position beyond it durable. So a crash and
-  one restored backup together still leave a party that knows.
+- No party uses an item until every party has made a position beyond it durable, in its store and
+  in its ledger. So a crash and restored copies of all stores still leave a record.
 - A run starts only if the stock has every item of the plan, and a finished run spends it.
 """
 
@@ -190,7 +190,7 @@ class StockSource:
     def _reserve(self, serial: int) -> None:
         count = self._state.count
         used = min(count, serial + stride(count))
-        self._state = self._store.save(self._state.but(used=used))
+        self._state = self._store.use(self._state, used)
         self._meet()
 
     def _make(self, kind: Kind) -> Item:

@@ -1,7 +1,8 @@
 """The store on disk: a locked folder with a state, an index and records.
 
 Invariants:
-- The state is the one record of truth. It is replaced whole, and is durable when `save` returns.
+- The state is replaced whole, and is durable when `save` returns.
+- Use is recorded in the ledger first, and `load` adds what the ledger knows to an older state.
 - What a state vouches for is durable before that state. Files without a state are no stock.
 - Every byte read from the index or the records has just passed a check of its own.
 - The stocks of a party's lanes go whenever its own is spent or replaced.
@@ -11,6 +12,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -22,14 +24,20 @@ from blake3 import blake3
 from mpcnet.errors import BusyError, ConfigError, IntegrityError, OutputError
 from mpcnet.kernels.memory import require
 from mpcnet.net.frames import Bytes
+from mpcnet.preproc.store.ledger import Ledger, sync
 from mpcnet.preproc.store.state import MAX_BYTES, Binding, Extent, OtherVersion, State
 
 STATE, INDEX, RECORDS = "stock.state", "stock.index", "stock.records"
 TAG_BYTES = 16
 WAYS_OUT = "run `mpcnet offline` at every party, or give each --no-stock to run without it"
+LANE_PATIENCE = 10.0  # seconds for a lane on another machine to end
 
-_LOCK, _STAGED = "stock.lock", "stock.state.new"
-_FILES, _LANE = (STATE, INDEX, RECORDS, _LOCK, _STAGED), "stock.lane"
+_LOCK, _STAGED, _CACHE_TAG = "stock.lock", "stock.state.new", "CACHEDIR.TAG"
+_FILES, _LANE = (STATE, INDEX, RECORDS, _LOCK, _STAGED, _CACHE_TAG), "stock.lane"
+_CACHE_NOTE = (
+    b"Signature: 8a477f597d28d172789f06886806bc55\n"
+    b"# This is a store of mpcnet. It is secret and serves one run, so do not back it up.\n"
+)
 _CHUNK = 1 << 20
 _SPARE_BYTES = 1 << 20  # of disk, for the state and the file system's own needs
 
@@ -109,15 +117,19 @@ class Sealed:
 
 
 class Store(contextlib.ExitStack):
-    """One party's store, which no other process can take until this is closed."""
+    """One party's store, which no other process can take until this is closed.
 
-    def __init__(self, folder: Path, binding: Binding) -> None:
+    Only a lane on another machine has no `ledger`. Its main process records its use: see `lend`.
+    """
+
+    def __init__(self, folder: Path, binding: Binding, ledger: Ledger | None) -> None:
         super().__init__()
-        self.folder, self.binding = folder, binding
+        self.folder, self.binding, self._ledger = folder, binding, ledger
         with self.writing():
             folder.mkdir(0o700, parents=True, exist_ok=True)
             # A folder that holds other things is the user's, and keeps its mode.
-            if all(x in _FILES or x.startswith(_LANE) for x in os.listdir(folder)):
+            others = {x for x in os.listdir(folder) if x not in _FILES and not x.startswith(_LANE)}
+            if not others:
                 with contextlib.suppress(OSError):  # a mounted volume may have another owner
                     folder.chmod(0o700)
             self._home = os.fsencode(folder.resolve()), folder.stat().st_ino
@@ -130,6 +142,17 @@ class Store(contextlib.ExitStack):
                     f"the store {folder} is in use by another mpcnet process; wait for that to "
                     "end, or give each party and study a `store` of its own"
                 ) from None
+            self._mark_as_cache(others <= {"lost+found"})
+
+    def _mark_as_cache(self, wanted: bool) -> None:
+        """Backup programs skip a marked folder, so one that holds other things is not marked."""
+        path = self.folder / _CACHE_TAG
+        note = path.read_bytes() if path.exists() else b""
+        if wanted and not note:
+            with open(path, "wb", opener=_private) as file:
+                file.write(_CACHE_NOTE)
+        elif not wanted and note == _CACHE_NOTE:
+            path.unlink()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -157,7 +180,7 @@ class Store(contextlib.ExitStack):
                 f"the stock in {self.folder} belongs to another study, as it has no certificate "
                 "in common with this one; give each study a `store` of its own, or delete the stock"
             )
-        return state
+        return self._updated(state)
 
     def misfit(self, state: State) -> str | None:
         """How the stock differs from what this party runs, as words that follow "was made"."""
@@ -183,11 +206,40 @@ class Store(contextlib.ExitStack):
                 "party to replace it, or give each --no-stock to leave it unused"
             )
 
-    def lane(self, lane: int, state: State) -> "LaneStore":
-        """Where a lane keeps the stock that goes with this one."""
+    def lane(self, lane: int, state: State, remote: bool = False) -> "LaneStore":
+        """Where a lane keeps the stock that goes with this one.
+
+        A `remote` lane cannot read the ledger, so its state on disk is brought up to date here.
+        """
         more = {"lane": lane, "generation": state.generation.hex()}
         binding = self.binding.model_copy(update={"parameters": self.binding.parameters | more})
-        return LaneStore(self.folder.absolute(), lane, binding)
+        place = LaneStore(self.folder.absolute(), lane, binding, None if remote else self._ledger)
+        if remote and (saved := place.peek()) and (known := self._updated(saved)) != saved:
+            with place.open() as store:
+                store.save(known)
+        return place
+
+    def lend(self, place: "LaneStore") -> None:
+        """Record a remote lane's whole stock as used, and its true position when this is closed.
+
+        If this process is killed before that, the rest of the lane's stock is lost.
+        """
+        if self._ledger and (lent := place.peek()) and not lent.spent:
+            self._ledger.advance(lent, lent.used)
+            self._ledger.lend(lent)
+            self.callback(_take_back, self._ledger, place, lent)
+
+    def touched(self, lanes: int) -> bool:
+        """Whether a run has used any of the stock, here or in a lane."""
+        folders = [self.folder, *(lane_folder(self.folder, lane) for lane in range(lanes))]
+        states = map(self._updated, filter(None, map(read_state, folders)))
+        return any(state.used or state.spent for state in states)
+
+    def use(self, state: State, used: int) -> State:
+        """Make it durable that the items below `used` are gone, before any of them is used."""
+        if self._ledger:
+            self._ledger.advance(state, used)
+        return self.save(state.but(used=used))
 
     def save(self, state: State) -> State:
         state = state.but(home=self._home)
@@ -197,12 +249,15 @@ class Store(contextlib.ExitStack):
                 file.flush()
                 os.fsync(file.fileno())
             os.replace(self.folder / _STAGED, self.folder / STATE)
-            self._sync()
+            sync(self.folder)
         return state
 
     def spend(self, state: State) -> None:
         """Retire a stock for good: its seeds and records go, and a note of it stays."""
-        self.save(state.but(used=state.count, spent=True, seeds=()))
+        self.save(state.retired())
+        if self._ledger:
+            with contextlib.suppress(ConfigError):  # it already has every item that was used
+                self._ledger.spend(state)
         self._empty()
 
     def check_room(self, needed: int) -> None:
@@ -258,6 +313,9 @@ class Store(contextlib.ExitStack):
             if self.hash(name, extent.length).digest() != extent.checksum:
                 raise damaged(self.folder / name, "has changed")
 
+    def _updated(self, state: State) -> State:
+        return self._ledger.updated(state) if self._ledger else state
+
     def _lanes(self) -> list[Path]:
         return [path for path in self.folder.glob(f"{_LANE}*") if path.is_dir()]
 
@@ -272,14 +330,7 @@ class Store(contextlib.ExitStack):
         with self.writing():
             for name in names:
                 (self.folder / name).unlink(missing_ok=True)
-            self._sync()
-
-    def _sync(self) -> None:
-        handle = os.open(self.folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
+            sync(self.folder)
 
 
 class LaneStore(NamedTuple):
@@ -288,6 +339,7 @@ class LaneStore(NamedTuple):
     home: Path
     lane: int
     binding: Binding
+    ledger: Ledger | None
 
     def open(self) -> Store:
         """Only a lane that meets its main's lock sees the same folder, with the same locks."""
@@ -296,7 +348,7 @@ class LaneStore(NamedTuple):
             with open(self.home / _LOCK, "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return Store(lane_folder(self.home, self.lane), self.binding)
+            return Store(lane_folder(self.home, self.lane), self.binding, self.ledger)
         except OSError as error:
             cause = str(error.strerror)
         raise ConfigError(
@@ -307,11 +359,29 @@ class LaneStore(NamedTuple):
 
     def made(self, plan: bytes | str) -> int:
         """The items that it has of an untouched stock for the plan with this digest."""
-        with contextlib.suppress(IntegrityError, ConfigError):  # which is the lane's to say
-            state = read_state(lane_folder(self.home, self.lane))
+        with contextlib.suppress(ConfigError):  # which is the lane's to say
+            state = self.peek()
             if state and (state.binding, state.plan, state.used) == (self.binding, plan, 0):
                 return state.made
         return 0
+
+    def peek(self) -> State | None:
+        """The state as last saved, unless it is damaged, which is the lane's to report."""
+        with contextlib.suppress(IntegrityError):
+            return read_state(lane_folder(self.home, self.lane))
+        return None
+
+
+def _take_back(ledger: Ledger, place: LaneStore, lent: State) -> None:
+    """A lane's position is final once its lock is free. On any failure its stock stays lent."""
+    deadline = time.monotonic() + LANE_PATIENCE
+    with contextlib.suppress(ConfigError, OutputError):
+        while place.peek() and time.monotonic() < deadline:
+            with contextlib.suppress(BusyError), place.open():
+                if (state := place.peek()) and state.generation == lent.generation:
+                    ledger.take_back(state)
+                return
+            time.sleep(0.05)
 
 
 def _private(path: str, flags: int) -> int:

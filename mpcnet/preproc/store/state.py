@@ -85,6 +85,9 @@ class State(Standing):
     def but(self, **changes: object) -> "State":
         return State.model_validate(dict(self) | changes)
 
+    def retired(self) -> "State":
+        return self.but(used=self.count, spent=True, seeds=())
+
     def encode(self) -> bytes:
         body: bytes = MAGIC + VERSION.to_bytes(2, "little") + msgpack.packb(self.model_dump())
         return body + blake3(body).digest()

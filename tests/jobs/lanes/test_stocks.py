@@ -11,6 +11,7 @@ import torch
 from support.jobs import standardized, train_twin, zeroed
 from support.resuming import ROWS, Log, Small, X, Y
 from support.threads_as_lanes import KILL, on_threads
+from support.transfers import quick_base_transfers
 
 from mpcnet.errors import ConfigError, DisagreementError, LanesError, OutputError, PeerError
 from mpcnet.jobs import runner
@@ -18,6 +19,7 @@ from mpcnet.jobs.lanes import attempts, crew
 from mpcnet.jobs.offline import Stocked, stock_party
 from mpcnet.jobs.planning.sizes import Sizes
 from mpcnet.jobs.planning.study import plan_study
+from mpcnet.jobs.stock import Stock
 from mpcnet.net import Link
 from mpcnet.preproc.store import Binding, Store, drawing, folder, lane_folder, read_state
 
@@ -122,7 +124,7 @@ def test_a_stock_is_made_and_used_as_planned(tmp_path, faults, masks, monkeypatc
         ]
         used = report["material"]
         assert (used["stocked"], used["drawn"], used["made_on_the_fly"]) == (items, items, 0)
-        assert {x.name for x in study.store(party).iterdir()} == {"stock.lock", "stock.state"}
+        assert {x.name for x in study.store(party).glob("stock.*")} == {"stock.lock", "stock.state"}
 
 
 @pytest.mark.slow
@@ -193,14 +195,38 @@ def test_a_retry_uses_no_item_twice(study, faults, masks, monkeypatch, fault):
     study.assert_trained()
 
 
-def test_lanes_do_not_outlive_a_stock_that_a_peer_knows_to_be_spent(study, tmp_path):
+def test_lanes_do_not_outlive_a_stock_that_a_peer_knows_to_be_spent(study, tmp_path, state_folder):
     study.offline()
     shutil.copytree(study.store(0), tmp_path / "backup")
     study.finish(parties=(0, 1))
     shutil.copytree(tmp_path / "backup", study.store(0), dirs_exist_ok=True)
+    shutil.rmtree(state_folder)  # as when the whole host is restored
     assert any(isinstance(error, DisagreementError) for error in study.run())
     assert study.states(0)[0].spent
     assert study.states(0)[1:] == [None, None]
+
+
+@pytest.mark.parametrize("remote", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_restored_copies_of_the_lanes_stocks_use_no_item_twice(study, masks, monkeypatch, remote):
+    """The checkpoints stay, so the run makes do with what it takes to be left."""
+    opening = Stock.open
+
+    def on_a_cluster(stock, own, *arguments):
+        opening(stock, own.model_copy(update={"cluster": object()}), *arguments)
+
+    if remote:
+        monkeypatch.setattr(Stock, "open", on_a_cluster)
+    monkeypatch.setattr(drawing, "MIN_STRIDE", 16)
+    study.offline()
+    for party in (0, 1):
+        shutil.copytree(study.store(party), study.folder / f"copy{party}")
+    study.crash(3, parties=(0, 1))
+    for party in (0, 1):
+        shutil.copytree(study.folder / f"copy{party}", study.store(party), dirs_exist_ok=True)
+    with quick_base_transfers():
+        assert study.finish(parties=(0, 1))["material"]["drawn"] > 0
+    assert set(masks.values()) == {1}
+    study.assert_trained()
 
 
 def test_all_stocks_must_fit_on_the_disk_together(study, monkeypatch):
@@ -215,7 +241,7 @@ def test_all_stocks_must_fit_on_the_disk_together(study, monkeypatch):
 def test_a_lane_must_see_the_folder_that_its_main_has_locked(tmp_path):
     binding = Binding(party=0, roster=("a",), parameters={})
     state = SimpleNamespace(generation=bytes(32))
-    with Store(tmp_path / "store", binding) as store:
+    with Store(tmp_path / "store", binding, None) as store:
         place = store.lane(1, state)
         with place.open() as own:
             assert own.folder == tmp_path / "store/stock.lane1"

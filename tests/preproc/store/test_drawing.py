@@ -39,12 +39,13 @@ def test_with_no_stock_or_a_spent_one_there_is_no_source(stores):
     assert stores.run(None, None) == [None, None]
     for party, folder in enumerate(stores.folders):
         assert stores.state(party).seeds == ()
-        assert sorted(path.name for path in folder.iterdir()) == ["stock.lock", "stock.state"]
+        assert set(os.listdir(folder)) == {"CACHEDIR.TAG", "stock.lock", "stock.state"}
 
 
 def test_an_item_is_used_only_once_every_party_has_that_on_disk(stores, monkeypatch):
     kinds, synced, fsync = STEP * 600, [], os.fsync
     stores.fill(kinds)
+    fresh = [stores.state(0), stores.state(1)]
     monkeypatch.setattr(os, "fsync", lambda handle: synced.append(fsync(handle)))
 
     def program(source, _):
@@ -52,9 +53,10 @@ def test_an_item_is_used_only_once_every_party_has_that_on_disk(stores, monkeypa
             serial = source.take(kind).serial
             if serial % 128 == 0:
                 assert serial < min(stores.state(0).used, stores.state(1).used)
+                assert all(serial < stores.ledger(x).updated(fresh[x]).used for x in (0, 1))
 
     stores.run(lambda _: Listed(kinds), program)
-    assert len(synced) == 2 * 2 * 3  # parties, the file and its folder, strides
+    assert len(synced) == 2 * (4 * 3 + 1)  # each stride syncs two files and their folders
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -51,7 +51,7 @@ def test_files_are_private_even_after_a_careless_copy(stores):
     fresh.fill(EVERY_KIND)
     for place in (folder, fresh.folders[1]):
         assert stat.S_IMODE(place.stat().st_mode) == 0o700
-        assert [stat.S_IMODE(path.stat().st_mode) for path in place.iterdir()] == [0o600] * 4
+        assert [stat.S_IMODE(path.stat().st_mode) for path in place.iterdir()] == [0o600] * 5
 
 
 def test_a_folder_with_other_things_keeps_its_mode_and_them(tmp_path):
