@@ -354,6 +354,7 @@ class Killer:
 def test_kills_at_random_moments_give_no_reuse_and_no_wrong_result(tmp_path, source):
     """At least 25 kills for each source, or MPCNET_KILLS, while one party puts back backups."""
     with prepare(Study(tmp_path, "additive", 2, source)) as study:
+        study.edit("job.yaml", guard=False)  # whose material depends on the number of steps
         killer = Killer(study, random.Random(source))
         assert killer.stock()
         assert killer.run()
