@@ -6,6 +6,7 @@ Invariants:
   send to each other at once cannot block each other.
 - Between group members, a message carries the sender's round count and digest, which must equal
   the receiver's. So nothing is ever taken for the result of another operation.
+- The digest covers no operand's value. Those go into `operands`, of which nothing is sent here.
 """
 
 from collections import deque
@@ -19,6 +20,7 @@ from mpcnet.errors import PeerError, ProgramError
 from mpcnet.net import control, frames
 from mpcnet.net.divergence import History
 from mpcnet.net.frames import Array, Bytes, Tag
+from mpcnet.net.operands import Operand, Operands
 from mpcnet.net.roster import Member
 from mpcnet.net.strands import Arrived, Receive, Send, Strands
 
@@ -82,6 +84,7 @@ class Channel:
         self.bytes_sent = 0
         self.count_reconnections: Callable[[], int] = int
         self.confirm: Callable[[dict[int, bytes]], None] | None = None
+        self.operands = Operands()
         self._transport = transport
         self._streams = transport.streams
         self._observer = observer
@@ -98,13 +101,24 @@ class Channel:
         """How many of this party's connections were made again. `bytes_sent` counts no replay."""
         return self.count_reconnections()
 
-    def note(self, operation: str, detail: int = 0) -> None:
-        """Record a public operation and its public operands' checksum; raise a known failure."""
+    def note(self, operation: str, detail: int = 0, operands: Sequence[Operand] = ()) -> None:
+        """Record an operation, or raise a known failure.
+
+        The peers can read `operation` and `detail`, and whether there are `operands`. So any value
+        that a program chooses belongs among the `operands`.
+        """
         if self._transport.failure is not None:
             raise self._transport.failure
-        self._digest = digest = crc32(operation.encode(), (self._digest + detail) & 0xFFFFFFFF)
+        start = (self._digest + detail + bool(operands)) & 0xFFFFFFFF
+        self._digest = digest = crc32(operation.encode(), start)
         self._operations = number = self._operations + 1
-        self._remember((number, operation, digest))
+        self._remember(entry := (number, operation, digest))
+        if operands:
+            self.operands.add(entry, operands)
+
+    def disagreement(self, peer: int, symptom: str) -> PeerError:
+        """End the run, as the peer's program differs, and return the error. All get the symptom."""
+        return self._transport.diverged(peer, symptom)
 
     def exchange(self, send: Send, receive: Receive) -> Arrived:
         """One round. Every group member calls it, even with nothing to send or receive.
@@ -299,5 +313,6 @@ class Channel:
             transport.wait(places, unsent)
 
     def _out_of_step(self, peer: int, what: str) -> PeerError:
-        symptom = f"{self.members[peer]} sent {self.members[self.id]} {what}"
-        return self._transport.diverged(peer, symptom)
+        if latest := self.operands.latest():  # sizes can tell of operands, so none is passed on
+            what = f"an unexpected message, perhaps as the public operands differ in {latest}"
+        return self.disagreement(peer, f"{self.members[peer]} sent {self.members[self.id]} {what}")

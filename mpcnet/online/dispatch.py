@@ -1,13 +1,13 @@
 """How an operation on tensors is found and run.
 
-Every operation is recorded on the channel before it runs: its name, its tensors' shapes and
-numbers, and a checksum of its public arguments. So parties whose programs differ in any of these
-find out at their next message.
+Every operation is recorded on the channel before it runs. Parties that differ in its name, or in
+its tensors' shapes or numbers, find out at their next message. The values of its public operands
+are compared in private, before anything is released: see `agreement.py`.
 """
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from pathlib import Path
 from types import FrameType
@@ -17,8 +17,16 @@ from zlib import crc32
 import numpy as np
 from greenlet import getcurrent
 
-from mpcnet.errors import Error, ProgramError, RangeError, ShapeError, UnsupportedError
+from mpcnet.errors import (
+    DisagreementError,
+    Error,
+    ProgramError,
+    RangeError,
+    ShapeError,
+    UnsupportedError,
+)
 from mpcnet.net import strands
+from mpcnet.net.operands import Operand
 from mpcnet.online import graph
 from mpcnet.online.graph import Rule, Secret
 
@@ -27,7 +35,8 @@ Target = Callable[..., Any] | str
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]
 _SEQUENCES = list, tuple
-_PLAIN = int, float, str, slice, range, type, np.dtype, type(None)
+_VALUES = int, float, str, slice, range
+_KINDS = type, np.dtype, type(None), type(...)  # these belong to the program, and are never data
 _SHAPE, _NODE = attrgetter("shape"), attrgetter("node")
 
 _handlers: dict[Target, Callable[..., Any]] = {}
@@ -55,19 +64,37 @@ def user_line() -> str:
     return f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
 
 
-def _survey(values: Sequence[Any], secrets: list[Secret], checksum: int) -> int:
-    """Collect the tensors among arguments, and fold all of these into the checksum."""
+def _survey(
+    values: Iterable[Any], secrets: list[Secret], operands: list[Operand], checksum: int
+) -> int:
+    """Collect the tensors and the public operands among arguments.
+
+    The checksum is of how they are arranged. It is sent, so no operand's value may enter it.
+    """
     for value in values:
         if isinstance(value, Secret):
             secrets.append(value)
             checksum = crc32(value.number.to_bytes(8), checksum)
         elif isinstance(value, _SEQUENCES):
-            checksum = crc32(b")", _survey(value, secrets, checksum))
-        elif isinstance(value := value.item() if isinstance(value, np.generic) else value, _PLAIN):
+            checksum = crc32(b")", _survey(value, secrets, operands, checksum))
+        elif isinstance(value, _KINDS):
             checksum = crc32(str(value).encode(), checksum)
-        elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            checksum = crc32(np.ravel(value).data, crc32(str(value.shape).encode(), checksum))
+        elif isinstance(value := value.item() if isinstance(value, np.generic) else value, _VALUES):
+            operands.append(f"{checksum} {value}")
+        elif (array := _numbers(value)) is not None:
+            operands += f"{checksum}", array
     return checksum
+
+
+def _numbers(value: Any) -> Operand | None:
+    """What NumPy takes for an array of real numbers, such as a pandas column, as that array."""
+    if callable(value):
+        return None
+    try:
+        array = np.asarray(value)
+    except (Error, ValueError, TypeError, RuntimeError):  # the operation says what is wrong
+        return None
+    return array if array.dtype.kind in "biuf" else None
 
 
 @functools.lru_cache(4096)
@@ -82,7 +109,10 @@ def operation(name: str) -> Callable[[F], F]:
         @functools.wraps(function)
         def run(*args: Any, **options: Any) -> Any:
             secrets: list[Secret] = []
-            checksum = _survey((args, sorted(options.items())) if options else args, secrets, 0)
+            operands: list[Operand] = []
+            checksum = _survey(args, secrets, operands, 0)
+            for key in sorted(options) if options else ():
+                checksum = _survey([options[key]], secrets, operands, crc32(key.encode(), checksum))
             if not secrets:
                 raise UnsupportedError(f"{name} needs a secret tensor among its operands")
             engine = secrets[0].engine
@@ -90,7 +120,7 @@ def operation(name: str) -> Callable[[F], F]:
                 if secret.engine is not engine:
                     raise ProgramError(f"{name} got tensors of different runs")
             described = _described(name, *map(_SHAPE, secrets[:4]))
-            engine.channel.note(described, checksum)
+            engine.channel.note(described, checksum, operands)
             try:
                 if engine.records and graph.is_grad_enabled() and any(map(_NODE, secrets)):
                     return graph.record(name, function, _rules.get(run), args, options)
@@ -98,6 +128,12 @@ def operation(name: str) -> Callable[[F], F]:
             except RangeError as error:
                 cause = error.__cause__ if isinstance(error.__cause__, RangeError) else error
                 raise RangeError(f"{name}{user_line()}: {cause}") from cause
+            except DisagreementError as error:
+                # The dealer may find the difference first, and cannot name an operation.
+                latest = engine.channel.operands.latest()
+                if latest and "public operands" not in str(error):
+                    error.args = (f"{error}. Perhaps the public operands differ in {latest}",)
+                raise
             except (Error, IndexError):
                 raise
             except ValueError as error:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mpcnet.errors import ConfigError, Error, PeerError, ProgramError
 from mpcnet.kernels.bilinear import Shape
+from mpcnet.online.agreement import Agreement
 from mpcnet.online.loops import CountedLoop, Loop
 from mpcnet.online.monitor import Monitor
 from mpcnet.online.protocols.base import Protocol, Share
@@ -42,7 +43,8 @@ class Engine:
         self.precision = precision
         self.nearest = rounding == "nearest"
         self.wide = range == "wide"  # whether matrix products and convolutions are
-        self.monitor = Monitor(precision)
+        self.agreement = Agreement(self.channel)
+        self.monitor = Monitor(self)
         self.witness = Witness()
         # The normal range: of inputs with no bound, and of matrix products. Its integers: ±`top`.
         self.limit = 2.0 ** (61 - 2 * precision)

@@ -70,8 +70,9 @@ def _limbs(
         shift = min(max(room - exponent, gain), 53 - exponent)
         limb, largest = encode(rest, shift)
         rest = rest - np.ldexp(limb, -shift)
-        spare = int(np.bitwise_or.reduce(limb, axis=None))  # trailing zeros cost bytes
-        drop = (spare & -spare).bit_length() - 1 if spare else 0
+        # Trailing zeros cost bytes. Those of a rounded limb stay, or sizes would tell its digits.
+        spare = int(np.bitwise_or.reduce(limb, axis=None))
+        drop = (spare & -spare).bit_length() - 1 if spare and not rest.any() else 0
         limbs.append((np.asarray(limb >> drop), largest >> drop, shift - drop if spare else gain))
     return limbs
 

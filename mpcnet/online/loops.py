@@ -6,6 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import ref
 
+from mpcnet.net.operands import Operands, Status
+
 if TYPE_CHECKING:
     from mpcnet.online.engine import Engine
     from mpcnet.online.fixed import Fixed
@@ -52,6 +54,7 @@ class _Turn(NamedTuple):
     claims: Sequence[Any]  # that it made, unless it checked any
     waiting: Hashable  # if it did: the monitor's outline, before and after
     proven: bool
+    statuses: tuple[Status, ...]  # of the public operands afterwards, here and in the lanes
 
 
 class CountedLoop(Loop):
@@ -59,7 +62,8 @@ class CountedLoop(Loop):
 
     That is: the key was the same afterwards, and no opening that they kept outlived them. The
     openings that the lanes keep are a part of every key. A turn that checked no claims makes its
-    claims again, and one that did must find, and leave, the same ones waiting.
+    claims again, and one that did must find, and leave, the same ones waiting. Turns are alike
+    only if they begin with the same tests of public operands due.
     """
 
     def __init__(self, engine: "Engine", protocol: "Planned") -> None:
@@ -73,11 +77,13 @@ class CountedLoop(Loop):
             return step()
         stage.flush()  # which raises a peer's failure
         stage.trace.cut()
-        whole = given, (lent := self._lent())
+        whole = given, (lent := self._lent()), self._statuses()
         last = self._turns.get(whole)
         if last and last.proven and all(lender() for lender in last.lenders) and self._again(last):
             stage.repeat(last.stretch)
             engine.revealed.update(last.revealed)
+            for operands, status in zip(self._operands(), last.statuses, strict=True):
+                operands.status = status
             if instead:
                 instead()
             result: T = last.result
@@ -94,7 +100,7 @@ class CountedLoop(Loop):
         parts = (pair for fork in stretch.forks for pair in zip(fork.parts, lent, strict=True))
         checked = monitor.checks != checks
         if (
-            (key(), self._lent()) == whole
+            (key(), self._lent()) == (given, lent)
             and (not checked or monitor.outline() == waiting)
             and stretch.loans <= kept.keys()
             and all(each.loans <= masks for part, masks in parts for each in part)
@@ -104,7 +110,9 @@ class CountedLoop(Loop):
             proven = last is not None and last.stretch is stretch
             claims, needs = ((), waiting) if checked else (monitor.claims[count:], None)
             opened = engine.revealed - revealed
-            self._turns[whole] = _Turn(stretch, result, opened, lenders, claims, needs, proven)
+            self._turns[whole] = _Turn(
+                stretch, result, opened, lenders, claims, needs, proven, self._statuses()
+            )
         return result
 
     def _again(self, turn: _Turn) -> bool:
@@ -113,6 +121,12 @@ class CountedLoop(Loop):
         if turn.waiting is None:
             return monitor.repeat(turn.claims)
         return monitor.outline() == turn.waiting
+
+    def _operands(self) -> list[Operands]:
+        return [self._stage.operands, *(lane.stage.operands for lane in self._stage.lanes)]
+
+    def _statuses(self) -> tuple[Status, ...]:
+        return tuple(operands.status for operands in self._operands())
 
     def _lent(self) -> tuple[frozenset[tuple[int, int]], ...]:
         return tuple(frozenset(x.address for x in lane.openings) for lane in self._stage.lanes)

@@ -8,6 +8,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.online.protocols.base import Bits
 
 if TYPE_CHECKING:
+    from mpcnet.online.engine import Engine
     from mpcnet.online.fixed import Fixed
 
 T = TypeVar("T")
@@ -48,8 +49,8 @@ class Monitor:
     checks = 0  # how often `check` or `settle` was called
     distrusts = False  # whether it checks inputs
 
-    def __init__(self, precision: int) -> None:
-        self._precision = precision
+    def __init__(self, engine: "Engine") -> None:
+        self._precision, self._agreement = engine.precision, engine.agreement
         self.phase: str | None = None
         self.activities: set[Activity] = set()  # those of the run so far, which decide the advice
 
@@ -93,7 +94,11 @@ class Monitor:
         """Check the waiting claims, and keep the answer secret."""
 
     def settle(self) -> None:
-        """Raise RangeError if a claim has failed. Called before any result is released."""
+        """Raise if the parties' operands differ, or a claim has failed.
+
+        Called before any result is released.
+        """
+        self._agreement.settle()
 
     def make_room(self) -> None:
         """Called before each turn of a loop."""

@@ -59,7 +59,7 @@ class Party:
             protocol = protocols.start(channel, protocol, dealer)
         self.engine = Engine(protocol, precision, rounding, range)
         if protocol.name == "emulated":
-            self.engine.monitor = Watch(precision)
+            self.engine.monitor = Watch(self.engine)
         elif protocol.name == "paillier":
             pass  # it has no shared tensors
         elif guard:
@@ -69,6 +69,7 @@ class Party:
         self.random = Random(self.engine)
         self.phases: dict[str, dict[str, float]] = {}
         self.inputs = inputs
+        self._committed = committed
 
     def __repr__(self) -> str:
         return f"Party(id={self.id})"
@@ -82,7 +83,9 @@ class Party:
         channel, what = self.engine.channel, f"input {name!r}"
         check_owner(self.engine, what, owner)
         bound = checked_bound(what, bound)
-        channel.note(f"{what} of party {owner}" + ("" if bound is None else f" within ±{bound!r}"))
+        channel.note(f"{what} of party {owner}", operands=[] if bound is None else [repr(bound)])
+        if bound is not None and self._committed:  # the owner's commitment will show it
+            self.engine.agreement.settle()
         self.engine.monitor.activities.add("input")
         values = self._read(name, bound) if owner == self.id else None
         layout = None if values is None else [values.dtype.name, values.shape]

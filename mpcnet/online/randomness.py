@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Sequence
-from zlib import crc32
 
 import numpy as np
 import numpy.typing as npt
@@ -100,8 +99,7 @@ class Random:
                 shape = np.broadcast_to(np.broadcast_to(0, shape), wanted).shape
         except (ValueError, TypeError) as error:
             raise ShapeError(f"{name} cannot have size {size} with these parameters") from error
-        described = b"".join(str(value.shape).encode() + value.tobytes() for value in values)
-        self._engine.channel.note(f"{name} {shape}", crc32(described))
+        self._engine.channel.note(f"{name} {shape}", operands=values)
         return shape, values
 
 

@@ -4,6 +4,7 @@ Invariants:
 - Every party makes the same calls, with the same public arguments.
 - After a call, the main engine knows all that the lanes revealed, claimed and spent.
 - A lane reveals nothing while the main engine's guard has claims to settle.
+- Public operands that the parties have yet to compare go with each call, and with each answer.
 """
 
 import time
@@ -87,7 +88,8 @@ class Team(ABC):
         engine.channel.note(f"lanes {method} {[x is not None for x in arguments]}")
         parcels = [None if x is None else pack(x) for x in arguments]
         state = engine.witness.opened is not None, engine.monitor.briefing()
-        replies = self.ask("call", [x and (method, x, *state) for x in parcels])
+        operands = engine.agreement.unsettled()
+        replies = self.ask("call", [x and (method, x, *state, operands) for x in parcels])
         self._account(replies)
         for reply in replies:
             if reply and reply.gathered:
@@ -107,8 +109,11 @@ class Team(ABC):
             total.update(reply.spent if reply else {})
         self.charge([reply.spent for reply in replies if reply])
 
-    def _merge(self, revealed: Counter[Any], opened: list[Opened], claims: Any) -> None:
+    def _merge(
+        self, revealed: Counter[Any], opened: list[Opened], claims: Any, operands: bytes | None
+    ) -> None:
         engine = self.engine
+        engine.agreement.take_over(operands, "a lane's operations")
         engine.revealed.update(revealed)
         if engine.witness.opened is not None:
             engine.witness.opened += opened
@@ -131,13 +136,17 @@ class Desk:
         began, self._worker = time.perf_counter(), unpack(worker, self._engine)
         return self._reply(began)
 
-    def call(self, method: str, arguments: Parcel, keep: bool, briefing: Briefing) -> Reply:
+    def call(
+        self, method: str, arguments: Parcel, keep: bool, briefing: Briefing, operands: bytes | None
+    ) -> Reply:
         """`keep` asks for what is opened."""
         began, engine, monitor = time.perf_counter(), self._engine, self._engine.monitor
         self._witness.opened = [] if keep else None
         monitor.follow(briefing)
+        engine.agreement.take_over(operands, "the main process's operations")
         value = pack(getattr(self._worker, method)(*unpack(arguments, engine)))
-        gathered = pack((engine.revealed, self._witness.opened or [], monitor.hand_over()))
+        unsettled = monitor.hand_over(), engine.agreement.hand_over()
+        gathered = pack((engine.revealed, self._witness.opened or [], *unsettled))
         engine.revealed.clear()
         return self._reply(began, value, gathered)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Self
-from zlib import crc32
 
 import numpy as np
 
@@ -28,7 +27,7 @@ def secret(values: Operand) -> Tensor:
     if isinstance(values, Tensor):
         return values
     engine, array = Engine.current(), public(values)
-    engine.channel.note(f"a public array {array.shape}", crc32(np.ravel(array).data))
+    engine.channel.note(f"a public array {array.shape}", operands=[array])
     return Tensor(to_fixed(engine, array, dtype_of(array)), dtype_of(array))
 
 

@@ -39,7 +39,7 @@ class Refusals(Monitor):
     """For `guard: false`: checks only what operations `require`, and trusts every bound."""
 
     def __init__(self, engine: Engine) -> None:
-        super().__init__(engine.precision)
+        super().__init__(engine)
         self._engine, self._protocol = engine, engine.protocol
         self.claims: list[Claim] = []
         self._words = 0
@@ -117,11 +117,13 @@ class Refusals(Monitor):
         if self._barred:
             raise AssertionError("a lane may reveal only once the main engine's guard has settled")
         engine = self._engine
+        super().settle()  # first, since the sizes of a check's messages can tell of an operand
         self.check()
         while self._running:  # in another task of a `together`
             engine.channel.exchange({}, {})
         if (verdict := self._verdict) is None:
             return
+        super().settle()  # other tasks of a `together` may have added to the verdict
         if Fixed(engine, verdict, 0, WORD)[0].disclose(engine.channel.group, OPENED):
             self._failure = RangeError(self._explanation())
             engine.fail_together(self._failure)

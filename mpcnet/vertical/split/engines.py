@@ -30,7 +30,8 @@ class NoShares(Protocol):
 
 def work_alone(channel: Channel, precision: int) -> None:
     """From here on, this party's modules and tensors are its own: in the clear, and checked."""
-    Engine(Emulated(alone(channel)), precision, "probabilistic").monitor = Watch(precision)
+    engine = Engine(Emulated(alone(channel)), precision, "probabilistic")
+    engine.monitor = Watch(engine)
 
 
 def values_of(tensor: Tensor) -> npt.NDArray[np.float64]:

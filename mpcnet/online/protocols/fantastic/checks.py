@@ -17,7 +17,7 @@ import numpy as np
 import numpy.typing as npt
 from blake3 import blake3
 
-from mpcnet.errors import CheatError
+from mpcnet.errors import CheatError, Error
 from mpcnet.net import Channel
 from mpcnet.net.frames import Bytes
 from mpcnet.net.strands import Arrived, Receive, Send
@@ -50,7 +50,7 @@ class Checks:
         self._channel, self._id = channel, channel.id
         self._peers = [(channel.id + step) % 4 for step in (1, 2, 3)]
         self._serial = 0
-        self._failure: CheatError | None = None
+        self._failure: Error | None = None
         channel.confirm = self._echo_published
 
     def _next_serial(self) -> int:

@@ -5,6 +5,12 @@ the opposite and the previous party, in that order. Opposite parties form a *sid
 sum of their first and last part, the side's *half* of the secret.
 
 But for openings, what a party receives is under fresh words of the one key that it lacks.
+
+If the parties' public operands differ, so do their copies of a part, and a receiver could guess
+the difference from the hash. So the hashes in `share` have a *salt*: a pseudorandom function of the
+operands so far, under the key that the receiver lacks. After new operands, the receiver gets the
+salt from the sender of words, and a hash of it from the two others. If the three agree, the salt
+tells it nothing. If they do not, it cannot recompute a hash that has another salt.
 """
 
 import math
@@ -12,6 +18,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from blake3 import blake3
 
 from mpcnet.crypto.streams import SEED_BYTES, Stream, new_seed
 from mpcnet.kernels.bilinear import Shape
@@ -31,6 +38,8 @@ from mpcnet.online.protocols.fantastic.checks import (
 
 Parts = tuple[Lanes, ...]
 
+SALT_BYTES = 16
+
 
 class Ring(NamedTuple):
     """How parts combine, and the member of each side that sends its halves. The other hashes."""
@@ -45,6 +54,10 @@ PLANES = Ring(np.bitwise_xor, np.bitwise_xor, (2, 3))
 SHIFTED = NUMBERS._replace(senders=(0, 1))  # a model's truncations weigh about as much as the rest
 
 
+def _hashed(salt: Bytes) -> Bytes:
+    return np.frombuffer(blake3(salt.tobytes()).digest(SALT_BYTES), np.uint8)
+
+
 class Circle(Checks):
     """One party's place among the four."""
 
@@ -52,6 +65,9 @@ class Circle(Checks):
         super().__init__(channel)
         self._next, self._opposite, self._previous = self._peers
         self._keys, self._common = self._toss()
+        self._salt_keys = [key.words(0, 0, (4,)).tobytes() for key in self._keys]
+        # By receiver. This party's own is the one that it was sent.
+        self._salts = dict.fromkeys(PARTIES, np.zeros(0, np.uint8))
 
     def _toss(self) -> tuple[list[Stream], Stream]:
         """Each key from a seed of each of its holders, and a stream from a seed of every party."""
@@ -138,6 +154,33 @@ class Circle(Checks):
         sender = self._previous
         self._compare(digest(serial, sender, *buffers), arrived[hasher][0], sender, hasher)
 
+    def _renew_salts(self, serial: int) -> dict[int, Bytes]:
+        """After new operands, what each peer is to get of its new salt. Otherwise nothing."""
+        operands = self._channel.operands
+        if not operands.status.unchecked:
+            return {}
+        operands.status = operands.status._replace(unchecked=False)
+        for peer, key in zip(self._peers, self._salt_keys, strict=True):
+            salt = blake3(serial.to_bytes(8) + operands.digest, key=key).digest(SALT_BYTES)
+            self._salts[peer] = np.frombuffer(salt, np.uint8)
+        hashed = {peer: _hashed(self._salts[peer]) for peer in (self._opposite, self._previous)}
+        return {self._next: self._salts[self._next], **hashed}
+
+    def _take_salt(self, arrived: Arrived) -> None:
+        """Remove the salt and its hashes from the messages, and compare them."""
+        self._salts[self._id] = salt = arrived[self._previous].pop()
+        expected = _hashed(salt).tobytes()
+        for peer in (self._opposite, self._next):
+            if arrived[peer].pop().tobytes() != expected:
+                channel = self._channel
+                first, second = (channel.members[x] for x in sorted((peer, self._previous)))
+                self._failure = channel.disagreement(
+                    peer,
+                    f"at {first} and {second}, the public operands differ in "
+                    f"{channel.operands.latest() or 'a recent operation'}",
+                )
+                raise self._failure
+
     def _mask(self, key: int, serial: int, slot: int, like: Lanes) -> Lanes:
         words = self._keys[key].words(serial, slot, (like.nbytes >> 3,))
         return words.view(like.dtype).reshape(like.shape)
@@ -160,12 +203,13 @@ class Circle(Checks):
         serial, mask, subtract = self._next_serial(), self._mask, ring.subtract
         send: dict[int, list[Lanes]] = {self._next: []}
         receive: dict[int, list[int]] = {self._previous: []}
+        news, salts = self._renew_salts(serial), self._salts
         if terms:
             sent, hashed = terms
             masks = [mask(key, serial, 0, sent) for key in range(3)]
             send[self._next].append(subtract(sent, masks[0], out=sent))
             subtract(hashed, masks[1], out=hashed)
-            send[self._opposite] = [digest(serial, self._next, hashed)]
+            send[self._opposite] = [digest(serial, self._next, salts[self._opposite], hashed)]
             receive[self._previous].append(sent.nbytes)
             receive[self._opposite] = [HASH_BYTES]
         # The sender's next party receives; its mask is the sender's first part, the hasher's last.
@@ -176,20 +220,25 @@ class Circle(Checks):
         if sends:
             send[self._next] += rests
         elif halves:
-            send[self._previous] = [digest(serial, self._opposite, *rests)]
+            send[self._previous] = [digest(serial, self._opposite, salts[self._previous], *rests)]
         if receives and halves:
             receive[self._previous] += [x.nbytes for x in theirs]
             receive[self._next] = [HASH_BYTES]
+        for peer, message in news.items():
+            send.setdefault(peer, []).append(message)
+            receive.setdefault(peer, []).append(SALT_BYTES)
 
         arrived = self._exchange(send, receive)
 
-        buffers, shared = arrived[self._previous], []
+        if news:
+            self._take_salt(arrived)
+        buffers, shared, salt = arrived[self._previous], [], salts[self._id]
         if terms:
-            self._check(serial, buffers[:1], arrived, self._opposite)
+            self._check(serial, [salt, buffers[0]], arrived, self._opposite)
             summands = buffers.pop(0).view(sent.dtype).reshape(sent.shape), sent, hashed
             shared.append(tuple(map(ring.add, masks, summands, masks)))
         if receives and halves:
-            self._check(serial, buffers, arrived, self._next)
+            self._check(serial, [salt, *buffers], arrived, self._next)
             middles = [
                 b.view(x.dtype).reshape(x.shape) for b, x in zip(buffers, theirs, strict=True)
             ]

@@ -11,7 +11,7 @@ from mpcnet.kernels.bits import words_for
 from mpcnet.kernels.jit import Words
 from mpcnet.online.protocols.base import Bits, Share
 from mpcnet.online.protocols.fantastic.checks import CONFIRMATION, HASH_BYTES, PARTIES, others
-from mpcnet.online.protocols.fantastic.circle import NUMBERS, PLANES, SHIFTED, Ring
+from mpcnet.online.protocols.fantastic.circle import NUMBERS, PLANES, SALT_BYTES, SHIFTED, Ring
 from mpcnet.online.protocols.fantastic.steps import Fantastic, lanes
 from mpcnet.online.protocols.planned.base import Held, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
@@ -49,6 +49,9 @@ class PlannedFantastic(Planned, Fantastic):
             messages.update(_joint(party, party - 1, terms or 0))
         for sender, words in zip(ring.senders, halves, strict=False):
             messages.update(_joint(sender, sender + 2, words))
+        if (operands := self.stage.operands).status.unchecked:
+            operands.status = operands.status._replace(unchecked=False)
+            messages.update(dict.fromkeys(permutations(PARTIES, 2), SALT_BYTES))
         words = 5 * (terms or 0) + 3 * max(halves, default=0)
         self.stage.trace.work(self.stage.group, _SHARING_STEPS, 3 * words // 2, 0)
         buffers = Held(self, 8 * words)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 from mpcnet.errors import UnsupportedError
 from mpcnet.net import Channel, Member, control
 from mpcnet.net.frames import framed
+from mpcnet.net.operands import NEW, Operand
 from mpcnet.net.strands import Arrived, Receive, Send
 from mpcnet.online.protocols.planned.trace import Push, Round, Stretch, Trace, Way
 
@@ -118,8 +119,10 @@ class Stage(Channel):
     def offload(self, function: Callable[..., T], *args: Any) -> T:
         return self.post.offload(function, *args)
 
-    def note(self, operation: str, detail: int = 0) -> None:
-        """Nothing depends on the operations until the real run, which compares them."""
+    def note(self, operation: str, detail: int = 0, operands: Sequence[Operand] = ()) -> None:
+        """Only the real run compares operations. What that costs depends on their operands."""
+        if operands:
+            self.operands.status = NEW
 
     def push(self, peer: int, buffers: Sequence[Any]) -> NoReturn:
         self._refuse()
