@@ -79,6 +79,11 @@ def _title(plan: dict[str, Any], *keys: str) -> str:
     return f"Task {plan['task']}{counts}, under {plan['protocol']}{source}."
 
 
+def _one_course(plan: dict[str, Any]) -> Iterator[str]:
+    if not plan["complete"]:
+        yield "This is one of the program's possible courses. A run may cost and reveal more."
+
+
 def _compared(plans: Sequence[dict[str, Any]]) -> Iterator[str]:
     def figures(plan: dict[str, Any]) -> dict[str, str]:
         each = [x for party in plan["parties"] for x in party["lanes"] or [party["main"]]]
@@ -94,6 +99,7 @@ def _compared(plans: Sequence[dict[str, Any]]) -> Iterator[str]:
 
     rows = list(map(figures, plans))
     yield _title(plans[0])
+    yield from _one_course(plans[0])
     yield from _table(list(rows[0]), *(list(row.values()) for row in rows))
     remarks = "A lane's figures are the largest at any party. One --workers gives a whole plan."
     yield from _listed("Notes", [*plans[0]["caveats"], _ESTIMATES, remarks])
@@ -101,6 +107,7 @@ def _compared(plans: Sequence[dict[str, Any]]) -> Iterator[str]:
 
 def _lines(plan: dict[str, Any]) -> Iterator[str]:
     yield _title(plan, *["workers"] * (plan["workers"] > 1))
+    yield from _one_course(plan)
     stock = plan["stock"]
     runs = {"a run": plan}
     if stock:

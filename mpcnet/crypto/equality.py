@@ -1,8 +1,8 @@
 """A private equality test: CPace, the password-authenticated key exchange, with key confirmation.
 
 Each side hashes its value to a point of Curve25519, and sends a random multiple of that. Their
-Diffie-Hellman keys are the same exactly if their values are. A side that follows the protocol learns
-that one bit, however little entropy the values have. One that cheats can test a single guess.
+Diffie-Hellman keys are the same exactly if their values are. A side that follows the protocol
+learns that one bit, however little entropy the values have. One that cheats can test one guess.
 
 It uses X25519 and not `groups`, since every run needs it, and libsodium can be loaded only from a
 temporary folder that allows execution.
@@ -10,6 +10,7 @@ temporary folder that allows execution.
 
 import hashlib
 import os
+from contextlib import suppress
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from gmpy2 import powmod_sec
@@ -42,9 +43,10 @@ class EqualityTest:
 
         An offer that is a reflection, or a point of small order, matches no value.
         """
-        try:
-            key = os.urandom(32) if offer == self.offer else self._multiply(offer)
-        except ValueError:
-            key = os.urandom(32)
+        key = b""
+        with suppress(ValueError):
+            key = self._multiply(offer)
+        if not key or offer == self.offer:
+            return os.urandom(MESSAGE_BYTES), os.urandom(MESSAGE_BYTES)
         ours, theirs = self.offer + offer, offer + self.offer
         return hashlib.sha256(key + ours).digest(), hashlib.sha256(key + theirs).digest()

@@ -56,6 +56,7 @@ def stock_party(
 
         def body(lanes: "Lanes | None", channel: net.Channel) -> Stocked:
             from mpcnet.jobs import stocking
+            from mpcnet.jobs.planning import steering
 
             began = time.perf_counter()
             with lanes.watched(channel) if lanes else contextlib.nullcontext():
@@ -66,6 +67,12 @@ def stock_party(
                     needs = runner.rehearse_quietly(
                         channel, settings, task, inputs, observer, job.workers
                     )
+                    if steered := steering.places(job):
+                        observer.notice(
+                            f"{steering.cause(steered)}, and this stock is for the course in "
+                            "which every opened value is zero; a run that takes another may miss "
+                            "its stock, so start such a run with --no-stock"
+                        )
                     parts = stocking.make(
                         channel, lanes, store, needs, job.dealer, attempts, observer
                     )

@@ -15,6 +15,7 @@ from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
 
 DIVERGENCE = 3.0
+DIVERGED, LOW = "whether the loss has diverged", "whether the loss is low enough"
 
 
 @dataclass
@@ -68,11 +69,11 @@ class Watch:
         # Sizes are compared, because a loss that has overflowed may have either sign.
         if self._growth:
             grown = (abs(mean) > abs(self._first) * self._growth).all()
-            if grown.reveal(name="whether the loss has diverged"):
+            if grown.reveal(name=DIVERGED):
                 return "divergence"
         if self._low is None:
             return None
-        low = (abs(mean) < self._low).any().reveal(name="whether the loss is low enough")
+        low = (abs(mean) < self._low).any().reveal(name=LOW)
         return "low loss" if low else None
 
 

@@ -53,4 +53,5 @@ class Operands:
     def latest(self) -> str:
         """The last operations whose operands are unsettled, for an error message."""
         entries = (entry for entry, _ in islice(reversed(self.log), _NAMED))
-        return ", or ".join(f'"{text[:60]}" (operation {number})' for number, text, _ in entries)
+        names = [f'"{text[:50]}" (operation {number})' for number, text, _ in entries]
+        return ", or ".join(names + ["an earlier one"] * (len(self.log) > _NAMED))

@@ -373,7 +373,7 @@ def test_a_program_gets_its_inputs_from_files_or_flags(tmp_path):
         np.save(study.folder / f"{party}.npy", np.ones((5, 3), dtype))
         study.edit(f"party{party}.yaml", inputs={"x": f"{party}.npy"})
     planned, _ = assert_plan_is_the_run(study)
-    assert "shown zeros" in planned["caveats"][0]
+    assert (planned["complete"], planned["caveats"]) == (True, [])
     elsewhere(study, 1)
     with pytest.raises(ConfigError, match="--input 1:x=SHAPE"):
         plan(study)

@@ -5,7 +5,11 @@ from typing import Any
 
 from mpcnet.jobs.alignment import fits_joint_means
 from mpcnet.jobs.job_file import Job
+from mpcnet.jobs.planning import steering
+from mpcnet.jobs.planning.taint import Place
+from mpcnet.ml import stopping
 from mpcnet.net import Member
+from mpcnet.online.functions import conjugate
 
 _RECEIPT = "the receipt: the job, the roster, and each commitment with its shapes, but no value"
 
@@ -92,6 +96,17 @@ def public(job: Job) -> list[str]:
     return facts
 
 
+def incomplete(steered: Sequence[Place]) -> list[str]:
+    """What stands before the reveals of a program whose course is not known."""
+    if not steered:
+        return []
+    return [
+        f"This list may be incomplete: {steering.cause(steered)}. It shows only the course in "
+        "which every opened value is zero. A run may reveal other values, more often and to other "
+        "parties, so read the program."
+    ]
+
+
 def revealed(
     job: Job, entries: Sequence[Mapping[str, Any]], members: Sequence[Member]
 ) -> list[str]:
@@ -121,17 +136,19 @@ def _audit_tells(what: str) -> str:
     return " (with the columns' names)" * ("column" in what)
 
 
-def caveats(job: Job, reveals: bool) -> list[str]:
-    lines = []
-    if job.program is not None and reveals:
+def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines, opened = [], {entry["what"] for entry in entries}
+    if steered:
         lines.append(
-            "The program was shown zeros for whatever it reveals. If it branches, loops or "
-            "computes on revealed values, a real run may cost more or less, and miss its stock."
+            f"The figures are no upper bound: {steering.cause(steered)}, and it was shown zeros "
+            "for all that it opens. A run may cost more or less, and miss its stock."
         )
     if job.data is not None and job.data.matches and job.audit is None:
         lines.append(
             "The rows are an upper bound: the smallest owner's, or data.max_rows if that is less."
         )
-    if job.task == "train" and job.train.stops:
+    if opened & {stopping.DIVERGED, stopping.LOW}:
         lines.append("Training may stop early. The figures are for all its epochs.")
+    if conjugate.STOPPED in opened:
+        lines.append("`cg` may stop early. The figures are for all its iterations.")
     return lines

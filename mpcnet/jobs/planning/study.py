@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mpcnet.errors import ConfigError
 from mpcnet.jobs.job_file import MAX_WORKERS, Job, load_job
 from mpcnet.jobs.party_file import MAX_PARTIES, PartyFile, load_party
-from mpcnet.jobs.planning import company, disclosure, tasks
+from mpcnet.jobs.planning import company, disclosure, steering, tasks
 from mpcnet.jobs.planning.costs import Costs, Run
 from mpcnet.jobs.planning.needs import Needs
 from mpcnet.jobs.planning.rehearsal import play
@@ -55,6 +55,7 @@ def plan_study(
     costs = Costs([x.stage for x in played.values()], link, job.dealer, job.preprocessing == "ot")
     run, data = costs.on_the_fly(), {x: role.data_bytes() for x, role in roles.items()}
     ways = sum((mesh.ways for mesh in run.meshes), Counter[Way]())
+    steered = steering.places(job)
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -74,12 +75,17 @@ def plan_study(
         "material": Needs.of(stage).summary(),
         "stock": job.preprocessing and _with_stock(members, costs),
         "revealed": revealed,
+        "complete": not steered,
+        "depends_on_opened": [place._asdict() for place in steered],
         "learnt": {
             "trust": disclosure.trust(job, members),
             "public": disclosure.public(job),
-            "revealed": disclosure.revealed(job, revealed, members),
+            "revealed": [
+                *disclosure.incomplete(steered),
+                *disclosure.revealed(job, revealed, members),
+            ],
         },
-        "caveats": disclosure.caveats(job, bool(revealed)),
+        "caveats": disclosure.caveats(job, steered, revealed),
     }
 
 

@@ -5,8 +5,6 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from mpcnet.errors import ProgramError, RangeError, ShapeError
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine

@@ -18,6 +18,7 @@ from mpcnet.online.functions import powers, solving, wide
 from mpcnet.online.functions.polynomials import INNER, coefficients, polynomial
 from mpcnet.online.functions.wide import Exponent, transposed
 
+STOPPED = "whether cg has converged"
 CONVERGED = 1e-8  # the relative residual that counts as solved
 
 _FINE, _DIRECTION, _SOLUTION = 50, 46, 38  # scales
@@ -89,7 +90,7 @@ def _iterate(
         if stop is not None:
             unsolved = _unsolved(unit, exponent, start, size, stop)
             bit = Fixed.from_bits(engine, unsolved.sum().below([1]))[0]
-            met = bool(bit.reveal(engine.channel.group, "whether cg has converged"))
+            met = bool(bit.reveal(engine.channel.group, STOPPED))
         if met or done == count:
             break
         direction = unit.rescale(_DIRECTION)

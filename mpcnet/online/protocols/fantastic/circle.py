@@ -176,8 +176,8 @@ class Circle(Checks):
                 first, second = (channel.members[x] for x in sorted((peer, self._previous)))
                 self._failure = channel.disagreement(
                     peer,
-                    f"at {first} and {second}, the public operands differ in "
-                    f"{channel.operands.latest() or 'a recent operation'}",
+                    f"since the last round of {first} and {second}, the public operands differ in "
+                    f"{channel.operands.latest() or 'an operation'}",
                 )
                 raise self._failure
 
