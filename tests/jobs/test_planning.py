@@ -180,7 +180,7 @@ def test_turns_in_lanes_are_counted_with_the_openings_that_they_keep(setup):
 
     inputs = [{"x": np.ones((2, 64))}, {"w": np.ones((64, 64))}]
     assert_planned_exactly(setup, program, inputs, workers=3)
-    assert calls == {False: 16, True: 6 if setup == "additive2" else 2}
+    assert calls == {False: 16, True: 6 if setup == "additive2" else 3}
 
 
 def test_a_long_job_on_lanes_is_not_rehearsed_step_by_step(tmp_path, monkeypatch):

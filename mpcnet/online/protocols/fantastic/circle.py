@@ -39,6 +39,7 @@ from mpcnet.online.protocols.fantastic.checks import (
 Parts = tuple[Lanes, ...]
 
 SALT_BYTES = 16
+_SALT_SLOT = 0xFFFF  # which no mask has
 
 
 class Ring(NamedTuple):
@@ -54,8 +55,8 @@ PLANES = Ring(np.bitwise_xor, np.bitwise_xor, (2, 3))
 SHIFTED = NUMBERS._replace(senders=(0, 1))  # a model's truncations weigh about as much as the rest
 
 
-def _hashed(salt: Bytes) -> Bytes:
-    return np.frombuffer(blake3(salt.tobytes()).digest(SALT_BYTES), np.uint8)
+def _hashed(hasher: int, salt: Bytes) -> Bytes:
+    return np.frombuffer(blake3(bytes([hasher]) + salt.tobytes()).digest(SALT_BYTES), np.uint8)
 
 
 class Circle(Checks):
@@ -65,7 +66,6 @@ class Circle(Checks):
         super().__init__(channel)
         self._next, self._opposite, self._previous = self._peers
         self._keys, self._common = self._toss()
-        self._salt_keys = [key.words(0, 0, (4,)).tobytes() for key in self._keys]
         # By receiver. This party's own is the one that it was sent.
         self._salts = dict.fromkeys(PARTIES, np.zeros(0, np.uint8))
 
@@ -160,18 +160,18 @@ class Circle(Checks):
         if not operands.status.unchecked:
             return {}
         operands.status = operands.status._replace(unchecked=False)
-        for peer, key in zip(self._peers, self._salt_keys, strict=True):
-            salt = blake3(serial.to_bytes(8) + operands.digest, key=key).digest(SALT_BYTES)
+        for peer, key in zip(self._peers, self._keys, strict=True):
+            fresh = key.words(serial, _SALT_SLOT, (4,)).tobytes()
+            salt = blake3(operands.digest, key=fresh).digest(SALT_BYTES)
             self._salts[peer] = np.frombuffer(salt, np.uint8)
-        hashed = {peer: _hashed(self._salts[peer]) for peer in (self._opposite, self._previous)}
+        hashed = {x: _hashed(self._id, self._salts[x]) for x in (self._opposite, self._previous)}
         return {self._next: self._salts[self._next], **hashed}
 
     def _take_salt(self, arrived: Arrived) -> None:
         """Remove the salt and its hashes from the messages, and compare them."""
         self._salts[self._id] = salt = arrived[self._previous].pop()
-        expected = _hashed(salt).tobytes()
         for peer in (self._opposite, self._next):
-            if arrived[peer].pop().tobytes() != expected:
+            if arrived[peer].pop().tobytes() != _hashed(peer, salt).tobytes():
                 channel = self._channel
                 first, second = (channel.members[x] for x in sorted((peer, self._previous)))
                 self._failure = channel.disagreement(
