@@ -6,7 +6,6 @@ import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
-from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -115,13 +114,12 @@ def test_training_and_then_predicting_are_planned_exactly(tmp_path, setup, worke
     study = study_of(tmp_path, setup, workers=workers, reveal={"model": [0], "metrics": [1]})
     planned, ran = assert_plan_is_the_run(study)
     assert (planned["rows"], planned["steps"]) == (569, 10)
-    assert planned["learnt"]["revealed"][1:] == [
-        ANY,
+    assert planned["learnt"]["revealed"][-2:] == [
         f"To party 1 (lab): accuracy; {underfitting.WHAT}.",
         "To party 0 (clinic): the trained model (for a table, with the names of its columns and "
         "categories).",
     ]
-    assert planned["learnt"]["revealed"][1].endswith(": whether any value left the range.")
+    assert planned["learnt"]["revealed"][-3].endswith(" whether any value left the range.")
 
     unused = dict.fromkeys(["train", "metrics"])
     job = {"data": TABLES, "model": {"kind": "trained"}, "reveal": {"predictions": [0]}}

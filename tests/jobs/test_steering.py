@@ -10,11 +10,13 @@ from support.processes import Study
 from typer.testing import CliRunner
 
 from mpcnet.cli.commands import app
+from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.planning import steering
+from mpcnet.jobs.study import stock_study
 
 START = """\
 import numpy as np
-from mpcnet import linalg, ml
+from mpcnet import InputError, linalg, ml
 def main(party):
     x, y = party.input("x", 0), party.input("y", 1)
     v = x.reveal()
@@ -64,7 +66,7 @@ FIXED = [
     "print(f'{v:.2f} of {x.shape}', y)\nreturn y.reveal()",
     "if v is not None:\n    np.save(f'v{party.id}.npy', v)\n    return y.reveal()",
     "if v > 0.9:\n    print('good')\ny.reveal()",
-    "assert v > 0\nif v > 1:\n    raise ValueError\ny.reveal()",
+    "assert v > 0\nif v > 1:\n    raise InputError('too large')\ny.reveal()",
     "losses = []\nfor _ in range(9):\n    y = y * y\n    loss = y.sum()\n    loss = loss.reveal()\n"
     "    losses.append(float(loss))\nreturn np.mean(losses)",
     "for name, t in zip('ab', [x, y]):\n    np.save(name, t.reveal())",
@@ -111,3 +113,17 @@ def test_a_plan_says_that_its_reveals_may_be_incomplete(tmp_path):
     text = CliRunner().invoke(app, arguments).stdout
     assert "may cost and reveal more" in text.splitlines()[1]
     assert "What is revealed\n- This list may be incomplete" in text
+
+
+@pytest.mark.slow
+def test_offline_says_that_its_stock_is_for_one_course(tmp_path, monkeypatch):
+    study, notices = Study(tmp_path / "study", "additive", 2, "dealer"), []
+    study.use_program("""
+        def main(party):
+            x = party.random.uniform()
+            if (x * x).reveal() > 0.5:
+                x * x
+    """)
+    monkeypatch.setattr(Observer, "notice", lambda _, text: notices.append(text))
+    stock_study(study.folder, Observer())
+    assert any("(program.py:3), and this stock is for the course" in text for text in notices)

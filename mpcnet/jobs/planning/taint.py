@@ -539,6 +539,8 @@ class _Analysis:
             case ast.Return(value=inner):
                 frame.result |= self._chosen(self._value(inner) if inner else NOTHING)
                 frame.returned = frame.decided
+            case ast.Raise(exc=ast.Call(args=args)):  # making one of mpcnet's errors is no step
+                self._place(node, _union(map(self._value, args)))
             case ast.Break() | ast.Continue():
                 frame.broke = frame.decided
                 frame.jumps.append(dict(frame.names))
