@@ -77,7 +77,9 @@ def _survey(
             checksum = crc32(value.number.to_bytes(8), checksum)
         elif isinstance(value, _SEQUENCES):
             checksum = crc32(b")", _survey(value, secrets, operands, checksum))
-        elif isinstance(value, _KINDS):
+        elif isinstance(value, _KINDS) or (
+            type(value) is slice and value.start is value.stop is value.step is None
+        ):
             checksum = crc32(str(value).encode(), checksum)
         elif isinstance(value := value.item() if isinstance(value, np.generic) else value, _VALUES):
             operands.append(f"{checksum} {value}")

@@ -193,8 +193,8 @@ def test_an_offer_is_fresh_and_a_bad_one_matches_nothing():
 
 def test_a_message_of_another_size_names_the_operation_and_no_size():
     def program(party):
-        party.input("x", 0) * (0.7134 if party.id else 713.4)
+        party.random.uniform(size=64) * (0.7134 if party.id else 713.4)
 
-    with pytest.raises(DisagreementError, match=r'operands differ in "multiply \(3,\)"') as caught:
+    with pytest.raises(DisagreementError, match=r'operands differ in "multiply \(64,\)"') as caught:
         run_program("replicated", program, INPUTS)
     assert "bytes" not in str(caught.value)
