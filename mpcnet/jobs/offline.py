@@ -57,6 +57,7 @@ def stock_party(
 
         def body(lanes: "Lanes | None", channel: net.Channel) -> Stocked:
             from mpcnet.jobs import stocking
+            from mpcnet.jobs.planning import steering
 
             began = time.perf_counter()
             with lanes.watched(channel) if lanes else contextlib.nullcontext():
@@ -68,6 +69,12 @@ def stock_party(
                         channel, settings, task, inputs, observer, job.workers
                     )
                     remote = own.cluster is not None
+                    if steered := steering.places(job):
+                        observer.notice(
+                            f"{steering.cause(steered)}, and this stock is for the course in "
+                            "which every opened value is zero; a run that takes another may miss "
+                            "its stock, so start such a run with --no-stock"
+                        )
                     parts = stocking.make(
                         channel, lanes, store, needs, job.dealer, attempts, observer, remote
                     )

@@ -6,7 +6,6 @@ import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
-from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -115,13 +114,12 @@ def test_training_and_then_predicting_are_planned_exactly(tmp_path, setup, worke
     study = study_of(tmp_path, setup, workers=workers, reveal={"model": [0], "metrics": [1]})
     planned, ran = assert_plan_is_the_run(study)
     assert (planned["rows"], planned["steps"]) == (569, 10)
-    assert planned["learnt"]["revealed"][1:] == [
-        ANY,
+    assert planned["learnt"]["revealed"][-2:] == [
         f"To party 1 (lab): accuracy; {underfitting.WHAT}.",
         "To party 0 (clinic): the trained model (for a table, with the names of its columns and "
         "categories).",
     ]
-    assert planned["learnt"]["revealed"][1].endswith(": whether any value left the range.")
+    assert planned["learnt"]["revealed"][-3].endswith(" whether any value left the range.")
 
     unused = dict.fromkeys(["train", "metrics"])
     job = {"data": TABLES, "model": {"kind": "trained"}, "reveal": {"predictions": [0]}}
@@ -180,7 +178,7 @@ def test_turns_in_lanes_are_counted_with_the_openings_that_they_keep(setup):
 
     inputs = [{"x": np.ones((2, 64))}, {"w": np.ones((64, 64))}]
     assert_planned_exactly(setup, program, inputs, workers=3)
-    assert calls == {False: 16, True: 6 if setup == "additive2" else 2}
+    assert calls == {False: 16, True: 6 if setup == "additive2" else 3}
 
 
 def test_a_long_job_on_lanes_is_not_rehearsed_step_by_step(tmp_path, monkeypatch):
@@ -373,7 +371,7 @@ def test_a_program_gets_its_inputs_from_files_or_flags(tmp_path):
         np.save(study.folder / f"{party}.npy", np.ones((5, 3), dtype))
         study.edit(f"party{party}.yaml", inputs={"x": f"{party}.npy"})
     planned, _ = assert_plan_is_the_run(study)
-    assert "shown zeros" in planned["caveats"][0]
+    assert (planned["complete"], planned["caveats"]) == (True, [])
     elsewhere(study, 1)
     with pytest.raises(ConfigError, match="--input 1:x=SHAPE"):
         plan(study)
