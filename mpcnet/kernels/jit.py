@@ -16,6 +16,8 @@ import numpy.typing as npt
 from numba import types
 from numba.extending import register_jitable
 
+from mpcnet.kernels.cache import KernelCache
+
 Words = npt.NDArray[np.uint64]
 
 P = ParamSpec("P")
@@ -43,13 +45,17 @@ def kernel(signature: Any) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         compiled: Any = None
+        cache = KernelCache(function)
 
         def load() -> Any:
             nonlocal compiled
             with _loading:
                 if compiled is None:
-                    options = {"cache": True, "nogil": True, "error_model": "numpy"}
-                    compiled = numba.njit([signature], **options)(function)
+                    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+                    dispatcher._cache = cache  # where `cache=True` would put numba's own
+                    dispatcher.compile(signature)
+                    dispatcher.disable_compile()
+                    compiled = dispatcher
             return compiled
 
         @functools.wraps(function)
@@ -63,7 +69,7 @@ def kernel(signature: Any) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
 
 def inline(function: Callable[P, R]) -> Callable[P, R]:
-    """Make a function callable from kernels. Keep it in their file: the cache watches no other.
+    """Make a function callable from kernels. Keep it in their folder, which the cache watches.
 
     Unlike `njit`, this builds no wrapper for Python to call, which is most of the compile time.
     """

@@ -7,8 +7,6 @@ that fit, no empty axis, and an `out` whose rows are contiguous. They keep no st
 """
 
 import functools
-import hashlib
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -176,11 +174,6 @@ def _offsets(batch: Table, index: int) -> tuple[int, int, int]:
     return a, b, out
 
 
-def _sealed() -> str:
-    """A digest of `tiles`. Numba's cache watches this file and a kernel's closure, and no more."""
-    return hashlib.sha256(inspect.getsource(tiles).encode()).hexdigest()
-
-
 @inline
 def _by_scalars(a: Matrix, b: Matrix, out: Matrix, m: int, k: int, n: int) -> None:
     """Two columns at a time. An odd last one is computed twice."""
@@ -200,10 +193,8 @@ def _by_scalars(a: Matrix, b: Matrix, out: Matrix, m: int, k: int, n: int) -> No
 @functools.cache
 def _direct_product(name: str) -> Product:
     """The product for thin and tiny shapes, which reads the larger operand in place."""
-    seal = _sealed()
 
     def direct(a: Words, b: Words, out: Words, batch: Table, scratch: Words) -> None:
-        _ = seal  # puts it in the closure
         (m, k), n = a.shape, b.shape[1]
         (am, ak), (bk, bn), (cm, cn) = a.strides, b.strides, out.strides
         spare, flip = _address(scratch), n < m
@@ -287,10 +278,8 @@ def _pack_left(panel: int, a: Matrix, k: int, m: int, rows: int) -> None:
 def _tiled_product(name: str) -> Product:
     """The packed product for one tile."""
     rows, cols, paired, _ = tiles.TILES[name]
-    seal = _sealed()
 
     def tiled(a: Words, b: Words, out: Words, batch: Table, scratch: Words) -> None:
-        _ = seal  # puts it in the closure
         (m, k), n = a.shape, b.shape[1]
         (am, ak), (bk, bn), cm = a.strides, b.strides, out.strides[0]
         left = (_address(scratch) + 63) & -64
