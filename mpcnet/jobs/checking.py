@@ -44,6 +44,7 @@ def check_party(
     endpoint = _check_certificates(own, report)
     keyed = _check_key(endpoint, report)
     _check_output(own.output, report)
+    _check_kernel_cache(report)
     needless = None
     if job is not None:
         with report.trying("data"):
@@ -74,7 +75,7 @@ def _check_certificates(own: PartyFile, report: Report) -> Endpoint:
         subject, certificate = f"certificate of party {entry.id} ({entry.name})", b""
         with report.trying(subject):
             certificate = identity.read_certificate(entry.certificate)
-            _check_dates(subject, certificate, entry.certificate, entry.id == own.id, report)
+            _check_usable(subject, certificate, entry.certificate, entry.id == own.id, report)
         members.append(Member(entry.id, entry.name, *entry.address, certificate))
     if all(member.certificate for member in members):
         with report.trying("party file"):
@@ -83,14 +84,14 @@ def _check_certificates(own: PartyFile, report: Report) -> Endpoint:
     return Endpoint(own.id, tuple(members), own.key, path, own.listen, own.timeout)
 
 
-def _check_dates(subject: str, certificate: bytes, path: Path, ours: bool, report: Report) -> None:
+def _check_usable(subject: str, certificate: bytes, path: Path, ours: bool, report: Report) -> None:
     renew = (
         "make a new one with `mpcnet keygen` and hand it to the others"
         if ours
         else "ask its owner for a new one"
     )
-    if lapse := identity.lapse(certificate):
-        text = f"{path} {lapse}; check this machine's clock, or {renew}"
+    if flaw := identity.flaw(certificate):
+        text = f"{path} {flaw.text}; {flaw.remedy}, or {renew}"
         raise ConfigError(text) if ours else PeerError(text)
     expiry = identity.expiry(certificate)
     facts = f"{expiry:%Y-%m-%d}, fingerprint {identity.fingerprint(certificate)}"
@@ -131,6 +132,27 @@ def _check_output(folder: Path, report: Report) -> None:
             report.warn("output", f"{text}, which is little; {advice}")
         else:
             report.ok("output", text)
+
+
+def _check_kernel_cache(report: Report) -> None:
+    from mpcnet.kernels import cache
+
+    subject, faults = "kernel cache", []
+    for folder in cache.folders():
+        try:
+            cache.try_folder(folder)
+        except OSError as error:
+            faults.append(f"{folder}: {str(error.strerror).lower()}")
+        else:
+            passed_over = f" (not in {'; '.join(faults)})" if faults else ""
+            report.ok(subject, f"compiled kernels are stored in {folder}{passed_over}")
+            return
+    report.warn(
+        subject,
+        f"no folder can store compiled kernels ({'; '.join(faults)}), so every start compiles "
+        "those that are not stored already; to start sooner, set NUMBA_CACHE_DIR to a folder "
+        "that this user can write",
+    )
 
 
 def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -> bool:

@@ -114,8 +114,9 @@ class Judge:
         resend = f"send it {self.endpoint.certificate}"
         if contact.obstacle == "certificate":
             yield self._other_certificate(member, contact.presented)
-        elif contact.obstacle == "lapsed":
-            yield f"answers, but its certificate {identity.lapse(member.certificate)}; renew that"
+        elif contact.obstacle == "flawed":
+            flaw = identity.flaw(member.certificate)
+            yield f"answers, but its certificate {flaw.text if flaw else 'was not valid yet'}"
         elif contact.obstacle == "rejected":
             if not contact.objection:
                 yield (
@@ -129,14 +130,16 @@ class Judge:
             else:
                 yield f"is not reached: at {_at(member)} {what}; {advice}"
         if contact.objection:
-            listed, lapse = contact.objection
+            listed, flaw = contact.objection
             if listed != identity.fingerprint(me.certificate):
                 yield (
                     f"lists another certificate for this party: {listed}, and this party's is "
                     f"{_fingerprint(me.certificate)}; {resend}"
                 )
             else:
-                yield f"says that this party's certificate {lapse}; check both clocks, or renew it"
+                dated = flaw.startswith(("expired", "is not valid"))
+                advice = "check both clocks, or renew it" if dated else "replace it"
+                yield f"says that this party's certificate {flaw}; {advice}"
         one_way = "is reached, but cannot call this party"
         if contact.its_call:
             dialled, obstacle = contact.its_call

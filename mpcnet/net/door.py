@@ -26,7 +26,23 @@ MAX_REFUSALS = 4
 Visit = Callable[[Line, int], Awaitable[None]]
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
-_CERTIFICATE_ALERTS = ("ALERT_UNKNOWN_CA", "ALERT_BAD_CERTIFICATE", "ALERT_CERTIFICATE_")
+_NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` does not name
+_UNLISTED = "; check that it lists {certificate} for party {id}"
+# By the alert that OpenSSL sends, why a peer refused this party's certificate, and what to do.
+_REFUSALS = {
+    "ALERT_CERTIFICATE_EXPIRED": " as expired; check both clocks, or renew {certificate}",
+    "ALERT_BAD_CERTIFICATE": " as not valid yet, or as badly formed; check both clocks",
+    "ALERT_UNSUPPORTED_CERTIFICATE": " as not meant for a TLS client; replace {certificate}",
+    "ALERT_UNKNOWN_CA": _UNLISTED,
+    "ALERT_CERTIFICATE_": _UNLISTED,
+}
+# By OpenSSL's X509_V_ERR code, what was wrong with a peer's certificate.
+_FAULTS = {
+    9: "a certificate that is not valid yet",
+    10: "an expired certificate",
+    26: "a certificate that is not for both TLS clients and servers",
+    **dict.fromkeys((2, 7, 18, 19, 20, 21), "an unknown certificate"),
+}
 
 
 class Door:
@@ -59,8 +75,13 @@ class Door:
         if self._listener is not None:
             self._listener.close()
 
-    async def call(self, member: Member, visit: Visit) -> bool:
-        """Try once to reach a member. Return whether it refused this party's certificate."""
+    def ignore_dates(self) -> None:
+        """Let certificates outlast their dates, once only processes already met can connect."""
+        for context in (self._client, self._server):
+            context.verify_flags |= _NO_CHECK_TIME
+
+    async def call(self, member: Member, visit: Visit) -> str | None:
+        """Try once to reach a member. If it refused this party's certificate, return why."""
         line, known, shut = None, None, False
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
@@ -73,15 +94,17 @@ class Door:
             await visit(line, known)
         except (OSError, Malformed, UnicodeError) as error:
             shut = isinstance(error, ConnectionRefusedError)
-            if known == member.id and _is_refusal(error):
-                return True
+            if known == member.id and (refusal := _refusal(error)):
+                own = self._endpoint
+                cause = refusal.format(certificate=own.certificate, id=own.id)
+                return f"refused this party's certificate{cause}"
             if member.id not in self.obstacles or not isinstance(error, ConnectionError):
                 self.obstacles[member.id] = _reason(error)
         finally:
             self.shut = self.shut | {member.id} if shut else self.shut - {member.id}
             if line is not None:
                 line.close()
-        return False
+        return None
 
     def absence(self, member: Member) -> str:
         """A member's address, and what is known of why it is not there."""
@@ -142,18 +165,16 @@ class Door:
         self.refusals[refusal] = None
 
 
-def _is_refusal(error: Exception) -> bool:
-    return isinstance(error, ssl.SSLError) and any(
-        alert in str(error.reason) for alert in _CERTIFICATE_ALERTS
-    )
+def _refusal(error: Exception) -> str | None:
+    alert = str(error.reason) if isinstance(error, ssl.SSLError) else ""
+    return next((cause for name, cause in _REFUSALS.items() if name in alert), None)
 
 
 def _reason(error: Exception) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
-        dates = {9: "a certificate that is not valid yet", 10: "an expired certificate"}
-        return dates.get(error.verify_code, "an unknown certificate")
-    if _is_refusal(error):
-        return "it refused this party's certificate"
+        return _FAULTS.get(error.verify_code, f"a refused certificate: {error.verify_message}")
+    if refusal := _refusal(error):
+        return f"it refused this party's certificate{refusal.partition(';')[0]}"
     if isinstance(error, ssl.SSLError):
         missing = error.reason == "PEER_DID_NOT_RETURN_A_CERTIFICATE"
         return "no certificate" if missing else "not TLS 1.3"

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from mpcnet.net import control
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 MAX_FRAME = 1 << 20
 # Below this size, copying a buffer is cheaper than giving it a write of its own.
 SMALL = 1 << 15

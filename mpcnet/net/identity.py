@@ -4,17 +4,32 @@ import hashlib
 import os
 import re
 import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from mpcnet.errors import ConfigError
 
 LIFETIME = timedelta(days=825)
+
+_ROLES = {
+    "clientAuth": ExtendedKeyUsageOID.CLIENT_AUTH,
+    "serverAuth": ExtendedKeyUsageOID.SERVER_AUTH,
+}
+
+
+class Flaw(NamedTuple):
+    """What is wrong with a certificate, such as "expired on 2031-05-04", and a first remedy."""
+
+    text: str
+    remedy: str
 
 
 def generate(party: int, key: Path, certificate: Path) -> None:
@@ -88,11 +103,29 @@ def expiry(certificate: bytes) -> datetime:
     return x509.load_der_x509_certificate(certificate).not_valid_after_utc
 
 
-def lapse(certificate: bytes) -> str | None:
-    """Why a DER certificate is not valid today, such as "expired on 2031-05-04", or None."""
+def flaw(certificate: bytes) -> Flaw | None:
+    """Why TLS would refuse a DER certificate today, though it is pinned, or None."""
     parsed, now = x509.load_der_x509_certificate(certificate), datetime.now(UTC)
+    clock = "check this machine's clock"
     if now > parsed.not_valid_after_utc:
-        return f"expired on {parsed.not_valid_after_utc:%Y-%m-%d}"
+        return Flaw(f"expired on {parsed.not_valid_after_utc:%Y-%m-%d}", clock)
     if now < parsed.not_valid_before_utc:
-        return f"is not valid before {parsed.not_valid_before_utc:%Y-%m-%d}"
+        return Flaw(f"is not valid before {parsed.not_valid_before_utc:%Y-%m-%d %H:%M} UTC", clock)
+    if lacking := " and ".join(_lacking_usages(parsed)):
+        return Flaw(
+            f"lacks the usage {lacking}, and each party is both a TLS client and a server",
+            f"have it issued with {lacking}",
+        )
     return None
+
+
+def _lacking_usages(certificate: x509.Certificate) -> Iterator[str]:
+    """A certificate that names no usages has them all."""
+    # OpenSSL reads some extensions that this library does not, and has the last word on those.
+    with suppress(ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType):
+        for extension in certificate.extensions:
+            match extension.value:
+                case x509.ExtendedKeyUsage() as usages:
+                    yield from (name for name, usage in _ROLES.items() if usage not in usages)
+                case x509.KeyUsage(digital_signature=False, key_agreement=False):
+                    yield "digitalSignature"

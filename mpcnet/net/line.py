@@ -74,7 +74,10 @@ class Line:
             self.detach().close()
 
     def _flush(self) -> None:
-        if self.connection.write(self._pieces) or self.connection.error:
+        written = self.connection.write(self._pieces)
+        if not written and self.connection.spent:  # a line is replaced, and never renewed
+            self.connection.error = OSError("its TLS key is spent")
+        if written or self.connection.error:
             self._loop.remove_writer(self.connection.fd)
             self.flushed.set()
         else:

@@ -76,13 +76,9 @@ class Mesh:
         member, pause = self._endpoint.members[peer], 0.02
         while not self.complete and peer not in self.told and peer in self.missing():
             self._arrived[peer].clear()
-            if await self._door.call(member, partial(self._greet, peer)):
+            if refusal := await self._door.call(member, partial(self._greet, peer)):
                 self.told.add(peer)
-                error = PeerError(
-                    f"{member} refused this party's certificate; check that it lists "
-                    f"{self._endpoint.certificate} for party {self._endpoint.id}, and its clock",
-                    peer,
-                )
+                error = PeerError(f"{member} {refusal}", peer)
                 self._keeper.stop(Notice(self._endpoint.id, "refused"), self._endpoint.id, error)
             pause = min(2 * pause, 0.4)
             with suppress(TimeoutError):

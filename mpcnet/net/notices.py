@@ -23,6 +23,7 @@ _PHRASES = {name: kind.told for name, kind in _CLASSES.items()} | {
     "absent": "did not join in time",
     "malformed": "sent a message that breaks the protocol",
     "refused": "has a certificate that another party refuses",
+    "invalid": "has a certificate that is expired, not valid yet, or not for TLS in both roles",
     "differs": "disagrees on the version, the parties or the job",
     "diverged": "runs a different program",
     "twin": "is there twice",

@@ -6,7 +6,7 @@ tell each other how their own calls fared.
 
 Invariants:
 - No TLS alert is sent, since a party stops when a peer refuses its certificate.
-- The holder of a wrong or lapsed certificate is told the listed one's fingerprint and dates alone.
+- The holder of a wrong or flawed certificate is told the listed one's fingerprint and flaw alone.
 - A party measures one link at a time. The lower id of a pair takes its turn first, so no two
   parties wait for each other.
 """
@@ -36,7 +36,7 @@ LINGER = 1.5  # seconds that a peer with a wrong certificate gets to find out th
 PAUSE = 0.25  # seconds between two calls
 MAX_PENDING = 128
 
-_WRONG_PLACE = ("foreign", "certificate", "lapsed", "mute")
+_WRONG_PLACE = ("foreign", "certificate", "flawed", "mute")
 _TELLING = (*_WRONG_PLACE, "rejected")  # obstacles that waiting will not remove
 
 
@@ -46,7 +46,7 @@ class Contact:
 
     `obstacle` is why the last call failed: "unresolved", "refused", "silent", "unreachable",
     "closed" or "stalled" (in the handshake), "foreign" (not TLS 1.3), "certificate" (not the listed
-    one), "lapsed", "mute" (this party has no key), "rejected" (closed on seeing this party's
+    one), "flawed", "mute" (this party has no key), "rejected" (closed on seeing this party's
     certificate) or "malformed".
     """
 
@@ -59,7 +59,7 @@ class Contact:
     excuses: bool = False  # it runs without this party
     faults: list[str] = dataclasses.field(default_factory=list)  # its own, by class of error
     its_call: tuple[str, str] | None = None  # the address that it dials, and the obstacle there
-    objection: tuple[str, str] | None = None  # what it lists for this party, and any lapse
+    objection: tuple[str, str] | None = None  # what it lists for this party, and any flaw
     figures: gauge.Figures | None = None
     finished: bool = False
     broke_off: bool = False
@@ -201,14 +201,15 @@ class Probe:
             return "certificate"
         if self._server is None:
             return "mute"
-        return "lapsed" if identity.lapse(presented) else None
+        return "flawed" if identity.flaw(presented) else None
 
     async def _object(self, line: Line, member: Member, presented: bytes) -> None:
         """Tell a peer why it is not trusted, which it could not learn from its own calls."""
         others = [other.certificate for other in self._endpoint.members if other.id != member.id]
         if self._server is not None and member.certificate and presented not in others:
-            listed, lapse = member.certificate, identity.lapse(member.certificate)
-            line.send({"probe": 1, "lists": identity.fingerprint(listed), "lapse": lapse or ""})
+            listed = identity.fingerprint(member.certificate)
+            flaw = identity.flaw(member.certificate)
+            line.send({"probe": 1, "lists": listed, "lapse": flaw.text if flaw else ""})
             async with asyncio.timeout(CALL_SECONDS):
                 await line.receive()
 

@@ -3,6 +3,10 @@
 Either side dials. On each new line both say what they find broken, and the lower id then orders
 what the line is for, so calls that cross do no harm.
 
+A new line also supplies fresh TLS keys. A watch line whose key is worn is replaced whole. The data
+connection keeps its socket, and takes the line's session for the direction whose key is spent.
+Neither counts as a reconnection.
+
 Invariants:
 - A line is used only if its other end is the very process that was met when the mesh formed.
 - Each order for a use has the next *epoch*. An order or a complaint of an earlier one is void.
@@ -30,6 +34,10 @@ _RETRY, _OVERLAP = 0.2, 1.0
 # What has broken the watch line has likely broken the other too, so that is given less time.
 _HASTE = 6
 _USES = ("watch", "data")
+# New keys: for the data that the lower id sends, for that of the higher id, and for the watch line.
+_DATA_KEYS = ("lower key", "higher key")
+_WATCH_KEY = "watch key"
+_ORDERS = (*_USES, *_DATA_KEYS, _WATCH_KEY)
 
 
 class Keeper(Protocol):
@@ -62,7 +70,8 @@ class Tie:
         self._member, self._leads = endpoint.members[peer], endpoint.id < peer
         self._process, self._door, self._keeper = process, caller, keeper
         self._theirs: bytes | None = None
-        self._epochs = dict.fromkeys(_USES, 0)
+        self._own_key = _DATA_KEYS[not self._leads]
+        self._epochs = dict.fromkeys((*_USES, *_DATA_KEYS), 0)
         self._holders: dict[str, asyncio.Task[Any] | None] = {}
         self._complaints: dict[str, int] = {}  # the peer's
         self._quiet = dict.fromkeys(_USES, 0.0)  # on the present connection
@@ -93,10 +102,10 @@ class Tie:
 
     @property
     def broken(self) -> list[str]:
-        """The connections that either side finds broken."""
-        own, theirs = self._complain(), self._complaints
-        uses = _USES if self.data is not None and self.confirmed else _USES[:1]
-        return [use for use in uses if use in own or theirs.get(use, -1) >= self._epochs[use]]
+        """The connections that either side finds broken, and then the keys that are used up."""
+        own = self._complain()
+        uses = _ORDERS if self.data is not None and self.confirmed else ("watch", _WATCH_KEY)
+        return [use for use in uses if use in own or self._asked(use)]
 
     def beat(self, stall: object = None) -> None:
         """Send a heartbeat, unless the last is still held up."""
@@ -139,7 +148,7 @@ class Tie:
         self._wary = self._wary and data.received == before[0]
         haste = _HASTE if self._wary else 1
         self._quiet["data"] = self._quiet["data"] + haste * elapsed if stuck else 0.0
-        down = stuck or data.error is not None or "data" in self.broken
+        down = stuck or data.error is not None or data.spent or "data" in self.broken
         still = down and self._counts == before
         self._outage["data"] = self._outage["data"] + elapsed if still else 0.0
 
@@ -183,16 +192,32 @@ class Tie:
             self._wary, self._next_call = True, 0.0
             self.reconnections += 1
             await self.hold(line)
+        elif use == _WATCH_KEY:
+            self._next_call = 0.0
+            await self.hold(line)
         elif use == "data" and self.data is not None:
             await self._resume(line, self.data)
+        elif use in _DATA_KEYS and self.data is not None:
+            await self._renew(line, self.data, use)
 
     def _complain(self) -> dict[str, int]:
-        """The epochs of the connections that this side finds broken."""
+        """The epochs of the connections that this side finds broken, and of its used-up keys."""
         cut = {
             "watch": self.line is None,
             "data": self.data is not None and self.data.error is not None and not self._transfer,
         }
-        return {u: self._epochs[u] for u in _USES if cut[u] or self._quiet[u] >= self.patience}
+        uses = [use for use in _USES if cut[use] or self._quiet[use] >= self.patience]
+        if self.data is not None and self.data.spent and not self._holders.get(self._own_key):
+            uses.append(self._own_key)
+        if self.line is not None and self.line.connection.worn:
+            uses.append(_WATCH_KEY)
+        return {use: self._epochs[_replaced(use)] for use in uses}
+
+    def _asked(self, use: str) -> bool:
+        """Whether a complaint of the peer's stands."""
+        if use in _DATA_KEYS:  # in any epoch, since only its writer knows if a renewal has worked
+            return use in self._complaints and not self._holders.get(use)
+        return self._complaints.get(use, -1) >= self._epochs[_replaced(use)]
 
     async def _call(self, began: float) -> None:
         peer = self._member.id
@@ -222,14 +247,14 @@ class Tie:
         self._signs += 1
         if self._leads:
             use = next(iter(self.broken), None)
-            epoch = 0 if use is None else self._epochs[use] + 1
+            epoch = 0 if use is None else self._epochs[_replaced(use)] + 1
             line.send({"use": use, "epoch": epoch})
         else:
             order = await line.receive(BRIEF)
             use, epoch = order.get("use"), _count(order, "epoch")
-        if use not in _USES or epoch <= self._epochs[use]:
+        if use not in _ORDERS or epoch <= self._epochs[_replaced(use)]:
             return None
-        self._epochs[use] = epoch
+        self._epochs[_replaced(use)] = epoch
         return use
 
     async def _resume(self, line: Line, data: Connection) -> None:
@@ -259,10 +284,41 @@ class Tie:
                 data.on_change()
                 self._keeper.review()
 
+    async def _renew(self, line: Line, data: Connection, use: str) -> None:
+        """Give this line's session to one direction of the data, first at its reader.
+
+        If the reader's reply is lost, the writer's key stays spent, and it asks again.
+        """
+        self._take_over(use)
+        try:
+            async with asyncio.timeout(self.patience):
+                if use != self._own_key:
+                    start = _count(await line.receive(BRIEF), "start")
+                    with data.expect(line.connection, start):
+                        line.send({"start": start})
+                    await line.flushed.wait()
+                elif data.spent:
+                    line.send({"start": data.encrypted()})
+                    await line.receive(BRIEF)
+                    data.renew(line.connection)
+            self._next_call = 0.0
+        except Malformed:
+            self._keeper.lose(self._member.id, "malformed")
+        finally:
+            if self._holders[use] is asyncio.current_task():
+                self._holders[use] = None
+                self._complaints.pop(use, None)
+                self._keeper.review()
+
     def _take_over(self, use: str) -> None:
         if (holder := self._holders.get(use)) is not None:
             holder.cancel()
         self._holders[use], self._quiet[use] = asyncio.current_task(), 0.0
+
+
+def _replaced(use: str) -> str:
+    """What an order replaces, and so whose epoch it counts."""
+    return "watch" if use == _WATCH_KEY else use
 
 
 def _count(message: dict[str, Any], key: str) -> int:
@@ -275,4 +331,4 @@ def _count(message: dict[str, Any], key: str) -> int:
 def _complaints(message: dict[str, Any]) -> dict[str, int]:
     if not isinstance(named := message.get("broken"), dict):
         raise Malformed
-    return {use: _count(named, use) for use in _USES if use in named}
+    return {use: _count(named, use) for use in _ORDERS if use in named}

@@ -6,6 +6,11 @@ made in one thread can be handed to another. Only one thread at a time may read 
 A TLS session also outlives its socket. It keeps the ciphertext that the peer has not acknowledged,
 so another thread can `sever` it, make up what was lost, and `splice` it onto a new socket. Nothing
 is encrypted twice, and no process but the session's other end can continue it.
+
+A key may protect only so many records. Once it is `spent`, the connection encrypts no more until
+`renew` gives it the session of a fresh handshake. The other end must first `expect` that session,
+from the same byte of the ciphertext on. Each direction changes its session on its own, and the
+count of bytes runs on, so a replay may span several sessions.
 """
 
 import socket
@@ -13,9 +18,9 @@ import ssl
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, NoReturn
 
 from mpcnet.errors import ConfigError
 from mpcnet.net import identity
@@ -28,6 +33,10 @@ READ_AHEAD = 16 << 20
 # A sender waits once it keeps WINDOW bytes, and a receiver acknowledges after each STRIDE.
 WINDOW, STRIDE = 32 << 20, 8 << 20
 MAX_HANDSHAKE = 1 << 16
+# RFC 8446, section 5.5, allows 2^24.5 full records under one AES-GCM key. A short record counts as
+# a full one here, so a key protects at most 137 GB.
+MAX_RECORDS = 1 << 23
+RECORD = 1 << 14  # the most plaintext that a record holds
 
 
 def contexts(endpoint: Endpoint) -> tuple[ssl.SSLContext, ssl.SSLContext]:
@@ -57,9 +66,9 @@ def _check_identity(endpoint: Endpoint) -> None:
         raise ConfigError(
             f"{path} is the certificate of {owners[own]}, but this party claims id {endpoint.id}"
         )
-    if lapse := identity.lapse(own):
+    if flaw := identity.flaw(own):
         raise ConfigError(
-            f"the certificate {path} {lapse}; check this machine's clock, or make a new one with "
+            f"the certificate {path} {flaw.text}; {flaw.remedy}, or make a new one with "
             "`mpcnet keygen` and hand it to the other parties"
         )
 
@@ -88,6 +97,12 @@ def context(endpoint: Endpoint, server: bool) -> ssl.SSLContext:
     return made
 
 
+class _Session(NamedTuple):
+    tls: ssl.SSLObject
+    incoming: ssl.MemoryBIO
+    outgoing: ssl.MemoryBIO
+
+
 class Connection:
     """A `Stream` over TLS. Once it is broken, `error` says why and it makes no more progress.
 
@@ -102,13 +117,18 @@ class Connection:
         self.error: OSError | None = None
         self.garbled = False
         self.sent = self.received = self.acknowledged = 0  # bytes of ciphertext
+        self.records = 0  # encrypted under the present key
         self.on_break: Callable[[], None] = _nothing
+        self.on_spent: Callable[[], None] = _nothing
         self.on_stride: Callable[[], None] = _nothing
-        self.on_change: Callable[[], None] = _nothing  # the socket is new, or the window has room
+        self.on_change: Callable[[], None] = _nothing  # a new socket or key, or room in the window
         self.ahead_limit = READ_AHEAD
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        buffers = ssl.MemoryBIO(), ssl.MemoryBIO()
         server = context.protocol == ssl.PROTOCOL_TLS_SERVER
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, server)
+        self._reading = self._writing = _Session(context.wrap_bio(*buffers, server), *buffers)
+        self._expected: dict[
+            int, _Session
+        ] = {}  # by the byte of the peer's ciphertext they start at
         self._unsent: bytes | memoryview = b""
         self._scratch = memoryview(bytearray(1 << 12))  # grows once the peer is known
         self._ahead: deque[bytes] = deque()
@@ -125,7 +145,7 @@ class Connection:
         """
         while self.error is None:
             try:
-                self._tls.do_handshake()
+                self._reading.tls.do_handshake()
             except ssl.SSLWantReadError:
                 if self.received > MAX_HANDSHAKE:
                     self.error = OSError("too long a handshake")
@@ -135,7 +155,7 @@ class Connection:
                 self.error = error
             else:
                 self._scratch = memoryview(bytearray(CHUNK))
-                return self._tls.getpeercert(binary_form=True)
+                return self._reading.tls.getpeercert(binary_form=True)
         return None
 
     def write(self, pieces: deque[memoryview]) -> bool:
@@ -144,16 +164,9 @@ class Connection:
             try:
                 while True:
                     if not (unsent := self._unsent):
-                        if self.sent >= self._ceiling:
+                        if self.sent >= self._ceiling or self.spent:
                             return not pieces
-                        room = CHUNK
-                        while pieces and room:
-                            piece = pieces.popleft()
-                            count = self._tls.write(piece[:room])
-                            room -= count
-                            if count < len(piece):
-                                pieces.appendleft(piece[count:])
-                        self._unsent = unsent = self._outgoing.read()
+                        self._unsent = unsent = self._encrypt(pieces)
                         if not unsent:
                             return True
                         self._kept.append(unsent)
@@ -172,8 +185,12 @@ class Connection:
 
     def read(self, view: memoryview) -> int:
         """Decrypt into `view` until it is full or nothing more has arrived; return the count."""
-        tls, done, size = self._tls, 0, len(view)
-        while done < size and (tls.pending() or self._incoming.pending or self._fill()):
+        (tls, incoming, _), done, size = self._reading, 0, len(view)
+        while done < size:
+            if not (tls.pending() or incoming.pending):
+                if not self._fill():
+                    break
+                tls, incoming, _ = self._reading
             try:
                 count = tls.read(size - done, view[done:])
             except ssl.SSLWantReadError:
@@ -193,9 +210,20 @@ class Connection:
         return self._ahead_size >= self.ahead_limit
 
     @property
+    def spent(self) -> bool:
+        """Whether the key for writing has protected all the records that it may."""
+        return self.records >= MAX_RECORDS
+
+    @property
+    def worn(self) -> bool:
+        """Whether that key is half spent."""
+        return 2 * self.records >= MAX_RECORDS
+
+    @property
     def held(self) -> bool:
         """Whether a writer must wait for `on_change`, and not for the socket."""
-        return self.error is not None or (not self._unsent and self.sent >= self._ceiling)
+        barred = self.sent >= self._ceiling or self.spent
+        return self.error is not None or (barred and not self._unsent)
 
     def read_ahead(self) -> bool:
         """Take bytes that nobody has asked for yet off the socket, and say whether any came."""
@@ -290,7 +318,7 @@ class Connection:
 
     def splice(self, other: "Connection") -> None:
         """Go on over the socket of a connection whose own session has carried its last byte."""
-        if early := other._incoming.read():
+        if early := other._reading.incoming.read():
             self.deliver(early)
         with self._lock:
             self.socket, self.fd = other.socket, other.fd
@@ -298,15 +326,68 @@ class Connection:
             if not self.garbled:
                 self.error = None
 
+    def encrypted(self) -> int:
+        """The bytes of ciphertext so far, sent or not. They stand still while the key is spent."""
+        with self._lock:
+            return self.sent + len(self._unsent)
+
+    def renew(self, other: "Connection") -> None:
+        """Write with the session of a connection whose peer has read all that it has written."""
+        with self._lock:
+            self._writing, self.records = other._writing, other.records
+        self.on_change()
+
+    @contextmanager
+    def expect(self, other: "Connection", start: int) -> Iterator[None]:
+        """Read with `other`'s session from byte `start` on. The block is its last use by `other`.
+
+        It takes the place of a session that was expected there, which the peer has not taken up.
+        """
+        with self._lock:
+            self.shortfall(start)
+            # Each record takes more than a byte, so no peer can pile up sessions here.
+            if any(start < at + MAX_RECORDS for at in self._expected if at != start):
+                raise Malformed
+            yield
+            self._expected[start] = other._reading
+
+    def _encrypt(self, pieces: deque[memoryview]) -> bytes:
+        (tls, _, outgoing), room = self._writing, CHUNK
+        while pieces and (most := min(room, (MAX_RECORDS - self.records) * RECORD)):
+            piece = pieces.popleft()
+            count = tls.write(piece[:most])
+            room -= count
+            self.records += -(-count // RECORD)
+            if count < len(piece):
+                pieces.appendleft(piece[count:])
+        if self.spent:
+            self.on_spent()
+        return outgoing.read()
+
     def _fill(self) -> bool:
+        piece: bytes | memoryview
         with self._lock:
             if self._ahead:
-                self._ahead_size -= self._incoming.write(self._ahead.popleft())
+                piece = self._ahead.popleft()
+                self._ahead_size -= len(piece)
             elif count := self._receive():
-                self._incoming.write(self._scratch[:count])
+                piece = self._scratch[:count]
             else:
                 return False
+            if self._expected:
+                piece = self._enter_session(piece)
+            self._reading.incoming.write(piece)
         return True
+
+    def _enter_session(self, piece: bytes | memoryview) -> bytes | memoryview:
+        """Change to a session that starts with this piece, and put back what is a later one's."""
+        start = self.received - self._ahead_size - len(piece)
+        self._reading = self._expected.pop(start, self._reading)
+        size = min(self._expected, default=sys.maxsize) - start
+        if rest := piece[size:]:
+            self._ahead.appendleft(bytes(rest))
+            self._ahead_size += len(rest)
+        return piece[:size]
 
     def _receive(self) -> int:
         try:

@@ -21,7 +21,7 @@ from typing import Any
 import uvloop
 
 from mpcnet.errors import LostWorkerError, PeerError
-from mpcnet.net import divergence, stalls
+from mpcnet.net import divergence, identity, stalls
 from mpcnet.net.control import Malformed, printable
 from mpcnet.net.door import Door
 from mpcnet.net.line import BRIEF, Line
@@ -37,7 +37,7 @@ HEARTBEAT = 0.25
 LINGER = 1.0
 # After a lost worker too, since the parties go on only if each knows that all others do.
 REGROUP = 5.0
-_LONGER = {"differs": 5.0, "refused": 5.0, "diverged": 5.0, "twin": 1.5}
+_LONGER = {"differs": 5.0, "refused": 5.0, "invalid": 5.0, "diverged": 5.0, "twin": 1.5}
 # Heartbeats over which all stalls must stay the same to count as a deadlock.
 _STEADY = 3
 # Messages that a peer may send on its watch line, besides those that acknowledge a stride of data.
@@ -166,6 +166,7 @@ class Watch:
         if self._last_words is None:
             if not mesh.missing():
                 mesh.complete = True
+                self._door.ignore_dates()
                 self.settled.set()
             return
         awaited = set(self._awaited())
@@ -178,7 +179,7 @@ class Watch:
 
     def adopt(self, peer: int, data: Connection) -> None:
         """Look after a new data connection."""
-        data.on_break = partial(self.post, self.review)
+        data.on_break = data.on_spent = partial(self.post, self.review)
         data.on_stride = partial(self.post, self.mesh.ties[peer].acknowledge)
         data.retain()
         self.mesh.ties[peer].beat()
@@ -260,6 +261,22 @@ class Watch:
             if tie.line is not None:
                 tie.line.send(words)
 
+    def _check_certificates(self) -> None:
+        """Stop waiting for a peer whose listed certificate can make no connection.
+
+        A party outside the group may yet be excused, until all of the group have joined.
+        """
+        missing = self.mesh.missing()
+        for peer in [peer for peer in missing if peer in self._group] or missing:
+            member = self._endpoint.members[peer]
+            if flaw := identity.flaw(member.certificate):
+                text = (
+                    f"the certificate that is listed for {member} {flaw.text}; {flaw.remedy}, or "
+                    "ask its owner for a new one"
+                )
+                self.stop(Notice(peer, "invalid"), self._endpoint.id, PeerError(text, peer))
+                return
+
     def _absence(self, culprit: int) -> PeerError:
         members = self._endpoint.members
         text = "; ".join(
@@ -291,6 +308,8 @@ class Watch:
                 for tie in self.mesh.ties.values():
                     tie.beat(stall)
                 self._tell_news()
+            if self._last_words is None and not self.mesh.complete:
+                self._check_certificates()
             if self._last_words is None:
                 if not self.mesh.complete and waited >= timeout and self.mesh.missing():
                     self.stop(Notice(self.mesh.missing()[0], "absent"), me)

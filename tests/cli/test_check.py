@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import yaml
+from support.certificates import FLAWED, issue
 from support.processes import Study, finish, wait_until
 
 from mpcnet.errors import IntegrityError
@@ -203,6 +204,32 @@ def test_a_certificate_out_of_its_dates(pair, monkeypatch, days, phrase):
     clinic.has("error", LAB, "answers, but", phrase)
     lab.has("error", f"certificate of {LAB}", phrase, "mpcnet keygen")
     lab.has("error", CLINIC, "says that this party's certificate", phrase)
+
+
+@pytest.mark.parametrize(("options", "cause"), FLAWED[2:4])
+def test_a_certificate_for_one_role_only(pair, options, cause):
+    issue(pair.folder / "certs/party1.key", pair.folder / "certs/party1.pem", **options)
+    clinic, lab = together(pair)
+    assert (clinic.status, lab.status) == (3, 2)
+    for checked in (clinic, lab):
+        checked.has("error", f"certificate of {LAB}", cause, "have it issued with")
+    lab.has("error", CLINIC, "says that this party's certificate", cause)
+
+
+def test_the_kernel_cache_is_tried(tmp_path, monkeypatch):
+    blocked, shared, own = folders = [tmp_path / x for x in ("file/cache", "shared", "own")]
+    blocked.parent.touch()
+    shared.mkdir()
+    shared.chmod(0o777)
+    monkeypatch.setattr("mpcnet.kernels.cache.folders", lambda: folders)
+    shown = []
+    for _ in range(2):
+        checking._check_kernel_cache(Report(0, lambda *line: shown.append(line)))
+        folders.pop()
+    assert [level for level, _, _ in shown] == ["ok", "warning"]
+    assert f"stored in {own}" in shown[0][2]
+    assert f"{blocked}: not a directory; {shared}: other users can write it" in shown[1][2]
+    assert not list(own.iterdir())
 
 
 def test_a_wrong_certificate_is_explained_on_both_sides(pair):

@@ -25,6 +25,7 @@ from mpcnet.jobs import runner, session
 from mpcnet.jobs.lanes import attempts, crew, lane
 from mpcnet.jobs.lanes.attempts import MAX_LOSSES, Attempts
 from mpcnet.jobs.observer import Observer
+from mpcnet.net import tls
 from mpcnet.online.protocols.fantastic import checks
 
 STEPS = 5
@@ -76,6 +77,24 @@ def test_the_report_counts_the_lanes_in(tmp_path, monkeypatch, logits, setup, em
     assert sum(each["bytes_sent"] for each in report["lanes"]) < report["bytes_sent"]
     assert study.logs[0].steps == list(range(1, STEPS + 1))
     assert all(pool.closed for pool in pools)
+
+
+@pytest.mark.slow
+def test_new_keys_on_lanes_and_to_the_dealer_change_no_report(tmp_path, monkeypatch, logits):
+    on_threads(monkeypatch)
+    usual = laned(tmp_path / "usual", "additive", "dealer").finish()
+    renew, threads = tls.Connection.renew, set()
+    monkeypatch.setattr(tls, "MAX_RECORDS", 24)
+    monkeypatch.setattr(
+        tls.Connection,
+        "renew",
+        lambda *ends: threads.add(threading.current_thread()) or renew(*ends),
+    )
+    report = (study := laned(tmp_path / "renewed", "additive", "dealer")).finish()
+    assert_trained(study, logits)
+    assert len(threads) > 6  # one for each mesh of each party, of which three are the main ones
+    for key in ("attempts", "reconnections", "bytes_sent", "rounds"):
+        assert report[key] == usual[key]
 
 
 @pytest.mark.parametrize(
