@@ -115,8 +115,8 @@ class Judge:
         if contact.obstacle == "certificate":
             yield self._other_certificate(member, contact.presented)
         elif contact.obstacle == "flawed":
-            flaw = identity.flaw(member.certificate)
-            yield f"answers, but its certificate {flaw.text if flaw else 'was not valid yet'}"
+            found = identity.flaw(member.certificate)  # None, if it has just become valid
+            yield f"answers, but its certificate {found.text if found else 'was not valid yet'}"
         elif contact.obstacle == "rejected":
             if not contact.objection:
                 yield (

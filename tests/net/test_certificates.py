@@ -4,6 +4,7 @@ import threading
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support.certificates import DAY, FLAWED, issue
 from support.processes import wait_until
@@ -79,8 +80,8 @@ def test_a_run_outlasts_its_certificates(endpoints, start, monkeypatch):
         wait_until(lambda: identity.flaw(parties[0].members[1].certificate))
         time.sleep(1)
         met.wait(20)
-        peer = 1 - channel.id
-        return len(channel.exchange({peer: (bytes(1 << 20),)}, {peer: (1 << 20,)})[peer][0])
+        peer, own = 1 - channel.id, np.zeros(1 << 20, np.uint8)
+        return len(channel.exchange({peer: (own,)}, {peer: (own.nbytes,)})[peer][0])
 
     assert [wait() for wait in [start(run, party, {}, late) for party in parties]] == [1 << 20] * 2
 

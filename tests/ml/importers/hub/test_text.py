@@ -65,6 +65,39 @@ def test_ids_are_those_of_transformers(tmp_path, family, options):
             own.save(str(tmp_path / "tokenizer.json"))
 
 
+def test_a_file_that_tokenizers_1_wrote_serves_under_any_release(tmp_path):
+    """The steps are spelt as release 1.0.1 of the library saves those of RoBERTa."""
+    words = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+    single = [{"ids": [0]}, {"seq": "A"}, {"ids": [1]}]
+    saved = {
+        "version": "2.0",
+        "piece_normalizer": {"type": "PrefixSpace"},
+        "pre_tokenizer": {
+            "type": "Split",
+            "pattern": {"Regex": {"pattern": words, "syntax": "fancy_regex"}},
+        },
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [{"ids": [0]}, {"seq": "A"}, {"ids": [1, 1]}, {"seq": "B"}, {"ids": [1]}],
+        },
+        "model": {
+            "type": "BPE",
+            "byte_level": True,
+            "vocab": {"<s>": 0, "</s>": 1, "a": 2, "b": 3, "Ġ": 4, "Ġa": 5},
+            "merges": [["Ġ", "a"]],
+        },
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    rows = read_tokenizer(tmp_path).encode([("a b", "a")], 8)
+    assert rows[0, 0].tolist() == [0, 5, 4, 3, 1, 1, 5, 1]
+    saved["pre_tokenizer"]["pattern"]["Regex"]["pattern"] = "a+"
+    saved["piece_normalizer"] = None
+    (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
+    with pytest.raises(UnsupportedModelError, match="Split with a pattern"):
+        read_tokenizer(tmp_path)
+
+
 def test_a_template_cannot_multiply_a_text(tmp_path):
     hub.save(tmp_path, "bert", num_hidden_layers=1)
     own = tokenizers.Tokenizer.from_str(read_tokenizer(tmp_path).definition)
