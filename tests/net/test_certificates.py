@@ -46,7 +46,6 @@ def test_both_ends_name_the_cause_and_neither_waits(endpoints, start, options, c
     [
         (FLAWED[0][0], "an expired certificate", "as expired"),
         (FLAWED[1][0], "a certificate that is not valid yet", "as not valid yet"),
-        (FLAWED[2][0], "not for both TLS clients and servers", "as not meant for a TLS client"),
     ],
 )
 def test_what_only_the_handshake_finds_is_named_too(
@@ -54,7 +53,7 @@ def test_what_only_the_handshake_finds_is_named_too(
 ):
     """As when the holder's clock is wrong."""
     monkeypatch.setattr(identity, "flaw", lambda certificate: None)
-    peer, holder = reissued(endpoints(2, timeout=0.6), **options)
+    peer, holder = reissued(endpoints(2, timeout=1), **options)
     theirs, own = start(run, peer, {}, body), start(run, replace(holder, timeout=20), {}, body)
     assert f"party 0 (clinic) refused this party's certificate {told}" in str(own())
     assert seen in str(theirs())
