@@ -47,10 +47,11 @@ class Unit(NamedTuple):
 
     mantissa: Fixed
     exponent: Fixed
+    dither: Fixed | None = None  # for the values in this unit, if another result depends on it
 
     def times(self, other: "Unit") -> "Unit":
         mantissa = self.mantissa.wide_product(other.mantissa, _MANTISSA + 2)
-        return Unit(mantissa, self.exponent + other.exponent)
+        return Unit(mantissa, self.exponent + other.exponent, self.dither)
 
 
 def most_stretch(rows: int, label: bool) -> float:
@@ -292,12 +293,16 @@ def _dither(x: Fixed) -> Fixed:
     return noise.times(0) if engine.protocol.name == "emulated" else noise
 
 
+def _dither_unless_zero(x: Fixed) -> Fixed:
+    noise, sign = x.engine.together(partial(_dither, x), partial(exact.sign, x))
+    kept: Fixed = noise.product(sign)
+    return kept
+
+
 def blurred_product(x: Fixed, factor: Fixed, scale: int) -> Fixed:
     """x · factor, with x first dithered, unless it is 0."""
-    noise, sign = x.engine.together(partial(_dither, x), partial(exact.sign, x))
-    tasks = (partial(y.wide_product, factor, scale) for y in (x, noise.product(sign)))
-    main, blur = x.engine.together(*tasks)
-    total: Fixed = main + blur
+    tasks = (partial(y.wide_product, factor, scale) for y in (x, _dither_unless_zero(x)))
+    total: Fixed = reduce(Fixed.__add__, x.engine.together(*tasks))
     return total
 
 
@@ -317,7 +322,8 @@ def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:
     """
     tables = (lambda e: math.ldexp(1, -e), powers.exponents(x)[-1]), (lambda e: e, 0)
     (_, (lift, first), _), noise = x.engine.together(
-        partial(powers.normalize, x, *tables, signed=True), partial(_dither, x)
+        partial(powers.normalize, x, *tables, signed=True),
+        lambda: _dither(x) if unit.dither is None else unit.dither,
     )
     tasks = (partial(y.wide_product, lift, _DIGITS, top=3 << _DIGITS) for y in (x, noise))
     digits: Fixed = reduce(Fixed.__add__, x.engine.together(*tasks))
@@ -328,9 +334,15 @@ def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:
 def fold(weights: Fixed, bias: Fixed, scaling: Scaling) -> tuple[Unit, Fixed]:
     """The same linear layer on raw features: the unit that each column of weights is in, and the
     bias. Opened as `scaled`, they tell the layer, and no exact mean or spread of a feature.
+
+    The bias is that of the dithered weights. A mean may be a million spreads, so with any other
+    the layer would give other results.
     """
-    shift = weights.wide_product(scaling.center[None], _CENTER, Bilinear("multiply", (1,)))
-    return Unit(scaling.mantissa, scaling.exponent), bias - shift.reshape(bias.shape)
+    noise, summed = _dither_unless_zero(weights), Bilinear("multiply", (1,))
+    center = scaling.center[None]
+    tasks = (partial(y.wide_product, center, _CENTER, summed) for y in (weights, noise))
+    shift = reduce(Fixed.__add__, weights.engine.together(*tasks))
+    return Unit(scaling.mantissa, scaling.exponent, noise), bias - shift.reshape(bias.shape)
 
 
 def label_unit(scaling: Scaling) -> Unit:

@@ -31,6 +31,7 @@ from support import formats
 from support.committed import run_committed
 from support.formats import FIXTURES, Replay, predict_with, replayed, stored
 from support.jobs import predictions
+from support.jobs import FEW
 from support.processes import mpcnet
 from support.runs import run_program
 
@@ -152,6 +153,8 @@ def test_a_stored_study_runs_and_its_results_keep_their_keys(tmp_path):
         inputs = {"train": f"examples{party}.csv"} if party < 2 else {}
         changes = {"id": party, "key": str(key), "inputs": inputs, "output": f"out{party}"}
         (tmp_path / f"party{party}.yaml").write_text(yaml.safe_dump(own | changes))
+    job = yaml.safe_load((STUDY / "job.yaml").read_text())
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job | {"data": job["data"] | FEW}))
     assert mpcnet("local", ".", cwd=tmp_path).status == 0
     then, now = (json.loads((x / "report.json").read_text()) for x in (STUDY, tmp_path / "out0"))
     assert outline(then) <= outline(now)

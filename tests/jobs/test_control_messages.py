@@ -156,6 +156,7 @@ JOBS = {
     "logistic by columns": of("columns", LOGISTIC),
     "linear by rows": of("rows", {"kind": "linear"}),
     "network by rows": of("rows", NETWORK),
+    "split on shares": of("columns", {"kind": "split"}),
     "imported": imported,
     "program": program,
     "paillier": paillier,

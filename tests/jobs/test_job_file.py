@@ -61,6 +61,8 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "classes": None,
             "holdout": 0.2,
             "max_rows": None,
+            "min_rows": 50,
+            "min_group": 10,
             "missing": "refuse",
             "unseen": "refuse",
         },

@@ -216,6 +216,7 @@ def released(tmp_path, monkeypatch):
         study = Small(tmp_path, emulate=True)
         fixture = HERE / "checkpoints/fixtures/defaults_0.1.0" / kind
         shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
+        study.upgrade()
         return study
 
     return study_of

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.jobs import FEW
 from support.memory import run_in_memory
 from support.plans import assert_planned_exactly, real
 from support.processes import Study
@@ -28,7 +29,7 @@ from mpcnet.jobs.study import load_study, stock_study
 from mpcnet.ml.glm import problem
 
 SHORT = {"epochs": 2, "batch_size": 100, "optimizer": "sgd"}
-TABLES = {"owners": [0, 1], "split": "columns", "id": "patient", "label": "malignant"}
+TABLES = {"owners": [0, 1], "split": "columns", "id": "patient", "label": "malignant", **FEW}
 
 
 class Layer:
@@ -93,7 +94,7 @@ def images(study, counts, **job):
         np.savez(study.folder / f"{owner}.npz", x=pixels, y=np.arange(count) % 3)
         study.edit(f"party{owner}.yaml", inputs={"train": f"{owner}.npz"})
     layers = [{"conv2d": {"out_channels": 2, "kernel_size": 3}}, "flatten", {"linear": 3}]
-    data = {"owners": list(range(len(counts))), "split": "rows"}
+    data = {"owners": list(range(len(counts))), "split": "rows", **FEW}
     study.edit("job.yaml", data=data, model={"kind": "network", "layers": layers}, **job)
 
 

@@ -153,7 +153,7 @@ def test_rows_are_matched_by_id_in_any_order_and_only_what_the_job_names_is_open
     assert (
         set(lab.report)
         == set(helper.report)
-        == {"rows", "classes", "optimizer", "steps", "stopped", "layers"}
+        == {"rows", "classes", "class_count", "optimizer", "steps", "stopped", "layers"}
     )
     assert {entry["what"]: entry["to"] for entry in helper.revealed} == {
         "whether any value left the range": [0, 1, 2],

@@ -162,6 +162,6 @@ def test_coefficients_lie_on_no_grid_that_shows_a_spread():
         model._keep = lambda *given: (seen.append(given[2]), keep(*given))
         return model.fit(x, y).coef_, Tensor(seen[0])
 
-    coef, factor = evaluate("emulated", fit, x, y)
+    coef, factor = evaluate("replicated", fit, x, y)
     steps = coef / factor * 2**22
     assert np.abs(steps - np.rint(steps)).mean() > 0.1

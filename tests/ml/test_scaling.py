@@ -109,8 +109,22 @@ def test_what_is_opened_depends_on_the_model_alone(setup):
         folded([1.5, -5.0, 0.0], [8.0, 0.0, 3.0], [4.0, 2.0**-10, 1.0]),
         folded([24.0, -0.625, 0.0], [64.0, 1.0, 1e9], [64.0, 2.0**-13, 1e6]),
     ]:
-        assert (mantissa.tolist(), exponent.tolist()) == ([1.5, -1.25, 0], [-2, 12, 0])
+        assert mantissa == pytest.approx([1.5, -1.25, 0], rel=2e-6, abs=0)
+        assert exponent.tolist() == [-2, 12, 0]
         assert bias == pytest.approx([0.25], abs=1e-5)
+
+
+def test_the_bias_makes_up_for_the_dither_of_a_feature_far_from_zero():
+    mean, weights = np.full(8, 5e5), np.linspace(0.1, 0.8, 8)[None].round(1)
+
+    def program(party):
+        own = Moments(mean, np.ones(8)) if party.id == 0 else None
+        public = [Fixed.public(party.engine, values, 20) for values in (weights, [0.25])]
+        unit, bias = scaling.fold(*public, scaling.share_scaling(party.engine, 0, 8, own))
+        return [opened(x) for x in (*scaling.scaled(public[0], unit), bias)]
+
+    mantissa, exponent, bias = run_program("replicated", program).results[0]
+    assert mantissa * 2**exponent @ mean + bias == pytest.approx([0.25], abs=0.01)
 
 
 def test_a_small_weight_leaves_no_trailing_zeros_to_tell_its_size():

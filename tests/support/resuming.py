@@ -45,9 +45,20 @@ class Small(Study):
         super().__init__(folder, protocol, None, preprocessing)
         self.emulate, self.logs = emulate, []
         self.tables("train")
-        data = {"owners": [0, 1], "split": "columns", "label": "y", **FEW}
+        data = {"owners": [0, 1], "split": "columns", "label": "y"}
         self.edit("job.yaml", data=data, reveal={"model": [0]}, metrics=None)
         self.train()
+
+    def edit(self, name, **changes):
+        """These tables are smaller than a job admits by default."""
+        if name == "job.yaml" and changes.get("data"):
+            changes["data"] = FEW | changes["data"]
+        super().edit(name, **changes)
+
+    def upgrade(self):
+        """Add the keys that a job of release 0.1.0 on these tables needs."""
+        self.edit("job.yaml", data=yaml.safe_load((self.folder / "job.yaml").read_text())["data"])
+        self.allow_leaks()
 
     def allow_leaks(self):
         """Add the keys of `reveal` that a job under paillier needs."""

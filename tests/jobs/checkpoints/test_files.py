@@ -39,7 +39,7 @@ def test_format_1_is_resumed(tmp_path, monkeypatch, kind, protocol, inputs, step
     study = Small(tmp_path, protocol, emulate=protocol == "paillier")
     study.tables(**inputs)
     shutil.copytree(FIXTURES / kind, tmp_path, dirs_exist_ok=True)
-    study.allow_leaks()
+    study.upgrade()
     assert study.finish()["resumed_from"] == step
     resumed = result(study)
     assert study.finish()["resumed_from"] is None
