@@ -44,6 +44,11 @@ class Weight(NamedTuple):
     dtype: str = "float64"  # or NumPy's name of an integer type, or "bool"
 
 
+Gives = Literal[
+    "classes", "labels", "scores", "tokens", "entities", "answers", "embedding", "states", "unknown"
+]
+
+
 class Use(NamedTuple):
     """What a job feeds a model, and how it reads the result.
 
@@ -52,7 +57,7 @@ class Use(NamedTuple):
     """
 
     takes: Literal["text", "images", "values"]
-    gives: Literal["classes", "labels", "scores", "tokens", "states", "unknown"]
+    gives: Gives
     labels: tuple[str, ...] | None = None  # a name for each class, label or score
     shape: tuple[int | None, ...] | None = None  # of one example, None where any size will do
 
