@@ -29,10 +29,21 @@ SUFFIXES = (
 )
 
 _WARPED_FROM = 384  # ConvNext's processor does not crop for this size and above
+_CROPS = {"default_to_square": False, "do_center_crop": True, "crop_size": 224}
+_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_CLIP = {"image_mean": [0.48145466, 0.4578275, 0.40821073]}
+_CLIP["image_std"] = [0.26862954, 0.26130258, 0.27577711]
+_USUAL = {"size": 224, "resample": 3, "crop_size": 224, "image_mean": 0.5, "image_std": 0.5}
+# The processors that are implemented, in lower case, and how their defaults differ from those
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "ViT": {"size": 224, "resample": 2},
-    "DeiT": {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
-    "ConvNext": {"size": 384, "resample": 3, "crop_pct": 0.875},
+    "vit": {"resample": 2},
+    "beit": {},
+    "deit": {"size": 256, "do_center_crop": True},
+    "siglip": {"size": [224, 224], "default_to_square": False},
+    "convnext": {"size": 384, "default_to_square": False, "crop_pct": 0.875},
+    "levit": _CROPS | _IMAGENET,
+    **dict.fromkeys(("bit", "clip"), _CROPS | _CLIP),
+    **dict.fromkeys(("mobilenetv1", "mobilenetv2"), _CROPS | {"size": 256, "resample": 2}),
 }
 _SWITCHES = ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb")
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, IndexError, struct.error)
@@ -113,15 +124,18 @@ def open_image(path: Path) -> Any:
             image = needs("PIL.ImageOps").exif_transpose(file)
             if not image.mode.startswith(("I", "F")):
                 return image.convert("RGB")
+            # Only a TIFF has grey pixels of 12 or 32 bits, or with a sign.
+            deep = file.format != "TIFF" or ("16" in image.mode and file.tag_v2[258] == (16,))
             values = np.asarray(image)
     except library.DecompressionBombError:
         raise too_large from None
     except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or none of {', '.join(FORMATS)}"
         raise InputError(f"cannot read the image {path}: {cause}; replace or remove it") from None
-    if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
-        raise InputError(f"{path} has pixels of no known range; save it with 8 or 16 bits")
-    return library.fromarray((values >> 8).astype(np.uint8))
+    # Either range would be a guess for 16 bits of which only 8 are used, or for more than 16.
+    if image.mode == "F" or values.min() < 0 or (values.any() and (values.max() > 255) != deep):
+        raise InputError(f"{path} has pixels of no known range; save it with 8 bits")
+    return library.fromarray((values >> 8 * deep).astype(np.uint8))
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -146,23 +160,22 @@ def list_images(folder: Path) -> list[Path]:
 
 
 def read_settings(folder: Path) -> ImageSettings | None:
-    """What a model's preprocessor_config.json says, or None if it has none."""
-    path = folder / "preprocessor_config.json"
-    if not path.is_file():
-        return None
-    given = {key: value for key, value in read_json(path).items() if value is not None}
-    config = read_json(folder / "config.json")
-    usual = "ConvNext" if config.get("model_type") in ("resnet", "convnext") else "ViT"
-    kind = str(given.get("image_processor_type") or given.get("feature_extractor_type") or usual)
-    kind = kind.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
-    # Another processor's defaults are not known, and neither is what a bare number means to it.
-    if kind not in _DEFAULTS and not (isinstance(given.get("size"), dict) and "resample" in given):
-        raise UnsupportedModelError([f"the image processor {kind[:40]}"])
-    odd = [key for key in given if key.startswith("do_") and given[key] and key not in _SWITCHES]
-    if odd:
+    """What a model's processor_config.json or preprocessor_config.json says, if it has either."""
+    path, config = folder / "processor_config.json", read_json(folder / "config.json")
+    if not isinstance(given := read_json(path).get("image_processor"), dict):
+        if not (path := folder / "preprocessor_config.json").is_file():
+            return None
+        given = read_json(path)
+    named = given.get("image_processor_type") or given.get("feature_extractor_type")
+    name = str(named or config.get("image_processor_type") or config.get("model_type") or "vit")
+    kind = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0].lower()
+    if (kind := "convnext" if kind == "resnet" else kind) not in _DEFAULTS:
+        raise UnsupportedModelError([f"the image processor {'' if named else 'of '}{name[:40]}"])
+    odd = [key for key in given if key.startswith(("do_", "auto_map")) and key not in _SWITCHES]
+    if odd := [key for key in odd + ["do_center_crop"] * (kind == "convnext") if given.get(key)]:
         raise UnsupportedModelError(f"the image setting {key[:40]}" for key in odd)
     try:
-        return _settings(kind, _DEFAULTS.get(kind, {}) | given, config.get("num_channels", 3))
+        return _settings(kind, _USUAL | _DEFAULTS[kind] | given, config.get("num_channels", 3))
     except (ValueError, TypeError, KeyError, ZeroDivisionError, OverflowError):
         raise InputError(
             f"{path} does not bring images to one size of at most {MAX_EDGE:,} pixels a side, with "
@@ -174,21 +187,23 @@ def read_settings(folder: Path) -> ImageSettings | None:
 def _settings(kind: str, given: Mapping[str, Any], channels: int) -> ImageSettings:
     resize = crop = None
     if given.get("do_resize", True):
-        resize = _size(given["size"], square=kind != "ConvNext")
-        if kind == "ConvNext" and resize < _WARPED_FROM:
+        resize = _size(given["size"], given.get("default_to_square", True))
+        if kind == "convnext" and resize < _WARPED_FROM:
             resize, crop = int(resize / given["crop_pct"]), (resize, resize)
-        elif kind == "ConvNext":
+        elif kind == "convnext":
             resize = resize, resize
+        elif kind == "levit" and isinstance(resize, int):
+            resize = int(256 / 224 * resize)
     if given.get("do_center_crop"):
         crop = _size(given["crop_size"], square=True)
-    moments = given.get("image_mean", 0.5), given.get("image_std", 0.5)
+    moments = given["image_mean"], given["image_std"]
     mean, deviation = (
         x if isinstance(x, list) else [x] * min(channels, 4)
         for x in (moments if given.get("do_normalize", True) else (0, 1))
     )
     return ImageSettings(
         resize=resize,
-        resample=given["resample"],
+        resample=2 if given["resample"] is None else given["resample"],
         crop=crop,
         factor=given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1,
         mean=tuple(mean),
@@ -202,5 +217,7 @@ def _size(given: Any, square: bool) -> Any:
         sizes = {key: value for key, value in given.items() if value is not None}
         if sizes.keys() == {"shortest_edge"}:
             return sizes["shortest_edge"]
+        if odd := sizes.keys() - {"height", "width", "shortest_edge"}:
+            raise UnsupportedModelError(f"the image setting {key[:40]}" for key in odd)
         return sizes["height"], sizes["width"]
     return tuple(given) if isinstance(given, list) else (given, given) if square else given

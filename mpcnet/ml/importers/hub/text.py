@@ -1,9 +1,10 @@
 """A model's tokenizer as public data, with which the owner of a text tokenizes it.
 
-It may come from a peer. So it is limited in size and in its number of steps, and to kinds of steps
-that run no pattern or program of their author's. No message quotes a text.
+It may come from a peer. So it is limited in size and in its number of steps, and of patterns and
+compiled tables it may hold only well-known ones. No message quotes a text.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -32,7 +33,20 @@ _STEPS = {
     *("BertPreTokenizer", "Digits", "Metaspace", "Punctuation", "Whitespace", "WhitespaceSplit"),
     *("BertProcessing", "RobertaProcessing", "TemplateProcessing"),
     *("BPEDecoder", "ByteFallback", "ByteLevel", "Fuse", "WordPiece"),
+    *("Precompiled", "Prepend", "Replace", "Split"),
 }
+_LENGTHENING = ("ByteLevel", "Metaspace", "Precompiled")  # repeated, they could multiply a text
+_SPACES = (" ", "▁")  # all that a step may put into a text
+_REGEXES = (" {2,}", text_files.WORDS, text_files.QWEN2_WORDS, text_files.LLAMA3_WORDS)
+_PATTERNS = [*({"Regex": x} for x in _REGEXES), *({"String": x} for x in _SPACES)]
+# The SHA-256 of the one table that the files of XLM-RoBERTa and T5 have, in their base 64
+_TABLE = "ce10d747170c5e102c99b841d1cdea976d54405ebc44791f9c3636741a894d8f"
+# Options that change the ids, of tokenizer_config.json and of sentence_bert_config.json
+_UNSUPPORTED = (
+    *("auto_map", "fast_tokenizer_files", "fix_mistral_regex", "gguf_file", "init_inputs"),
+    *("tokenizer_args", "tokenizer_name_or_path", "processor_kwargs", "processing_kwargs"),
+    *("query_length", "document_length", "query_expansion"),
+)
 _AT_ONCE = 1024  # texts
 
 Id = Annotated[int, Field(ge=0, lt=MAX_IDS)]
@@ -48,6 +62,9 @@ class Tokenizer(Public):
     pad: Id
     typed: bool = True  # whether the model is told which text of a pair a token is from
     keeps_end: bool = False  # whether truncation takes tokens from the start
+    pads_start: bool = False  # whether padding comes before the text
+    splits_special: bool = False  # whether a special token within a text is taken as plain text
+    longest: Annotated[int, Field(ge=1, le=MAX_TOKENS)] | None = None  # text that the model takes
 
     @cached_property
     def _backend(self) -> Backend:
@@ -55,7 +72,7 @@ class Tokenizer(Public):
         with suppress(ValueError, AttributeError, TypeError, RecursionError):
             parts = json.loads(self.definition)
             if parts.get("version") == text_files.VERSION and not _foreign(parts):
-                backend = Backend(self.definition)
+                backend = Backend(json.dumps(parts), self.splits_special)  # what was checked
                 ids = self.pad, *backend.sample.ids, *backend.vocabulary.values()
                 if max(ids) < self.size and max([0, *backend.sample.type_ids]) <= 1:
                     return backend
@@ -65,6 +82,23 @@ class Tokenizer(Public):
             "tokenizer again"
         )
 
+    def tokenize(
+        self,
+        texts: Sequence[Text],
+        where: Callable[[int], str] = "text {}".format,
+        limit: int | None = None,
+    ) -> Iterator[Any]:
+        """For each text or pair, its `ids` and `type_ids`, cut to `limit` tokens if given."""
+        for start in range(0, len(texts), _AT_ONCE):
+            some = texts[start : start + _AT_ONCE]
+            try:
+                yield from self._backend.encode(some, limit, self.keeps_end)
+            except ValueError:
+                raise InputError(
+                    f"{where(start)} or a later one: the model's tokenizer fails on the text; "
+                    "ask the model's owner to check its tokenizer files"
+                ) from None
+
     def encode(
         self,
         texts: Sequence[Text],
@@ -72,30 +106,24 @@ class Tokenizer(Public):
         truncate: bool = False,
         where: Callable[[int], str] = "text {}".format,
     ) -> npt.NDArray[np.int32]:
-        """For each text or pair, three rows: its ids padded at the end, its mask, and its types."""
+        """For each text or pair, three rows: its padded ids, its mask, and its types."""
         backend, rows = self._backend, np.zeros((len(texts), 3, max_tokens), np.int32)
-        rows[:, 0] = self.pad
-        if max_tokens <= (added := backend.added[len(texts) > 0 and not isinstance(texts[0], str)]):
+        rows[:, 0], room = self.pad, min(max_tokens, self.longest or max_tokens)
+        if room <= (added := backend.added[len(texts) > 0 and not isinstance(texts[0], str)]):
             raise ConfigError(f"max_tokens must be above {added}, which the tokenizer adds itself")
-        limit = max_tokens if truncate else None
-        for start in range(0, len(texts), _AT_ONCE):
-            try:
-                encodings = backend.encode(texts[start : start + _AT_ONCE], limit, self.keeps_end)
-            except ValueError:
+        for row, encoding in enumerate(self.tokenize(texts, where, room if truncate else None)):
+            if (count := len(encoding)) > room:
+                most = max(map(len, self.tokenize(texts, where)))
+                fits = most <= (self.longest or MAX_TOKENS)
                 raise InputError(
-                    f"{where(start)} or a later one: the model's tokenizer fails on the text; "
-                    "ask the model's owner to check its tokenizer files"
-                ) from None
-            for row, encoding in enumerate(encodings, start):
-                if (count := len(encoding)) > max_tokens:
-                    raise InputError(
-                        f"{where(row)}: the text is longer than {max_tokens:,} tokens; shorten it, "
-                        "raise max_tokens, or set truncate to true"
-                    )
-                if not count:
-                    raise InputError(f"{where(row)}: the text is empty; fill it in or remove it")
-                rows[row, 0, :count], rows[row, 1, :count] = encoding.ids, 1
-                rows[row, 2, :count] = encoding.type_ids if self.typed else 0
+                    f"{where(row)}: the text is longer than {room:,} tokens; shorten it, "
+                    f"{f'raise max_tokens to {most}, ' * fits}or set truncate to true"
+                )
+            if not count:
+                raise InputError(f"{where(row)}: the text is empty; fill it in or remove it")
+            at = slice(-count, None) if self.pads_start else slice(count)
+            rows[row, 0, at], rows[row, 1, at] = encoding.ids, 1
+            rows[row, 2, at] = encoding.type_ids if self.typed else 0
         return rows
 
     def decode(self, ids: Sequence[int] | npt.NDArray[np.integer[Any]]) -> str:
@@ -112,44 +140,47 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     path = next((folder / name for name in names if (folder / name).is_file()), None)
     if path is None:
         return None
-    options = read_json(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in options:
-        options |= read_json(folder / "special_tokens_map.json")
     try:
-        return _read(path, options)
+        return _read(path, read_json(folder / "tokenizer_config.json"))
     except UnsupportedModelError:
         raise
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise InputError(
-            f"{path} is damaged, does not fit tokenizer_config.json, or is over the limit of "
-            f"{MAX_IDS:,} tokens or {MAX_BYTES >> 20} MiB; save the tokenizer again"
+            f"{path} is damaged, does not fit tokenizer_config.json or this release of tokenizers, "
+            f"or is over {MAX_IDS:,} tokens or {MAX_BYTES >> 20} MiB; save the tokenizer again"
         ) from None
 
 
-def _read(path: Path, options: Mapping[str, Any]) -> Tokenizer:
-    parts = text_files.read_definition(path, options)
+def _read(path: Path, options: dict[str, Any]) -> Tokenizer:
+    sentence = read_json(path.with_name("sentence_bert_config.json"))
+    if odd := [key for key in _UNSUPPORTED if options.get(key) or sentence.get(key)]:
+        raise UnsupportedModelError(f"the tokenizer option {key}" for key in odd)
+    parts, options = text_files.read_definition(path, options)
+    if sentence.get("do_lower_case") and "Lowercase" not in _steps(own := parts["normalizer"]):
+        steps = [{"type": "Lowercase"}, *([own] if own else ())]
+        parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
     if foreign := _foreign(parts):
         raise UnsupportedModelError(foreign)
-    definition = json.dumps(parts | {"padding": None}, ensure_ascii=False, separators=(",", ":"))
-    vocabulary = Backend(definition).vocabulary
-    own = vocabulary if path.name == "tokenizer.json" else parts["model"]["vocab"]
-    style = text_files.style_of(own)
-    roles = text_files.roles_of(style, options)
-    ids = {role: vocabulary.get(token["content"]) for role, token in roles.items()}
-    pads = ids.get("pad_token"), (parts["padding"] or {}).get("pad_id"), ids.get("eos_token"), 0
+    definition = json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
+    longest = sentence and (sentence.get("max_seq_length") or options.get("model_max_length"))
     return Tokenizer(
         definition=definition,
-        size=max(vocabulary.values()) + 1,
-        pad=next(pad for pad in pads if pad is not None),
-        typed=style == "bert",
-        keeps_end=options.get("truncation_side") == "left",
+        size=max(Backend(definition).vocabulary.values()) + 1,
+        pad=options["pad"],
+        typed="token_type_ids" in options["model_input_names"],
+        keeps_end=options["truncation_side"].lower() == "left",
+        pads_start=options["padding_side"].lower() == "left",
+        splits_special=bool(options.get("split_special_tokens")),
+        longest=longest if longest and longest <= MAX_TOKENS else None,
     )
 
 
 def _foreign(definition: Mapping[str, Any]) -> list[str]:
     """What a tokenizer.json holds that is not run."""
-    steps = [step for stage in text_files.STAGES for step in _steps(definition.get(stage))]
-    found = [f"the tokenizer step {str(step)[:40]}" for step in steps if step not in _STEPS]
+    stages = [list(_steps(definition.get(stage))) for stage in text_files.STAGES]
+    steps = [step for stage in stages for step in stage]
+    steps += [f"{x} twice" for stage in stages for x in _LENGTHENING if stage.count(x) > 1]
+    found = [f"the tokenizer step {str(step)[:50]}" for step in steps if step not in _STEPS]
     if len(steps) > MAX_STEPS:
         found.append(f"a tokenizer of over {MAX_STEPS} steps")
     if definition.get("model", {}).get("dropout"):
@@ -158,12 +189,23 @@ def _foreign(definition: Mapping[str, Any]) -> list[str]:
 
 
 def _steps(stage: Mapping[str, Any] | None) -> Iterator[Any]:
-    if stage is not None:
-        # The library tells a step by its fields where they do not fit its type.
-        yield f"{stage.get('type')} with a pattern" if "pattern" in stage else stage.get("type")
-        for key, texts in (("single", 1), ("pair", 2)):
-            if sum("Sequence" in piece for piece in stage.get(key, ())) > texts:
-                yield f"{stage.get('type')} that repeats a text"
-        for key in ("normalizers", "pretokenizers", "processors", "decoders"):
-            for inner in stage.get(key, ()):
-                yield from _steps(inner)
+    """The type of each step, and a description of each fault."""
+    if stage is None:
+        return
+    yield (kind := stage.get("type"))
+    # The library tells a step by its fields where they do not fit its type.
+    if "pattern" in stage and stage["pattern"] not in _PATTERNS:
+        yield f"{kind} with a pattern that is not known"
+    if "precompiled_charsmap" in stage:
+        digest = hashlib.sha256(stage["precompiled_charsmap"].encode()).hexdigest()
+        if (kind, digest) != ("Precompiled", _TABLE):
+            yield f"{kind} with a table that is not known"
+    replaced = stage.get("content", " ") if "pattern" in stage else " "
+    if replaced not in _SPACES or stage.get("prepend", " ") not in _SPACES:
+        yield f"{kind} that puts in more than a space"
+    for key, texts in (("single", 1), ("pair", 2)):
+        if sum("Sequence" in piece for piece in stage.get(key, ())) > texts:
+            yield f"{kind} that repeats a text"
+    for key in ("normalizers", "pretokenizers", "processors", "decoders"):
+        for inner in stage.get(key, ()):
+            yield from _steps(inner)

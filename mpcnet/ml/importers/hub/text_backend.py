@@ -14,8 +14,8 @@ _PROBE = "a", "b \U0001f5ff"  # a pair, with a character that few vocabularies h
 class Backend:
     """Runs a tokenizer.json. Whatever the library refuses is a ValueError that quotes no text."""
 
-    def __init__(self, definition: str) -> None:
-        self._library = needs("tokenizers")
+    def __init__(self, definition: str, splits_special: bool = False) -> None:
+        self._library, self._splits_special = needs("tokenizers"), splits_special
         self._compiles = hasattr(self._library.Tokenizer, "compile")
         with _guarded():
             loaded = self._library.Tokenizer.from_str(definition)
@@ -41,7 +41,9 @@ class Backend:
             if self._compiles:
                 cut = None if limit is None else self._library.Truncation(limit, direction=side)
                 options = {"add_special_tokens": special, "padding": None, "truncation": cut}
+                options["encode_special_tokens"] = self._splits_special
                 return list(tokenizer.encode_batch(batch, **options))
+            tokenizer.encode_special_tokens = self._splits_special
             tokenizer.no_padding()
             tokenizer.no_truncation()
             if limit is not None:
