@@ -5,6 +5,7 @@ import string
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 WORDS = "the a film plot was is not very good bad and i it".split()  # noqa: SIM905
@@ -21,7 +22,10 @@ VOCABULARIES = {
     "distilbert": WORD_PIECES,
     "roberta": ["<s>", "<pad>", "</s>", "<unk>", *_BYTE_PAIRS, "<mask>"],
     "gpt2": [*_BYTE_PAIRS, "<|endoftext|>"],
+    "mpnet": ["<s>", "<pad>", "</s>", "<mask>", *WORD_PIECES[1:]],
 }
+VOCABULARIES["xlm-roberta"] = VOCABULARIES["roberta"]
+VOCABULARIES |= dict.fromkeys(("llama", "mistral", "qwen2"), VOCABULARIES["gpt2"])
 LABELS = ("low", "middle", "high")
 
 _STACK = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -46,6 +50,25 @@ FAMILIES = {
         {"embedding_size": 4, "hidden_sizes": [8, 16], "depths": [2, 1]},
     ),
 }
+_ROTARY = {
+    **FAMILIES["gpt2"][1],
+    "intermediate_size": 24,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+EVERY_FAMILY = FAMILIES | {
+    "xlm-roberta": ("XLMRobertaForSequenceClassification", FAMILIES["roberta"][1]),
+    "mpnet": ("MPNetForSequenceClassification", FAMILIES["bert"][1]),
+    "llama": ("LlamaForCausalLM", _ROTARY),
+    "mistral": ("MistralForCausalLM", _ROTARY),
+    "qwen2": ("Qwen2ForCausalLM", _ROTARY),
+}
+# The families whose own tokenizer needs other files than these
+_TOKENIZERS = {
+    "xlm-roberta": "RobertaTokenizer",
+    "llama": "GPT2Tokenizer",
+    "mistral": "GPT2Tokenizer",
+}
 PREPROCESSORS = {
     "vit": {
         "image_processor_type": "ViTImageProcessor",
@@ -68,7 +91,7 @@ transformers.logging.disable_progress_bar()
 
 def make(family, architecture=None, seed=0, **settings):
     """A model in eval mode, in which every weight is large enough to matter."""
-    default, usual = FAMILIES[family]
+    default, usual = EVERY_FAMILY[family]
     kind = getattr(transformers, architecture or default)
     if family in VOCABULARIES:
         usual = {**usual, "vocab_size": len(VOCABULARIES[family])}
@@ -90,13 +113,33 @@ def save(folder, family, architecture=None, seed=0, **settings):
     model.save_pretrained(folder)
     if family in PREPROCESSORS:
         files = {"preprocessor_config.json": json.dumps(PREPROCESSORS[family])}
-    elif VOCABULARIES[family] is WORD_PIECES:
-        files = {"vocab.txt": "".join(f"{piece}\n" for piece in WORD_PIECES)}
+    elif "[UNK]" in VOCABULARIES[family]:
+        files = {"vocab.txt": "".join(f"{piece}\n" for piece in VOCABULARIES[family])}
     else:
         files = {
             "vocab.json": json.dumps({token: at for at, token in enumerate(VOCABULARIES[family])}),
             "merges.txt": "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in MERGES),
         }
+    if family in _TOKENIZERS:
+        files["tokenizer_config.json"] = json.dumps({"tokenizer_class": _TOKENIZERS[family]})
     for name, text in files.items():
         (folder / name).write_text(text, encoding="utf-8")
     return model
+
+
+def add_modules(folder, pooling, *steps):
+    """Make a saved trunk a sentence-transformers model. `pooling` is that module's config.
+
+    A step is "Normalize", or a Dense module's config and its `torch.nn.Linear`.
+    """
+    listed = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
+    for at, step in enumerate([(pooling, None), *steps], 1):
+        kind = "Pooling" if at == 1 else step if isinstance(step, str) else "Dense"
+        listed.append({"path": f"{at}_{kind}", "type": f"sentence_transformers.models.{kind}"})
+        if not isinstance(step, str):
+            (part := folder / listed[-1]["path"]).mkdir(exist_ok=True)
+            (part / "config.json").write_text(json.dumps(step[0]))
+        if kind == "Dense":
+            save_file(step[1].state_dict(prefix="linear."), part / "model.safetensors")
+    modules = [{"idx": at, "name": str(at), **module} for at, module in enumerate(listed)]
+    (folder / "modules.json").write_text(json.dumps(modules))

@@ -9,17 +9,18 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 from support import hub
+from support.hub_runs import LLAMA3, MASK, in_torch, privately, sample
 from support.marks import slow
 from support.processes import run
 from support.runs import run_program
+from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
 
 import mpcnet
 from mpcnet import ml
-from mpcnet.errors import ProgramError, RangeError, ShapeError
+from mpcnet.errors import RangeError, ShapeError
 from mpcnet.ml import functional as F
+from mpcnet.ml.importers.hub.bert import buckets
 from mpcnet.ml.importers.hub.reading import read
-
-MASK = np.array([[1] * 7, [1, 1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1]])
 
 CASES = {
     "bert": ("bert", None, {}),
@@ -39,6 +40,19 @@ CASES = {
         {"tie_word_embeddings": False, "scale_attn_by_inverse_layer_idx": True, "n_inner": 20},
     ),
     "gpt2 bare": ("gpt2", "GPT2Model", {"scale_attn_weights": False}),
+    "xlm-roberta": ("xlm-roberta", None, {}),
+    "mpnet": ("mpnet", None, {}),
+    "mpnet bare": ("mpnet", "MPNetModel", {}),
+    "bert entities": ("bert", "BertForTokenClassification", {}),
+    "distilbert answers": ("distilbert", "DistilBertForQuestionAnswering", {}),
+    "llama": ("llama", None, {"tie_word_embeddings": True}),
+    "llama options": (
+        "llama",
+        None,
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 10, "rope_parameters": LLAMA3},
+    ),
+    "mistral": ("mistral", None, {"sliding_window": 3, "num_key_value_heads": 1}),
+    "qwen2": ("qwen2", "Qwen2Model", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "vit": ("vit", None, {}),
     "vit options": (
         "vit",
@@ -58,33 +72,6 @@ CASES = {
 def saved(folder, case, **more):
     family, architecture, settings = CASES[case]
     return hub.save(folder, family, architecture, **settings, **more)
-
-
-def sample(config):
-    """Images, or three texts: full, padded on the right, and padded on the left."""
-    rng = np.random.default_rng(1)
-    if config.model_type in hub.PREPROCESSORS:
-        size = np.broadcast_to(getattr(config, "image_size", (21, 18)), 2)
-        return {"pixel_values": rng.normal(size=(3, config.num_channels, *size))}
-    ids = np.where(MASK, rng.integers(5, config.vocab_size, MASK.shape), config.pad_token_id or 0)
-    inputs = {"input_ids": ids, "attention_mask": MASK}
-    if hasattr(config, "type_vocab_size"):
-        inputs["token_type_ids"] = rng.integers(config.type_vocab_size, size=MASK.shape)
-    return inputs
-
-
-def in_torch(inputs):
-    return {k: torch.tensor(x.astype("f") if x.dtype == float else x) for k, x in inputs.items()}
-
-
-def privately(setup, folder, inputs, work, **options):
-    """`work(model, **secrets)` at party 0, which has the inputs. Party 1 has the model."""
-
-    def program(party):
-        model = ml.load(party, "model", owner=1)
-        return work(model, **{name: party.input(name, owner=0) for name in inputs})
-
-    return run_program(setup, program, [inputs, {"model": folder}], **options).results[0]
 
 
 @ml.no_grad()
@@ -121,6 +108,7 @@ def test_results(tmp_path, case):
         ("replicated", "roberta"),
         ("additive2", "bert"),
         *slow(("replicated", "resnet"), ("additive2", "vit")),
+        *slow(("replicated", "mpnet"), ("additive2", "llama options"), ("fantastic4", "llama")),
     ],
 )
 def test_results_in_secret(tmp_path, setup, case):
@@ -142,7 +130,7 @@ def test_without_a_mask_or_types_and_with_public_inputs(tmp_path, case):
     assert_close(public, twin(**in_torch(inputs)).logits, 3e-3)
 
 
-@pytest.mark.parametrize("case", [*hub.FAMILIES, *slow(*(x for x in CASES if " " in x))])
+@pytest.mark.parametrize("case", [*hub.EVERY_FAMILY, *slow(*(x for x in CASES if " " in x))])
 def test_the_reference_is_transformers_step_by_step(tmp_path, case):
     twin = saved(tmp_path, case)
     inputs, expected = sample(twin.config), {}
@@ -165,6 +153,24 @@ def test_the_reference_is_transformers_step_by_step(tmp_path, case):
         assert_close(result, whole[0] if name.endswith("wpe") else whole, 1e-4)
 
 
+@pytest.mark.parametrize("head", ["ForTokenClassification", "ForQuestionAnswering"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet"])
+def test_heads_for_tokens_and_answers(tmp_path, family, head):
+    twin = hub.save(tmp_path, family, hub.EVERY_FAMILY[family][0].split("For")[0] + head)
+    clear, inputs = read(tmp_path), sample(twin.config)
+    use = clear.blueprint.use()
+    wanted = ("entities", hub.LABELS) if "Token" in head else ("answers", None)
+    assert (use.gives, use.labels) == wanted
+    assert set(clear.blueprint.weights()) == set(twin.state_dict())
+    assert_close(clear.reference(*inputs.values())[""], twin(**in_torch(inputs))[0], 1e-4)
+
+
+def test_the_buckets_of_mpnet():
+    places = torch.arange(200)
+    expected = MPNetEncoder.relative_position_bucket(places - places[:, None])
+    assert np.array_equal(buckets(200), expected)
+
+
 def test_the_example_in_the_docs(tmp_path, pytestconfig):
     page = (pytestconfig.rootpath / "docs/huggingface.md").read_text("utf-8")
     exec(page.split("```python")[1].split("```")[0], names := {"ml": ml})
@@ -182,6 +188,12 @@ def test_large_activations_and_tiny_variances(tmp_path):
     twin.save_pretrained(tmp_path / "gpt2")
     check("emulated", tmp_path / "gpt2", twin.double(), sample(twin.config))
 
+    twin = saved(tmp_path / "llama", "llama options")
+    for block, sign in zip(twin.model.layers, (1, -1), strict=True):
+        block.mlp.down_proj.bias.data[3] = sign * 50_000
+    twin.save_pretrained(tmp_path / "llama")
+    check("emulated", tmp_path / "llama", twin.double(), sample(twin.config))
+
     twin = saved(tmp_path / "resnet", "resnet")
     for block in twin.resnet.encoder.stages[0].layers:
         layer = block.layer[2]
@@ -192,56 +204,6 @@ def test_large_activations_and_tiny_variances(tmp_path):
     check("emulated", tmp_path / "resnet", twin, sample(twin.config))
 
 
-# Generation
-
-
-def continuations(twin, ids, count):
-    """What transformers writes after each prompt alone, filled up with the end of text."""
-    end = twin.config.eos_token_id
-    for row, mask in zip(ids, MASK, strict=True):
-        prompt = torch.tensor(row[mask == 1])[None]
-        options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": end}
-        new = twin.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-        yield [*new[0, prompt.shape[1] :].tolist(), *[end] * count][:count]
-
-
-@pytest.mark.parametrize("setup", ["emulated", *slow("replicated", "additive2")])
-def test_generation(tmp_path, setup):
-    case = "gpt2 options" if setup == "emulated" else "gpt2"
-    twin = saved(tmp_path, case)
-    twin.transformer.wpe.weight.data *= 4  # else a tied model only repeats its last token
-    inputs, count = sample(twin.config), 6 if setup == "emulated" else 4
-    twin.config.eos_token_id = next(continuations(twin, inputs["input_ids"], count))[1]
-    twin.save_pretrained(tmp_path)
-    expected = list(continuations(twin, inputs["input_ids"], count))
-    assert len(np.unique(expected)) > 3
-
-    def work(model, **secrets):
-        tokens = model.generate(**secrets, max_new_tokens=count)
-        assert not tokens.engine.revealed
-        return tokens.reveal()
-
-    result = privately(setup, tmp_path, inputs, work)
-    assert result.dtype == np.int64
-    assert result.tolist() == np.hstack([inputs["input_ids"], expected]).tolist()
-
-
-def test_generation_up_to_the_last_position(tmp_path):
-    twin = hub.save(tmp_path, "gpt2", max_position_embeddings=8)
-    ids = sample(twin.config)["input_ids"][:1]
-
-    def work(model, input_ids):
-        with pytest.raises(ShapeError, match="8 positions, too few for 7 tokens and 3 new ones"):
-            model.generate(input_ids, max_new_tokens=3)
-        with pytest.raises(ProgramError, match="max_new_tokens must be a whole number"):
-            model.generate(input_ids, max_new_tokens=0)
-        return [model.generate(x, max_new_tokens=n).reveal() for x, n in [(input_ids, 2), (ids, 1)]]
-
-    expected = twin.generate(torch.tensor(ids), max_new_tokens=2, do_sample=False).tolist()[0]
-    two, one = privately("emulated", tmp_path, {"input_ids": ids}, work)
-    assert (two.tolist(), one.tolist()) == ([expected], [expected[:-1]])
-
-
 # Training
 
 NO_DROPOUT = {
@@ -249,6 +211,8 @@ NO_DROPOUT = {
     "distilbert": {"dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0},
     "roberta": {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
     "gpt2": {"embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0},
+    "mpnet": {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
+    "llama": {},
     "vit": {},
     "resnet": {},
 }
@@ -293,7 +257,8 @@ def test_fine_tuning_follows_pytorch(tmp_path, setup):
         ("resnet", False),
         ("vit", True),
         *slow(
-            *((case, False) for case in ("bert", "distilbert", "roberta", "vit")), ("resnet", True)
+            *((case, False) for case in ("bert", "distilbert", "roberta", "mpnet", "llama", "vit")),
+            ("resnet", True),
         ),
     ],
 )

@@ -12,18 +12,14 @@ import torch
 from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 from support import hub
+from support.hub_runs import LLAMA3, configure
 
 from mpcnet.errors import InputError
+from mpcnet.ml.importers import loading
 from mpcnet.ml.importers.blueprint import UnsupportedModelError, Use
+from mpcnet.ml.importers.hub.configs import FAMILIES
 from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.ml.importers.hub.reading import read
-
-
-def configure(folder, **changes):
-    """None removes a key."""
-    path = folder / "config.json"
-    settings = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({k: x for k, x in settings.items() if x is not None}))
 
 
 def rewrite(folder, change):
@@ -64,7 +60,7 @@ def test_a_pretraining_checkpoint_with_old_names_is_its_trunk(tmp_path):
     assert (clear.folder, clear.blueprint.use()) == (tmp_path, Use("text", "states", None, (None,)))
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta"])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "xlm-roberta", "mpnet"])
 def test_a_trunk_takes_a_new_classifier(tmp_path, family):
     usual = hub.make(family)
     model = hub.save(tmp_path, family, type(usual).__name__.split("For")[0] + "ForMaskedLM")
@@ -114,7 +110,7 @@ def test_what_a_classifier_gives(tmp_path, settings, gives, labels):
     assert (blueprint.use(), blueprint.positions) == (Use("text", gives, labels, (None,)), 38)
 
 
-@pytest.mark.parametrize("family", hub.FAMILIES)
+@pytest.mark.parametrize("family", hub.EVERY_FAMILY)
 def test_a_blueprint_says_nothing_of_the_weights_or_the_owner(tmp_path, family):
     texts = set()
     for seed in range(2):
@@ -126,10 +122,23 @@ def test_a_blueprint_says_nothing_of_the_weights_or_the_owner(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", hub.FAMILIES)
+def test_a_released_blueprint_keeps_its_text(tmp_path, family, pytestconfig):
+    """Commitments hold its digest."""
+    hub.save(tmp_path, family)
+    text = (pytestconfig.rootpath / f"tests/formats/fixtures/blueprints/{family}.json").read_text()
+    assert loading.encode(read(tmp_path).blueprint) == text.strip()
+
+
+@pytest.mark.parametrize("family", hub.EVERY_FAMILY)
 def test_defaults_are_transformers(family):
-    config = Pretrained(config={"model_type": family}).config
+    config = FAMILIES[family](model_type=family)
     theirs = type(hub.make(family).config)().to_dict() | {"pooler_output_size": None}
     ours = config.model_dump(mode="json")
+    if rope := ours.get("rope_parameters"):
+        ours["rope_parameters"] = {key: x for key, x in rope.items() if x is not None}
+        ours["num_key_value_heads"] = config.stack().key_heads or config.stack().heads
+        ours["head_dim"] = config.stack().size
+        theirs.setdefault("head_dim", theirs["hidden_size"] // theirs["num_attention_heads"])
     assert ours == {key: theirs[key] for key in ours}
 
 
@@ -144,6 +153,11 @@ def test_defaults_are_transformers(family):
         ({"model_type": "bert"}, {"head": "classifier"}),
         ({"model_type": "gpt2"}, {"pooler": True}),
         ({"model_type": "roberta", "max_position_embeddings": 2}, {}),
+        ({"model_type": "bert"}, {"head": "entities"}),
+        ({"model_type": "bert"}, {"head": "answers", "recipe": {"pooling_mode": ["cls"]}}),
+        ({"model_type": "vit"}, {"recipe": {"pooling_mode": ["cls"]}}),
+        ({"model_type": "gpt2"}, {"decoding": {"unsupported": ["any words"]}}),
+        ({"model_type": "llama"}, {}),
         ({"model_type": "vit", "patch_size": 300}, {}),
         ({"model_type": "resnet", "depths": [1]}, {}),
         ({"model_type": "resnet", "depths": [1], "hidden_sizes": [3]}, {}),
@@ -157,7 +171,7 @@ def test_a_peers_blueprint_is_checked(config, rest):
 def test_all_that_cannot_run_is_listed(tmp_path, bert):
     configure(
         tmp_path,
-        architectures=["BertForTokenClassification"],
+        architectures=["BertForMultipleChoice"],
         hidden_act="mish",
         is_decoder=True,
         position_embedding_type="relative_key",
@@ -170,11 +184,75 @@ def test_all_that_cannot_run_is_listed(tmp_path, bert):
         "is_decoder True",
         "position_embedding_type 'relative_key'",
         "pruned_heads",
-        "the class 'BertForTokenClassification'",
+        "the class 'BertForMultipleChoice'",
     ]
-    configure(tmp_path, model_type="llama")
-    with pytest.raises(UnsupportedModelError, match=r"model_type 'llama' \(.*gpt2, vit, resnet\)"):
+    configure(tmp_path, model_type="t5")
+    with pytest.raises(UnsupportedModelError, match=r"'t5' \(.*llama.*an ONNX export .* may work"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["type", "rope_type"])
+def test_the_older_spelling_of_rotary_positions(tmp_path, kind):
+    hub.save(tmp_path, "llama", rope_parameters=dict(LLAMA3))
+    expected, scaling = read(tmp_path).blueprint, dict(LLAMA3)
+    assert expected.config.rope_parameters.model_dump() == LLAMA3
+    scaling[kind] = scaling.pop("rope_type")
+    theta = scaling.pop("rope_theta")
+    configure(tmp_path, rope_parameters=None, rope_theta=theta, rope_scaling=scaling)
+    assert read(tmp_path).blueprint == expected
+    configure(tmp_path, rope_scaling=None)
+    rope = read(tmp_path).blueprint.config.rope_parameters
+    assert (rope.rope_type, rope.rope_theta) == ("default", theta)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "part"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type 'dynamic'"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "rope_type 'yarn'"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor 0.5"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved True"),
+        ("llama", {"sliding_window": 4}, "sliding_window 4"),
+        ("llama", {"is_causal": False}, "is_causal False"),
+        ("mistral", {"layer_types": ["full_attention"]}, "layer_types ['full_attention']"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window True"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets 64"),
+        ("mpnet", {"pad_token_id": 0}, "pad_token_id 0"),
+    ],
+)
+def test_options_are_refused_by_name(tmp_path, family, changes, part):
+    configure(tmp_path, model_type=family, **changes)
+    with pytest.raises(UnsupportedModelError) as caught:
+        read(tmp_path)
+    assert caught.value.parts == [part]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_key_value_heads": 5}, "num_key_value_heads must divide"),
+        ({"head_dim": 5}, "head_dim must be even"),
+        ({"rope_scaling": {"type": "linear"}}, "rope_parameters: linear scaling needs a factor"),
+        ({"rope_scaling": LLAMA3 | {"low_freq_factor": 4}}, "below its high_freq_factor"),
+        ({"rope_scaling": "none"}, "config.json: rope_parameters: Input should be"),
+        ({"rope_theta": -1}, "rope_parameters: rope_theta: Input should be greater"),
+        ({"eos_token_id": ["</s>"]}, "eos_token_id"),
+        ({}, "over the limit of 2,147,483,648 weights"),
+    ],
+)
+def test_a_llama_that_cannot_be(tmp_path, changes, message):
+    configure(tmp_path, model_type="llama", **changes)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path)
+
+
+def test_a_stored_head_is_tied_only_if_it_is_the_table(tmp_path):
+    model = hub.save(tmp_path, "llama", tie_word_embeddings=True)
+    table = model.lm_head.weight.detach()
+    for head in (table, table + 1):
+        rewrite(tmp_path, lambda tensors, head=head: tensors | {"lm_head.weight": head.clone()})
+        assert_weights(read(tmp_path), dict(model.from_pretrained(tmp_path).named_parameters()))
 
 
 @pytest.mark.parametrize(
@@ -221,6 +299,7 @@ def test_a_name_downloads_only_what_is_needed(tmp_path, monkeypatch):
     remote, cached, model = tmp_path / "remote", tmp_path / "abc123", hub.make("bert")
     model.save_pretrained(remote, max_shard_size="8KB")
     (remote / "vocab.txt").touch()
+    (remote / "sentence_bert_config.json").write_text("{}")
     needed = {path.name for path in remote.iterdir()}
     for name in ("pytorch_model.bin", "modeling.py", "other.safetensors"):
         (remote / name).touch()

@@ -1,7 +1,6 @@
-"""BERT (Devlin et al., 2019), RoBERTa (Liu et al., 2019) and DistilBERT (Sanh et al., 2019)."""
+"""BERT (Devlin et al., 2019), and its relatives: DistilBERT, RoBERTa, XLM-RoBERTa and MPNet."""
 
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,14 @@ import numpy as np
 from mpcnet.ml import nn
 from mpcnet.ml.importers.hub import blocks
 from mpcnet.ml.importers.hub.blocks import Block, Layout
-from mpcnet.ml.importers.hub.configs import Bert, DistilBert, Roberta
+from mpcnet.ml.importers.hub.configs import Bert, DistilBert, Encoding, Head, MpNet
 from mpcnet.ml.importers.hub.layers import (
     Headed,
     LayerNorm,
     Linear,
     Logits,
     Pooler,
+    Span,
     States,
     Step,
     Trunk,
@@ -24,8 +24,6 @@ from mpcnet.ml.importers.hub.layers import (
     together,
 )
 from mpcnet.online.ops.operands import Operand
-
-Config = Bert | Roberta | DistilBert
 
 _BERT = Layout(
     ("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -39,22 +37,33 @@ _DISTILLED = Layout(
     ("ffn.lin1", "ffn.lin2"),
     ("sa_layer_norm", "output_layer_norm"),
 )
+_MPNET = _BERT._replace(
+    projections=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+    output="attention.attn.o",
+    norms=("attention.LayerNorm", "output.LayerNorm"),
+)
+# The least distance in each of MPNet's buckets after the first. From 8 on they grow by √2.
+_DISTANCES = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91]
+
+
+def buckets(count: int) -> Any:
+    """For each query and key, MPNet's row of biases. The second 16 are for later keys."""
+    ahead = np.arange(count) - np.arange(count)[:, None]
+    return np.searchsorted(_DISTANCES, abs(ahead), "right") + 16 * (ahead > 0)
 
 
 class Embeddings(Step):
-    def __init__(self, config: Config) -> None:
-        stack, pad = config.stack(), config.pad_token_id
+    def __init__(self, config: Encoding) -> None:
+        stack, pad, types = (
+            config.stack(),
+            config.pad_token_id,
+            getattr(config, "type_vocab_size", 0),
+        )
         self.word_embeddings = embedding(config.vocab_size, stack.width, pad)
         self.position_embeddings = embedding(
-            config.max_position_embeddings,
-            stack.width,
-            pad if isinstance(config, Roberta) else None,
+            config.max_position_embeddings, stack.width, pad if config.skips_padding else None
         )
-        self.token_type_embeddings = (
-            None
-            if isinstance(config, DistilBert)
-            else embedding(config.type_vocab_size, stack.width)
-        )
+        self.token_type_embeddings = embedding(types, stack.width) if types else None
         self.LayerNorm = LayerNorm(stack.width, stack.eps)
         self.dropout = nn.Dropout(stack.dropouts[2])
 
@@ -82,14 +91,15 @@ class Embeddings(Step):
 
 
 class Encoder(Trunk):
-    def __init__(self, config: Config, pooler: bool) -> None:
-        stack, distilled = config.stack(), isinstance(config, DistilBert)
-        self.positions = config.positions
+    def __init__(self, config: Encoding, pooler: bool) -> None:
+        self.positions, stack = config.positions, config.stack()
         self.embeddings = Embeddings(config)
-        layout, self._blocks = (
-            (_DISTILLED, "transformer.layer") if distilled else (_BERT, "encoder.layer")
-        )
-        place(self, self._blocks, nn.ModuleList(Block(layout, stack) for _ in range(stack.depth)))
+        layout = {"distilbert": _DISTILLED, "mpnet": _MPNET}.get(config.model_type, _BERT)
+        self._stack = "transformer" if layout is _DISTILLED else "encoder"
+        layers = nn.ModuleList(Block(layout, stack) for _ in range(stack.depth))
+        place(self, f"{self._stack}.layer", layers)
+        if isinstance(config, MpNet):
+            place(self, "encoder.relative_attention_bias", embedding(32, stack.heads))
         self.pooler = Pooler(stack.width, stack.width) if pooler else None
 
     def forward(
@@ -98,7 +108,7 @@ class Encoder(Trunk):
         attention_mask: Operand | None = None,
         token_type_ids: Operand | None = None,
         *,
-        first_only: bool = False,
+        kept: slice = blocks.ALL,
     ) -> States:
         ids = blocks.tokens(input_ids, self.positions)
         x, present = together(
@@ -106,48 +116,55 @@ class Encoder(Trunk):
             partial(self.embeddings, ids, token_type_ids),
             partial(blocks.present, ids, attention_mask),
         )
-        layers = list(attrgetter(self._blocks)(self))
-        x = blocks.encode(layers, x, present[:, None, None], first_only)
-        return States(x, self.pooler and self.pooler(x))
+        stack, masks = getattr(self, self._stack), [present[:, None, None]]
+        if biases := getattr(stack, "relative_attention_bias", None):
+            masks.append(biases(buckets(ids.shape[1])).transpose(2, 0, 1))
+        x = blocks.encode(stack.layer, x, masks, kept)
+        return self.result(x, present, self.pooler and self.pooler(x))
 
 
-class Classifier(Headed):
-    """A class for each sequence. The families differ in what stands before the last layer."""
+def _head(config: Encoding, kind: Head, outputs: int) -> dict[str, nn.Module]:
+    width = config.stack().width
+    dense, last = Linear(width, width), Linear(width, outputs)
+    rate: Any = getattr(config, "classifier_dropout", None)
+    rate = config.stack().dropouts[2] if rate is None else rate
+    if kind == "answers":
+        return {"dropout": nn.Dropout(getattr(config, "qa_dropout", 0)), "qa_outputs": last}
+    if kind == "entities" or isinstance(config, Bert):
+        return {"dropout": nn.Dropout(rate), "classifier": last}
+    if isinstance(config, DistilBert):
+        drop = nn.Dropout(config.seq_classif_dropout)
+        return {
+            "pre_classifier": dense,
+            "activation": nn.ReLU(),
+            "dropout": drop,
+            "classifier": last,
+        }
+    inner = {"dropout1": nn.Dropout(rate), "dense": dense, "activation": nn.Tanh()}
+    return {"classifier": nn.Sequential(inner | {"dropout2": nn.Dropout(rate), "out_proj": last})}
 
-    def __init__(self, config: Config, classes: int) -> None:
-        super().__init__(config.prefix, Encoder(config, pooler=isinstance(config, Bert)))
-        width = config.stack().width
-        dense, last = Linear(width, width), Linear(width, classes)
-        head: dict[str, nn.Module]
-        if isinstance(config, Bert):
-            head = {"dropout": nn.Dropout(config.head_dropout), "classifier": last}
-        elif isinstance(config, Roberta):
-            head = {
-                "classifier.dropout1": nn.Dropout(config.head_dropout),
-                "classifier.dense": dense,
-                "classifier.activation": nn.Tanh(),
-                "classifier.dropout2": nn.Dropout(config.head_dropout),
-                "classifier.out_proj": last,
-            }
-        else:
-            head = {
-                "pre_classifier": dense,
-                "activation": nn.ReLU(),
-                "dropout": nn.Dropout(config.seq_classif_dropout),
-                "classifier": last,
-            }
-        self._head = tuple(head)
+
+class Predictor(Headed):
+    """A class for each sequence, a class for each token, or the start and the end of an answer."""
+
+    def __init__(self, config: Encoding, kind: Head, classes: int) -> None:
+        pooler = kind == "classifier" and isinstance(config, Bert)
+        super().__init__(config.prefix, Encoder(config, pooler))
+        head = _head(config, kind, 2 if kind == "answers" else classes)
+        self._kind, self._head = kind, tuple(head)
         for name, layer in head.items():
-            place(self, name, layer)
+            self.add_module(name, layer)
 
     def forward(
         self,
         input_ids: Operand,
         attention_mask: Operand | None = None,
         token_type_ids: Operand | None = None,
-    ) -> Logits:
-        states, pooled = self.base_model(input_ids, attention_mask, token_type_ids, first_only=True)
-        x = states[:, 0] if pooled is None else pooled
+    ) -> Logits | Span:
+        kept = blocks.FIRST if self._kind == "classifier" else blocks.ALL
+        x, pooled = self.base_model(input_ids, attention_mask, token_type_ids, kept=kept)
+        if self._kind == "classifier":
+            x = x[:, 0] if pooled is None else pooled
         for name in self._head:
-            x = attrgetter(name)(self)(x)
-        return Logits(x)
+            x = getattr(self, name)(x)
+        return Span(x[..., 0], x[..., 1]) if self._kind == "answers" else Logits(x)

@@ -1,19 +1,21 @@
 """The transformer's block. Families differ in its parts' names, and in where it normalizes."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from operator import attrgetter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from operator import attrgetter, mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpcnet.errors import ShapeError
-from mpcnet.ml import nn
+from mpcnet.ml import nn, rotary
 from mpcnet.ml.functions.attention import attend
-from mpcnet.ml.importers.hub.configs import Activation, Stack
+from mpcnet.ml.importers.hub.configs import Stack
 from mpcnet.ml.importers.hub.layers import LayerNorm, Linear, Step, place, together
 from mpcnet.online.ops.operands import Operand, as_array
+
+ALL, FIRST, LAST = slice(None), slice(1), slice(-1, None)  # of the tokens
 
 
 class Layout(NamedTuple):
@@ -21,91 +23,105 @@ class Layout(NamedTuple):
 
     projections: tuple[str, ...]  # of queries, keys and values, or one for all three
     output: str
-    network: tuple[str, str]
+    network: tuple[str, ...]  # the wider layer, or a gate and that, and then the narrower one
     norms: tuple[str, str]
     norm_first: bool = False
     dense: Callable[..., nn.Module] = Linear
+    norm: Callable[..., nn.Module] = LayerNorm
 
 
-def _activation(name: Activation) -> nn.Module:
+def activation(name: str) -> nn.Module:
     if name.startswith("gelu"):
         return nn.GELU("none" if name in ("gelu", "gelu_python") else "tanh")
-    return nn.ReLU() if name == "relu" else nn.SiLU()
+    return {"relu": nn.ReLU, "tanh": nn.Tanh, "identity": nn.Identity}.get(name, nn.SiLU)()
 
 
 class Attention(nn.Module):
-    """On (batch, heads, tokens, size). `seen` is true where a query sees a key, or None for all."""
+    """A mask is true where a query sees a key, or has floats to add to the scores."""
 
-    def __init__(self, scale: float, dropout: float) -> None:
-        self.scale, self.dropout = scale, nn.Dropout(dropout)
+    def __init__(self, dropout: float) -> None:
+        self.dropout = nn.Dropout(dropout)
 
-    def forward(self, query: Any, key: Any, value: Any, seen: Any) -> Any:
+    def forward(self, query: Any, key: Any, value: Any, masks: Sequence[Any]) -> Any:
         rate: Any = self.dropout.p if self.dropout.training else 0
-        return attend(query, key, value, [] if seen is None else [seen], rate, self.scale)[0]
+        return attend(query, key, value, masks, rate, 1)[0]
 
 
 class Block(Step):
-    def __init__(
-        self, layout: Layout, stack: Stack, scale: float | None = None, bias: bool = True
-    ) -> None:
-        self._layout, self.heads, width = layout, stack.heads, stack.width
-        for name in layout.projections:
-            place(self, name, layout.dense(width, 3 * width // len(layout.projections), bias))
-        place(self, layout.output, layout.dense(width, width))
-        place(self, layout.network[0], layout.dense(width, stack.inner))
-        place(self, layout.network[1], layout.dense(stack.inner, width))
+    def __init__(self, layout: Layout, stack: Stack, scale: float | None = None) -> None:
+        self._layout, self.scale = layout, scale or 1 / math.sqrt(stack.size)
+        self.heads, self.size, width = stack.key_heads or stack.heads, stack.size, stack.width
+        queries, keys = stack.heads * self.size, self.heads * self.size
+        sizes = (queries, keys, keys) if len(layout.projections) == 3 else (3 * queries,)
+        for name, size in zip(layout.projections, sizes, strict=True):
+            place(self, name, layout.dense(width, size, stack.biases[0]))
+        place(self, layout.output, layout.dense(queries, width, stack.biases[1]))
+        for name in layout.network[:-1]:
+            place(self, name, layout.dense(width, stack.inner, stack.biases[2]))
+        place(self, layout.network[-1], layout.dense(stack.inner, width, stack.biases[2]))
         for name in layout.norms:
-            place(self, name, LayerNorm(width, stack.eps))
-        self.attend = Attention(scale or 1 / math.sqrt(width // stack.heads), stack.dropouts[0])
-        self.activation = _activation(stack.activation)
+            place(self, name, layout.norm(width, stack.eps))
+        self.attend, self.activation = Attention(stack.dropouts[0]), activation(stack.activation)
         self.dropout1, self.dropout2 = map(nn.Dropout, stack.dropouts[1:])
 
     def _run(self, name: str, x: Any) -> Any:
         return attrgetter(name)(self)(x)
 
-    def _attention(self, x: Any, seen: Any, cache: list[Any] | None, count: int) -> Any:
-        names, (batch, _, width) = self._layout.projections, x.shape
-        if len(names) == 1:
+    def _split(self, x: Any) -> Any:
+        """To (group, batch, heads, tokens, size). A group of queries shares its keys and values."""
+        return x.reshape(*x.shape[:2], self.heads, -1, self.size).transpose(3, 0, 2, 1, 4)
+
+    def _attention(self, masks: Any, kept: slice, cache: Any, rotation: Any, x: Any) -> Any:
+        if len(names := self._layout.projections) == 1:
             parts = np.split(self._run(names[0], x), 3, -1)
         else:
-            inputs = zip(names, (x[:, :count], x, x), strict=True)
+            inputs = zip(names, (x[:, kept], x, x), strict=True)
             parts = together(x, *(partial(self._run, *pair) for pair in inputs))
-        split = self.heads, width // self.heads
-        query, *memory = (z.reshape(*z.shape[:2], *split).swapaxes(1, 2) for z in parts)
+        query, key, value = map(self._split, (parts[0][:, kept], *parts[1:]))
+        if rotation is None:
+            query = query * self.scale
+        else:
+            pairs = (query, rotation[kept] * self.scale), (key, rotation)
+            query, key = together(x, *(partial(rotary.rotate, *pair) for pair in pairs))
         if cache:
-            memory = [np.concatenate(pair, 2) for pair in zip(cache, memory, strict=True)]
+            key, value = (
+                np.concatenate(pair, -2) for pair in zip(cache, (key, value), strict=True)
+            )
         if cache is not None:
-            cache[:] = memory
-        mixed = self.attend(query, *memory, seen).swapaxes(1, 2).reshape(batch, count, width)
+            cache[:] = key, value
+        mixed = self.attend(query, key, value, [mask[..., kept, :] for mask in masks])
+        mixed = mixed.transpose(1, 3, 2, 0, 4).reshape(len(x), query.shape[-2], -1)
         return self.dropout1(self._run(self._layout.output, mixed))
 
     def _network(self, x: Any) -> Any:
-        wider, narrower = self._layout.network
-        return self.dropout2(self._run(narrower, self.activation(self._run(wider, x))))
+        first, *gated, last = self._layout.network
+        wide, *factors = together(x, *(partial(self._run, name, x) for name in (first, *gated)))
+        return self.dropout2(self._run(last, reduce(mul, factors, self.activation(wide))))
 
-    def forward(
-        self, x: Any, seen: Any = None, cache: list[Any] | None = None, first_only: bool = False
-    ) -> Any:
-        """`cache` holds the keys and values of earlier tokens, and gets those of x too.
-
-        With `first_only`, the result is computed for the first token alone.
-        """
-        count = 1 if first_only else x.shape[1]
-        attention = partial(self._attention, seen=seen, cache=cache, count=count)
-        branches: list[Callable[[Any], Any]] = [attention, self._network]
+    def forward(self, x: Any, masks: Any, kept: slice, cache: Any, rotation: Any) -> Any:
+        """The `kept` tokens' results. `cache` has earlier keys and values, and gets those of x."""
+        branches = partial(self._attention, masks, kept, cache, rotation), self._network
         for name, branch in zip(self._layout.norms, branches, strict=True):
             if self._layout.norm_first:
-                x = x[:, :count] + branch(self._run(name, x))
+                x = x[:, kept] + branch(self._run(name, x))
             else:
-                x = self._run(name, x[:, :count] + branch(x))
+                x = self._run(name, x[:, kept] + branch(x))
         return x
 
 
-def encode(blocks: Sequence[nn.Module], x: Any, seen: Any, first_only: bool) -> Any:
-    """Run the blocks. A head that reads only the first token spares most of the last one."""
-    for block in blocks[:-1]:
-        x = block(x, seen)
-    return blocks[-1](x, seen, first_only=first_only)
+def encode(
+    blocks: Iterable[nn.Module],
+    x: Any,
+    masks: Sequence[Any],
+    kept: slice = ALL,
+    caches: Sequence[list[Any]] | None = None,
+    rotation: Any = None,
+) -> Any:
+    """Run the blocks. The last one computes only the `kept` tokens, or with `caches` the last."""
+    blocks, kept = list(blocks), LAST if caches else kept
+    for at, block in enumerate(blocks):
+        x = block(x, masks, kept if block is blocks[-1] else ALL, caches and caches[at], rotation)
+    return x
 
 
 def tokens(input_ids: Operand, positions: int) -> Any:

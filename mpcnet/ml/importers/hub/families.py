@@ -7,40 +7,49 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from mpcnet.ml import nn
+from mpcnet.ml.generation import Decoding
 from mpcnet.ml.importers.blueprint import (
     MAX_ELEMENTS,
     MAX_LABELS,
     Blueprint,
+    Gives,
     UnsupportedModelError,
     Use,
     Weight,
 )
-from mpcnet.ml.importers.hub import bert, gpt2, resnet, vit
-from mpcnet.ml.importers.hub.configs import Bert, Family, Gpt2, Head, ResNet, Roberta, Text, Vit
+from mpcnet.ml.importers.hub import bert, configs, decoders, gpt2, llama, resnet, vit
+from mpcnet.ml.importers.hub.configs import Causal, Family, Head, ResNet, Stable, Text, Vit
 from mpcnet.ml.importers.hub.layers import slots
+from mpcnet.ml.importers.hub.sentences import Recipe, Sentence
 from mpcnet.online import Tensor
 
 Label = Annotated[str, Field(max_length=1000)]
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
 
 
-class Pretrained(Blueprint):
+class Pretrained(Blueprint, Stable):
     """A trunk, and the head that it has, if any."""
+
+    optional = "recipe", "decoding"
 
     config: Annotated[Family, Field(discriminator="model_type")]
     head: Head = "none"
     pooler: bool = False  # of a model without a head
     labels: Annotated[tuple[Label, ...], Field(max_length=MAX_LABELS)] = ()
     problem_type: Problem | None = None
+    recipe: Recipe | None = None  # of a sentence-transformers model
+    decoding: Decoding = Decoding()  # of a language model
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.head not in self.config.architectures.values():
             raise ValueError(f"{self.config.model_type} has no such head")
-        if bool(self.labels) != (self.head == "classifier"):
+        if bool(self.labels) != (self.head in ("classifier", "entities")):
             raise ValueError("a classifier needs labels, and no other model has any")
         if self.pooler and not (self.head == "none" and pools(self.config)):
             raise ValueError("this model cannot have a pooler")
+        if self.recipe and not (self.head == "none" and isinstance(self.config, Text)):
+            raise ValueError("only a trunk for texts can have sentence-transformers' modules")
         if sum(math.prod(weight.shape) for weight in self.weights().values()) > MAX_ELEMENTS:
             raise ValueError(f"the model is over the limit of {MAX_ELEMENTS:,} weights")
         return self
@@ -60,16 +69,19 @@ class Pretrained(Blueprint):
         """The model in eval mode, with a `Weight` in the place of each tensor."""
         config, classes = self.config, len(self.labels)
         model: nn.Module
-        if isinstance(config, Gpt2):
-            model = gpt2.Decoder(config) if self.head == "none" else gpt2.LanguageModel(config)
+        if isinstance(config, Causal):
+            trunk = (gpt2 if isinstance(config, configs.Gpt2) else llama).Decoder(config)
+            model = trunk if self.head == "none" else decoders.LanguageModel(trunk, self.decoding)
         elif isinstance(config, ResNet):
             model = resnet.Classifier(config, classes) if classes else resnet.Encoder(config)
         elif isinstance(config, Vit):
             model = vit.Classifier(config, classes) if classes else vit.Encoder(config, self.pooler)
-        elif classes:
-            model = bert.Classifier(config, classes)
-        else:
+        elif self.head == "none":
             model = bert.Encoder(config, self.pooler)
+        else:
+            model = bert.Predictor(config, self.head, classes)
+        if self.recipe and isinstance(config, Text):
+            model.add_module("sentence", Sentence(self.recipe, config.stack().width))
         return model.eval()
 
     def weights(self) -> dict[str, Weight]:
@@ -83,9 +95,11 @@ class Pretrained(Blueprint):
         return model
 
     def use(self) -> Use:
-        gives: Literal["classes", "labels", "scores", "tokens", "states"]
-        if self.head != "classifier":
-            gives = "states" if self.head == "none" else "tokens"
+        gives: Gives
+        if self.head == "none":
+            gives = "embedding" if self.recipe else "states"
+        elif self.head != "classifier":
+            gives = "tokens" if self.head == "language" else self.head
         elif self.problem_type == "multi_label_classification":
             gives = "labels"
         elif self.problem_type == "regression" or len(self.labels) == 1:
@@ -99,4 +113,4 @@ class Pretrained(Blueprint):
 
 def pools(config: Family) -> bool:
     """Whether the family's trunk may have a pooler with weights."""
-    return isinstance(config, Bert | Roberta | Vit)
+    return not isinstance(config, Causal | configs.DistilBert | ResNet)

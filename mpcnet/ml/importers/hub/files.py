@@ -26,6 +26,8 @@ PREPARATION = [
     "merges.txt",
     "preprocessor_config.json",
 ]
+# What sentence-transformers and generation read. They are fetched with config.json.
+_SETTINGS = ["modules.json", "*sentence_*.json", "generation_config.json"]
 
 # A bfloat16 is read as the upper half of a float32.
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -108,11 +110,11 @@ class Files:
         self.source, self.folder = source, Path(source)
         self._local = os.path.exists(source)
         if not self._local:
-            self.folder = _download(str(source), ["config.json"], None)
+            self.folder = _download(str(source), ["config.json", *_SETTINGS], None)
         elif not self.folder.is_dir():
             raise InputError(f"{source} is a file: name the folder that holds config.json")
 
-    def _fetch(self, *names: str) -> None:
+    def fetch(self, *names: str) -> None:
         if not self._local:  # the cache names a folder after its revision
             _download(str(self.source), names, self.folder.name)
 
@@ -125,16 +127,19 @@ class Files:
             )
         return read_json(self.folder / name)
 
-    def tensors(self) -> dict[str, Stored]:
-        """All stored tensors. It also fetches the tokenizer's files, or the images' settings."""
-        self._fetch(_WEIGHTS, _INDEX, *PREPARATION)
-        if (self.folder / _WEIGHTS).exists():
-            return _tensors_in(self.folder / _WEIGHTS)
-        if not (self.folder / _INDEX).exists():
+    def tensors(self, part: str = "") -> dict[str, Stored]:
+        """The tensors stored in the folder, or in `part`, a subfolder's name with its slash.
+
+        It also fetches the tokenizer's files, or the images' settings.
+        """
+        self.fetch(part + _WEIGHTS, _INDEX, *PREPARATION)
+        if (self.folder / part / _WEIGHTS).exists():
+            return _tensors_in(self.folder / part / _WEIGHTS)
+        if part or not (self.folder / _INDEX).exists():
             raise InputError(
-                f"{self.source} has no {_WEIGHTS}. Pickled weights, such as pytorch_model.bin, "
-                "can run code and are never read: load the model in transformers, and write it "
-                "with save_pretrained"
+                f"{self.source} has no {part}{_WEIGHTS}. Pickled weights, such as "
+                "pytorch_model.bin, can run code and are never read: load the model in its own "
+                "library, and write it with save_pretrained"
             )
         places = self.mapping(_INDEX).get("weight_map")
         if not isinstance(places, dict) or not all(map(_is_shard, places.values())):
@@ -142,7 +147,7 @@ class Files:
                 f"{self.folder / _INDEX}: weight_map must name .safetensors files beside it"
             )
         shards = sorted(set(places.values()))
-        self._fetch(*shards)
+        self.fetch(*shards)
         return {k: x for shard in shards for k, x in _tensors_in(self.folder / shard).items()}
 
 

@@ -15,6 +15,7 @@ from mpcnet.ml import nn
 from mpcnet.ml.importers.blueprint import Array
 from mpcnet.ml.importers.hub import layers
 from mpcnet.ml.importers.hub.blocks import Attention
+from mpcnet.ml.importers.hub.sentences import Normalize
 from mpcnet.ml.layers.module import around
 
 
@@ -25,6 +26,10 @@ def _linear(layer: Any, x: Array) -> Any:
 def _layer_norm(layer: Any, x: Array) -> Any:
     deviation = np.sqrt(x.var(-1, keepdims=True) + layer.eps)
     return (x - x.mean(-1, keepdims=True)) / deviation * layer.weight + layer.bias
+
+
+def _rms_norm(layer: Any, x: Array) -> Any:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + layer.eps) * layer.weight
 
 
 def _batch_norm(layer: Any, x: Array) -> Any:
@@ -50,10 +55,10 @@ def _gelu(layer: Any, x: Array) -> Any:
     return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
 
 
-def _attention(layer: Any, query: Array, key: Array, value: Array, seen: Any) -> Any:
+def _attention(layer: Any, query: Array, key: Array, value: Array, masks: Any) -> Any:
     """As on secrets, a query that sees no key gives zeros."""
-    seen = True if seen is None else seen
-    scores = np.where(seen, query @ key.mT * layer.scale, -1e300)
+    seen, *biases = masks or [True]
+    scores = np.where(seen, sum(biases, query @ key.mT), -1e300)
     powers = np.exp(scores - scores.max(-1, keepdims=True))
     return powers / powers.sum(-1, keepdims=True) * seen @ value
 
@@ -61,9 +66,11 @@ def _attention(layer: Any, query: Array, key: Array, value: Array, seen: Any) ->
 _TWINS: dict[type[nn.Module], Callable[..., Any]] = {
     layers.Linear: _linear,
     layers.LayerNorm: _layer_norm,
+    layers.RMSNorm: _rms_norm,
     layers.BatchNorm2d: _batch_norm,
     layers.Conv2d: _convolution,
     Attention: _attention,
+    Normalize: lambda _, x: x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12),
     nn.Embedding: lambda layer, ids: layer.weight[ids],
     nn.MaxPool2d: lambda layer, x: _windows(layer, x, -np.inf).max((4, 5)),
     nn.Flatten: lambda _, x: x.reshape(len(x), -1),

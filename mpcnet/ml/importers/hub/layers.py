@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mpcnet.errors import ShapeError
 from mpcnet.ml import nn
+from mpcnet.ml.importers import formulas
 from mpcnet.ml.importers.blueprint import Weight
 from mpcnet.online import Tensor
 from mpcnet.online.graph import is_grad_enabled, no_grad
@@ -21,6 +22,17 @@ BATCH_NORM_EPS = 1e-5
 class States(NamedTuple):
     last_hidden_state: Any
     pooler_output: Any = None
+
+
+class Embedded(States):
+    """It unpacks as the same two entries, with or without a recipe for sentences."""
+
+    sentence_embedding: Any
+
+
+class Span(NamedTuple):
+    start_logits: Any
+    end_logits: Any
 
 
 class Logits(NamedTuple):
@@ -88,6 +100,15 @@ class Kept:
 class Trunk(nn.Module):
     """A model without a head."""
 
+    sentence: nn.Module | None = None  # sentence-transformers' modules
+
+    def result(self, states: Any, present: Any, pooled: Any = None) -> States:
+        if self.sentence is None:
+            return States(states, pooled)
+        result = Embedded(states, pooled)
+        result.sentence_embedding = self.sentence(states, present)
+        return result
+
     @property
     def base_model(self) -> nn.Module:
         return self
@@ -140,6 +161,14 @@ class LayerNorm(nn.LayerNorm):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__(width, eps, elementwise_affine=False)
         self.weight, self.bias, self.elementwise_affine = slot(width), slot(width), True
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight, self.eps = slot(width), eps
+
+    def forward(self, input: Tensor) -> Any:
+        return formulas.standardized(input, [-1], self.eps, centred=False) * self.weight
 
 
 class Conv2d(nn.Conv2d):

@@ -1,29 +1,28 @@
 """A Hugging Face model at its owner: from its files to a blueprint and weights."""
 
-import reprlib
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from pydantic import ValidationError
 
 from mpcnet.errors import InputError
+from mpcnet.ml.generation import Decoding
 from mpcnet.ml.importers.blueprint import MAX_LABELS, Array, Clear, UnsupportedModelError
 from mpcnet.ml.importers.fitting import matched
 from mpcnet.ml.importers.hub import floats
-from mpcnet.ml.importers.hub.configs import FAMILIES, PLAIN, Family, Head
+from mpcnet.ml.importers.hub.beside import read_json
+from mpcnet.ml.importers.hub.configs import FAMILIES, Causal, Family, Head, Rotary
 from mpcnet.ml.importers.hub.families import Pretrained, pools
 from mpcnet.ml.importers.hub.files import FLOATS, Files, Stored
 from mpcnet.ml.importers.hub.layers import BATCH_NORM_EPS
+from mpcnet.ml.importers.hub.options import Options, read_recipe, short
 from mpcnet.online.engine import Engine
 
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
 _COUNTER = "num_batches_tracked"  # older files lack it
-
-_short = reprlib.Repr()
-_short.maxstring = 60
+_EXPORT = "an ONNX export of the model may work"
 
 
 class Checkpoint(Clear):
@@ -51,44 +50,33 @@ class Checkpoint(Clear):
         return floats.results(self.blueprint.empty(), self.weight, *inputs)
 
 
-def _invalid(files: Files, error: ValidationError) -> InputError:
-    first = error.errors()[0]
-    key = "".join(f"{name}: " for name in first["loc"][:1])
-    return InputError(
-        f"{files.folder / 'config.json'}: {key}{first['msg'].removeprefix('Value error, ')}"
-    )
+def _rope(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings with those of rotary positions in one spelling, which is today's."""
+    given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        return settings | {"rope_parameters": given}
+    rope = {"rope_theta": settings.get("rope_theta", 10000)} | given
+    rope.setdefault("rope_type", rope.pop("type", "default"))
+    rope |= {key: settings[key] for key in ["original_max_position_embeddings"] if key in settings}
+    if rope.get("partial_rotary_factor") == 1:
+        del rope["partial_rotary_factor"]
+    return settings | {"rope_parameters": rope}
 
 
-def _options(settings: dict[str, Any]) -> Iterator[str]:
-    for key, plain in PLAIN.items():
-        if key == "is_decoder" and settings.get("model_type") == "gpt2":
-            continue
-        if (value := settings.get(key)) not in (None, plain):
-            yield key if isinstance(plain, dict) else f"{key} {_short.repr(value)}"
-
-
-def _understood(files: Files, settings: dict[str, Any]) -> tuple[Family, Head | None]:
-    """The trunk, and the head if the file names it. All that cannot run is raised at once."""
-    parts, kind = list(_options(settings)), settings.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        parts.append(f"model_type {_short.repr(kind)} (it runs {', '.join(FAMILIES)})")
-        raise UnsupportedModelError(parts)
+def _understood(options: Options, settings: dict[str, Any]) -> tuple[Family, Head | None]:
+    """The trunk, and the head if the file names it."""
+    if not isinstance(kind := settings.get("model_type"), str) or kind not in FAMILIES:
+        part = f"model_type {short(kind)} (it runs {', '.join(FAMILIES)}; {_EXPORT})"
+        raise UnsupportedModelError([*options.refused, part])
     family, names = FAMILIES[kind], settings.get("architectures")
     name = names[0] if isinstance(names, list) and names else names
     if (head := family.architectures.get(str(name))) is None and name:
-        parts.append(f"the class {_short.repr(name)} (it runs {', '.join(family.architectures)})")
-    try:
-        config = family.model_validate(
-            {k: settings[k] for k in family.model_fields if k in settings}
-        )
-    except ValidationError as error:
-        choices = [x for x in error.errors() if x["type"] == "literal_error"]
-        parts += [f"{x['loc'][0]} {_short.repr(x['input'])}" for x in choices]
-        if not parts:
-            raise _invalid(files, error) from None
-    if parts:
-        raise UnsupportedModelError(parts)
-    return config, head
+        known = ", ".join(family.architectures)
+        options.refused.append(f"the class {short(name)} (it runs {known}; {_EXPORT})")
+    options.allow(settings, family.plain)
+    settings = _rope(settings) if issubclass(family, Rotary) else settings
+    fields = {key: settings[key] for key in family.model_fields if key in settings}
+    return options.validated("config.json", partial(family.model_validate, fields)), head
 
 
 def _labels(files: Files, settings: dict[str, Any]) -> list[Any]:
@@ -135,21 +123,33 @@ def _located(files: Files, blueprint: Pretrained, stored: dict[str, Stored]) -> 
 def read(source: str | Path) -> Checkpoint:
     """The model in a folder, or else the one of that name on the hub."""
     files = Files(source)
-    settings = files.mapping("config.json")
-    config, head = _understood(files, settings)
+    settings, options = files.mapping("config.json"), Options(files.folder)
+    recipe, parts = read_recipe(files, options)
+    generating = read_json(files.folder / "generation_config.json") or settings
+    ends = {key: generating[key] for key in ["eos_token_id"] if generating.get(key) is not None}
+    config, head = _understood(options, settings | ends)
+    options.validated("config.json", partial(Pretrained, config=config))  # before any download
     stored = {_plain(name, config): tensor for name, tensor in files.tensors().items()}
-    if "lm_head.weight" in stored and getattr(config, "tie_word_embeddings", False):
-        stored.setdefault("wte.weight", stored["lm_head.weight"])  # either name may be the one kept
-    if head is None:
-        classifies = any(name.startswith("classifier.") for name in stored)
-        head = "language" if config.model_type == "gpt2" else "classifier" if classifies else "none"
-    fields: dict[str, Any] = {"config": config, "head": head}
-    if head == "classifier":
+    if isinstance(config, Causal) and config.tie_word_embeddings and "lm_head.weight" in stored:
+        # Either name may be the one kept. As in transformers, two tables that differ are not tied.
+        table = stored.setdefault(f"{config.table}.weight", own := stored["lm_head.weight"])
+        tied = table is own or np.array_equal(table.load(), own.load())
+        config = config.model_copy(update={"tie_word_embeddings": tied})
+    layers = {name.partition(".")[0] for name in stored}
+    found: Head = "classifier" if "classifier" in layers else "none"
+    found = "answers" if "qa_outputs" in layers else found
+    fields: dict[str, Any] = {"config": config}
+    if recipe and (found == "none" or head == "none"):
+        fields["recipe"], head = recipe, "none"
+        for prefix, part in parts.items():
+            stored |= {prefix + name: tensor for name, tensor in files.tensors(part).items()}
+    fields["head"] = head = head or ("language" if isinstance(config, Causal) else found)
+    if head in ("classifier", "entities"):
         fields |= {"labels": _labels(files, settings), "problem_type": settings.get("problem_type")}
-    elif pools(config):
+    elif head == "language":
+        name = "config.json" if generating is settings else "generation_config.json"
+        fields["decoding"] = options.validated(name, partial(Decoding.of, generating))
+    elif head == "none" and pools(config):
         fields["pooler"] = "pooler.dense.weight" in stored
-    try:
-        blueprint = Pretrained.model_validate(fields)
-    except ValidationError as error:
-        raise _invalid(files, error) from None
+    blueprint = options.validated("config.json", partial(Pretrained.model_validate, fields))
     return Checkpoint(blueprint, files.folder, _located(files, blueprint, stored))

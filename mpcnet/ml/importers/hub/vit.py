@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.ml import nn
-from mpcnet.ml.importers.hub.blocks import Block, Layout, encode
+from mpcnet.ml.importers.hub.blocks import ALL, FIRST, Block, Layout, encode
 from mpcnet.ml.importers.hub.configs import Vit
 from mpcnet.ml.importers.hub.layers import (
     Conv2d,
@@ -54,18 +54,18 @@ class Encoder(Trunk):
     encoder: Any
 
     def __init__(self, config: Vit, pooler: bool) -> None:
-        stack = config.stack()
+        stack = config.stack()._replace(biases=(config.qkv_bias, True, True))
         self.image = config.image
         self.embeddings = Patches(config)
-        layers = (Block(_LAYOUT, stack, bias=config.qkv_bias) for _ in range(stack.depth))
+        layers = (Block(_LAYOUT, stack) for _ in range(stack.depth))
         place(self, "encoder.layer", nn.ModuleList(layers))
         self.layernorm = LayerNorm(stack.width, stack.eps)
         outputs = config.pooler_output_size or stack.width
         self.pooler = Pooler(stack.width, outputs) if pooler else None
 
-    def forward(self, pixel_values: Operand, *, first_only: bool = False) -> States:
+    def forward(self, pixel_values: Operand, *, kept: slice = ALL) -> States:
         x = self.embeddings(images(pixel_values, self.image))
-        x = self.layernorm(encode(list(self.encoder.layer), x, None, first_only))
+        x = self.layernorm(encode(self.encoder.layer, x, [], kept))
         return States(x, self.pooler and self.pooler(x))
 
 
@@ -75,4 +75,4 @@ class Classifier(Headed):
         self.classifier = Linear(config.hidden_size, classes)
 
     def forward(self, pixel_values: Operand) -> Logits:
-        return Logits(self.classifier(self.base_model(pixel_values, first_only=True)[0][:, 0]))
+        return Logits(self.classifier(self.base_model(pixel_values, kept=FIRST)[0][:, 0]))
