@@ -39,6 +39,16 @@ def silu(x):
     return x * sigmoid(x)
 
 
+def arctan_ratio(square):
+    """arctan(r) / r, as a function of r²."""
+    r = np.sqrt(np.maximum(square, 1e-30))
+    return np.arctan(r) / r
+
+
+def mish(x):
+    return x * np.tanh(np.logaddexp(0, x))
+
+
 # name: function, centre, half-width
 SMOOTH = {
     "reciprocal": (lambda m: 1 / m, 1.5, 0.5),
@@ -46,6 +56,7 @@ SMOOTH = {
     "rsqrt": (lambda m: m**-0.5, 1.5, 0.5),
     "log": (np.log, 1.5, 0.5),
     "sine": (lambda t: np.sin(np.pi / 2 * t), 0.0, 1.0),
+    "arctan_ratio": (arctan_ratio, 0.5, 0.5),
 }
 
 # name: base. The fit is of base^(2t) for |t| ≤ 1, by relative error.
@@ -67,11 +78,13 @@ PIECEWISE = {
     "erf": (erf, 3e-6, 4, -1, 1),
     "softplus": (lambda x: np.logaddexp(0, x), 4e-6, 4, 0, None),
     "silu": (silu, 2e-5, 4, 0, None),
+    "mish": (mish, 2e-5, 4, 0, None),
     # Newton's method needs the slope of the tails too, so these are within 1% down to 3e-7.
     "sigmoid_with_tails": (sigmoid, 3e-6, 4, 0, 1, 0.01, 3e-7),
     # Halved, since a piecewise function stays within ±1.
     "erf_half_slope": (lambda x: slope(erf)(x) / 2, 2e-5, 4, 0, 0),
     "silu_half_slope": (lambda x: slope(silu)(x) / 2, 2e-5, 4, 0, 0.5),
+    "mish_half_slope": (lambda x: slope(mish)(x) / 2, 2e-5, 4, 0, 0.5),
 }
 
 

@@ -10,6 +10,7 @@ from mpcnet.ml.functions import linear as _linear
 from mpcnet.ml.functions import losses as _losses
 from mpcnet.ml.functions import normalization as _normalization
 from mpcnet.ml.functions import pooling as _pooling
+from mpcnet.ml.functions import rearranging as _rearranging
 from mpcnet.ml.functions.activations import *
 from mpcnet.ml.functions.attention import *
 from mpcnet.ml.functions.capsules import *
@@ -19,6 +20,7 @@ from mpcnet.ml.functions.linear import *
 from mpcnet.ml.functions.losses import *
 from mpcnet.ml.functions.normalization import *
 from mpcnet.ml.functions.pooling import *
+from mpcnet.ml.functions.rearranging import *
 
 __all__: list[str] = []
 __all__ += _activations.__all__
@@ -30,3 +32,4 @@ __all__ += _linear.__all__
 __all__ += _losses.__all__
 __all__ += _normalization.__all__
 __all__ += _pooling.__all__
+__all__ += _rearranging.__all__

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.gradcheck import normal
 from support.modules import compare
-from support.runs import cost, encoded, error, evaluate, every_protocol
+from support.runs import cost, encoded, error, evaluate, every_protocol, run_program
 
 from mpcnet.errors import ProgramError, RangeError, ShapeError
 from mpcnet.ml import functional as F
@@ -30,6 +30,7 @@ def trained_then_used(layer, x):
         (lambda nn: nn.BatchNorm1d(3), once, (7, 3)),
         (lambda nn: nn.LayerNorm((3, 5)), once, (2, 3, 5)),
         (lambda nn: nn.InstanceNorm2d(2, affine=True), once, (3, 2, 3, 3)),
+        (lambda nn: nn.RMSNorm((3, 5)), once, (2, 3, 5)),
     ],
 )
 def test_values_gradients_and_running_statistics(setup, build, call, shape):
@@ -45,6 +46,9 @@ def test_values_gradients_and_running_statistics(setup, build, call, shape):
         (lambda nn: nn.InstanceNorm1d(3), (3, 5)),
         (lambda nn: nn.LayerNorm(7, bias=False), (7,)),
         (lambda nn: nn.LayerNorm(1, elementwise_affine=False), (3, 1)),
+        (lambda nn: nn.RMSNorm(7, 0.1, elementwise_affine=False), (7,)),
+        (lambda nn: nn.GroupNorm(2, 6), (2, 6, 3, 2)),
+        (lambda nn: nn.GroupNorm(1, 3, affine=False), (2, 3)),
     ],
 )
 def test_options(build, shape):
@@ -75,6 +79,40 @@ def test_every_size_of_variance(setup, eps):
     assert error(result, expected.detach().numpy()) < 2e-4
     sizes = np.maximum(inputs.grad.abs().amax(1, True).numpy(), 0.02)
     assert error(grad / sizes, inputs.grad.numpy() / sizes) < 5e-4
+
+
+@every_protocol
+@pytest.mark.parametrize("eps", [None, 1e-6])
+def test_every_size_of_mean_square(setup, eps):
+    x = encoded(np.r_[SPREADS * normal(len(SPREADS), 3), [[2500, 1, -2], [2e6, -2e6, 3e4]]])
+    inputs, weights = torch.tensor(x, requires_grad=True), normal(*x.shape, seed=1) / 4
+    (expected := T.rms_norm(inputs, (3,), eps=eps or 2**-23)).backward(torch.tensor(weights))
+
+    def function(x):
+        (result := F.rms_norm(x.requires_grad_(), (3,), eps=eps)).backward(weights)
+        return result, x.grad
+
+    result, grad = evaluate(setup, function, x)
+    assert error(result, expected.detach().numpy()) < 5e-5
+    sizes = np.maximum(inputs.grad.abs().amax(1, True).numpy(), 0.02)
+    assert error(grad / sizes, inputs.grad.numpy() / sizes) < 5e-4
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize("eps", [0, 1e-12, 1e-7, 1])
+def test_the_further_bits_of_a_finer_tensor_count(name, eps):
+    x = np.random.default_rng(0).uniform(-2e-5, 2e-5, (2, 5))
+    inputs, weights = torch.tensor(x, requires_grad=True), normal(2, 5)
+    (expected := getattr(T, name)(inputs, [5], eps=eps)).backward(torch.tensor(weights))
+
+    def program(party):
+        x = party.input("x", owner=0, bound=2e-5).requires_grad_()
+        (result := getattr(F, name)(x, [5], eps=eps)).backward(weights)
+        return result.reveal(), x.grad.reveal()
+
+    result, grad = run_program("emulated", program, [{"x": x}]).results[0]
+    assert error(result, expected.detach().numpy()) < 2e-5
+    assert error(grad, inputs.grad.numpy()) < 1e-3
 
 
 @pytest.mark.parametrize("precision", [12, 16, 24])
@@ -120,6 +158,9 @@ def test_cost():
     rounds, size = cost("replicated", lambda x: F.layer_norm(x, [768]), normal(16, 768))
     assert rounds <= 44
     assert size / (16 * 768) <= 60
+    fewer, less = cost("replicated", lambda x: F.rms_norm(x, [768]), normal(16, 768))
+    assert fewer < rounds
+    assert less <= size
 
 
 @pytest.mark.parametrize(
@@ -129,6 +170,10 @@ def test_cost():
         (lambda x: nn.BatchNorm1d(4)(x), ShapeError, r"shape \(3,\), not \(4,\)"),
         (lambda x: nn.BatchNorm1d(3)(x[:1]), ShapeError, "too few values"),
         (lambda x: nn.LayerNorm(2)(x), ShapeError, "ends in"),
+        (lambda x: nn.RMSNorm(2)(x), ShapeError, "rms_norm needs"),
+        (lambda x: F.rms_norm(x * 10**7, [3]), RangeError, "beyond"),
+        (lambda x: F.group_norm(x, 2), ShapeError, "2 equal groups"),
+        (lambda x: nn.GroupNorm(2, 3), ShapeError, "into 2 groups"),
         (lambda x: nn.LayerNorm(3, eps=-1)(x), ProgramError, "eps"),
         (lambda x: F.layer_norm(x * 10**7, [3]), RangeError, "beyond"),
         (lambda x: F.batch_norm(x, None, None), ProgramError, "running_mean"),

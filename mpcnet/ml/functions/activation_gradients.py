@@ -93,6 +93,16 @@ def _silu(run: Run, x: Tensor) -> Recorded:
     return beside(run, x, lambda: piecewise(x.fixed, "silu_half_slope").times(2))
 
 
+@operation("mish")
+def mish(input: Tensor) -> Tensor:
+    return Tensor(piecewise(real(input), "mish"))
+
+
+@gradient(mish)
+def _mish(run: Run, x: Tensor) -> Recorded:
+    return beside(run, x, lambda: piecewise(x.fixed, "mish_half_slope").times(2))
+
+
 @operation("gelu")
 def gelu(input: Tensor, form: str) -> Tensor:
     return Tensor(polynomials.gelu(real(input), form))

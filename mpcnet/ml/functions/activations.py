@@ -16,11 +16,14 @@ from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call, operation
 from mpcnet.online.functions import polynomials
 from mpcnet.online.ops import activations, statistics
+from mpcnet.online.ops.operands import Operand, as_array
 
 __all__ = [
     "cdist",
     "cosine_similarity",
+    "elu",
     "gelu",
+    "glu",
     "hardsigmoid",
     "hardswish",
     "hardtanh",
@@ -28,17 +31,22 @@ __all__ = [
     "log_softmax",
     "logsigmoid",
     "logsumexp",
+    "mish",
     "normalize",
     "one_hot",
     "pairwise_distance",
+    "prelu",
     "relu",
     "relu6",
+    "selu",
     "sigmoid",
     "silu",
     "softmax",
     "softplus",
     "tanh",
 ]
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _store(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
@@ -60,6 +68,39 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """The input, and where it is negative, its product with the slope."""
     return _store(rules.leaky_relu(input, negative_slope), input, inplace)
+
+
+def prelu(input: Tensor, weight: Operand) -> Tensor:
+    """`leaky_relu` with one slope, or one for each channel, which may be secret and be trained."""
+    slope, channels = as_array(weight), input.shape[1] if input.ndim > 1 else 1
+    if slope.ndim > 1 or slope.size not in (1, channels):
+        raise ShapeError(
+            f"prelu needs one weight, or one for each of {channels} channels, "
+            f"not shape {slope.shape}"
+        )
+    positive = activations.relu(input)
+    shape = (slope.size, *[1] * (input.ndim - 2)) if input.ndim else ()
+    return positive + (input - positive) * slope.reshape(shape)
+
+
+def _exponential_unit(input: Tensor, above: float, below: float) -> Tensor:
+    """`above` times a positive input, and `below` times `expm1` of any other."""
+    positive = activations.relu(input)
+    parts = input.engine.together(
+        lambda: positive * above, lambda: call(np.expm1, input - positive) * below
+    )
+    result: Tensor = parts[0] + parts[1]
+    return result
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """The input, and where it is negative, alpha · expm1(input), with the error of `expm1`."""
+    return _store(_exponential_unit(input, 1, alpha), input, inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """1.0507 · elu(input, 1.6733)."""
+    return _store(_exponential_unit(input, _SELU_SCALE, _SELU_SCALE * _SELU_ALPHA), input, inplace)
 
 
 def hardtanh(
@@ -138,6 +179,20 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """input · sigmoid(input), within 2e-5 and 2 units."""
     return _store(rules.silu(input), input, inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """input · tanh(softplus(input)), within 2e-5 and 2 units."""
+    return _store(rules.mish(input), input, inplace)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second half."""
+    if not -input.ndim <= dim < input.ndim or input.shape[dim] % 2:
+        raise ShapeError(f"glu needs an even size along axis {dim}, not shape {input.shape}")
+    values, gates = call(np.split, input, 2, dim)
+    result: Tensor = values * activations.sigmoid(gates)
+    return result
 
 
 def _classes(input: Tensor, dim: int | None) -> int:

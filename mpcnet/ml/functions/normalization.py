@@ -1,4 +1,4 @@
-"""Batch, layer and instance normalization.
+"""Batch, layer, RMS, group and instance normalization.
 
 They are right for any input in range, however large or small its variance is. The variance is
 never held as one number, and its inverse root has as many further bits as a standardized value,
@@ -26,7 +26,7 @@ from mpcnet.online.gradients.tools import Recorded, Run
 from mpcnet.online.ops.operands import Operand, as_array, real, to_fixed
 from mpcnet.online.tensor import FLOAT
 
-__all__ = ["batch_norm", "instance_norm", "layer_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
 _LEAST = 18  # bits from which the coarse view of a variance is used
 _STEP = 42  # further bits of the fine view
@@ -71,11 +71,25 @@ def _amplified(x: Fixed, gain: Fixed) -> Fixed:
     return x.wide_product(gain, x.scale).in_range()
 
 
-def _moments(input: Tensor, axes: Axes, eps: float, wanted: bool) -> tuple[Fixed, ...]:
-    """The standardized values, their gain, and if wanted the mean and the unbiased variance."""
-    engine, scale = input.engine, input.engine.precision
-    x = real(input).within(engine.top, EDGE)
-    count = squares.count(x, axes)
+def _further_bits(x: Fixed, eps: float) -> int:
+    """How many of a finer tensor's further bits can be kept, by normalizing x · 2^bits instead.
+
+    That product must stay in range, and its `eps`, which is eps · 4^bits, at most 1.
+    """
+    precision = x.engine.precision
+    room = x.engine.top.bit_length() - precision - (x.bits - x.scale)
+    limit = -math.frexp(eps)[1] // 2 if eps else precision
+    return max(min(x.scale - precision, room, limit, precision), 0)
+
+
+def _gain(terms: Terms, count: int, eps: float) -> tuple[Fixed, int]:
+    """The inverse deviation, and the bound of a standardized value."""
+    top = math.isqrt(count) + 4 << terms[0].engine.precision
+    return _inverse_root(terms, count, eps, 61 - top.bit_length()), top
+
+
+def _by_deviation(x: Fixed, axes: Axes, eps: float, wanted: bool) -> tuple[Fixed, ...]:
+    engine, scale, count = x.engine, x.scale, squares.count(x, axes)
     mean = squares.mean(x, axes, scale)
     centred = x - mean
     total = engine.protocol.linear(lambda part: part.sum(axes, keepdims=True), centred.share)
@@ -85,9 +99,9 @@ def _moments(input: Tensor, axes: Axes, eps: float, wanted: bool) -> tuple[Fixed
         lambda: rest.product(rest).times(-1 / count, 2 * scale + _DRIFT),
         partial(rest.times, 1 / count, scale + _DRIFT),
     )
-    terms, top = [*terms, excess], math.isqrt(count) + 4 << scale
-    gain, variance = engine.together(
-        partial(_inverse_root, terms, count, eps, 61 - top.bit_length()),
+    terms = [*terms, excess]
+    (gain, top), variance = engine.together(
+        partial(_gain, terms, count, eps),
         lambda: squares.divided(terms, count - 1) if wanted else None,
     )
     rough, error = engine.together(
@@ -97,24 +111,48 @@ def _moments(input: Tensor, axes: Axes, eps: float, wanted: bool) -> tuple[Fixed
     return (rough - error, gain, mean, variance)[: 4 if wanted else 2]
 
 
+def _moments(input: Tensor, axes: Axes, eps: float, wanted: bool, centre: bool) -> list[Fixed]:
+    """The standardized values, their gain, and if wanted the mean and the unbiased variance.
+
+    Without `centre`, the mean counts as zero.
+    """
+    engine, scale = input.engine, input.engine.precision
+    bits = 0 if wanted else _further_bits(input.precise, eps)
+    x = input.precise.shifted(bits).rescale(scale).within(engine.top, EDGE)
+    eps = math.ldexp(eps, 2 * bits)
+    if centre:
+        result, gain, *moments = _by_deviation(x, axes, eps, wanted)
+    else:
+        gain, top = _gain(squares.squares(x, axes), squares.count(x, axes), eps)
+        result, moments = x.product(gain, scale, top=top), []
+    return [result, gain.shifted(bits), *moments]
+
+
 @operation("standardize")
-def _standardize(input: Tensor, axes: Axes, eps: float, wanted: bool) -> list[Tensor]:
-    result, _, *moments = _moments(input, axes, eps, wanted)
+def _standardize(
+    input: Tensor, axes: Axes, eps: float, wanted: bool, centre: bool = True
+) -> list[Tensor]:
+    result, _, *moments = _moments(input, axes, eps, wanted, centre)
     return [Tensor(x) for x in (result, *moments)]
 
 
 @gradient(_standardize)
-def _standardize_rule(run: Run, input: Tensor, axes: Axes, eps: float, wanted: bool) -> Recorded:
-    result, gain, *moments = _moments(input, axes, eps, wanted)
+def _standardize_rule(
+    run: Run, input: Tensor, axes: Axes, eps: float, wanted: bool, centre: bool = True
+) -> Recorded:
+    result, gain, *moments = _moments(input, axes, eps, wanted, centre)
     scale, count = result.scale, squares.count(result, axes)
 
     def pull(g: Tensor) -> Tensor:
+        def level() -> Fixed:
+            return g.fixed - squares.mean(g.fixed, axes, scale) if centre else g.fixed
+
         def along() -> Fixed:
             total = g.fixed.product(result, scale, Bilinear("multiply", axes))
             return total.times(1 / count).product(result, scale)
 
-        level, slope = g.engine.together(partial(squares.mean, g.fixed, axes, scale), along)
-        return Tensor(_amplified(g.fixed - level - slope, gain))
+        levelled, slope = g.engine.together(level, along)
+        return Tensor(_amplified(levelled - slope, gain))
 
     return [Tensor(x) for x in (result, *moments)], [(input, pull)]
 
@@ -234,6 +272,24 @@ def instance_norm(
     return _by_channel(input, (), use_input_stats, momentum, eps, **named, weight=weight, bias=bias)
 
 
+def _by_last_axes(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Operand | None,
+    bias: Operand | None,
+    eps: float,
+    centre: bool,
+) -> Tensor:
+    shape = tuple(map(operator.index, np.ravel(normalized_shape)))
+    if not shape or input.shape[-len(shape) :] != shape:
+        name = "layer_norm" if centre else "rms_norm"
+        raise ShapeError(f"{name} needs an input that ends in {shape}, not {input.shape}")
+    factors = _shaped(weight, "weight", shape, shape), _shaped(bias, "bias", shape, shape)
+    axes = tuple(range(input.ndim - len(shape), input.ndim))
+    result = _standardize(input, axes, eps, False, centre)[0] if input.size else input * 1.0
+    return _affine(result, *factors)
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -242,10 +298,35 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalize along the last axes, which have this shape."""
-    shape = tuple(map(operator.index, np.ravel(normalized_shape)))
-    if not shape or input.shape[-len(shape) :] != shape:
-        raise ShapeError(f"layer_norm needs an input that ends in {shape}, not {input.shape}")
-    factors = _shaped(weight, "weight", shape, shape), _shaped(bias, "bias", shape, shape)
-    axes = tuple(range(input.ndim - len(shape), input.ndim))
-    result = _standardize(input, axes, eps, False)[0] if input.size else input * 1.0
-    return _affine(result, *factors)
+    return _by_last_axes(input, normalized_shape, weight, bias, eps, centre=True)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """input / sqrt(mean(input²) + eps) along the last axes. The default `eps` is float32's."""
+    eps = float(np.finfo(np.float32).eps) if eps is None else eps
+    return _by_last_axes(input, normalized_shape, weight, None, eps, centre=False)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each group of channels of each sample."""
+    if input.ndim < 2 or num_groups < 1 or input.shape[1] % num_groups:
+        raise ShapeError(
+            f"group_norm needs a batch, and channels for {num_groups} equal groups, "
+            f"not shape {input.shape}"
+        )
+    shape = (input.shape[1], *[1] * (input.ndim - 2))
+    factors = _shaped(weight, "weight", shape[:1], shape), _shaped(bias, "bias", shape[:1], shape)
+    size = math.prod(input.shape[1:]) // num_groups
+    result = layer_norm(input.reshape(len(input), num_groups, size), [size], eps=eps)
+    return _affine(result.reshape(input.shape), *factors)

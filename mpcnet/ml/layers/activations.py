@@ -4,16 +4,22 @@
 """
 
 from mpcnet.ml.functions import activations
+from mpcnet.ml.layers import init as initial
 from mpcnet.ml.layers.module import Module
 from mpcnet.online import Tensor
 
 __all__ = [
+    "ELU",
     "GELU",
+    "GLU",
+    "SELU",
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
     "LeakyReLU",
     "LogSoftmax",
+    "Mish",
+    "PReLU",
     "ReLU",
     "ReLU6",
     "SiLU",
@@ -38,6 +44,31 @@ class LeakyReLU(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return activations.leaky_relu(input, self.negative_slope)
+
+
+class PReLU(Module):
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.num_parameters = num_parameters
+        self.weight = initial.constant((num_parameters,), init)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.prelu(input, self.weight)
+
+
+class ELU(Module):
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = alpha
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.elu(input, self.alpha)
+
+
+class SELU(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.selu(input)
 
 
 class Hardtanh(Module):
@@ -83,6 +114,22 @@ class SiLU(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return activations.silu(input)
+
+
+class Mish(Module):
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.mish(input)
+
+
+class GLU(Module):
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return activations.glu(input, self.dim)
 
 
 class Tanh(Module):

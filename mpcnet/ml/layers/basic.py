@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from mpcnet.ml.functions.linear import linear
+from mpcnet.ml.functions.rearranging import pixel_shuffle
 from mpcnet.ml.layers import init
 from mpcnet.ml.layers.module import Module
 from mpcnet.online import Tensor
@@ -21,6 +22,7 @@ __all__ = [
     "Identity",
     "Linear",
     "ModuleList",
+    "PixelShuffle",
     "Residual",
     "Sequential",
     "Unflatten",
@@ -57,6 +59,14 @@ class Unflatten(Module):
     def forward(self, input: Tensor) -> Tensor:
         axis = normalize_axis_index(self.dim, input.ndim)
         return input.reshape(*input.shape[:axis], *self.unflattened_size, *input.shape[axis + 1 :])
+
+
+class PixelShuffle(Module):
+    def __init__(self, upscale_factor: int) -> None:
+        self.upscale_factor = upscale_factor
+
+    def forward(self, input: Tensor) -> Tensor:
+        return pixel_shuffle(input, self.upscale_factor)
 
 
 class _Ordered(Module):

@@ -9,14 +9,29 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from mpcnet.errors import ProgramError, ShapeError
-from mpcnet.ml.functions.normalization import batch_norm, instance_norm, layer_norm, rescaled
+from mpcnet.ml.functions.normalization import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    rescaled,
+    rms_norm,
+)
 from mpcnet.ml.layers import init
 from mpcnet.ml.layers.convolution import ConvTranspose1d, ConvTranspose2d
 from mpcnet.ml.layers.module import Module, Parameter
 from mpcnet.online import Tensor
 from mpcnet.online.graph import no_grad
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "InstanceNorm1d", "InstanceNorm2d", "LayerNorm"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "LayerNorm",
+    "RMSNorm",
+]
 
 Layer = TypeVar("Layer", bound=Module)
 
@@ -157,3 +172,33 @@ class LayerNorm(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Module):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+    ) -> None:
+        shape = tuple(np.ravel(normalized_shape).tolist())
+        self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, elementwise_affine
+        self.weight = init.constant(shape, 1) if elementwise_affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(Module):
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ShapeError(f"{num_channels} channels cannot be divided into {num_groups} groups")
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
+        self.weight = init.constant((num_channels,), 1) if affine else None
+        self.bias = init.constant((num_channels,), 0) if affine else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
