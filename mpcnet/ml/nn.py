@@ -14,6 +14,7 @@ from mpcnet.ml.layers import (
     module,
     normalization,
     pooling,
+    recurrent,
     replicas,
 )
 from mpcnet.ml.layers.activations import *
@@ -26,6 +27,7 @@ from mpcnet.ml.layers.losses import *
 from mpcnet.ml.layers.module import *
 from mpcnet.ml.layers.normalization import *
 from mpcnet.ml.layers.pooling import *
+from mpcnet.ml.layers.recurrent import *
 from mpcnet.ml.layers.replicas import *
 
 __all__: list[str] = []
@@ -39,4 +41,5 @@ __all__ += losses.__all__
 __all__ += module.__all__
 __all__ += normalization.__all__
 __all__ += pooling.__all__
+__all__ += recurrent.__all__
 __all__ += replicas.__all__
