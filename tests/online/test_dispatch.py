@@ -41,7 +41,7 @@ def test_parties_that_each_reveal_to_themselves_do_not_hang(setup):
         run_program(setup, lambda party: party.input("x", 0).reveal(party.id), [{"x": 1.0}])
 
 
-@pytest.mark.parametrize("function", [np.sin, np.fft.fft, np.unique, np.linalg.eigvals])
+@pytest.mark.parametrize("function", [np.arcsinh, np.fft.fft, np.unique, np.linalg.eigvals])
 def test_an_unsupported_operation_is_named(function):
     with pytest.raises(mpcnet.UnsupportedError, match=function.__name__):
         evaluate("emulated", function, np.eye(2))

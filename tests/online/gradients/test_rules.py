@@ -226,6 +226,10 @@ CASES = {
     "secret whole power": (*same(lambda x, y: x**y), [-1.5, 2, -0.5], np.array([3, 0, -2])),
     "public base": (*same(lambda y: 3**y), A),
     "tanh": (*both("tanh"), WIDE),
+    "sin": (np.sin, torch.sin, WIDE),
+    "cos": (*same(lambda x: x.cos()), WIDE),
+    "arctan": (*same(lambda x: x.atan()), WIDE),
+    "arctan2": (np.arctan2, torch.atan2, np.r_[A, TIES], ROW * [1, 1e-2, -1, 1e3]),
     "sigmoid": (*both("sigmoid"), WIDE),
     "erf": (*both("erf"), WIDE),
     "three pieces": (
