@@ -1,5 +1,6 @@
 """Convolution. It and each of its gradients is one product, truncated once for each element."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.errors import ShapeError
+from mpcnet.kernels import memory
 from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.windows import IMAGE, MAX_EXTENT, OUTPUT, WEIGHT, Axis, Convolution
 from mpcnet.online import Tensor, unfinished
@@ -23,10 +25,12 @@ from mpcnet.online.ops.operands import (
 )
 from mpcnet.online.tensor import FLOAT, INT
 
-__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"]
 
 Sizes = int | Sequence[int]
 Padding = int | Sequence[int | Sequence[int]]  # for an axis: both sides, or (before, after)
+
+_SLICE_BYTES = 32  # for each element of a volume's slices: two copies of a share's parts
 
 
 def _each(value: Any, count: int) -> list[Any]:
@@ -73,7 +77,7 @@ def convolution_margins(
 def check_axes(name: str, shape: Shape, count: int) -> None:
     """Raise unless this is the shape of an image of `count` axes, or of a batch of them."""
     if len(shape) - count not in (1, 2) or not all(shape[-count:]):
-        axes = "length" if count == 1 else "height, width"
+        axes = ("length", "height, width", "depth, height, width")[count - 1]
         raise ShapeError(
             f"{name} needs an input of shape (batch, channels, {axes}) or (channels, {axes}), "
             f"not {shape}"
@@ -145,6 +149,24 @@ def _convolve(x: Any, w: Any, bias: Operand | None, role: int, groups: int, *axe
     return result if bias is None else result + shaped(as_array(bias), (channels, *[1] * count))
 
 
+def _convolve_volumes(
+    x: Any, w: Any, bias: Operand | None, groups: int, depth: Axis, *plane: Axis
+) -> Tensor:
+    """One convolution of images, whose channels are the slices that a window spans in depth."""
+    *leading, channels, _, rows, columns = x.shape
+    shape = math.prod(leading) * depth.output, channels * depth.kernel, rows, columns
+    if not engine_of(x, w).rehearsing:
+        memory.require(_SLICE_BYTES * math.prod(shape), "conv3d")
+    places = depth.positions().T
+    if (outside := (places < 0) | (places >= depth.image)).any():
+        x = np.pad(x, [(0, 0)] * (x.ndim - 3) + [(0, 1), (0, 0), (0, 0)])
+    slices = np.take(x, np.where(outside, depth.image, places), -3)
+    images = np.moveaxis(slices, -4, -5).reshape(shape)
+    filters = w.reshape(len(w), w.shape[1] * depth.kernel, *w.shape[3:])
+    flat = _convolve(images, filters, bias, IMAGE, groups, *plane)
+    return flat.reshape(*leading, depth.output, *flat.shape[1:]).swapaxes(-4, -3).copy()
+
+
 def _forward(
     count: int,
     input: Operand,
@@ -171,6 +193,8 @@ def _forward(
                 f"of shape {x.shape} with its padding"
             )
         axes.append(Axis(size, taps, (room - 1) // step + 1, step, gap, side[0]))
+    if count == 3:
+        return _convolve_volumes(x, w, bias, groups, *axes)
     return _convolve(x, w, bias, IMAGE, groups, *axes)
 
 
@@ -227,6 +251,19 @@ def conv2d(
 ) -> Tensor:
     """PyTorch's. The input or the weight may be public, and an axis's padding (before, after)."""
     return _forward(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """As `conv2d`, along three axes. It copies the input for each slice of the kernel."""
+    return _forward(3, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose1d(

@@ -6,7 +6,7 @@ from mpcnet.errors import ProgramError, ShapeError
 from mpcnet.online import Tensor
 from mpcnet.online.randomness import Random
 
-__all__ = ["dropout", "dropout1d", "dropout2d"]
+__all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]
 
 
 def checked_rate(p: float) -> float:
@@ -47,3 +47,10 @@ def dropout2d(
 ) -> Tensor:
     """`dropout` of whole channels. The last two axes are rows and columns."""
     return _drop(input, p, training, inplace, 2)
+
+
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """`dropout` of whole channels. The last three axes are depth, rows and columns."""
+    return _drop(input, p, training, inplace, 3)

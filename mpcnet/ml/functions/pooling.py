@@ -21,10 +21,13 @@ from mpcnet.online.tensor import BOOL, INT
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
 ]
 
 OutputSize = int | tuple[int | None, ...] | list[int | None] | None
@@ -155,6 +158,20 @@ def max_pool2d(
     return _largest(input, slides, return_indices)
 
 
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """As `max_pool2d`, along three axes."""
+    slides = _slide("max_pool3d", 3, input, kernel_size, stride, padding, dilation, ceil_mode)
+    return _largest(input, slides, return_indices)
+
+
 def avg_pool1d(
     input: Tensor,
     kernel_size: Sizes,
@@ -186,6 +203,22 @@ def avg_pool2d(
     return _average(input, slides, count_include_pad, divisor_override)
 
 
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """As `avg_pool2d`, along three axes."""
+    slides = _slide("avg_pool3d", 3, input, kernel_size, stride, padding, dilation, ceil_mode)
+    return _average(input, slides, count_include_pad, divisor_override)
+
+
 def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
     """As `adaptive_avg_pool2d`, along one axis."""
     return _adaptive(1, input, output_size)
@@ -194,3 +227,8 @@ def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     """PyTorch's. None keeps an axis's size."""
     return _adaptive(2, input, output_size)
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """As `adaptive_avg_pool2d`, along three axes."""
+    return _adaptive(3, input, output_size)

@@ -21,7 +21,7 @@ from mpcnet.ml.layers import init
 from mpcnet.ml.layers.module import Module, secret
 from mpcnet.online import Tensor
 
-__all__ = ["Conv1d", "Conv2d", "ConvTranspose1d", "ConvTranspose2d"]
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d"]
 
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -97,7 +97,7 @@ class _Convolution(_Filters):
         padding = self.padding
         if self.padding_mode != "zeros":
             input, padding = self._padded(secret(input)), 0
-        function = convolution.conv1d if self._axes == 1 else convolution.conv2d
+        function = (convolution.conv1d, convolution.conv2d, convolution.conv3d)[self._axes - 1]
         return function(
             input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
         )
@@ -109,6 +109,10 @@ class Conv1d(_Convolution):
 
 class Conv2d(_Convolution):
     _axes = 2
+
+
+class Conv3d(_Convolution):
+    _axes = 3
 
 
 class _Transposed(_Filters):

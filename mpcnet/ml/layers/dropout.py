@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
-from mpcnet.ml.functions.dropout import checked_rate, dropout, dropout1d, dropout2d
+from mpcnet.ml.functions.dropout import checked_rate, dropout, dropout1d, dropout2d, dropout3d
 from mpcnet.ml.layers.module import Module
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
 
-__all__ = ["Dropout", "Dropout1d", "Dropout2d"]
+__all__ = ["Dropout", "Dropout1d", "Dropout2d", "Dropout3d"]
 
 
 class Dropout(Module):
@@ -59,3 +59,7 @@ class Dropout1d(Dropout):
 
 class Dropout2d(Dropout):
     _function = dropout2d
+
+
+class Dropout3d(Dropout):
+    _function = dropout3d

@@ -9,10 +9,13 @@ from mpcnet.online import Tensor
 __all__ = [
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
 ]
 
 
@@ -52,6 +55,12 @@ class MaxPool2d(_MaxPool):
         return pooling.max_pool2d(input, *self._window(), *settings)
 
 
+class MaxPool3d(_MaxPool):
+    def forward(self, input: Tensor) -> Tensor:
+        settings = self.dilation, self.ceil_mode, self.return_indices
+        return pooling.max_pool3d(input, *self._window(), *settings)
+
+
 class AvgPool1d(_Pool):
     def __init__(
         self,
@@ -68,7 +77,7 @@ class AvgPool1d(_Pool):
         return pooling.avg_pool1d(input, *self._window(), self.ceil_mode, self.count_include_pad)
 
 
-class AvgPool2d(_Pool):
+class _AvgPool(_Pool):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -82,9 +91,17 @@ class AvgPool2d(_Pool):
         self.ceil_mode, self.count_include_pad = ceil_mode, count_include_pad
         self.divisor_override = divisor_override
 
+
+class AvgPool2d(_AvgPool):
     def forward(self, input: Tensor) -> Tensor:
         settings = self.ceil_mode, self.count_include_pad, self.divisor_override
         return pooling.avg_pool2d(input, *self._window(), *settings)
+
+
+class AvgPool3d(_AvgPool):
+    def forward(self, input: Tensor) -> Tensor:
+        settings = self.ceil_mode, self.count_include_pad, self.divisor_override
+        return pooling.avg_pool3d(input, *self._window(), *settings)
 
 
 class _Adaptive(Module):
@@ -100,3 +117,8 @@ class AdaptiveAvgPool1d(_Adaptive):
 class AdaptiveAvgPool2d(_Adaptive):
     def forward(self, input: Tensor) -> Tensor:
         return pooling.adaptive_avg_pool2d(input, self.output_size)
+
+
+class AdaptiveAvgPool3d(_Adaptive):
+    def forward(self, input: Tensor) -> Tensor:
+        return pooling.adaptive_avg_pool3d(input, self.output_size)

@@ -33,7 +33,7 @@ def test_values(setup):
 )
 def test_other_settings(setup, options):
     precision = options.get("precision", 20)
-    x = encoded(X[np.abs(X) < 8000], precision)
+    x = encoded(X[np.abs(X) < 8000], precision) + 0.0  # the sum has no negative zero
     assert (
         error(np.array(evaluate(setup, all_of, x, **options)), all_of(x)) < 2e-6 + 3 / 2**precision
     )
