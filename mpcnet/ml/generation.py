@@ -1,6 +1,5 @@
 """Text generation on secrets: greedy decoding or sampling, one token at a time."""
 
-import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Annotated, Any, Self
@@ -8,16 +7,20 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from mpcnet.errors import ProgramError, UnsupportedError
+from mpcnet.errors import ProgramError, ShapeError, UnsupportedError
 from mpcnet.ml.functions.activations import one_hot
-from mpcnet.ml.layers.module import secret
+from mpcnet.ml.layers.module import Module, secret
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import operation
 from mpcnet.online.graph import no_grad
 from mpcnet.online.ops.activations import weights_of
+from mpcnet.online.ops.operands import Operand
 from mpcnet.online.randomness import symmetric
 
 ENDED = "whether every text has ended"
+
+# From the tokens that it has not seen yet, and the mask of all so far, to the next token's logits
+Step = Callable[[Any, Any], Any]
 
 _DRAW = 30  # bits of the uniform value that picks a token
 
@@ -104,50 +107,64 @@ def _penalized(logits: Any, used: Any, penalty: float) -> Any:
     return np.where(used, positive / penalty + (logits - positive) * penalty, logits)
 
 
-def check_arguments(count: int, temperature: float) -> None:
-    if not isinstance(count, int | np.integer) or count < 1:
-        raise ProgramError("max_new_tokens must be a whole number, at least 1")
-    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
-        raise ProgramError("temperature must be a number, at least 0")
+class Generator(Module):
+    """A language model that continues texts."""
 
+    positions: int  # the most tokens that it takes
+    end_tokens: tuple[int, ...]
+    decoding: Decoding
 
-@no_grad()  # type: ignore[untyped-decorator]
-def generate(
-    next_logits: Callable[[Any, Any], Any],
-    prompts: Tensor,
-    present: Any,
-    count: int,
-    *,
-    ends: tuple[int, ...],
-    decoding: Decoding,
-    temperature: float,
-    stop: bool,
-) -> Tensor:
-    """The prompts, each followed by `count` tokens. A text repeats the one of `ends` that ends it.
+    def begin(self, input_ids: Operand, attention_mask: Operand | None) -> tuple[Any, Any, Step]:
+        """The checked ids, where they are not padding, and a step whose cache is empty."""
+        raise NotImplementedError
 
-    `next_logits(ids, present)` gets the tokens that it has not seen yet, and the mask of all so
-    far. With `stop`, every party learns after each step but the last whether all texts have ended.
-    A dry run opens zeros, so it takes every step.
-    """
-    decoding.check(temperature)
-    ids, present = left_padded(prompts, present)
-    tokens: list[Any] = []
-    ended: Any = None
-    uses: Any = 0
-    while len(tokens) < count:
-        logits = next_logits(ids, present)
-        if decoding.repetition_penalty != 1:
-            uses = uses + (
-                secret(present)[:, None, -ids.shape[1] :] @ one_hot(ids, logits.shape[1])
+    def _check(self, length: int, count: int, temperature: float) -> None:
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise ProgramError("max_new_tokens must be a whole number, at least 1")
+        if temperature != 0 and not (isinstance(temperature, Real) and 1e-6 <= temperature <= 1e6):
+            raise ProgramError("temperature must be 0, or a number from 1e-6 to 1e6")
+        if length + count - 1 > self.positions:
+            raise ShapeError(
+                f"the model has {self.positions} positions, too few for {length} tokens and "
+                f"{count} new ones: pad the prompts less, or lower max_new_tokens"
             )
-            logits = _penalized(logits, uses[:, 0] > 0, decoding.repetition_penalty)
-        chosen = (sample(logits / temperature) if temperature else logits.argmax(-1))[:, None]
-        ids = chosen if ended is None else np.where(ended, ids, chosen)
-        tokens.append(ids)
-        present = np.concatenate([present, np.ones((len(ids), 1), bool)], 1)
-        if ends and len(tokens) < count:
-            ended = (ids == np.array(ends)).any(1, keepdims=True)
-            if stop and ended.all().reveal(name=ENDED):
-                tokens += [ids] * (count - len(tokens))
-    joined: Any = np.concatenate([prompts, *tokens], 1)
-    return joined  # type: ignore[no-any-return]
+        self.decoding.check(temperature)
+
+    @no_grad()  # type: ignore[untyped-decorator]
+    def generate(
+        self,
+        input_ids: Operand,
+        attention_mask: Operand | None = None,
+        max_new_tokens: int = 20,
+        *,
+        temperature: float = 0.0,
+        stop: bool = False,
+    ) -> Tensor:
+        """The prompts as given, padded on either side, each followed by `max_new_tokens` tokens.
+
+        They are the likeliest ones, or are sampled if `temperature` is above 0. A text that has
+        ended repeats its end-of-text token. Nothing is opened, except that with `stop` every party
+        learns after each step but the last whether all texts have ended. A dry run opens zeros, so
+        it takes every step.
+        """
+        prompts, present, step = self.begin(input_ids, attention_mask)
+        self._check(prompts.shape[1], max_new_tokens, temperature)
+        ids, present = left_padded(prompts := secret(prompts), present)
+        tokens: list[Any] = []
+        ended: Any = None
+        uses: Any = 0  # of each token of the vocabulary
+        while len(tokens) < max_new_tokens:
+            logits = step(ids, present)
+            if (penalty := self.decoding.repetition_penalty) != 1:
+                uses = uses + present[:, None, -ids.shape[1] :] @ one_hot(ids, logits.shape[1])
+                logits = _penalized(logits, uses[:, 0] > 0, penalty)
+            chosen = (sample(logits / temperature) if temperature else logits.argmax(-1))[:, None]
+            ids = chosen if ended is None else np.where(ended, ids, chosen)
+            tokens.append(ids)
+            present = np.concatenate([present, np.ones((len(ids), 1), bool)], 1)
+            if self.end_tokens and len(tokens) < max_new_tokens:
+                ended = (ids == np.array(self.end_tokens)).any(1, keepdims=True)
+                if stop and ended.all().reveal(name=ENDED):
+                    tokens += [ids] * (max_new_tokens - len(tokens))
+        joined: Any = np.concatenate([prompts, *tokens], 1)
+        return joined  # type: ignore[no-any-return]

@@ -6,6 +6,7 @@ the host's powers, sines or cosines.
 """
 
 import math
+from collections.abc import Mapping
 from decimal import Context, Decimal
 from typing import Annotated, Any, Literal, Self
 
@@ -43,6 +44,20 @@ class Rope(BaseModel):
                 "below its high_freq_factor"
             )
         return self
+
+
+def rope_parameters(config: Mapping[str, Any]) -> Any:
+    """The fields of a `Rope`, from a `config.json` in today's spelling or the older one."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        return given
+    fields = {"rope_theta": config.get("rope_theta", 10000)} | given
+    fields.setdefault("rope_type", fields.pop("type", "default"))
+    if length := config.get("original_max_position_embeddings"):
+        fields["original_max_position_embeddings"] = length
+    if fields.get("partial_rotary_factor") == 1:
+        del fields["partial_rotary_factor"]
+    return fields
 
 
 def _frequencies(rope: Any, size: int) -> Floats:

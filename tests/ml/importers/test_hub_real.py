@@ -1,5 +1,7 @@
 """Published models with a process for each party, against transformers. They are downloaded."""
 
+from operator import attrgetter, itemgetter
+
 import numpy as np
 import pytest
 import torch
@@ -22,7 +24,7 @@ SENTENCES = [
 ]
 
 
-def privately(name, inputs, protocol="replicated", **generation):
+def privately(name, inputs, protocol="replicated", read=itemgetter(0), **generation):
     """The run of a program in which party 0 has the inputs, and party 1 the model."""
     arrays = {key: np.asarray(x) for key, x in inputs.items()}
     keys = list(arrays)
@@ -31,13 +33,21 @@ def privately(name, inputs, protocol="replicated", **generation):
         model = ml.load(party, "model", owner=1)
         secrets = {key: party.input(key, owner=0) for key in keys}
         with ml.no_grad(), party.phase("model"):
-            result = model.generate(**secrets, **generation) if generation else model(**secrets)[0]
+            result = (
+                model.generate(**secrets, **generation) if generation else read(model(**secrets))
+            )
         return result.reveal(to=0), peak_memory()
 
     owners = [arrays, {"model": name}]
     if protocol == "additive":
-        return mpcnet.run_local(program, owners, protocol, "dealer")
-    return mpcnet.run_local(program, [*owners, {}], protocol)
+        run = mpcnet.run_local(program, owners, protocol, "dealer")
+    else:
+        run = mpcnet.run_local(program, [*owners, {}], protocol)
+    phases = [report["phases"].get("model", {}) for report in run.reports]
+    sent, peak = sum(x.get("bytes_sent", 0) for x in phases), max(x for _, x in run.results)
+    print(f"{name} on {arrays[keys[0]].shape}: {sent:,} bytes in {phases[0]['rounds']:,} rounds")
+    print(f"a party's memory peaks at {peak:,} bytes")
+    return run
 
 
 def tokenized(name, *texts, padding=True, **options):
@@ -82,11 +92,64 @@ def test_images(name):
     np.testing.assert_allclose(result, expected, atol=0.1)
 
 
-def test_generation():
-    name = "distilbert/distilgpt2"
+def test_entities():
+    name = "dslim/bert-base-NER"
+    inputs = tokenized(name, ["Ada Lovelace left London for Siemens.", "Zoë speaks Dutch"])
+    _, result, expected = both(transformers.AutoModelForTokenClassification, name, inputs)
+    result, expected = (x[inputs["attention_mask"].numpy() == 1] for x in (result, expected))
+    print(f"error {np.abs(result - expected).max():.2g}")
+    assert len(set(expected.argmax(1))) > 3
+    assert result.argmax(1).tolist() == expected.argmax(1).tolist()
+
+
+@torch.no_grad()
+def test_answers():
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    questions = ["When does the train leave?", "From where?"]
+    inputs = tokenized(name, questions, ["The train leaves platform nine at noon."] * 2)
+    twin = transformers.AutoModelForQuestionAnswering.from_pretrained(name)
+    expected = np.stack(twin(**inputs)[:2])
+    result = privately(name, inputs, read=np.stack).results[0][0]
+    print(f"error {np.abs(result - expected).max():.2g}")
+    assert result.argmax(2).tolist() == expected.argmax(2).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "normalized"),
+    [
+        ("all-MiniLM-L6-v2", True),
+        ("all-mpnet-base-v2", True),
+        ("paraphrase-multilingual-MiniLM-L12-v2", False),
+    ],
+)
+@torch.no_grad()
+def test_sentence_embeddings(name, normalized):
+    """The expected values follow each model's card."""
+    name = f"sentence-transformers/{name}"
+    inputs = tokenized(name, SENTENCES[:2])
+    states = transformers.AutoModel.from_pretrained(name)(**inputs)[0]
+    mask = inputs["attention_mask"][..., None]
+    expected = (states * mask).sum(1) / mask.sum(1)
+    expected = (torch.nn.functional.normalize(expected) if normalized else expected).numpy()
+    result = privately(name, inputs, read=attrgetter("sentence_embedding")).results[0][0]
+    print(f"error {np.abs(result - expected).max():.2g}")
+    np.testing.assert_allclose(result, expected, atol=3e-3)
+
+
+def test_a_multilingual_trunk():
+    name = "FacebookAI/xlm-roberta-base"
+    inputs = tokenized(name, ["Der Zug fährt um zwölf.", "好"])
+    _, result, expected = both(transformers.AutoModel, name, inputs)
+    error = np.abs(result - expected)[inputs["attention_mask"].numpy() == 1].max()
+    print(f"error {error:.2g}")
+    assert error < 0.02
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_generation(name):
     prompts = ["The capital of France is", "Once upon a time, there was a", "In 1969"]
     inputs = tokenized(name, prompts, padding_side="left")
-    twin = transformers.AutoModelForCausalLM.from_pretrained(name)
+    twin = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     expected = twin.generate(**inputs, max_new_tokens=10, do_sample=False)
     run = privately(name, inputs, max_new_tokens=10)
     assert run.results[0][0].tolist() == expected.tolist()
@@ -99,9 +162,6 @@ def test_the_cost_of_bert(protocol):
     run, result, expected = both(transformers.AutoModel, name, inputs, protocol)
     print(f"error {np.abs(result - expected).max():.2g}")
     np.testing.assert_allclose(result, expected, atol=0.02)
-    peaks = [peak for _, peak in run.results]
-    sent = sum(report["phases"].get("model", {}).get("bytes_sent", 0) for report in run.reports)
-    print(f"{sent:,} bytes, and peaks of {peaks}")
-    assert max(peaks) < 5e9
+    assert max(peak for _, peak in run.results) < 5e9
     if protocol == "replicated":
         assert sum(report["bytes_sent"] for report in run.reports) < 6.5e9

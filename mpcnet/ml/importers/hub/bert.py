@@ -6,23 +6,10 @@ from typing import Any
 import numpy as np
 
 from mpcnet.ml import nn
-from mpcnet.ml.importers.hub import blocks
+from mpcnet.ml.importers.hub import blocks, layers
 from mpcnet.ml.importers.hub.blocks import Block, Layout
 from mpcnet.ml.importers.hub.configs import Bert, DistilBert, Encoding, Head, MpNet
-from mpcnet.ml.importers.hub.layers import (
-    Headed,
-    LayerNorm,
-    Linear,
-    Logits,
-    Pooler,
-    Span,
-    States,
-    Step,
-    Trunk,
-    embedding,
-    place,
-    together,
-)
+from mpcnet.ml.importers.hub.layers import Headed, Linear, Logits, Span, embedding, place
 from mpcnet.online.ops.operands import Operand
 
 _BERT = Layout(
@@ -52,19 +39,16 @@ def buckets(count: int) -> Any:
     return np.searchsorted(_DISTANCES, abs(ahead), "right") + 16 * (ahead > 0)
 
 
-class Embeddings(Step):
+class Embeddings(layers.Step):
     def __init__(self, config: Encoding) -> None:
-        stack, pad, types = (
-            config.stack(),
-            config.pad_token_id,
-            getattr(config, "type_vocab_size", 0),
-        )
+        stack, pad = config.stack(), config.pad_token_id
+        types = getattr(config, "type_vocab_size", 0)
         self.word_embeddings = embedding(config.vocab_size, stack.width, pad)
         self.position_embeddings = embedding(
             config.max_position_embeddings, stack.width, pad if config.skips_padding else None
         )
         self.token_type_embeddings = embedding(types, stack.width) if types else None
-        self.LayerNorm = LayerNorm(stack.width, stack.eps)
+        self.LayerNorm = layers.LayerNorm(stack.width, stack.eps)
         self.dropout = nn.Dropout(stack.dropouts[2])
 
     def _positions(self, ids: Any) -> Any:
@@ -81,7 +65,7 @@ class Embeddings(Step):
         return self.token_type_embeddings(given)
 
     def forward(self, ids: Any, types: Operand | None) -> Any:
-        words, positions, kinds = together(
+        words, positions, kinds = layers.together(
             ids,
             partial(self.word_embeddings, ids),
             partial(self._positions, ids),
@@ -90,37 +74,24 @@ class Embeddings(Step):
         return self.dropout(self.LayerNorm(words + positions + kinds))
 
 
-class Encoder(Trunk):
+class Encoder(blocks.TextTrunk):
     def __init__(self, config: Encoding, pooler: bool) -> None:
-        self.positions, stack = config.positions, config.stack()
+        self.config, stack = config, config.stack()
         self.embeddings = Embeddings(config)
         layout = {"distilbert": _DISTILLED, "mpnet": _MPNET}.get(config.model_type, _BERT)
         self._stack = "transformer" if layout is _DISTILLED else "encoder"
-        layers = nn.ModuleList(Block(layout, stack) for _ in range(stack.depth))
-        place(self, f"{self._stack}.layer", layers)
+        made = nn.ModuleList(Block(layout, stack) for _ in range(stack.depth))
+        place(self, f"{self._stack}.layer", made)
         if isinstance(config, MpNet):
             place(self, "encoder.relative_attention_bias", embedding(32, stack.heads))
-        self.pooler = Pooler(stack.width, stack.width) if pooler else None
+        self.pooler = layers.Pooler(stack.width, stack.width) if pooler else None
 
-    def forward(
-        self,
-        input_ids: Operand,
-        attention_mask: Operand | None = None,
-        token_type_ids: Operand | None = None,
-        *,
-        kept: slice = blocks.ALL,
-    ) -> States:
-        ids = blocks.tokens(input_ids, self.positions)
-        x, present = together(
-            ids,
-            partial(self.embeddings, ids, token_type_ids),
-            partial(blocks.present, ids, attention_mask),
-        )
+    def states(self, ids: Any, present: Any, types: Operand | None, kept: slice) -> Any:
+        x = self.embeddings(ids, types)
         stack, masks = getattr(self, self._stack), [present[:, None, None]]
         if biases := getattr(stack, "relative_attention_bias", None):
             masks.append(biases(buckets(ids.shape[1])).transpose(2, 0, 1))
-        x = blocks.encode(stack.layer, x, masks, kept)
-        return self.result(x, present, self.pooler and self.pooler(x))
+        return blocks.encode(stack.layer, x, masks, kept)
 
 
 def _head(config: Encoding, kind: Head, outputs: int) -> dict[str, nn.Module]:
@@ -133,13 +104,8 @@ def _head(config: Encoding, kind: Head, outputs: int) -> dict[str, nn.Module]:
     if kind == "entities" or isinstance(config, Bert):
         return {"dropout": nn.Dropout(rate), "classifier": last}
     if isinstance(config, DistilBert):
-        drop = nn.Dropout(config.seq_classif_dropout)
-        return {
-            "pre_classifier": dense,
-            "activation": nn.ReLU(),
-            "dropout": drop,
-            "classifier": last,
-        }
+        first = {"pre_classifier": dense, "activation": nn.ReLU()}
+        return first | {"dropout": nn.Dropout(config.seq_classif_dropout), "classifier": last}
     inner = {"dropout1": nn.Dropout(rate), "dense": dense, "activation": nn.Tanh()}
     return {"classifier": nn.Sequential(inner | {"dropout2": nn.Dropout(rate), "out_proj": last})}
 
@@ -155,14 +121,9 @@ class Predictor(Headed):
         for name, layer in head.items():
             self.add_module(name, layer)
 
-    def forward(
-        self,
-        input_ids: Operand,
-        attention_mask: Operand | None = None,
-        token_type_ids: Operand | None = None,
-    ) -> Logits | Span:
+    def forward(self, *inputs: Any, **named: Any) -> Logits | Span:
         kept = blocks.FIRST if self._kind == "classifier" else blocks.ALL
-        x, pooled = self.base_model(input_ids, attention_mask, token_type_ids, kept=kept)
+        x, pooled = self.base_model(*inputs, **named, kept=kept)
         if self._kind == "classifier":
             x = x[:, 0] if pooled is None else pooled
         for name in self._head:

@@ -11,7 +11,8 @@ import numpy as np
 from mpcnet.errors import ShapeError
 from mpcnet.ml import nn, rotary
 from mpcnet.ml.functions.attention import attend
-from mpcnet.ml.importers.hub.configs import Stack
+from mpcnet.ml.importers.hub import layers
+from mpcnet.ml.importers.hub.configs import Stack, Text
 from mpcnet.ml.importers.hub.layers import LayerNorm, Linear, Step, place, together
 from mpcnet.online.ops.operands import Operand, as_array
 
@@ -124,15 +125,6 @@ def encode(
     return x
 
 
-def tokens(input_ids: Operand, positions: int) -> Any:
-    ids = as_array(input_ids)
-    if ids.ndim != 2 or not ids.size:
-        raise ShapeError(f"input_ids must have shape (batch, tokens), not {ids.shape}")
-    if ids.shape[1] > positions:
-        raise ShapeError(f"the model takes at most {positions} tokens, not {ids.shape[1]}")
-    return ids
-
-
 def beside(ids: Any, name: str, values: Operand) -> Any:
     """An input that has an entry for each token."""
     if (shape := np.shape(values)) != ids.shape:
@@ -140,8 +132,34 @@ def beside(ids: Any, name: str, values: Operand) -> Any:
     return as_array(values)
 
 
-def present(ids: Any, attention_mask: Operand | None) -> Any:
-    """Where there is a token, and not padding."""
-    if attention_mask is None:
-        return np.ones(ids.shape, bool)
-    return beside(ids, "attention_mask", attention_mask).astype(bool)
+class TextTrunk(layers.Trunk):
+    config: Text
+    pooler: nn.Module | None = None
+    sentence: nn.Module | None = None  # sentence-transformers' modules
+
+    def checked(self, input_ids: Operand, attention_mask: Operand | None) -> tuple[Any, Any]:
+        """The ids, and where there is a token and not padding."""
+        ids, positions = as_array(input_ids), self.config.positions
+        if ids.ndim != 2 or not ids.size:
+            raise ShapeError(f"input_ids must have shape (batch, tokens), not {ids.shape}")
+        if ids.shape[1] > positions:
+            raise ShapeError(f"the model takes at most {positions} tokens, not {ids.shape[1]}")
+        mask = np.ones(ids.shape, bool) if attention_mask is None else attention_mask
+        return ids, beside(ids, "attention_mask", mask).astype(bool)
+
+    def states(self, ids: Any, present: Any, types: Operand | None, kept: slice) -> Any:
+        raise NotImplementedError
+
+    def forward(
+        self,
+        input_ids: Operand,
+        attention_mask: Operand | None = None,
+        token_type_ids: Operand | None = None,
+        *,
+        kept: slice = ALL,
+    ) -> layers.TextStates:
+        ids, present = self.checked(input_ids, attention_mask)
+        x = self.states(ids, present, token_type_ids, kept)
+        result = layers.TextStates(x, self.pooler and self.pooler(x))
+        result.sentence_embedding = self.sentence and self.sentence(x, present)
+        return result

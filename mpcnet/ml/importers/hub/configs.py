@@ -201,9 +201,8 @@ class Causal(Text):
 
     @property
     def end_tokens(self) -> tuple[int, ...]:
-        return (
-            (self.eos_token_id,) if isinstance(self.eos_token_id, int) else self.eos_token_id or ()
-        )
+        ends = self.eos_token_id
+        return (ends,) if isinstance(ends, int) else ends or ()
 
 
 class Gpt2(Causal):

@@ -8,15 +8,8 @@ from pydantic import Field, model_validator
 
 from mpcnet.ml import nn
 from mpcnet.ml.generation import Decoding
-from mpcnet.ml.importers.blueprint import (
-    MAX_ELEMENTS,
-    MAX_LABELS,
-    Blueprint,
-    Gives,
-    UnsupportedModelError,
-    Use,
-    Weight,
-)
+from mpcnet.ml.importers import blueprint
+from mpcnet.ml.importers.blueprint import MAX_ELEMENTS, MAX_LABELS, Blueprint, Use, Weight
 from mpcnet.ml.importers.hub import bert, configs, decoders, gpt2, llama, resnet, vit
 from mpcnet.ml.importers.hub.configs import Causal, Family, Head, ResNet, Stable, Text, Vit
 from mpcnet.ml.importers.hub.layers import slots
@@ -62,7 +55,7 @@ class Pretrained(Blueprint, Stable):
     def with_classifier(self, labels: Sequence[str]) -> "Pretrained":
         """This trunk with a head for these classes. A bare trunk's names gain `config.prefix`."""
         if "classifier" not in self.config.architectures.values():
-            raise UnsupportedModelError([f"a classifier on {self.config.model_type}"])
+            raise blueprint.UnsupportedModelError([f"a classifier on {self.config.model_type}"])
         return Pretrained(config=self.config, head="classifier", labels=tuple(labels))
 
     def empty(self) -> nn.Module:
@@ -95,7 +88,7 @@ class Pretrained(Blueprint, Stable):
         return model
 
     def use(self) -> Use:
-        gives: Gives
+        gives: blueprint.Gives
         if self.head == "none":
             gives = "embedding" if self.recipe else "states"
         elif self.head != "classifier":

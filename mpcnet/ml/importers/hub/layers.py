@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from mpcnet.errors import ShapeError
 from mpcnet.ml import nn
-from mpcnet.ml.importers import formulas
 from mpcnet.ml.importers.blueprint import Weight
 from mpcnet.online import Tensor
 from mpcnet.online.graph import is_grad_enabled, no_grad
@@ -24,8 +23,8 @@ class States(NamedTuple):
     pooler_output: Any = None
 
 
-class Embedded(States):
-    """It unpacks as the same two entries, with or without a recipe for sentences."""
+class TextStates(States):
+    """`sentence_embedding` is no entry, so this unpacks as two values for every model."""
 
     sentence_embedding: Any
 
@@ -100,15 +99,6 @@ class Kept:
 class Trunk(nn.Module):
     """A model without a head."""
 
-    sentence: nn.Module | None = None  # sentence-transformers' modules
-
-    def result(self, states: Any, present: Any, pooled: Any = None) -> States:
-        if self.sentence is None:
-            return States(states, pooled)
-        result = Embedded(states, pooled)
-        result.sentence_embedding = self.sentence(states, present)
-        return result
-
     @property
     def base_model(self) -> nn.Module:
         return self
@@ -163,12 +153,10 @@ class LayerNorm(nn.LayerNorm):
         self.weight, self.bias, self.elementwise_affine = slot(width), slot(width), True
 
 
-class RMSNorm(nn.Module):
+class RMSNorm(nn.RMSNorm):
     def __init__(self, width: int, eps: float) -> None:
-        self.weight, self.eps = slot(width), eps
-
-    def forward(self, input: Tensor) -> Any:
-        return formulas.standardized(input, [-1], self.eps, centred=False) * self.weight
+        super().__init__(width, eps, elementwise_affine=False)
+        self.weight, self.elementwise_affine = slot(width), True
 
 
 class Conv2d(nn.Conv2d):

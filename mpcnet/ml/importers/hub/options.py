@@ -52,12 +52,8 @@ class Options:
                     self.refused.append(f"{keys[-1]} {short(x['input'])}")
             if not self.refused:
                 first = error.errors()[0]
-                words = (
-                    self.folder / name,
-                    *first["loc"][:2],
-                    first["msg"].removeprefix("Value error, "),
-                )
-                raise InputError(": ".join(map(str, words))) from None
+                words = *first["loc"][:2], first["msg"].removeprefix("Value error, ")
+                raise InputError(": ".join(map(str, [self.folder / name, *words]))) from None
         if self.refused:
             raise UnsupportedModelError(self.refused)
         return result
@@ -80,7 +76,8 @@ def read_recipe(files: Files, options: Options) -> tuple[Recipe | None, dict[str
         if kind not in wanted or bool(module.path) != bool(at):
             options.refused.append(
                 f"the module {short(kind)} at place {at} of modules.json (it runs a Transformer "
-                "in the model's own folder, a Pooling, and then Dense and Normalize)"
+                "in the model's own folder, a Pooling, and then Dense and Normalize; without "
+                "modules.json it loads the trunk alone)"
             )
     if options.refused:
         return None, {}

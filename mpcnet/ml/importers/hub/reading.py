@@ -13,11 +13,12 @@ from mpcnet.ml.importers.blueprint import MAX_LABELS, Array, Clear, UnsupportedM
 from mpcnet.ml.importers.fitting import matched
 from mpcnet.ml.importers.hub import floats
 from mpcnet.ml.importers.hub.beside import read_json
-from mpcnet.ml.importers.hub.configs import FAMILIES, Causal, Family, Head, Rotary
+from mpcnet.ml.importers.hub.configs import FAMILIES, Causal, Family, Head
 from mpcnet.ml.importers.hub.families import Pretrained, pools
 from mpcnet.ml.importers.hub.files import FLOATS, Files, Stored
 from mpcnet.ml.importers.hub.layers import BATCH_NORM_EPS
 from mpcnet.ml.importers.hub.options import Options, read_recipe, short
+from mpcnet.ml.rotary import rope_parameters
 from mpcnet.online.engine import Engine
 
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}
@@ -50,19 +51,6 @@ class Checkpoint(Clear):
         return floats.results(self.blueprint.empty(), self.weight, *inputs)
 
 
-def _rope(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings with those of rotary positions in one spelling, which is today's."""
-    given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        return settings | {"rope_parameters": given}
-    rope = {"rope_theta": settings.get("rope_theta", 10000)} | given
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    rope |= {key: settings[key] for key in ["original_max_position_embeddings"] if key in settings}
-    if rope.get("partial_rotary_factor") == 1:
-        del rope["partial_rotary_factor"]
-    return settings | {"rope_parameters": rope}
-
-
 def _understood(options: Options, settings: dict[str, Any]) -> tuple[Family, Head | None]:
     """The trunk, and the head if the file names it."""
     if not isinstance(kind := settings.get("model_type"), str) or kind not in FAMILIES:
@@ -74,7 +62,7 @@ def _understood(options: Options, settings: dict[str, Any]) -> tuple[Family, Hea
         known = ", ".join(family.architectures)
         options.refused.append(f"the class {short(name)} (it runs {known}; {_EXPORT})")
     options.allow(settings, family.plain)
-    settings = _rope(settings) if issubclass(family, Rotary) else settings
+    settings = settings | {"rope_parameters": rope_parameters(settings)}
     fields = {key: settings[key] for key in family.model_fields if key in settings}
     return options.validated("config.json", partial(family.model_validate, fields)), head
 

@@ -4,22 +4,9 @@ from functools import partial
 from typing import Any
 
 from mpcnet.ml import nn
+from mpcnet.ml.importers.hub import layers
 from mpcnet.ml.importers.hub.configs import ResNet
-from mpcnet.ml.importers.hub.layers import (
-    BatchNorm2d,
-    Conv2d,
-    Headed,
-    Kept,
-    Linear,
-    Logits,
-    States,
-    Step,
-    Trunk,
-    images,
-    learning,
-    place,
-    together,
-)
+from mpcnet.ml.importers.hub.layers import Kept, Logits, States, Step, place, together
 from mpcnet.online import Tensor
 from mpcnet.online.ops.operands import Operand
 
@@ -33,14 +20,14 @@ class Normalized(nn.Module):
     """
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1) -> None:
-        self.convolution = Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-        self.normalization = BatchNorm2d(outputs)
+        self.convolution = layers.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+        self.normalization = layers.BatchNorm2d(outputs)
         self._folded, self._used = Kept(), False
 
     def forward(self, x: Any) -> Any:
         layer, norm = self.convolution, self.normalization
         weights: Any = layer.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var
-        if not isinstance(layer.weight, Tensor) or norm.training or learning(*weights):
+        if not isinstance(layer.weight, Tensor) or norm.training or layers.learning(*weights):
             self._folded, self._used = Kept(), False
         else:
             used, self._used = self._used, True
@@ -84,7 +71,7 @@ class Block(Step):
         return self.activation(body + shortcut)
 
 
-class Encoder(Trunk):
+class Encoder(layers.Trunk):
     encoder: Any
 
     def __init__(self, config: ResNet) -> None:
@@ -94,22 +81,24 @@ class Encoder(Trunk):
         for at, (width, depth) in enumerate(zip(config.hidden_sizes, config.depths, strict=True)):
             stride = 2 if at or config.downsample_in_first_stage else 1
             sizes = [(inputs, width, stride), *[(width, width, 1)] * (depth - 1)]
-            layers = nn.ModuleList(Block(config, *size) for size in sizes)
-            place(self.encoder.stages, f"{at}.layers", layers)
+            blocks = nn.ModuleList(Block(config, *size) for size in sizes)
+            place(self.encoder.stages, f"{at}.layers", blocks)
             inputs = width
 
     def forward(self, pixel_values: Operand) -> States:
-        x = self.embedder(images(pixel_values, self.image))
+        x = self.embedder(layers.images(pixel_values, self.image))
         for stage in self.encoder.stages:
             for block in stage.layers:
                 x = block(x)
         return States(x, x.mean((2, 3), keepdims=True))
 
 
-class Classifier(Headed):
+class Classifier(layers.Headed):
     def __init__(self, config: ResNet, classes: int) -> None:
         super().__init__(config.prefix, Encoder(config))
-        self.classifier = nn.Sequential(nn.Flatten(), Linear(config.hidden_sizes[-1], classes))
+        self.classifier = nn.Sequential(
+            nn.Flatten(), layers.Linear(config.hidden_sizes[-1], classes)
+        )
 
     def forward(self, pixel_values: Operand) -> Logits:
         return Logits(self.classifier(self.base_model(pixel_values).pooler_output))

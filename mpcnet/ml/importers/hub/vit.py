@@ -5,22 +5,10 @@ from typing import Any
 import numpy as np
 
 from mpcnet.ml import nn
+from mpcnet.ml.importers.hub import layers
 from mpcnet.ml.importers.hub.blocks import ALL, FIRST, Block, Layout, encode
 from mpcnet.ml.importers.hub.configs import Vit
-from mpcnet.ml.importers.hub.layers import (
-    Conv2d,
-    Headed,
-    LayerNorm,
-    Linear,
-    Logits,
-    Pooler,
-    States,
-    Step,
-    Trunk,
-    images,
-    place,
-    slot,
-)
+from mpcnet.ml.importers.hub.layers import Linear, Logits, States, place, slot
 from mpcnet.online.ops.operands import Operand
 
 _LAYOUT = Layout(
@@ -32,14 +20,18 @@ _LAYOUT = Layout(
 )
 
 
-class Patches(Step):
+class Patches(layers.Step):
     patch_embeddings: Any
 
     def __init__(self, config: Vit) -> None:
         width, patch = config.hidden_size, config.patch_size
         self.cls_token = slot(1, 1, width)
         self.position_embeddings = slot(1, 1 + config.patches, width)
-        place(self, "patch_embeddings.projection", Conv2d(config.num_channels, width, patch, patch))
+        place(
+            self,
+            "patch_embeddings.projection",
+            layers.Conv2d(config.num_channels, width, patch, patch),
+        )
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
 
     def forward(self, pixels: Any) -> Any:
@@ -50,26 +42,26 @@ class Patches(Step):
         return self.dropout(x + self.position_embeddings)
 
 
-class Encoder(Trunk):
+class Encoder(layers.Trunk):
     encoder: Any
 
     def __init__(self, config: Vit, pooler: bool) -> None:
         stack = config.stack()._replace(biases=(config.qkv_bias, True, True))
         self.image = config.image
         self.embeddings = Patches(config)
-        layers = (Block(_LAYOUT, stack) for _ in range(stack.depth))
-        place(self, "encoder.layer", nn.ModuleList(layers))
-        self.layernorm = LayerNorm(stack.width, stack.eps)
+        blocks = (Block(_LAYOUT, stack) for _ in range(stack.depth))
+        place(self, "encoder.layer", nn.ModuleList(blocks))
+        self.layernorm = layers.LayerNorm(stack.width, stack.eps)
         outputs = config.pooler_output_size or stack.width
-        self.pooler = Pooler(stack.width, outputs) if pooler else None
+        self.pooler = layers.Pooler(stack.width, outputs) if pooler else None
 
     def forward(self, pixel_values: Operand, *, kept: slice = ALL) -> States:
-        x = self.embeddings(images(pixel_values, self.image))
+        x = self.embeddings(layers.images(pixel_values, self.image))
         x = self.layernorm(encode(self.encoder.layer, x, [], kept))
         return States(x, self.pooler and self.pooler(x))
 
 
-class Classifier(Headed):
+class Classifier(layers.Headed):
     def __init__(self, config: Vit, classes: int) -> None:
         super().__init__(config.prefix, Encoder(config, pooler=False))
         self.classifier = Linear(config.hidden_size, classes)
