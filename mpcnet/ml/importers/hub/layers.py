@@ -23,6 +23,17 @@ class States(NamedTuple):
     pooler_output: Any = None
 
 
+class TextStates(States):
+    """`sentence_embedding` is no entry, so this unpacks as two values for every model."""
+
+    sentence_embedding: Any
+
+
+class Span(NamedTuple):
+    start_logits: Any
+    end_logits: Any
+
+
 class Logits(NamedTuple):
     logits: Any
 
@@ -140,6 +151,12 @@ class LayerNorm(nn.LayerNorm):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__(width, eps, elementwise_affine=False)
         self.weight, self.bias, self.elementwise_affine = slot(width), slot(width), True
+
+
+class RMSNorm(nn.RMSNorm):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__(width, eps, elementwise_affine=False)
+        self.weight, self.elementwise_affine = slot(width), True
 
 
 class Conv2d(nn.Conv2d):
