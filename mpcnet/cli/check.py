@@ -26,6 +26,13 @@ def check(
             help="How long to wait for absent peers.  [default: the party file's timeout]",
         ),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="The model's name, or a folder with its tokenizer, to measure this party's texts.",
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not lines.")] = False,
 ) -> None:
     """Check this party's files, data and certificates, and its links to the peers."""
@@ -40,7 +47,7 @@ def check(
 
     report = Report(party, show)
     with contextlib.redirect_stdout(sys.stderr):  # what a program's file prints as it loads
-        check_party(party, config or Path(f"party{party}.yaml"), job, wait, report)
+        check_party(party, config or Path(f"party{party}.yaml"), job, wait, report, model)
     say(json.dumps(report.document(), indent=2) if as_json else report.tally())
     if error := report.worst():
         raise error

@@ -101,6 +101,7 @@ def _compared(plans: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield _title(plans[0])
     yield from _one_course(plans[0])
     yield from _table(list(rows[0]), *(list(row.values()) for row in rows))
+    yield from _texts(plans[0])
     remarks = "A lane's figures are the largest at any party. One --workers gives a whole plan."
     yield from _listed("Notes", [*plans[0]["caveats"], _ESTIMATES, remarks])
 
@@ -125,11 +126,17 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
         yield from _table(("material", "items", "values"), *rows)
     elif not stock:
         yield "\nThis protocol needs no material, and so no `mpcnet offline`."
+    yield from _texts(plan)
     learnt = plan["learnt"]
     yield from _listed("Whom you trust", learnt["trust"])
     yield from _listed("What every computing party learns", learnt["public"])
     yield from _listed("What is revealed", learnt["revealed"] or ["Nothing."])
     yield from _listed("Notes", [*plan["caveats"], _ESTIMATES])
+
+
+def _texts(plan: dict[str, Any]) -> Iterator[str]:
+    if entries := [f"For party {x['owner']}, {x['text']}." for x in plan["texts"]]:
+        yield from _listed("The texts on this machine, of which no peer is told this", entries)
 
 
 def _parties(plan: dict[str, Any]) -> Iterator[str]:

@@ -11,8 +11,9 @@ import shutil
 import socket
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mpcnet.errors import BusyError, ConfigError, PeerError
+from mpcnet.errors import BusyError, ConfigError, Error, PeerError
 from mpcnet.jobs import outputs, stock
 from mpcnet.jobs.checking_lanes import check_lanes
 from mpcnet.jobs.checking_peers import Judge, fault_names
@@ -24,14 +25,25 @@ from mpcnet.jobs.tasks import load_task
 from mpcnet.net import Endpoint, Member, identity, sockets, terms, tls
 from mpcnet.net.probe import MAX_PENDING, Probe
 
+if TYPE_CHECKING:
+    from mpcnet.jobs.own_data import Own
+
 EXPIRY_WARNING = timedelta(days=30)
 LITTLE_ROOM = 10**9  # bytes
 
 
 def check_party(
-    party: int, config: Path, job_path: Path, wait: float | None, report: Report
+    party: int,
+    config: Path,
+    job_path: Path,
+    wait: float | None,
+    report: Report,
+    model: str | None = None,
 ) -> None:
-    """Fill the report. Absent peers are sought for `wait` seconds, by default for `timeout`."""
+    """Fill the report. Absent peers are sought for `wait` seconds, by default for `timeout`.
+
+    `model` has the tokenizer of a model that this party does not hold.
+    """
     own = job = None
     with report.trying("party file"):
         own = load_party(config, party)
@@ -50,10 +62,12 @@ def check_party(
         with report.trying("data"):
             job.check(own)
             needless = job.dealer if _check_stock(job, own, endpoint, report) else None
-            for notice in load_task(job, own)[0].notices:
+            examples = load_task(job, own)[0].examples
+            for notice in examples.notices if examples else ():
                 report.warn("data", notice)
             names = ", ".join(map(repr, own.inputs))
             report.ok("data", f"{names} can be read" if names else "this party brings none")
+            _check_texts(job, own, examples, model, report)
         check_lanes(job.workers, own, endpoint, report)
 
     group = job.group(len(own.parties)) if job else ()
@@ -154,6 +168,34 @@ def _check_kernel_cache(report: Report) -> None:
         "those that are not stored already; to start sooner, set NUMBA_CACHE_DIR to a folder "
         "that this user can write",
     )
+
+
+def _check_texts(
+    job: Job, own: PartyFile, examples: "Own | None", model: str | None, report: Report
+) -> None:
+    """Only warnings come of this, since the peers are told of errors."""
+    if not (examples and examples.layout.width and job.data and job.data.text):
+        if model is not None:
+            report.warn("texts", "this party has none, so --model has no use")
+        return
+    from mpcnet.jobs.imported import padding
+
+    try:
+        tokenizer = padding.tokenizer_at_hand(job, own, model)
+        fit = None if tokenizer is None else padding.Fit.of(job, tokenizer, examples)
+    except Error as error:
+        report.warn("texts", f"they are not measured, as {error}")
+        return
+    if fit is None:
+        report.ok(
+            "texts",
+            f"they are padded to {job.data.max_tokens} tokens, and the cost follows that; to learn "
+            "the smallest data.max_tokens that fits, give --model with the model's name, or with a "
+            "folder of its config.json and its tokenizer's files, which its owner can send",
+        )
+    else:
+        amiss = fit.wasteful or (fit.smallest > fit.length and not job.data.truncate)
+        (report.warn if amiss else report.ok)("texts", fit.describe(job.data))
 
 
 def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -> bool:

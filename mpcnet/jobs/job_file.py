@@ -34,14 +34,14 @@ _TRAINING: list[Key] = [
     *((key,) for key in ("train", "metrics", "top_k")),
     *(("data", key) for key in ("classes", "holdout")),
     *(("model", key) for key in ("head", "freeze", "penalty", "C")),
-    *(("reveal", key) for key in ("model", "metrics", "learning_rate", "stopping", "labels")),
+    *(("reveal", key) for key in ("model", "metrics", "learning_rate", "labels")),
 ]
 _PREDICTING: list[Key] = [("predict",), ("reveal", "predictions")]
 _AUDITING: list[Key] = [("audit",), ("reveal", "audit")]
 _UNUSED: dict[str, list[Key]] = {
     "train": [("program",), *_PREDICTING, ("data", "unseen"), *_AUDITING],
     "predict": [("program",), *_TRAINING, *_AUDITING],
-    "audit": [("program",), *_TRAINING, *_PREDICTING, ("commitments",)],
+    "audit": [("program",), *_TRAINING, *_PREDICTING, ("reveal", "stopping"), ("commitments",)],
     "program": [(key,) for key in _SECTIONS],
 }
 _UNSPLIT = {
@@ -271,6 +271,9 @@ class Job(Document):
         if self.model.kind not in ("trained", "imported", "split"):
             problem = "task predict needs `model: {kind: trained}` or `kind: imported`; set one"
             raise Fault(("model", "kind"), problem)
+        if self.reveal.stopping and self.model.kind != "imported":
+            problem = "has no use unless an imported model writes text; remove it"
+            raise Fault(("reveal", "stopping"), problem)
         if not recipients:
             raise Fault(key, "is missing; list the parties that get the predictions")
         if data.id and data.split == "columns" and (blind := recipients - set(data.owners)):

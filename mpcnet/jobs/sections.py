@@ -13,6 +13,7 @@ from mpcnet.jobs.yaml_file import Fault, PartyId, Section, one_of
 LINEAR_KINDS = ("logistic", "linear")
 MAX_RATES = 64
 MAX_TOKENS = 8192
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100
 
 Kind = Literal["logistic", "linear", "network", "imported", "trained", "split"]
 Head = Literal["keep", "new"]
@@ -194,14 +195,21 @@ class Predict(Section):
 
     output: Annotated[Output, one_of(Output)] | None = None
     max_new_tokens: int = Field(default=10, ge=1, le=MAX_TOKENS)
+    temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
     batch_size: int | None = Field(default=None, ge=1, le=1_000_000)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if 0 < self.temperature < MIN_TEMPERATURE:
+            raise Fault(("temperature",), f"must be 0, or at least {MIN_TEMPERATURE}")
+        return self
 
 
 class Reveal(Section):
     model: PartyIds = ()
     metrics: PartyIds = ()
     learning_rate: PartyIds = ()  # which of a sweep's was kept
-    stopping: bool = False  # every party sees whether training goes on
+    stopping: bool = False  # every party sees whether training or generation goes on
     predictions: PartyIds = ()
     audit: PartyIds = ()
     labels: PartyIds = ()  # under paillier, the hosts that may learn them

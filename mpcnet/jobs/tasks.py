@@ -1,6 +1,6 @@
 """From a job and a party's files to what that party runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -12,6 +12,7 @@ from mpcnet.jobs.observer import Observer
 from mpcnet.jobs.party_file import PartyFile
 
 if TYPE_CHECKING:
+    from mpcnet.jobs.own_data import Own
     from mpcnet.online import Party
 
 # A task returns the files to write, and its entries for the report.
@@ -22,10 +23,10 @@ _MODULES = {"train": "train", "predict": "predict", "audit": "auditing.task"}
 
 @dataclass(frozen=True, repr=False)
 class LoadedTask:
-    """A task, and what its run will tell of how the party's examples were read."""
+    """A task, and the party's examples as they were read for it."""
 
     run: Task
-    notices: Sequence[str] = ()
+    examples: "Own | None" = None
 
     def __call__(
         self, party: "Party", observer: Observer
@@ -40,7 +41,7 @@ def load_task(job: Job, own: PartyFile) -> tuple[LoadedTask, dict[str, Any]]:
     task, loaded = _load(job, own) if job.program is None else _load_program(job.program, own)
     inputs, examples = {} if job.program is None else loaded, getattr(loaded, "own", None)
     task = _committed(job, own, task, loaded) if job.commit else task
-    return LoadedTask(task, examples.notices if examples else ()), inputs
+    return LoadedTask(task, examples), inputs
 
 
 def _load_program(given: Program, own: PartyFile) -> tuple[Task, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Published models give transformers' results through the command. They are downloaded."""
 
 import csv
+import json
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import yaml
 from PIL import Image
 from sklearn.datasets import load_sample_images
 from support import processes
-from support.imported import first_output, numbers, tokens
+from support.imported import answers_of, entities_of, first_output, numbers, tokens
 from support.processes import Study
 
 pytestmark = pytest.mark.slow
@@ -140,15 +141,53 @@ def test_an_image_model_gives_its_top_class_and_logits(study, name, kind):
     np.testing.assert_allclose(numbers(columns, "logit_"), expected, atol=0.1, rtol=0)
 
 
-def test_distilgpt2_writes_its_greedy_tokens(study):
-    name = "distilbert/distilgpt2"
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_language_model_writes_its_greedy_tokens(study, name):
     prompts = ["The capital of France is", "Once upon a time, there was a", "My doctor told me"]
     columns = run(study, name, {"text": prompts}, {"max_tokens": 8})
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     for row, prompt in enumerate(prompts):
         with torch.no_grad():
             inputs = tokenizer(prompt, return_tensors="pt")
-            ids = model.generate(**inputs, max_new_tokens=10, do_sample=False)[0, -10:].tolist()
+            ids = model.generate(**inputs, max_new_tokens=10, do_sample=False)
+        ids = ids[0, inputs["input_ids"].shape[1] :].tolist()
         assert columns["token_ids"][row] == " ".join(map(str, ids))
-        assert columns["prediction"][row].removeprefix("'") == tokenizer.decode(ids)
+        text = tokenizer.decode(ids, skip_special_tokens=True)
+        assert columns["prediction"][row].removeprefix("'") == text
+
+
+def test_bert_finds_its_entities(study):
+    name = "dslim/bert-base-NER"
+    texts = [
+        "My name is Wolfgang and I live in Berlin.",
+        "Dr. Okafor left Siemens for the United Nations in São Paulo.",
+        "Nothing happened.",
+    ]
+    columns = run(study, name, {"text": texts})
+    assert list(map(json.loads, columns["entities"])) == entities_of(name, texts)
+    assert columns["prediction"][::2] == ["Wolfgang (PER); Berlin (LOC)", ""]
+
+
+def test_distilbert_gives_its_answers(study):
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    questions = ["Where do I live?", "How long do bees live?", "Who wrote it?"]
+    contexts = [
+        "My name is Wolfgang and I live in Berlin.",
+        "A worker bee lives about six weeks in summer.",
+        "The report, written by Zoë Okafor, cost $129.99.",
+    ]
+    columns = run(study, name, {"question": questions, "context": contexts})
+    spans = answers_of(name, questions, contexts)
+    assert columns["prediction"] == [x[a:b] for x, (a, b) in zip(contexts, spans, strict=True)]
+
+
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
+def test_a_sentence_model_gives_its_embeddings(study, name):
+    """The modules of both are mean pooling and normalization."""
+    name, texts = f"sentence-transformers/{name}", SENTENCES[:4]
+    columns = run(study, name, {"text": texts})
+    inputs = tokens(name, texts)
+    states = first_output(transformers.AutoModel.from_pretrained(name), inputs)
+    expected = torch.nn.functional.normalize((states * inputs["attention_mask"][..., None]).sum(1))
+    np.testing.assert_allclose(numbers(columns, "embedding_"), expected, atol=3e-3, rtol=0)

@@ -30,8 +30,7 @@ from py_arkworks_bls12381 import G1Point, Scalar
 from support import formats
 from support.committed import run_committed
 from support.formats import FIXTURES, Replay, predict_with, replayed, stored
-from support.jobs import predictions
-from support.jobs import FEW
+from support.jobs import FEW, predictions
 from support.processes import mpcnet
 from support.runs import run_program
 

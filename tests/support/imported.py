@@ -34,6 +34,39 @@ def first_output(model, inputs):
         return model(**inputs)[0]
 
 
+def entities_of(source, texts):
+    """Each text's entities by transformers' pipeline, as `predictions.csv` lists them."""
+    find = transformers.pipeline("token-classification", str(source), aggregation_strategy="simple")
+    return [
+        [
+            {"label": x["entity_group"], "text": text[x["start"] : x["end"]]}
+            | {"start": x["start"], "end": x["end"]}
+            for x in find(text)
+        ]
+        for text in texts
+    ]
+
+
+def answers_of(source, questions, contexts):
+    """The characters of each answer: the span that transformers' pipelines choose, extended to
+    whole words as its release 4 did for question answering."""
+    from transformers.pipelines.document_question_answering import select_starts_ends
+
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(source)
+    found = []
+    for pair in zip(questions, contexts, strict=True):
+        inputs = tokens(source, *([text] for text in pair))
+        with torch.no_grad():
+            logits = [x.numpy() for x in model(**inputs)[:2]]
+        excluded = np.array([[part != 1 for part in inputs.sequence_ids()]], int)
+        (first,), (last,), *_ = select_starts_ends(*logits, excluded, None)
+        start, end = (
+            inputs.word_to_chars(inputs.token_to_word(at), sequence_index=1) for at in (first, last)
+        )
+        found.append((start.start, end.end))
+    return found
+
+
 def draw(folder, names, seed=0):
     """Noisy images of differing sizes and tints."""
     random = np.random.default_rng(seed)

@@ -85,7 +85,8 @@ def revision(job: Job, own: PartyFile) -> str | None:
     if imports and isinstance(name := own.source("model"), str):
         from mpcnet.ml.importers.hub.files import Files
 
-        return Files(name).folder.name
+        folder = Files(name).folder
+        return folder.name + " with its modules" * bool(_modules(job, folder))
     return None
 
 
@@ -118,7 +119,8 @@ def _digest(job: Job, own: PartyFile, name: str) -> str:
         return blake3(source.encode()).hexdigest()
     digest = blake3(stated.encode())
     with arrays.reading(source):
-        for path in _model_files(source) if imported else _data_files(source):
+        paths = [*_model_files(source), *_modules(job, source)] if imported else _data_files(source)
+        for path in paths:
             label = b"" if path == source else os.fsencode(os.path.relpath(path, source))
             content = blake3()
             with path.open("rb") as file:
@@ -126,6 +128,13 @@ def _digest(job: Job, own: PartyFile, name: str) -> str:
                     content.update(chunk)
             digest.update(label + b"\0" + content.digest())
     return digest.hexdigest()
+
+
+def _modules(job: Job, folder: Path) -> list[Path]:
+    """The files of sentence-transformers' modules, which only a prediction runs."""
+    if job.task != "predict" or not (listed := folder / "modules.json").is_file():
+        return []
+    return [listed, *sorted(x for x in folder.glob("[0-9]*_*/*") if x.suffix in _OF_A_MODEL)]
 
 
 def _data_files(source: Path) -> list[Path]:

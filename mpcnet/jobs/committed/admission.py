@@ -86,6 +86,7 @@ class Admission:
         assert job.data is not None
         self.party, self.engine, self.job, self.data = party, party.engine, job, job.data
         self.read, self.coding, self.state = own, dict(coding or {}), book.state
+        self.facts = book.facts
         self._book, self._wanted, self._imported = book, wanted, imported
         held = self.admit(job.task, job.data.owners, self._make)
         self._salt = held[party.id].salt if party.id in held else None

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from mpcnet.errors import Error, InputError
 from mpcnet.jobs import alignment
-from mpcnet.ml.importers import loading
+from mpcnet.ml.importers import blueprint, loading
 from mpcnet.ml.importers.blueprint import Blueprint, Clear, Public, UnsupportedModelError
 from mpcnet.ml.importers.hub import inputs
 from mpcnet.ml.importers.hub.beside import read_json
@@ -20,13 +20,14 @@ from mpcnet.online import Party
 
 MAX_LABELS = 100_000
 MAX_LABEL_CHARACTERS = 1000
+HEADLESS = ("states", "embedding", "tokens")  # a model that gives these is trained with a new head
 
 _TOKENS_AT_ONCE = 256
 _VALUES_AT_ONCE = 1 << 17  # of the examples themselves
 _ROWS_AT_ONCE = 1024
 
 # As in `Use`, and "probabilities" for a graph that has applied softmax or sigmoid itself
-Gives = Literal["probabilities", "classes", "labels", "scores", "tokens", "states", "unknown"]
+Gives = Literal["probabilities", blueprint.Gives]
 Names = Annotated[
     tuple[Annotated[str, Field(max_length=MAX_LABEL_CHARACTERS)], ...],
     Field(min_length=1, max_length=MAX_LABELS),
@@ -116,6 +117,9 @@ def _read(source: Path | str) -> Found:
         images = inputs.first_found(read_settings, folders)
     elif (tokenizer := inputs.first_found(read_tokenizer, folders)) is None:
         raise inputs.no_tokenizer(source)
+    elif not hasattr(clear.blueprint, "nodes"):
+        # Padded at its end, a text gives what it gives alone. An ONNX graph may rely on the side.
+        tokenizer = tokenizer.model_copy(update={"pads_start": False})
     try:
         accessories = Accessories.model_validate(dict(given, tokenizer=tokenizer, images=images))
     except ValueError:

@@ -19,6 +19,7 @@ from mpcnet.jobs.batches import Joint
 from mpcnet.jobs.committed.admission import Admission
 from mpcnet.jobs.committed.examples import as_committed
 from mpcnet.jobs.data_section import USUAL_TOKENS
+from mpcnet.jobs.imported import padding, spans
 from mpcnet.jobs.imported.description import Accessories, Imported
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
@@ -52,11 +53,16 @@ def feed(
         engine.fail_together(job.error(fault.key, str(fault)))
     read, admission = own, None
     if own is not None and own.layout.width:
-        own, take = engine.channel.offload(_prepared, job, model, own, length)
+        own, take = engine.channel.offload(_prepared, job, model, own, length, observer)
     if job.commit:
         admission = Admission(party, job, read, imported=True, coding=coding)
         accessories = model.model_dump(mode="json", include=set(Accessories.model_fields))
-        admission.state("accessories", digest_of(canonical(accessories)))
+        # A run that resumes is held to the tokens that it committed to, and not to the spelling of
+        # the tokenizer's definition, which differs between releases.
+        admission.facts["accessories"] = digest_of(canonical(accessories))
+        admission.state(
+            "labels and images", digest_of(canonical(accessories | {"tokenizer": None}))
+        )
         own, layouts = admission.agree(own, observer)
     else:
         own, layouts = alignment.agree(party, job, own, observer)
@@ -117,28 +123,36 @@ def _length(job: Job, model: Imported) -> int:
         return length
     if job.data.text is None:
         raise Fault(("data", "text"), "is missing; the model takes text, so name its column")
+    length = min(length, model.tokenizer.longest or length)
     if fixed := (model.blueprint.use().shape or (None,))[-1]:
-        if length not in (fixed, USUAL_TOKENS):
+        if job.data.max_tokens not in (fixed, USUAL_TOKENS):
             raise Fault(key, f"the model takes exactly {fixed:,} tokens; set that")
         return fixed
     new = job.predict.max_new_tokens if model.gives == "tokens" and job.task == "predict" else 0
     positions: int = getattr(model.blueprint, "positions", None) or length + new
     if new >= positions:
         raise Fault(("predict", "max_new_tokens"), f"must be below the model's {positions:,}")
-    if length + new > positions and length != USUAL_TOKENS:
+    if length + new > positions and job.data.max_tokens != USUAL_TOKENS:
         beside = f" beside {new:,} new ones" if new else ""
         raise Fault(key, f"the model has room for {positions - new:,} tokens{beside}; set that")
     return min(length, positions - new)
 
 
-def _prepared(job: Job, model: Imported, own: Own, length: int) -> tuple[Own, Take | None]:
+def _prepared(
+    job: Job, model: Imported, own: Own, length: int, observer: Observer
+) -> tuple[Own, Take | None]:
     """The examples with the layout of what is shared, and what makes that of some rows."""
     assert job.data is not None
     form, examples, settings = own.layout.form, own.features, model.images
     take: Take
     if model.tokenizer is not None:
-        texts = examples[:, 0].tolist() if own.layout.width == 1 else examples.tolist()
+        texts = padding.texts_of(own)
         tokens = model.tokenizer.encode(texts, length, job.data.truncate, own.place)
+        fit = padding.Fit(int(tokens[:, 1].sum(1).max()), length, length)
+        if fit.wasteful and not (model.blueprint.use().shape or (None,))[-1]:
+            observer.notice(fit.describe(job.data))
+        if model.gives in spans.KINDS and job.task == "predict":
+            tokens = spans.with_marks(model.tokenizer, examples, tokens, own.place)
         shape, take = tokens.shape[1:], tokens.__getitem__
     elif model.takes_integers and form != "images":
         rule = own.coding.missing if own.coding else job.data.missing

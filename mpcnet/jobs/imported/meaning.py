@@ -9,7 +9,9 @@ from mpcnet.jobs.imported.description import Gives, Names
 from mpcnet.jobs.sections import Output
 from mpcnet.ml.importers.blueprint import Public
 
-_USUAL = {"classes": "probabilities", "labels": "multi_label", "states": "embedding"}
+EMBEDDINGS = ("states", "embedding")  # what a model gives that has no head
+
+_USUAL = {"classes": "probabilities", "labels": "multi_label"}
 
 
 class Meaning(Public):
@@ -27,11 +29,11 @@ class Meaning(Public):
 
     def output(self, shape: tuple[int, ...]) -> str | None:
         """What is opened of outputs of this shape. None stands for the outputs as they are."""
-        known = (
-            self.gives == "states" or self._names(shape) or (len(shape), self.labels) == (1, None)
-        )
+        if self.gives in EMBEDDINGS:
+            return "embedding"
         if self.gives == "probabilities":
             return None
+        known = self._names(shape) or (len(shape), self.labels) == (1, None)
         return self.asked or (_USUAL.get(self.gives) if known else None)
 
     def columns(self, values: np.ndarray) -> Iterator[list[str]]:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from mpcnet.errors import UnsupportedError
 from mpcnet.jobs import predictions_file as file
 from mpcnet.jobs import saved_model
 from mpcnet.jobs.batches import Joint
 from mpcnet.jobs.committed import ledger
-from mpcnet.jobs.imported import description, feeding, running
+from mpcnet.jobs.imported import description, feeding, running, spans
 from mpcnet.jobs.imported.description import Brought, Imported
-from mpcnet.jobs.imported.meaning import Meaning
+from mpcnet.jobs.imported.meaning import EMBEDDINGS, Meaning
 from mpcnet.jobs.imported.running import Fed
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
@@ -20,10 +21,12 @@ from mpcnet.jobs.own_data import Own
 from mpcnet.jobs.predictor import Predictor, open_probabilities
 from mpcnet.jobs.saved_model import Saved
 from mpcnet.jobs.sections import Predict
+from mpcnet.jobs.yaml_file import Key
 from mpcnet.ml import functional as F
 from mpcnet.ml import nn
 from mpcnet.ml.importers import loading
 from mpcnet.ml.importers.blueprint import Weight
+from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.online import Party, Tensor
 
 
@@ -37,6 +40,7 @@ def start(
         model, clear = description.agree(party, job.model.owner, brought)
         _check(party, job, model)
         model, features, own, _, _ = feeding.feed(party, job, model, own, observer)
+        _check_recipients(party, job, model, features)
     observer.stage("sharing the weights")
     with party.phase("weights"):
         inner = loading.fill(party, job.model.owner, model.blueprint, clear)
@@ -72,22 +76,76 @@ def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Obse
 
 def _check(party: Party, job: Job, model: Imported) -> None:
     """Refuse the settings that this model cannot follow."""
-    output, gives = job.predict.output, model.gives
-    key = problem = ""
-    if gives != "tokens" and job.predict.max_new_tokens != Predict().max_new_tokens:
-        key, problem = "max_new_tokens", "the model writes no text; remove this key"
-    elif output and gives == "tokens":
-        key, problem = "output", "the model writes text, and gives nothing else; remove this key"
-    elif output and gives == "states" and output != "embedding":
-        key, problem = "output", "the model has no head, so it gives an embedding; remove this key"
-    elif output and gives == "probabilities" and output != gives:
-        key, problem = "output", "the model ends in softmax or sigmoid; remove that, or this key"
-    elif output == "embedding" and gives not in ("states", "unknown"):
-        key, problem = "output", "the model has a head, and gives no embedding; remove this key"
-    if key:
-        party.engine.fail_together(job.error(("predict", key), problem))
+    assert job.data is not None
+    output, gives, blueprint = job.predict.output, model.gives, model.blueprint
+    texts, silent = len(job.data.text or ()), "the model writes no text; remove this key"
+    rules: list[tuple[object, Key, str]] = [
+        *(
+            (gives != "tokens" and value != getattr(Predict(), key), ("predict", key), silent)
+            for key, value in job.predict
+            if key in ("max_new_tokens", "temperature")
+        ),
+        (gives != "tokens" and job.reveal.stopping, ("reveal", "stopping"), silent),
+        (
+            gives == "tokens" and job.reveal.stopping and not _end_tokens(model),
+            ("reveal", "stopping"),
+            "the model names no end-of-text token; remove this key",
+        ),
+        (
+            gives == "answers" and texts == 1,
+            ("data", "text"),
+            "the model answers questions; name two columns, as in [question, context]",
+        ),
+        (
+            gives == "entities" and texts == 2,
+            ("data", "text"),
+            "the model finds the entities of one text; name one column",
+        ),
+    ]
+    problems = [
+        (
+            gives in ("tokens", *spans.KINDS),
+            "the model gives text, and nothing else; remove this key",
+        ),
+        (
+            gives in EMBEDDINGS and output != "embedding",
+            "the model has no head, so it gives an embedding; remove this key",
+        ),
+        (
+            gives == "probabilities" and output != gives,
+            "the model ends in softmax or sigmoid; remove that, or this key",
+        ),
+        (
+            output == "embedding" and gives not in (*EMBEDDINGS, "unknown"),
+            "the model has a head, and gives no embedding; remove this key",
+        ),
+    ]
+    rules += [(output and broken, ("predict", "output"), problem) for broken, problem in problems]
+    for broken, key, problem in rules:
+        if broken:
+            party.engine.fail_together(job.error(key, problem))
+    if gives == "tokens" and isinstance(blueprint, Pretrained):
+        try:
+            blueprint.decoding.check(job.predict.temperature)
+        except UnsupportedError as error:
+            party.engine.fail_together(error)
     if gives == "tokens" and model.tokenizer and party.id in job.reveal.predictions:
         model.tokenizer.decode([])  # so that a missing package is found before the work
+
+
+def _check_recipients(party: Party, job: Job, model: Imported, features: Joint) -> None:
+    blind = set(job.reveal.predictions) - features.sources.keys()
+    if model.gives in spans.KINDS and blind:
+        problem = (
+            f"party {min(blind)} has no texts, and the model gives {model.gives} as places in a "
+            "text, which only its owner can read; remove that party, and let the owner pass them on"
+        )
+        party.engine.fail_together(job.error(("reveal", "predictions"), problem))
+
+
+def _end_tokens(model: Imported) -> list[int]:
+    """The tokens with which a language model ends a text."""
+    return list(getattr(getattr(model.blueprint, "config", None), "end_tokens", ()))
 
 
 def _predictor(
@@ -101,8 +159,11 @@ def _predictor(
 ) -> Predictor:
     size = job.predict.batch_size or model.rows_at_once
     if model.gives == "tokens":
-        write = partial(_write, module, job.predict.max_new_tokens)
+        write = partial(_write, module, job.predict, job.reveal.stopping)
         return Predictor(module, own, features, size, write, partial(_continuations, model), report)
+    if model.gives in spans.KINDS:
+        choose, columns = partial(_choose, module, model.gives), partial(_spans, model, own)
+        return Predictor(module, own, features, size, choose, columns, report)
     meaning = Meaning(gives=model.gives, labels=model.labels, asked=job.predict.output)
     if book := ledger.of(party):
         book.state("meaning", meaning.model_dump(mode="json"))
@@ -125,18 +186,39 @@ def _predict(job: Job, meaning: Meaning, module: Fed, batch: Joint, to: list[int
     )
 
 
-def _write(module: Fed, count: int, batch: Joint, to: list[int]) -> Any:
+def _choose(module: Fed, gives: str, batch: Joint, to: list[int]) -> Any:
+    """The labels or the answer, chosen in secret. No logit is opened."""
+    outputs, marks = module.model(*module.arguments(tokens := batch[:])), module.marks(tokens)
+    if gives == "entities":
+        chosen = spans.choose_labels(outputs.logits, marks)
+    else:
+        chosen = spans.choose_answer(outputs.start_logits, outputs.end_logits, marks)
+    return chosen.reveal(to, name="predictions")
+
+
+def _spans(model: Imported, own: Own | None, values: np.ndarray) -> Iterator[list[str]]:
+    assert model.tokenizer is not None
+    assert own is not None
+    if model.gives == "entities":
+        return spans.entities(model.tokenizer, model.labels or (), own.features, values)
+    return spans.answers(model.tokenizer, model.shape[-1], own.features, values)
+
+
+def _write(module: Fed, settings: Predict, stop: bool, batch: Joint, to: list[int]) -> Any:
     """The new tokens alone: the prompt is never opened."""
     ids, mask, _ = module.arguments(batch[:])
     model: Any = module.model
-    return model.generate(ids, mask, max_new_tokens=count)[:, -count:].reveal(
-        to, name="predictions"
-    )
+    count = settings.max_new_tokens
+    written = model.generate(ids, mask, count, temperature=settings.temperature, stop=stop)
+    return written[:, -count:].reveal(to, name="predictions")
 
 
 def _continuations(model: Imported, values: np.ndarray) -> Iterator[list[str]]:
     assert model.tokenizer is not None
-    end = getattr(getattr(model.blueprint, "config", None), "eos_token_id", None)
-    rows = [row[: row.index(end) + 1] if end in row else row for row in values.tolist()]
+    ended = np.isin(values, _end_tokens(model))
+    rows = [
+        row[: end.argmax() + 1] if end.any() else row
+        for row, end in zip(values, ended, strict=True)
+    ]
     yield file.texts("prediction", map(model.tokenizer.decode, rows))
     yield file.texts("token_ids", (" ".join(map(str, row)) for row in rows))

@@ -11,6 +11,7 @@ from mpcnet.ml.importers import deviation
 from mpcnet.ml.importers.blueprint import Clear
 from mpcnet.ml.importers.hub.inputs import unpack
 from mpcnet.online import Party, Tensor
+from mpcnet.online.tensor import INT
 
 HEAD = "added_head"
 
@@ -42,10 +43,20 @@ class Fed(nn.Module):
     def arguments(self, batch: Tensor) -> tuple[Tensor, ...]:
         return unpack(batch) if self.text else (batch,)
 
+    def marks(self, batch: Tensor) -> Tensor:
+        """Which tokens may be in an entity or an answer."""
+        bits = batch[:, 3].fixed.assume(1)
+        batch.engine.monitor.input(bits)
+        return Tensor(bits, INT)
+
     def embed(self, batch: Tensor) -> Tensor:
-        """A vector for each example: the mean over its real tokens, its patches or its pixels."""
-        arguments = self.arguments(batch)
-        states: Any = deviation.first(self.model(*arguments))
+        """A vector for each example: the model's own, or else the mean over its real tokens, its
+        patches or its pixels."""
+        outputs = self.model(*(arguments := self.arguments(batch)))
+        own: Tensor | None = getattr(outputs, "sentence_embedding", None)
+        if own is not None:
+            return own
+        states: Any = deviation.first(outputs)
         if self.text and states.shape[:-1] == arguments[1].shape:
             mask: Any = arguments[1][..., None]
             states = (states * mask).sum(1) / mask.sum(1)

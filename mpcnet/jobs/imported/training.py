@@ -16,7 +16,7 @@ from mpcnet.jobs import alignment, dataset, labels
 from mpcnet.jobs.batches import Joint
 from mpcnet.jobs.committed import examples
 from mpcnet.jobs.dataset import Dataset
-from mpcnet.jobs.imported import description, feeding, running
+from mpcnet.jobs.imported import description, feeding, running, spans
 from mpcnet.jobs.imported.description import Brought, Imported
 from mpcnet.jobs.imported.running import Fed
 from mpcnet.jobs.job_file import Job
@@ -49,7 +49,15 @@ def start(
     observer.stage("reading the model and the examples")
     with party.phase("load"):
         model, clear = description.agree(party, owner, brought)
-        fresh = job.model.head == "new" or model.gives in ("states", "tokens")
+        fresh = job.model.head == "new" or model.gives in description.HEADLESS
+        if model.gives in spans.KINDS and not fresh:
+            problem = f"the model gives {model.gives}, and training takes one label for each text"
+            raise Fault(
+                ("model", "head"), f"{problem}; set new, to train a classifier on its trunk"
+            )
+        if model.tokenizer is not None:  # a sentence model's own limit goes with its own modules
+            unlimited = model.tokenizer.model_copy(update={"longest": None})
+            model = model.model_copy(update={"tokenizer": unlimited})
         if model.gives == "labels" and not fresh:
             raise Fault(("model", "head"), "the model is multi-label, and a row has one; set new")
         if model.gives == "probabilities" and not (fresh or job.measured):

@@ -7,7 +7,7 @@ from mpcnet.jobs.alignment import fits_joint_means
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.planning import steering
 from mpcnet.jobs.planning.taint import Place
-from mpcnet.ml import stopping
+from mpcnet.ml import generation, stopping
 from mpcnet.net import Member
 from mpcnet.online.functions import conjugate
 
@@ -120,6 +120,10 @@ def revealed(
                 what += " (for a table, with the names of its columns and categories)"
         if job.commit and what.startswith("whether ") and "committed" in what:
             what = "whether each check against the commitments holds"
+        if what == generation.ENDED:
+            what += (
+                ", after each new token (and so the length of each batch's longest continuation)"
+            )
         if what.startswith("audit: "):
             what = what.removeprefix("audit: ") + _audit_tells(what)
         groups.setdefault(tuple(entry["to"]), {})[what] = None
@@ -149,6 +153,8 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
         )
     if opened & {stopping.DIVERGED, stopping.LOW}:
         lines.append("Training may stop early. The figures are for all its epochs.")
+    if generation.ENDED in opened:
+        lines.append("Generation may stop early. The figures are for all of max_new_tokens.")
     if conjugate.STOPPED in opened:
         lines.append("`cg` may stop early. The figures are for all its iterations.")
     return lines

@@ -86,6 +86,15 @@ def plan_study(
             ],
         },
         "caveats": disclosure.caveats(job, steered, revealed),
+        "texts": [
+            {
+                "owner": x,
+                "smallest_max_tokens": role.fit.smallest,
+                "text": role.fit.describe(job.data),
+            }
+            for x, role in roles.items()
+            if role.fit and job.data
+        ],
     }
 
 

@@ -11,7 +11,7 @@ from mpcnet.errors import ConfigError, ProgramError, RangeError
 from mpcnet.jobs import own_data, own_rows, predict, program, saved_model, train
 from mpcnet.jobs.arrays import read_input
 from mpcnet.jobs.committed import sealing
-from mpcnet.jobs.imported import description
+from mpcnet.jobs.imported import description, padding
 from mpcnet.jobs.imported.description import Accessories, Found, Imported
 from mpcnet.jobs.job_file import Job
 from mpcnet.jobs.observer import Observer
@@ -35,6 +35,7 @@ class Role:
     task: Callable[[Party], Mapping[str, Any]]
     inputs: Mapping[str, Any]
     data_bytes: Callable[[], int]
+    fit: padding.Fit | None = None  # of the party's texts, if they are on this machine
 
 
 def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, Role]:
@@ -51,7 +52,7 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
     assert job.data is not None
     found = _imported(job, files, sizes) if job.model.kind == "imported" else None
     saved = _saved(job, files) if job.pretrained else None
-    owners = _owners(job, files, sizes, found, saved.header if saved else None)
+    owners, fits = _owners(job, files, sizes, found, saved.header if saved else None)
     result = {}
     for party in group:
         own, brought = owners.get(party), found if party == job.model.owner else None
@@ -62,7 +63,7 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
             inputs = predict.Inputs(saved and _as_of(saved, party), own, brought)
             run = partial(predict.run, job=job, inputs=inputs)
         size = own.features.nbytes if own else 0
-        result[party] = Role(partial(_entries, job, run), {}, partial(int, size))
+        result[party] = Role(partial(_entries, job, run), {}, partial(int, size), fits.get(party))
     return result
 
 
@@ -207,7 +208,8 @@ def _as_of(saved: Saved, party: int) -> Saved:
 
 def _owners(
     job: Job, files: Files, sizes: Sizes, found: Found | None, header: Header | None
-) -> dict[int, Own]:
+) -> tuple[dict[int, Own], dict[int, padding.Fit]]:
+    """The stand-ins for every owner's examples, and how the texts that are here fit the job."""
     data = job.data
     assert data is not None
     model = found.accessories if found else header.model if header else None
@@ -217,7 +219,7 @@ def _owners(
         for owner in data.owners
         if _here(files.get(owner), job.task)
     }
-    wanted, classes = {}, None
+    wanted, classes, fits = {}, None, {}
     if isinstance(model, Accessories):
         shape: Any = model.shape if isinstance(model, Imported) else None
         shape = found.clear.blueprint.use().shape if found else shape
@@ -225,7 +227,13 @@ def _owners(
             data.split == "rows" or len(data.owners) == 1
         ):
             wanted = dict.fromkeys(data.owners, example)
-        if job.model.head != "new" and model.gives not in ("states", "tokens"):
+        blueprint = (
+            model.blueprint if isinstance(model, Imported) else found and found.clear.blueprint
+        )
+        if model.tokenizer and blueprint and not (blueprint.use().shape or (None,))[-1]:
+            texts = {owner: own for owner, own in read.items() if padding.has_texts(own)}
+            fits = {x: padding.Fit.of(job, model.tokenizer, texts[x], blueprint) for x in texts}
+        if job.model.head != "new" and model.gives not in description.HEADLESS:
             classes = 2  # the head is kept, and any two of its classes stand for the labels
     elif model is not None:
         assert header is not None
@@ -238,7 +246,7 @@ def _owners(
         for owner, own in read.items():
             if math.prod(own.layout.shape) != math.prod(wanted[owner].shape):
                 predict.load(job, files[owner])  # which says how they differ
-    return stand_ins(job, read, sizes, wanted, classes)
+    return stand_ins(job, read, sizes, wanted, classes), fits
 
 
 def _read(

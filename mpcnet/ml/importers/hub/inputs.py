@@ -49,7 +49,7 @@ def no_tokenizer(source: object) -> InputError:
 
 def unpack(tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The ids, the mask and the types, from what `Tokenizer.encode` gave."""
-    bits = tokens[:, 1:].fixed.assume(1)
+    bits = tokens[:, 1:3].fixed.assume(1)
     tokens.engine.monitor.input(bits)
     mask, types = (Tensor(bits[:, at], INT) for at in (0, 1))
     return tokens[:, 0].copy(), mask, types

@@ -166,13 +166,16 @@ def read_settings(folder: Path) -> ImageSettings | None:
         if not (path := folder / "preprocessor_config.json").is_file():
             return None
         given = read_json(path)
+    given = {key: x for key, x in given.items() if x is not None or key in _SWITCHES}
     named = given.get("image_processor_type") or given.get("feature_extractor_type")
     name = str(named or config.get("image_processor_type") or config.get("model_type") or "vit")
     kind = name.partition("ImageProcessor")[0].partition("FeatureExtractor")[0].lower()
     if (kind := "convnext" if kind == "resnet" else kind) not in _DEFAULTS:
         raise UnsupportedModelError([f"the image processor {'' if named else 'of '}{name[:40]}"])
     odd = [key for key in given if key.startswith(("do_", "auto_map")) and key not in _SWITCHES]
-    if odd := [key for key in odd + ["do_center_crop"] * (kind == "convnext") if given.get(key)]:
+    odd += ["do_center_crop"] * (kind == "convnext") + ["longest_edge", "max_height", "max_width"]
+    sizes = given["size"] if isinstance(given.get("size"), dict) else {}
+    if odd := [key for key in odd if given.get(key) or sizes.get(key)]:
         raise UnsupportedModelError(f"the image setting {key[:40]}" for key in odd)
     try:
         return _settings(kind, _USUAL | _DEFAULTS[kind] | given, config.get("num_channels", 3))
@@ -203,7 +206,7 @@ def _settings(kind: str, given: Mapping[str, Any], channels: int) -> ImageSettin
     )
     return ImageSettings(
         resize=resize,
-        resample=2 if given["resample"] is None else given["resample"],
+        resample=given["resample"],
         crop=crop,
         factor=given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 1,
         mean=tuple(mean),
@@ -217,7 +220,5 @@ def _size(given: Any, square: bool) -> Any:
         sizes = {key: value for key, value in given.items() if value is not None}
         if sizes.keys() == {"shortest_edge"}:
             return sizes["shortest_edge"]
-        if odd := sizes.keys() - {"height", "width", "shortest_edge"}:
-            raise UnsupportedModelError(f"the image setting {key[:40]}" for key in odd)
         return sizes["height"], sizes["width"]
     return tuple(given) if isinstance(given, list) else (given, given) if square else given

@@ -87,12 +87,13 @@ class Tokenizer(Public):
         texts: Sequence[Text],
         where: Callable[[int], str] = "text {}".format,
         limit: int | None = None,
+        special: bool = True,
     ) -> Iterator[Any]:
         """For each text or pair, its `ids` and `type_ids`, cut to `limit` tokens if given."""
         for start in range(0, len(texts), _AT_ONCE):
             some = texts[start : start + _AT_ONCE]
             try:
-                yield from self._backend.encode(some, limit, self.keeps_end)
+                yield from self._backend.encode(some, limit, self.keeps_end, special)
             except ValueError:
                 raise InputError(
                     f"{where(start)} or a later one: the model's tokenizer fails on the text; "
@@ -152,7 +153,7 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 
 
 def _read(path: Path, options: dict[str, Any]) -> Tokenizer:
-    sentence = read_json(path.with_name("sentence_bert_config.json"))
+    sentence = next(map(read_json, sorted(path.parent.glob("sentence_*_config.json"))), {})
     if odd := [key for key in _UNSUPPORTED if options.get(key) or sentence.get(key)]:
         raise UnsupportedModelError(f"the tokenizer option {key}" for key in odd)
     parts, options = text_files.read_definition(path, options)

@@ -96,7 +96,7 @@ def _style(parts: Json, options: Json, config: Json) -> tuple[str, str]:
     """The style of the class that `AutoTokenizer` takes, and a name for that class."""
     family, model, whole = config.get("model_type") or "", parts["model"], "version" in parts
     name = options.get("tokenizer_class") or config.get("tokenizer_class")
-    name = family if family in ("qwen2", "mistral") or not name else name
+    name = family if not name or family == "qwen2" or (family == "mistral" and whole) else name
     kind = "Unigram" if isinstance(model["vocab"], list) else "WordPiece"
     kind = "BPE" if "merges" in model else kind
     guess = "bert" if kind != "BPE" else "roberta" if "<s>" in model["vocab"] else "gpt2"
@@ -179,7 +179,7 @@ def _added_tokens(parts: Json, folder: Path, options: Json, style: str) -> tuple
     mapped = read_json(folder / "special_tokens_map.json") if older else {}
     extra, given = (mapped | options).get("extra_special_tokens") or {}, options | mapped
     further = (mapped | options).get("additional_special_tokens") or []
-    roles = dict(zip_longest(_ROLES, _STYLES[style][1]))
+    roles: Json = dict(zip_longest(_ROLES, _STYLES[style][1]))
     if style in ("", "llama"):
         roles["pad_token"] = (parts.get("padding") or {}).get("pad_token")
     roles |= {key: x for key, x in given.items() if key.endswith("_token")}

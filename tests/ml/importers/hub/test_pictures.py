@@ -30,6 +30,7 @@ def files(tmp_path_factory):
     for mode in ("RGBA", "L", "LA", "P", "1"):
         image.convert(mode).save(folder / f"{mode}.png")
     image.resize((3, 90)).save(folder / "narrow.tiff")
+    Image.fromarray(NOISE[..., 0].astype(np.int32)).save(folder / "wide.tiff")
     return pictures.list_images(folder)
 
 
@@ -47,6 +48,14 @@ def files(tmp_path_factory):
             {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 20}, **MOMENTS}
             | {"resample": 3, "do_center_crop": True, "crop_size": {"height": 15, "width": 17}},
         ),
+        ("ViT", {"size": 24, "do_normalize": None}),
+        ("ViT", {"size": 24, "default_to_square": False, "do_center_crop": True, "crop_size": 9}),
+        *(
+            (kind, {"image_processor_type": f"{kind}ImageProcessor", **sizes})
+            for kind in ("Levit", "Beit", "CLIP", "MobileNetV1", "MobileNetV2")
+            for sizes in ({}, {"size": 21, "crop_size": 18})
+        ),
+        ("Siglip", {"image_processor_type": "SiglipImageProcessor"}),
     ],
 )
 def test_pixels_are_those_of_transformers(tmp_path, files, kind, config):
@@ -62,8 +71,24 @@ def test_pixels_are_those_of_transformers(tmp_path, files, kind, config):
 
 def test_sixteen_bits_give_what_eight_do(tmp_path):
     ours = settings(tmp_path, {"size": 24})
-    Image.fromarray(NOISE[..., 0].astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    np.testing.assert_array_equal(ours.prepare(tmp_path / "deep.png"), ours.prepare(NOISE[..., 0]))
+    for path in (tmp_path / f"deep.{kind}" for kind in ("png", "tiff", "pgm")):
+        Image.fromarray(NOISE[..., 0].astype(np.uint16) * 257).save(path)
+        np.testing.assert_array_equal(ours.prepare(path), ours.prepare(NOISE[..., 0]))
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(np.int32, 257), (np.int32, -1), (np.uint16, 1)])
+def test_pixels_whose_range_would_be_a_guess_are_refused(tmp_path, dtype, factor):
+    Image.fromarray(NOISE[..., 0].astype(dtype) * factor).save(tmp_path / "odd.tiff")
+    with pytest.raises(InputError, match="pixels of no known range"):
+        pictures.open_image(tmp_path / "odd.tiff")
+
+
+def test_a_processors_file_outranks_the_older_one(tmp_path):
+    nested = {"image_processor": {"image_processor_type": "ViTImageProcessor", "size": 9}}
+    (tmp_path / "processor_config.json").write_text(json.dumps(nested))
+    ours = settings(tmp_path, {"size": 24})
+    theirs = transformers.ViTImageProcessorPil.from_pretrained(tmp_path)
+    assert ours.shape == theirs(Image.fromarray(NOISE[..., :3]))["pixel_values"][0].shape
 
 
 def test_refusals(tmp_path, monkeypatch):
@@ -75,8 +100,18 @@ def test_refusals(tmp_path, monkeypatch):
     ):
         with pytest.raises(InputError, match="does not bring images to one size"):
             settings(tmp_path, config)
-    with pytest.raises(UnsupportedModelError, match="the image setting do_pad"):
-        settings(tmp_path, {"do_pad": True})
+    known = {"size": {"height": 9, "width": 9}, "resample": 2}
+    for config, name in [
+        ({"do_pad": True}, "setting do_pad"),
+        ({"size": {"shortest_edge": 9, "longest_edge": 20}}, "setting longest_edge"),
+        (
+            {"image_processor_type": "ConvNextImageProcessor", "do_center_crop": True},
+            "setting do_c",
+        ),
+        ({"image_processor_type": "MobileViTImageProcessor", **known}, "processor MobileViT"),
+    ]:
+        with pytest.raises(UnsupportedModelError, match=f"the image {name}"):
+            settings(tmp_path, config)
     with pytest.raises(InputError, match="holds no image"):
         pictures.list_images(tmp_path)
     ours = settings(tmp_path, {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 20})
