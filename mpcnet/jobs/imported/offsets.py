@@ -11,19 +11,28 @@ from mpcnet.ml.importers.hub.text import Tokenizer
 _SLACK = 128
 
 
+def surroundings(tokenizer: Tokenizer, question: str | None = None) -> tuple[list[int], list[int]]:
+    """The ids that stand before a text and after it, or around the context of this question."""
+    probes = [text if question is None else (question, text) for text in ("", "a")]
+    without, with_one = (encoding.ids for encoding in tokenizer.tokenize(probes))
+    start = next((at for at, x in enumerate(without) if with_one[at] != x), len(without))
+    return without[:start], without[start:]
+
+
 class Offsets:
     """Of the `count` tokens of a text that truncation has kept, numbered from 0."""
 
     def __init__(self, tokenizer: Tokenizer, text: str, count: int) -> None:
         self.text, self._tokenizer, self._count = text, tokenizer, count
+        self._before, self._after = map(len, surroundings(tokenizer))
         self._ids = self._start(len(text))
         self._skipped = len(self._ids) - count if tokenizer.keeps_end else 0
         self._cuts = {0: 0, len(self._ids): len(text)}  # the last place after so many tokens
         self._search(0, [], len(text), self._ids)
 
     def _start(self, characters: int) -> list[int]:
-        (encoding,) = self._tokenizer.tokenize([self.text[:characters]], special=False)
-        return list(encoding.ids)
+        (encoding,) = self._tokenizer.tokenize([self.text[:characters]])
+        return list(encoding.ids[self._before : len(encoding) - self._after])
 
     def _search(self, low: int, below: list[int], high: int, above: list[int]) -> None:
         """Find the cuts between two places, given the ids up to each. Halving passes quickly over

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpcnet.errors import InputError
 from mpcnet.jobs import predictions_file as file
-from mpcnet.jobs.imported.offsets import Offsets
+from mpcnet.jobs.imported.offsets import Offsets, surroundings
 from mpcnet.ml.importers.hub.text import Tokenizer
 from mpcnet.online import Tensor
 
@@ -29,7 +29,8 @@ def with_marks(
     """What `Tokenizer.encode` gave for these texts, or questions and contexts, with the marks."""
     marks = np.zeros_like(rows[:, :1])
     for row, (ids, mask, _) in enumerate(rows):
-        start, count, before = _place(tokenizer, texts[row], int(mask.sum()))
+        before, after = surroundings(tokenizer, *texts[row, :-1])
+        start, count = len(before), mask.sum() - len(before) - len(after)
         if texts.shape[1] == 2 and ids[:start].tolist() != before:
             problem = "the question would be cut; shorten it, or raise max_tokens"
             raise InputError(f"{where(row)}: {problem}")
@@ -37,14 +38,6 @@ def with_marks(
             raise InputError(f"{where(row)}: the context is empty; fill it in or remove the row")
         marks[row, 0, start : start + count] = 1
     return np.concatenate([rows, marks], 1)
-
-
-def _place(tokenizer: Tokenizer, cells: np.ndarray, total: int) -> tuple[int, int, list[int]]:
-    """Where the last text starts among `total` tokens, how many it has, and the ids before it."""
-    probes = [(cells[0], x) if len(cells) == 2 else x for x in ("", "a")]
-    without, with_one = (encoding.ids for encoding in tokenizer.tokenize(probes))
-    start = next((at for at, x in enumerate(without) if with_one[at] != x), len(without))
-    return start, total - len(without), without[:start]
 
 
 def choose_labels(logits: Any, marks: Any) -> Any:
@@ -76,8 +69,9 @@ class _Marked(NamedTuple):
 def _marked(tokenizer: Tokenizer, texts: np.ndarray, length: int) -> Iterator[_Marked]:
     given = texts[:, 0].tolist() if texts.shape[1] == 1 else texts.tolist()
     for cells, encoding in zip(texts, tokenizer.tokenize(given, limit=length), strict=True):
-        start, count, _ = _place(tokenizer, cells, len(encoding))
-        yield _Marked(slice(start, start + count), Offsets(tokenizer, cells[-1], count))
+        before, after = surroundings(tokenizer, *cells[:-1])
+        start, end = len(before), len(encoding) - len(after)
+        yield _Marked(slice(start, end), Offsets(tokenizer, cells[-1], end - start))
 
 
 def _groups(labels: Sequence[str]) -> list[tuple[str, int, int]]:

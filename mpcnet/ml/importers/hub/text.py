@@ -35,7 +35,7 @@ _STEPS = {
     *("BPEDecoder", "ByteFallback", "ByteLevel", "Fuse", "WordPiece"),
     *("Precompiled", "Prepend", "Replace", "Split"),
 }
-_LENGTHENING = ("ByteLevel", "Metaspace", "Precompiled")  # repeated, they could multiply a text
+_ONCE = ("BPEDecoder", "ByteLevel", "Metaspace", "Precompiled")  # or they could multiply a text
 _SPACES = (" ", "▁")  # all that a step may put into a text
 _REGEXES = (" {2,}", text_files.WORDS, text_files.QWEN2_WORDS, text_files.LLAMA3_WORDS)
 _PATTERNS = [*({"Regex": x} for x in _REGEXES), *({"String": x} for x in _SPACES)]
@@ -72,7 +72,7 @@ class Tokenizer(Public):
         with suppress(ValueError, AttributeError, TypeError, RecursionError):
             parts = json.loads(self.definition)
             if parts.get("version") == text_files.VERSION and not _foreign(parts):
-                backend = Backend(json.dumps(parts), self.splits_special)  # what was checked
+                backend = Backend(json.dumps(parts), self.keeps_end, self.splits_special)
                 ids = self.pad, *backend.sample.ids, *backend.vocabulary.values()
                 if max(ids) < self.size and max([0, *backend.sample.type_ids]) <= 1:
                     return backend
@@ -83,17 +83,12 @@ class Tokenizer(Public):
         )
 
     def tokenize(
-        self,
-        texts: Sequence[Text],
-        where: Callable[[int], str] = "text {}".format,
-        limit: int | None = None,
-        special: bool = True,
+        self, texts: Sequence[Text], where: Callable[[int], str] = "text {}".format, limit: int = 0
     ) -> Iterator[Any]:
         """For each text or pair, its `ids` and `type_ids`, cut to `limit` tokens if given."""
         for start in range(0, len(texts), _AT_ONCE):
-            some = texts[start : start + _AT_ONCE]
             try:
-                yield from self._backend.encode(some, limit, self.keeps_end, special)
+                yield from self._backend.encode(texts[start : start + _AT_ONCE], limit)
             except ValueError:
                 raise InputError(
                     f"{where(start)} or a later one: the model's tokenizer fails on the text; "
@@ -112,7 +107,7 @@ class Tokenizer(Public):
         rows[:, 0], room = self.pad, min(max_tokens, self.longest or max_tokens)
         if room <= (added := backend.added[len(texts) > 0 and not isinstance(texts[0], str)]):
             raise ConfigError(f"max_tokens must be above {added}, which the tokenizer adds itself")
-        for row, encoding in enumerate(self.tokenize(texts, where, room if truncate else None)):
+        for row, encoding in enumerate(self.tokenize(texts, where, room if truncate else 0)):
             if (count := len(encoding)) > room:
                 most = max(map(len, self.tokenize(texts, where)))
                 fits = most <= (self.longest or MAX_TOKENS)
@@ -180,7 +175,7 @@ def _foreign(definition: Mapping[str, Any]) -> list[str]:
     """What a tokenizer.json holds that is not run."""
     stages = [list(_steps(definition.get(stage))) for stage in text_files.STAGES]
     steps = [step for stage in stages for step in stage]
-    steps += [f"{x} twice" for stage in stages for x in _LENGTHENING if stage.count(x) > 1]
+    steps += [f"{x} twice" for stage in stages for x in _ONCE if stage.count(x) > 1]
     found = [f"the tokenizer step {str(step)[:50]}" for step in steps if step not in _STEPS]
     if len(steps) > MAX_STEPS:
         found.append(f"a tokenizer of over {MAX_STEPS} steps")
@@ -197,10 +192,9 @@ def _steps(stage: Mapping[str, Any] | None) -> Iterator[Any]:
     # The library tells a step by its fields where they do not fit its type.
     if "pattern" in stage and stage["pattern"] not in _PATTERNS:
         yield f"{kind} with a pattern that is not known"
-    if "precompiled_charsmap" in stage:
-        digest = hashlib.sha256(stage["precompiled_charsmap"].encode()).hexdigest()
-        if (kind, digest) != ("Precompiled", _TABLE):
-            yield f"{kind} with a table that is not known"
+    table = hashlib.sha256(stage.get("precompiled_charsmap", "").encode()).hexdigest()
+    if "precompiled_charsmap" in stage and (kind, table) != ("Precompiled", _TABLE):
+        yield f"{kind} with a table that is not known"
     replaced = stage.get("content", " ") if "pattern" in stage else " "
     if replaced not in _SPACES or stage.get("prepend", " ") not in _SPACES:
         yield f"{kind} that puts in more than a space"

@@ -14,8 +14,9 @@ _PROBE = "a", "b \U0001f5ff"  # a pair, with a character that few vocabularies h
 class Backend:
     """Runs a tokenizer.json. Whatever the library refuses is a ValueError that quotes no text."""
 
-    def __init__(self, definition: str, splits_special: bool = False) -> None:
-        self._library, self._splits_special = needs("tokenizers"), splits_special
+    def __init__(self, definition: str, keeps_end: bool = False, splits: bool = False) -> None:
+        self._library, self._splits_special = needs("tokenizers"), splits
+        self._side = "left" if keeps_end else "right"  # that truncation takes tokens from
         self._compiles = hasattr(self._library.Tokenizer, "compile")
         with _guarded():
             loaded = self._library.Tokenizer.from_str(definition)
@@ -27,26 +28,20 @@ class Backend:
         # How many tokens, such as [CLS], every text gets, and every pair.
         self.added = [len(ours) - len(plain) for ours, plain in zip(whole, bare, strict=True)]
 
-    def encode(
-        self,
-        texts: Sequence[Text],
-        limit: int | None = None,
-        keep_end: bool = False,
-        special: bool = True,
-    ) -> list[Any]:
+    def encode(self, texts: Sequence[Text], limit: int = 0, special: bool = True) -> list[Any]:
         """Encodings with `ids` and `type_ids`, not padded, and cut to `limit` tokens if given."""
-        tokenizer, side = self._tokenizer, "left" if keep_end else "right"
+        tokenizer, side = self._tokenizer, self._side
         batch = [text if isinstance(text, str) else tuple(text) for text in texts]
         with _guarded():
             if self._compiles:
-                cut = None if limit is None else self._library.Truncation(limit, direction=side)
+                cut = self._library.Truncation(limit, direction=side) if limit else None
                 options = {"add_special_tokens": special, "padding": None, "truncation": cut}
                 options["encode_special_tokens"] = self._splits_special
                 return list(tokenizer.encode_batch(batch, **options))
             tokenizer.encode_special_tokens = self._splits_special
             tokenizer.no_padding()
             tokenizer.no_truncation()
-            if limit is not None:
+            if limit:
                 tokenizer.enable_truncation(limit, direction=side)
             return list(tokenizer.encode_batch_fast(batch, add_special_tokens=special))
 

@@ -62,8 +62,7 @@ def read_definition(path: Path, options: Json) -> tuple[Json, Json]:
     usual: Json = {"model_input_names": ["token_type_ids"] * typed}
     for key, left in (("padding", style == "llama"), ("truncation", False)):
         usual[f"{key}_side"] = (parts.get(key) or {}).get("direction", "left" if left else "right")
-    pad = (named.get("pad_token") or named.get("eos_token") or ["", 0])[1]
-    options = usual | options | {"pad": pad}
+    options = usual | options | {"pad": named.get("pad_token", named.get("eos_token", ["", 0]))[1]}
     definition = {"version": VERSION, "truncation": None, "padding": None, "added_tokens": added}
     definition |= {stage: parts.get(stage) for stage in (*STAGES, "model")} | steps
     if not definition["post_processor"]:  # a tokenizer.json outranks add_bos_token
@@ -201,10 +200,9 @@ def _added_tokens(parts: Json, folder: Path, options: Json, style: str) -> tuple
             tokens[text] = {"content": text, "special": True}
         elif style and any(text == x["content"] for x in roles.values()):
             tokens[text] = _added(0, tokens[text]) | {"special": True}
-    known = vocabulary = parts["model"]["vocab"]
-    known = known if isinstance(known, dict) else {x[0]: at for at, x in enumerate(known)}
-    beyond = enumerate((text for text in tokens if text not in known), len(vocabulary))
-    ids = known | {text: at for at, text in beyond}
+    pieces = parts["model"]["vocab"]
+    ids = dict(pieces) if isinstance(pieces, dict) else {x[0]: at for at, x in enumerate(pieces)}
+    ids |= {text: at for at, text in enumerate((x for x in tokens if x not in ids), len(pieces))}
     added = [_added(ids[text], tokens[text]) for text in sorted(tokens, key=ids.__getitem__)]
     return added, {role: [x["content"], ids[x["content"]]] for role, x in roles.items()}
 
@@ -220,9 +218,8 @@ def _added(at: int, token: Json) -> Json:
 
 def _in_full(step: Json) -> Any:
     """Version 2.0 names the syntax of a pattern, and leaves out the defaults of `Split`."""
-    if "syntax" in step:
-        return step["pattern"]
-    return _SPLIT | step if step.get("type") == "Split" else step
+    defaults = _SPLIT if step.get("type") == "Split" else {}
+    return step["pattern"] if "syntax" in step else defaults | step
 
 
 def _from_version_2(parts: Json) -> Json:
@@ -233,21 +230,19 @@ def _from_version_2(parts: Json) -> Json:
     steps: list[Any] = [splitter] if splitter else []
     if splitter and splitter["type"] == "Sequence":
         steps = list(splitter["pretokenizers"])
-    last = steps[-1] if steps else None
     if model.pop("byte_level", False):
-        splits = last == _SPLIT | {"pattern": {"Regex": WORDS}}
+        splits = steps[-1:] == [_SPLIT | {"pattern": {"Regex": WORDS}}]
         spaced = spacing.get("type") == "PrefixSpace"
         steps = steps[: len(steps) - splits]
         if spaced and not steps:
             spacing = {}
         steps.append(_BYTES | {"add_prefix_space": spaced, "use_regex": splits})
     elif spacing.get("type") == "Metaspace":
-        mark = {"pattern": {"String": spacing["replacement"]}, "behavior": "MergedWithNext"}
-        splits = len(steps) == 1 and last == _SPLIT | mark
-        step = {"replacement": spacing["replacement"], "prepend_scheme": spacing["prepend"]}
+        mark = spacing["replacement"]
+        splits = steps == [_SPLIT | {"pattern": {"String": mark}, "behavior": "MergedWithNext"}]
+        step = {"type": "Metaspace", "replacement": mark, "prepend_scheme": spacing["prepend"]}
         first = [{"type": "WhitespaceSplit"}] * (spacing["whitespace_match"] == "any_unicode")
-        steps = [*first, {"type": "Metaspace", **step, "split": splits}, *steps[splits:]]
-        spacing = {}
+        steps, spacing = [*first, step | {"split": splits}, *steps[splits:]], {}
     if spacing:
         raise UnsupportedModelError([f"the tokenizer step {str(spacing.get('type'))[:40]}"])
     if any(token.get("control") for token in parts.get("added_tokens", ())):
