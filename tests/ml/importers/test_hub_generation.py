@@ -8,7 +8,7 @@ from support import hub
 from support.hub_runs import configure, privately, sample
 from support.marks import slow
 from support.plans import assert_planned_exactly, planned
-from support.runs import evaluate
+from support.runs import evaluate, run_program
 
 from mpcnet import ml
 from mpcnet.errors import InputError, ProgramError, ShapeError, UnsupportedError
@@ -131,6 +131,15 @@ def test_a_dry_run_counts_every_step(tmp_path, setup):
     assert [x["times"] for x in stopping.revealed if x["what"] == generation.ENDED] == [2]
     assert stopping.rounds > planned(setup, program(), inputs).rounds
     assert_planned_exactly(setup, program(temperature=0.7), inputs)
+
+
+def test_the_example_in_the_docs(tmp_path, pytestconfig):
+    page = (pytestconfig.rootpath / "docs/huggingface.md").read_text("utf-8")
+    exec(page.split("```python")[2].split("```")[0], names := {"ml": ml})
+    inputs = sample(hub.save(tmp_path, "llama", num_hidden_layers=1).config)
+    tokens, unseen = run_program("emulated", names["write"], [inputs, {"model": tmp_path}]).results
+    assert (tokens.shape, unseen) == ((3, 11), None)
+    assert np.array_equal(tokens[:, :7], inputs["input_ids"])
 
 
 def test_a_repetition_penalty(tmp_path):

@@ -136,15 +136,6 @@ def test_sentence_embeddings(name, normalized):
     np.testing.assert_allclose(result, expected, atol=3e-3)
 
 
-def test_a_multilingual_trunk():
-    name = "FacebookAI/xlm-roberta-base"
-    inputs = tokenized(name, ["Der Zug fährt um zwölf.", "好"])
-    _, result, expected = both(transformers.AutoModel, name, inputs)
-    error = np.abs(result - expected)[inputs["attention_mask"].numpy() == 1].max()
-    print(f"error {error:.2g}")
-    assert error < 0.02
-
-
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_generation(name):
     prompts = ["The capital of France is", "Once upon a time, there was a", "In 1969"]

@@ -34,7 +34,8 @@ class Layout(NamedTuple):
 def activation(name: str) -> nn.Module:
     if name.startswith("gelu"):
         return nn.GELU("none" if name in ("gelu", "gelu_python") else "tanh")
-    return {"relu": nn.ReLU, "tanh": nn.Tanh, "identity": nn.Identity}.get(name, nn.SiLU)()
+    others = {"relu": nn.ReLU(), "tanh": nn.Tanh(), "identity": nn.Identity()}
+    return nn.SiLU() if name in ("silu", "swish") else others[name]
 
 
 class Attention(nn.Module):
@@ -101,7 +102,7 @@ class Block(Step):
 
     def forward(self, x: Any, masks: Any, kept: slice, cache: Any, rotation: Any) -> Any:
         """The `kept` tokens' results. `cache` has earlier keys and values, and gets those of x."""
-        branches = partial(self._attention, masks, kept, cache, rotation), self._network
+        branches: Any = partial(self._attention, masks, kept, cache, rotation), self._network
         for name, branch in zip(self._layout.norms, branches, strict=True):
             if self._layout.norm_first:
                 x = x[:, kept] + branch(self._run(name, x))

@@ -266,7 +266,8 @@ class Rotary(Causal):
     def stack(self) -> Stack:
         sizes = self.num_hidden_layers, self.hidden_size, self.num_attention_heads
         rest = self.hidden_act, self.rms_norm_eps, (self.attention_dropout, 0, 0), self.biases()
-        return Stack(*sizes, self.intermediate_size, *rest, self.num_key_value_heads, self.head_dim)
+        shape = (*sizes, self.intermediate_size, *rest, self.num_key_value_heads, self.head_dim)
+        return Stack(*shape)
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

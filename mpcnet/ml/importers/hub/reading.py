@@ -64,7 +64,8 @@ def _understood(options: Options, settings: dict[str, Any]) -> tuple[Family, Hea
     options.allow(settings, family.plain)
     settings = settings | {"rope_parameters": rope_parameters(settings)}
     fields = {key: settings[key] for key in family.model_fields if key in settings}
-    return options.validated("config.json", partial(family.model_validate, fields)), head
+    config: Any = options.validated("config.json", partial(family.model_validate, fields))
+    return config, head
 
 
 def _labels(files: Files, settings: dict[str, Any]) -> list[Any]:
@@ -127,6 +128,7 @@ def read(source: str | Path) -> Checkpoint:
     found: Head = "classifier" if "classifier" in layers else "none"
     found = "answers" if "qa_outputs" in layers else found
     fields: dict[str, Any] = {"config": config}
+    # A recipe replaces a language model's head, but no head that classifies or answers.
     if recipe and (found == "none" or head == "none"):
         fields["recipe"], head = recipe, "none"
         for prefix, part in parts.items():
