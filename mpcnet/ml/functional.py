@@ -3,6 +3,7 @@
 
 from mpcnet.ml.functions import activations as _activations
 from mpcnet.ml.functions import attention as _attention
+from mpcnet.ml.functions import bags as _bags
 from mpcnet.ml.functions import capsules as _capsules
 from mpcnet.ml.functions import convolution as _convolution
 from mpcnet.ml.functions import dropout as _dropout
@@ -13,6 +14,7 @@ from mpcnet.ml.functions import pooling as _pooling
 from mpcnet.ml.functions import rearranging as _rearranging
 from mpcnet.ml.functions.activations import *
 from mpcnet.ml.functions.attention import *
+from mpcnet.ml.functions.bags import *
 from mpcnet.ml.functions.capsules import *
 from mpcnet.ml.functions.convolution import *
 from mpcnet.ml.functions.dropout import *
@@ -25,6 +27,7 @@ from mpcnet.ml.functions.rearranging import *
 __all__: list[str] = []
 __all__ += _activations.__all__
 __all__ += _attention.__all__
+__all__ += _bags.__all__
 __all__ += _capsules.__all__
 __all__ += _convolution.__all__
 __all__ += _dropout.__all__

@@ -118,7 +118,7 @@ class Methods(Secret):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__":
-            raise UnsupportedError(f"{ufunc.__name__}.{method} is not supported on secret tensors")
+            return call(f"{ufunc.__name__}.{method}", *inputs, **options)
         if "out" not in options:
             return call(ufunc, *inputs, **options)
         out, *others = options.pop("out")

@@ -11,6 +11,7 @@ import numpy as np
 from mpcnet.errors import ProgramError, ShapeError
 from mpcnet.ml.functions.activations import gelu, relu
 from mpcnet.ml.functions.attention import attend, causal, embedding, padding_row
+from mpcnet.ml.functions.bags import check_options, embedding_bag
 from mpcnet.ml.functions.dropout import checked_rate
 from mpcnet.ml.functions.linear import linear
 from mpcnet.ml.layers import init
@@ -22,14 +23,24 @@ from mpcnet.online import Tensor
 from mpcnet.online.graph import no_grad
 from mpcnet.online.ops.operands import Operand, as_array
 
-__all__ = ["Embedding", "MultiheadAttention", "TransformerEncoder", "TransformerEncoderLayer"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "MultiheadAttention",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": relu, "gelu": gelu}
 
 
-class Embedding(Module):
-    """A table of vectors, read at secret or public indices."""
+def _pretrained(embeddings: Operand, freeze: bool) -> Parameter:
+    if len(shape := np.shape(embeddings)) != 2:
+        raise ShapeError(f"an embedding table has two axes, not shape {shape}")
+    return Parameter(embeddings, not freeze)
 
+
+class _Table(Module):
     def __init__(
         self,
         num_embeddings: int,
@@ -45,17 +56,76 @@ class Embedding(Module):
             with no_grad():
                 self.weight[padding_idx] = 0
 
+
+class Embedding(_Table):
+    """A table of vectors, read at secret or public indices."""
+
     @classmethod
     def from_pretrained(
         cls, embeddings: Operand, freeze: bool = True, padding_idx: int | None = None
     ) -> Self:
         """A layer with this table. It spares the cost of drawing a random one."""
-        if len(shape := np.shape(embeddings)) != 2:
-            raise ShapeError(f"an embedding table has two axes, not shape {shape}")
-        return cls(shape[0], shape[1], padding_idx, _weight=Parameter(embeddings, not freeze))
+        weight = _pretrained(embeddings, freeze)
+        return cls(weight.shape[0], weight.shape[1], padding_idx, _weight=weight)
 
     def forward(self, input: Operand) -> Tensor:
         return embedding(input, self.weight, self.padding_idx)
+
+
+class EmbeddingBag(_Table):
+    """The sum, mean or maximum of each bag of a table's vectors: see `embedding_bag`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Parameter | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> None:
+        check_options(mode, max_norm, scale_grad_by_freq, sparse)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, _weight=_weight)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        embeddings: Operand,
+        freeze: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+    ) -> Self:
+        """A layer with this table. It spares the cost of drawing a random one."""
+        weight = _pretrained(embeddings, freeze)
+        rows, columns = weight.shape
+        settings = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        return cls(rows, columns, *settings, weight, include_last_offset, padding_idx)
+
+    def forward(
+        self,
+        input: Operand,
+        offsets: Operand | None = None,
+        per_sample_weights: Operand | None = None,
+    ) -> Tensor:
+        return embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+        )
 
 
 def _xavier(rows: int, columns: int) -> Parameter:

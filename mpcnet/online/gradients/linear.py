@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from mpcnet.kernels.bilinear import MATMUL
+from mpcnet.kernels.bilinear import MATMUL, Shape
 from mpcnet.online.dispatch import gradient
 from mpcnet.online.gradients.tools import Recorded, Run, scaled, spread
 from mpcnet.online.ops.operands import Operand, as_array
 from mpcnet.online.ops.reductions import Axes, axes_of
+from mpcnet.online.ops.scatter import scattered
 from mpcnet.online.tensor import Tensor
 
 
@@ -61,6 +62,11 @@ def _cumsum(run: Run, a: Tensor, axis: int | None = None, *args: Any, **options:
     result = run(a, axis, *args, **options)
     along = normalize_axis_index(axis or 0, result.ndim)
     return result, [(a, lambda g: g.flip(along).cumsum(along).flip(along).reshape(a.shape))]
+
+
+@gradient(scattered)
+def _scattered(run: Run, values: Tensor, places: np.ndarray, shape: Shape) -> Recorded:
+    return run(values, places, shape), [(values, lambda g: np.take(g, places))]
 
 
 @gradient(np.matmul)

@@ -46,6 +46,11 @@ def in_place(name, *args):
     return lambda x: function(F, x), lambda x: function(T, x)
 
 
+def added_at(x, y):
+    np.add.at(x := x.copy(), [2, 0, 2], y)
+    return x
+
+
 def five_pieces(x):
     middle = torch.where(x.abs() < 2.5, 0.17 * x, 0.02776 * x + 0.355 * x.sign())
     return 0.5 + torch.where(x.abs() < 5, middle, 0.4999 * x.sign())
@@ -226,6 +231,7 @@ CASES = {
     "secret whole power": (*same(lambda x, y: x**y), [-1.5, 2, -0.5], np.array([3, 0, -2])),
     "public base": (*same(lambda y: 3**y), A),
     "tanh": (*both("tanh"), WIDE),
+    "add.at": (added_at, lambda x, y: x.index_add(0, t([2, 0, 2]), y), A, B),
     "sin": (np.sin, torch.sin, WIDE),
     "cos": (*same(lambda x: x.cos()), WIDE),
     "arctan": (*same(lambda x: x.atan()), WIDE),
