@@ -80,7 +80,8 @@ def prelu(input: Tensor, weight: Operand) -> Tensor:
         )
     positive = activations.relu(input)
     shape = (slope.size, *[1] * (input.ndim - 2)) if input.ndim else ()
-    return positive + (input - positive) * slope.reshape(shape)
+    result: Tensor = positive + (input - positive) * slope.reshape(shape)
+    return result
 
 
 def _exponential_unit(input: Tensor, above: float, below: float) -> Tensor:

@@ -147,16 +147,15 @@ def embedding_bag(
         return bags, kept, np.maximum(sizes, 1) if mode == "mean" else sizes > 0
 
     rows, (bags, kept, by_bag) = together(lambda: embedding(indices, table), arrangement)
-    result: Tensor
     if mode == "max" and len(rows):
-        if kept is None:
-            result = bags.maxima(rows)
-        else:
-            result = bags.maxima(np.where(kept[:, None], rows, -float(bound_of(rows)) - 1)) * by_bag
-        return result
+        if kept is not None:
+            rows = np.where(kept[:, None], rows, -float(bound_of(rows)) - 1)
+        largest: Tensor = bags.maxima(rows) if kept is None else bags.maxima(rows) * by_bag
+        return largest
     factors = kept
     if per_sample_weights is not None:
         factors = as_array(per_sample_weights).reshape(len(rows))
         factors = factors if kept is None else factors * kept
-    result = bags.sums(rows if factors is None else rows * factors[:, None])
-    return result / by_bag if mode == "mean" else result
+    sums = bags.sums(rows if factors is None else rows * factors[:, None])
+    result: Tensor = sums / by_bag if mode == "mean" else sums
+    return result

@@ -67,7 +67,7 @@ def _offsets_rule(run: Run, offsets: Tensor, weight: Tensor, inputs: Callable[[]
 
 
 @operation("recurrent product")
-def _product(x: Tensor, transposed: Any, weight: Any) -> Tensor:
+def _product(x: Tensor, transposed: Any, weight: Any) -> Any:
     """x @ weight.mT. Both forms of the weight are kept, so that a protocol masks each only once."""
     return x @ transposed
 
@@ -89,7 +89,7 @@ def _affine(weight: Any, offsets: Tensor) -> Callable[[Tensor], Tensor]:
         weight = weight.detach()
     transposed, rest = weight.mT, _unstacked(offsets)
 
-    def apply(x: Tensor) -> Tensor:
+    def apply(x: Tensor) -> Any:
         if trained:
             inputs.append(x.snapshot())
         return _product(x, transposed, weight) + next(rest)
