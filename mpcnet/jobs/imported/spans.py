@@ -109,6 +109,10 @@ def answers(
     """The columns of `predictions.csv`, from what `choose_answer` gave."""
     rows, chosen = [], _candidates(length)[values[:, 0]]
     for marked, ends in zip(_marked(tokenizer, texts, length), chosen, strict=True):
+        if ends[0] < marked.places.start or ends[1] >= marked.places.stop:
+            raise InputError(
+                f"the model gives logits below {_EXCLUDED:,.0f}; have its owner check it"
+            )
         first, last = (ends - marked.places.start).tolist()
         start, end = marked.offsets.span(*marked.offsets.words(first, last))
         rows.append((marked.offsets.text[start:end], start, end, first, last))
