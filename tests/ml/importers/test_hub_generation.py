@@ -8,7 +8,7 @@ from support import hub
 from support.hub_runs import configure, privately, sample
 from support.marks import slow
 from support.plans import assert_planned_exactly, planned
-from support.runs import evaluate, run_program
+from support.runs import SETUPS, evaluate, run_program
 
 from mpcnet import ml
 from mpcnet.errors import InputError, ProgramError, ShapeError, UnsupportedError
@@ -101,16 +101,19 @@ def test_up_to_the_last_position(tmp_path):
     assert (two.tolist(), one.tolist()) == ([expected], [expected[:-1]])
 
 
-def test_stopping_at_any_of_several_ends(tmp_path):
+@pytest.mark.parametrize("setup", ["emulated", *slow("replicated", "fantastic4")])
+def test_stopping_at_any_of_several_ends(tmp_path, setup):
     twin = hub.make("llama", num_hidden_layers=1)
     inputs = sample(twin.config)
     ends = continuations(twin, inputs, 3).diagonal().tolist()
     twin.generation_config.eos_token_id = ends
     twin.save_pretrained(tmp_path)
     assert read(tmp_path).blueprint.config.end_tokens == tuple(ends)
-    tokens, opened = generated(tmp_path, inputs, max_new_tokens=6, stop=True)
+    tokens, opened = generated(tmp_path, inputs, setup, max_new_tokens=6, stop=True)
     assert tokens.tolist() == continuations(twin, inputs, 6).tolist()
-    assert opened == {(generation.ENDED, (), (0, 1)): 3}
+    everyone = tuple(range(SETUPS[setup][1]))
+    opened = {key: times for key, times in opened.items() if "left the range" not in key[0]}
+    assert opened == {(generation.ENDED, (), everyone): 3}
 
 
 @pytest.mark.parametrize("setup", ["replicated", *slow("additive2")])
