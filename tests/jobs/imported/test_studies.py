@@ -76,6 +76,16 @@ def test_only_the_owner_of_the_texts_learns_the_smallest_max_tokens(tmp_path):
     assert "has no tokenizer" in checked(study, 0, str(tmp_path))[0][1]
 
 
+def test_answers_are_planned_exactly(tmp_path):
+    study = Small(tmp_path)
+    hub.save(study.folder / "m", "bert", "BertForQuestionAnswering", num_hidden_layers=1)
+    data = {"text": ["question", "text"], "max_tokens": 12}
+    set_up(study, {"question": ["is it"], "text": ["a good film"]}, data)
+    planned, report = json.loads(plan(study, "--json")), study.finish()
+    assert planned["parties"][0]["bytes_sent"] == report["bytes_sent"]
+    assert (planned["rounds"], planned["revealed"]) == (report["rounds"], report["revealed"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("protocol", "job"),

@@ -62,9 +62,10 @@ def read_definition(path: Path, options: Json) -> tuple[Json, Json]:
     usual: Json = {"model_input_names": ["token_type_ids"] * typed}
     for key, left in (("padding", style == "llama"), ("truncation", False)):
         usual[f"{key}_side"] = (parts.get(key) or {}).get("direction", "left" if left else "right")
-    options = usual | options | {"pad": named.get("pad_token", named.get("eos_token", ["", 0]))[1]}
-    definition = {"version": VERSION, "truncation": None, "padding": None, "added_tokens": added}
+    options = usual | options | {"pad": (named.get("pad_token") or named.get("eos_token", [0]))[-1]}
+    definition: Json = {"version": VERSION, "truncation": None, "padding": None}
     definition |= {stage: parts.get(stage) for stage in (*STAGES, "model")} | steps
+    definition["added_tokens"] = added
     if not definition["post_processor"]:  # a tokenizer.json outranks add_bos_token
         definition["post_processor"] = _around({} if "version" in parts else options, named)
     return definition, options
@@ -148,8 +149,8 @@ def _class_steps(style: str, parts: Json, options: Json, named: Json) -> Json:
     vocabulary = {key: parts["model"][key] for key in ("vocab", "merges") if key in parts["model"]}
     steps["model"] = {"type": _STYLES[style][0], **settings, **vocabulary}
     if style in ("bert", "mpnet", "roberta", "xlmroberta"):
-        first, last = ("bos", "eos") if style == "xlmroberta" else ("cls", "sep")
-        ends = {"sep": named[f"{last}_token"], "cls": named[f"{first}_token"]}
+        start, end = ("bos", "eos") if style == "xlmroberta" else ("cls", "sep")
+        ends = {"sep": named[f"{end}_token"], "cls": named[f"{start}_token"]}
         more = {"type": "RobertaProcessing", "trim_offsets": True, "add_prefix_space": True}
         steps["post_processor"] = ({"type": "BertProcessing"} if style == "bert" else more) | ends
     return steps
