@@ -76,7 +76,7 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "penalty": "l2",
             "C": 1,
         },
-        "predict": {"output": None, "max_new_tokens": 10, "batch_size": None},
+        "predict": {"output": None, "max_new_tokens": 10, "temperature": 0, "batch_size": None},
         "train": {
             "epochs": None,
             "max_iter": None,
