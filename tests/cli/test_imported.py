@@ -9,6 +9,7 @@ import pytest
 import yaml
 from support import hub
 from support.imported import first_output, tokens
+from support.jobs import FEW
 
 PAGE = (Path(__file__).parents[2] / "docs/imported-jobs.md").read_text(encoding="utf-8")
 PREDICTING, EXAMPLES, _, TRAINING = map(
@@ -46,7 +47,7 @@ def test_an_emulated_run_predicts_and_shows_each_layers_error(study):
 
 @pytest.mark.slow
 def test_training_says_that_the_head_is_new(study):
-    set_up(study, TRAINING, {"train": "data/reviews.csv"})
+    set_up(study, TRAINING | {"data": TRAINING["data"] | FEW}, {"train": "data/reviews.csv"})
     ended = study.local()
     assert (ended.status, ended.err) == (0, "")
     assert "started at random: classifier.weight, classifier.bias" in ended.out
