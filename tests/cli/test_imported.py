@@ -51,4 +51,4 @@ def test_training_says_that_the_head_is_new(study):
     ended = study.local()
     assert (ended.status, ended.err) == (0, "")
     assert "started at random: classifier.weight, classifier.bias" in ended.out
-    assert study.report(2)["classes"] == ["glad", "sad"]
+    assert [study.report(party)["classes"] for party in (0, 2)] == [["glad", "sad"], None]
