@@ -172,5 +172,6 @@ def _predict(model: Trained, unit: scaling.Unit | None, batch: Joint, to: list[i
     """Each class's probability, or the raw measurement, at the recipients."""
     outputs = model.module(batch[:])
     if model.label_scaling is not None:
-        return open_scaled(outputs.fixed + model.label_scaling.center, unit, to, "predictions")
+        raw = scaling.blurred(outputs.fixed + model.label_scaling.center)
+        return open_scaled(raw, unit, to, "predictions")
     return open_probabilities(outputs, to)

@@ -38,7 +38,8 @@ def open_store(
     parameters = {key: getattr(settings, key) for key in _BOUND}
     parameters |= {"workers": workers, "release": VERSION}
     binding = Binding(party=own.id, roster=roster, parameters=parameters)
-    return Store(store_folder(own), binding, Ledger.of_user())
+    ledger = Ledger.of_user(own.path.parent, own.output, store_folder(own))
+    return Store(store_folder(own), binding, ledger)
 
 
 def has_stock(own: PartyFile) -> bool:

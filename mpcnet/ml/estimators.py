@@ -228,6 +228,7 @@ class LogisticRegression(_Linear):
     def fit(self, X: Operand, y: Operand, sample_weight: Operand | None = None) -> Self:
         x = _table(X)
         engine = x.engine
+        engine.channel.note("LogisticRegression.fit", operands=[repr(float(self.C))])
         with no_grad():
             members = self._members(y, len(x))
             weights, total = _normalized(self._weights(members, sample_weight))

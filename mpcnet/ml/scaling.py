@@ -30,6 +30,7 @@ RANGE_SCALE = 29  # of values within ±1 that are to be multiplied by up to `FAR
 CONSTANT = 20  # bits: a smaller spread, relative to the mean, is none
 _CENTER, _INVERSE, _MANTISSA, _POOLED = 20, 24, 28, 48  # scales
 _NOISE, _DIGITS = 40, 52  # the scales of a dither, in units, and of what has been dithered
+_REPEATED = 4  # bits beyond the last place, of each of the four terms of `blurred`
 _UNITS = np.arange(-68, 53, 8)  # exponents of the units in which owners may pool a feature
 _OCTAVES = range(-26, 27)  # a number below these is 0 when standardized, and one above is far
 
@@ -297,6 +298,21 @@ def _dither_unless_zero(x: Fixed) -> Fixed:
     noise, sign = x.engine.together(partial(_dither, x), partial(exact.sign, x))
     kept: Fixed = noise.product(sign)
     return kept
+
+
+def blurred(x: Fixed) -> Fixed:
+    """x with a dither of up to 64 last places, unless it is 0. It is for results that repeat.
+
+    Equal rows give equal results, among which a narrow dither would leave the grid to be seen.
+    """
+    engine = x.engine
+    if engine.protocol.name == "emulated":
+        return x
+    bits = _REPEATED - engine.precision
+    terms, sign = engine.together(
+        partial(symmetric, engine, (4, *x.shape), x.scale + bits), partial(exact.sign, x)
+    )
+    return x + terms.sum((0,)).shifted(bits).product(sign)
 
 
 def blurred_product(x: Fixed, factor: Fixed, scale: int) -> Fixed:

@@ -214,6 +214,13 @@ def test_a_study_that_is_put_back_after_its_run_is_refused(dealt, threads, tmp_p
     assert threads(stock_party, [0, 1, 2])[0].made
 
 
+def test_a_state_folder_within_the_study_is_refused(dealt, threads, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(dealt.folder / ".local/state"))
+    (error,) = threads(runner.run_party, [0])
+    assert type(error) is ConfigError
+    assert "lies within" in str(error)
+
+
 def test_a_stock_needs_a_state_folder_and_a_run_without_one_does_not(dealt, threads, state_folder):
     shutil.rmtree(state_folder)
     state_folder.touch()  # not even root can make a folder in it

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from sklearn import datasets, linear_model
-from support.runs import encoded, error, evaluate, every_protocol
+from support.runs import encoded, error, evaluate, every_protocol, run_program
 
 import mpcnet
 from mpcnet import Tensor, ml
@@ -165,3 +165,13 @@ def test_coefficients_lie_on_no_grid_that_shows_a_spread():
     coef, factor = evaluate("replicated", fit, x, y)
     steps = coef / factor * 2**22
     assert np.abs(steps - np.rint(steps)).mean() > 0.1
+
+
+def test_a_penalty_that_differs_between_the_parties_releases_nothing():
+    def program(party):
+        x, y = party.input("x", 0), party.input("y", 0)
+        return ml.LogisticRegression(C=0.7 + 0.01 * party.id, max_iter=1).fit(x, y).coef_.reveal()
+
+    inputs = [{"x": np.arange(8.0)[:, None], "y": np.arange(8) % 2}]
+    with pytest.raises(mpcnet.DisagreementError, match=r"LogisticRegression\.fit"):
+        run_program("emulated", program, inputs)

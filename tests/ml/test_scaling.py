@@ -170,3 +170,18 @@ def test_a_labels_unit_is_its_spread():
 
     mantissa, exponent = run_program("emulated", program).results[0]
     np.testing.assert_allclose(mantissa * 2**exponent, spread, rtol=1e-8)
+
+
+@pytest.mark.parametrize("precision", [16, 20])
+def test_equal_results_are_spread_over_many_last_places(precision):
+    def program(party):
+        x = Fixed.public(party.engine, np.repeat([0.0, 1.5], 500), 20)
+        return scaling.blurred(x).reveal([0], "test")
+
+    zeros, others = (
+        run_program("replicated", program, precision=precision).results[0].reshape(2, -1)
+    )
+    places = (others / 2**20 - 1.5) * 2**precision
+    assert not zeros.any()
+    assert 15 < places.std() < 22
+    assert np.abs(places).max() <= 64

@@ -121,7 +121,9 @@ def answer(case: Case) -> Answer | None:
         values.append(explainer.explain(score, case.examples[at : at + 1][0], tick))
     unit = model.label_scaling and scaling.label_unit(model.label_scaling)
     what = f"audit: each {'column' if table else 'patch'}'s contribution"
-    opened = clear_model.open_scaled(values[0].stack(*values[1:]), unit, case.to, what)
+    stacked = values[0].stack(*values[1:])
+    stacked = stacked if unit is None else scaling.blurred(stacked)
+    opened = clear_model.open_scaled(stacked, unit, case.to, what)
     if opened is None or case.party.engine.rehearsing:
         return None
     return _worded(case, players, opened, exact=len(design.members) == 2**count - 2)

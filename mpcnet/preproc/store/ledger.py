@@ -26,14 +26,17 @@ class Ledger(NamedTuple):
     folder: Path
 
     @classmethod
-    def of_user(cls) -> Self:
-        """This user's ledger. Raises ConfigError unless it can be written."""
+    def of_user(cls, *study: Path) -> Self:
+        """This user's ledger. Raises ConfigError unless it is writable, and outside the study."""
         try:
             folder = platformdirs.user_state_path("mpcnet") / "stocks"
         except RuntimeError:
             folder = Path()
         if not folder.is_absolute():
             raise _unusable("this user has no known state folder")
+        for path in map(Path.resolve, study):
+            if path != path.parent and folder.resolve().is_relative_to(path):
+                raise _unusable(f"the state folder {folder} lies within {path}")
         ledger = cls(folder)
         with ledger._explained():
             ledger._create()
