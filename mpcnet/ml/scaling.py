@@ -312,7 +312,8 @@ def blurred(x: Fixed) -> Fixed:
     terms, sign = engine.together(
         partial(symmetric, engine, (4, *x.shape), x.scale + bits), partial(exact.sign, x)
     )
-    return x + terms.sum((0,)).shifted(bits).product(sign)
+    noise: Fixed = terms.sum((0,)).shifted(bits).product(sign)
+    return x + noise
 
 
 def blurred_product(x: Fixed, factor: Fixed, scale: int) -> Fixed:

@@ -123,7 +123,7 @@ class Party:
                 more = f", or give `party.input` a larger `bound`, up to {LARGEST_BOUND:g}"
                 advice += more * bool(np.isfinite(values).all())
             raise InputError(f"input {name!r} is {fault}: {advice}")
-        if _damaged(self.engine, values, bound):
+        if damaged(self.engine, values, bound):
             raise InputError(
                 f"input {name!r} is so small that rounding would change it by more than "
                 f"{_DAMAGE:.1%} of its largest value: give `party.input` a `bound` near that "
@@ -212,7 +212,7 @@ def _encoding(engine: Engine, kind: str, bound: float | None) -> tuple[DType, in
     return FLOAT, scale, top
 
 
-def _damaged(engine: Engine, values: npt.NDArray[Any], bound: float | None) -> bool:
+def damaged(engine: Engine, values: npt.NDArray[Any], bound: float | None) -> bool:
     """Whether rounding changes an input by too much, beside its largest value."""
     if values.dtype.kind != "f":
         return False
@@ -255,7 +255,9 @@ def share_array(
 ) -> Tensor:
     """The owner's values, whose shape and type all parties know. The others pass None."""
     dtype, scale, top = _encoding(engine, kind, bound)
-    return Tensor(Fixed.input(engine, owner, shape, values, scale, top), dtype)
+    tensor = Tensor(Fixed.input(engine, owner, shape, values, scale, top), dtype)
+    tensor.declared = kind
+    return tensor
 
 
 def plausible(shape: Any) -> bool:

@@ -22,6 +22,7 @@ from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.graph import Leaf, Node
 from mpcnet.online.methods import Methods
+from mpcnet.online.paired import Masked
 
 DType = np.dtype[Any]
 BOOL: DType = np.dtype(bool)
@@ -62,6 +63,7 @@ class Tensor(Methods):
         "_owner",
         "_shape",
         "_views",
+        "declared",
         "dtype",
         "engine",
         "number",
@@ -76,6 +78,7 @@ class Tensor(Methods):
     ) -> None:
         engine.tensors_made += 1
         self.engine, self.number, self.dtype = engine, engine.tensors_made, dtype
+        self.declared: str | None = None  # an input's own type, which its rearrangements keep
         self.pending: Callable[[], Fixed] | None = None
         self._shape = shape
         self._fixed = fixed  # None while pending, and in a view whose owner has changed
@@ -94,9 +97,16 @@ class Tensor(Methods):
         tensor.pending = compute
         return tensor
 
+    def typed_like(self, *sources: Any) -> "Tensor":
+        """This new tensor, with the declared type that all the tensors among its sources have."""
+        declared = {x.declared for x in sources if isinstance(x, Tensor)}
+        self.declared = declared.pop() if len(declared) == 1 else None
+        return self
+
     def snapshot(self, node: Node | None = None) -> "Tensor":
         if self.pending is None:
             tensor = Tensor(self._current(), self.dtype)
+            tensor.declared = self.declared
         else:
             if not hasattr(self.pending, "cache_info"):  # so that all snapshots compute it once
                 self.pending = cache(self.pending)
@@ -113,6 +123,7 @@ class Tensor(Methods):
             self._layout, self._views = np.empty(self._shape, np.uint8), WeakValueDictionary()
         layout = rearrange(self._layout)
         result = Tensor(self._current().rearrange(rearrange), self.dtype)
+        result.declared = self.declared
         if self._node is not None:
             result._node = graph.gathered(rearrange, [self])
         if np.may_share_memory(layout, self._layout):
@@ -166,7 +177,11 @@ class Tensor(Methods):
         whole = owner._current()
         if whole.scale > self.engine.precision:  # the value may have no room for its further bits
             whole = whole.rescale(max(min(whole.scale, value.scale), self.engine.precision))
-        written = whole.linear(partial(_write, self._layout, owner._layout), value)
+        write = partial(_write, self._layout, owner._layout)
+        if type(whole) is Masked or type(value) is Masked:
+            owner.fixed = Masked.joined(write, whole, value)
+            return
+        written = whole.linear(write, value)
         owner.fixed = written.assume(value.top) if self.size == owner.size else written
 
     def assign(self, value: "Tensor") -> None:

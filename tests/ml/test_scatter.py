@@ -27,6 +27,17 @@ def test_values_and_gradients(setup, dim):
     check(setup, ours, theirs, X, Y[:2, :3], tolerance=0)
 
 
+@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("reduce", [{}, {"reduce": "add"}])
+def test_a_secret_index(dim, reduce):
+    ours = evaluate(
+        "replicated", lambda x, at, y: F.scatter(x, dim, at, y, **reduce), X, REPEATED, Y
+    )
+    function = torch.scatter_add if reduce else torch.scatter
+    expected = function(torch.tensor(X), dim, torch.tensor(REPEATED), torch.tensor(Y))
+    np.testing.assert_array_equal(ours, expected)
+
+
 def test_numbers_public_inputs_and_larger_sources():
     def ours(x, y):
         ones = F.scatter(x, 1, REPEATED, 1.5, reduce="add")
@@ -82,7 +93,6 @@ def test_nothing_is_sent_and_a_dry_run_agrees():
 @pytest.mark.parametrize(
     ("function", "kind", "words"),
     [
-        (lambda x: F.scatter(x, 0, x.astype(int), x), UnsupportedError, "secret index"),
         (lambda x: F.scatter(x, 0, REPEATED, x, reduce="multiply"), UnsupportedError, "multiply"),
         (lambda x: F.scatter(x, 0, REPEATED / 2, x), UnsupportedError, "integers"),
         (lambda x: F.scatter(x, 0, -REPEATED, x), RangeError, "outside 0 to 2"),

@@ -10,6 +10,7 @@ from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
 from mpcnet.online.graph import no_grad
 from mpcnet.online.ops.operands import Operand, dtype_of, public, to_fixed
+from mpcnet.online.paired import Refined
 from mpcnet.online.tensor import FLOAT
 
 __all__ = ["Module", "Parameter"]
@@ -36,7 +37,8 @@ class Parameter(Tensor):
 
     def __init__(self, data: Operand, requires_grad: bool = True) -> None:
         with no_grad():
-            super().__init__(secret(data).astype(FLOAT).fixed)
+            value = secret(data).astype(FLOAT)
+            super().__init__(value.precise if type(value.precise) is Refined else value.fixed)
         self.requires_grad_(requires_grad)
 
     def __deepcopy__(self, memo: Any) -> "Parameter":

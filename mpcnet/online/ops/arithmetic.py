@@ -10,6 +10,7 @@ from mpcnet.online.dispatch import implements
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.domains import warn_where
+from mpcnet.online.ops import masks
 from mpcnet.online.ops.operands import (
     Operand,
     dtype_of,
@@ -23,6 +24,7 @@ from mpcnet.online.tensor import BOOL, INT, Tensor
 
 
 @implements(np.add)
+@masks.in_sum
 def add(x: Operand, y: Operand) -> Tensor:
     """Exact. A public operand is first rounded to the last place."""
     (left, right), dtype = unify(x, y, growth=2)
@@ -32,6 +34,7 @@ def add(x: Operand, y: Operand) -> Tensor:
 
 
 @implements(np.subtract)
+@masks.in_sum
 def subtract(x: Operand, y: Operand) -> Tensor:
     """Exact. A public operand is first rounded to the last place."""
     (left, right), dtype = unify(x, y, growth=2)
@@ -48,6 +51,7 @@ def negative(x: Tensor) -> Tensor:
 
 
 @implements(np.multiply)
+@masks.in_product
 def multiply(x: Operand, y: Operand) -> Tensor:
     """Exact with an integer, and else within a unit. A public factor of any size is kept to 4e-6.
 
@@ -74,6 +78,7 @@ def quotient_of(x: Operand, y: Tensor) -> Fixed:
 
 
 @implements(np.divide)
+@masks.in_quotient
 def divide(x: Operand, y: Operand) -> Tensor:
     """x / y within 4e-7 and 8 units, for operands of any size and sign.
 

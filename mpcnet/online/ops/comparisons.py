@@ -15,6 +15,7 @@ from mpcnet.errors import RangeError, UnsupportedError
 from mpcnet.online.dispatch import implements
 from mpcnet.online.fixed import CAPACITY, Fixed, Integers, encode
 from mpcnet.online.functions import exact
+from mpcnet.online.ops import masks
 from mpcnet.online.ops.operands import (
     Operand,
     bound_of,
@@ -22,6 +23,7 @@ from mpcnet.online.ops.operands import (
     dtype_of,
     finite,
     is_finer,
+    is_masked,
     public,
     rearranged,
     to_fixed,
@@ -78,6 +80,7 @@ def _difference(x: Tensor, y: Tensor) -> Fixed:
 
 
 @implements(np.less)
+@masks.in_comparison
 def less(x: Operand, y: Operand) -> Tensor:
     if not isinstance(x, Tensor):
         assert isinstance(y, Tensor)
@@ -105,6 +108,7 @@ def less_equal(x: Operand, y: Operand) -> Tensor:
 
 
 @implements(np.equal)
+@masks.in_comparison
 def equal(x: Operand, y: Operand) -> Tensor:
     if dtype_of(x, y) == BOOL:
         return logical_not(logical_xor(x, y))
@@ -172,6 +176,7 @@ _on_booleans(np.invert, np.logical_not)
 
 
 @implements(np.where)
+@masks.in_choice
 def where(condition: Operand, x: Any = None, y: Any = None) -> Tensor:
     """Both choices are needed. A public infinity becomes a number far beyond the range."""
     if x is None or y is None:
@@ -203,6 +208,8 @@ def rivals(x: Tensor, y: Operand, sign: int) -> list[Fixed]:
 
     A public number that never wins is cut back to just outside x, which keeps the comparison short.
     """
+    if isinstance(y, Tensor) and (is_masked(x) or is_masked(y)):
+        return [masks.beyond(x, y), masks.beyond(y, x)]
     if not isinstance(y, Tensor) and dtype_of(x, y) == FLOAT:
         unit = math.ldexp(1, -max(x.precise.scale, x.engine.precision))
         edge = min(float(bound_of(x)) * (1 + 2**-20) + unit, (CAPACITY - 1023) * unit)

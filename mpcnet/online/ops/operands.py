@@ -8,17 +8,19 @@ of their bits, and `fixed` rounds them. `result_scale` is the one rule for the s
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from mpcnet.errors import RangeError, UnsupportedError
-from mpcnet.kernels.bilinear import MULTIPLY, Bilinear
+from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.online import graph
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions.exact import size_of
+from mpcnet.online.paired import Masked, Refined
 from mpcnet.online.tensor import BOOL, FLOAT, INT, DType, Tensor
 
 Operand = Tensor | npt.ArrayLike
@@ -27,6 +29,7 @@ _DTYPES = {"b": BOOL, "i": INT, "u": INT, "f": FLOAT}
 
 _INFINITE = np.float64(1e20)  # from here on, a public number is taken for a mask value
 _BESIDE = 58  # bits of the largest bound that a stand-in can be eight times beyond
+_ORDINARY = 16  # beside values no larger, a weight's further bits do not count
 FINEST = 128  # the scale at which a tensor's further bits end
 
 
@@ -107,6 +110,30 @@ def is_finer(x: Operand) -> bool:
     return isinstance(x, Tensor) and x.precise.scale > x.engine.precision
 
 
+def _is_refined(x: Operand) -> bool:
+    return isinstance(x, Tensor) and type(x.precise) is Refined
+
+
+def is_masked(x: Operand) -> bool:
+    return isinstance(x, Tensor) and type(x.precise) is Masked
+
+
+def unmasked(x: Operand) -> tuple[Any, Any]:
+    """An operand with 0 for each infinity, and the infinities' signs, with 0 elsewhere."""
+    if not isinstance(x, Tensor):
+        infinite = np.abs(values := public(x)) >= _INFINITE
+        return np.where(infinite, 0, values), np.where(infinite, np.sign(values), 0).astype(int)
+    if not isinstance(value := x.precise, Masked):
+        return x.snapshot(), np.broadcast_to(0, x.shape)
+    return Tensor(value.parts[0]), Tensor(value.parts[1], INT)
+
+
+def masked(finite: Operand, signs: Operand, engine: Engine | None = None) -> Tensor:
+    """The reverse of `unmasked`. If both may be public, name the engine."""
+    engine = engine or engine_of(finite, signs)
+    return Tensor(Masked.of(to_fixed(engine, finite, FLOAT), to_fixed(engine, signs, INT)))
+
+
 def bound_of(x: Operand) -> Fraction:
     """The public bound on an operand's values. A public NaN is left for its user to refuse."""
     if isinstance(x, Tensor):
@@ -119,11 +146,12 @@ def result_scale(
 ) -> int:
     """The scale of a result, whose public bound is `bound` of the operands' bounds.
 
-    It is the precision, unless an operand is finer. Then it is as fine as the bound has room
-    for, up to the scale at which it is `exact`, so no further bit ever makes a value overflow.
+    It is the precision, unless an operand other than a `Refined` weight is finer. Then it is as
+    fine as the bound has room for, up to the scale at which it is `exact`, so no further bit ever
+    makes a value overflow.
     """
     precision = engine_of(*operands).precision
-    if not any(map(is_finer, operands)):
+    if not any(is_finer(x) and not _is_refined(x) for x in operands):
         return precision
     size, scale = Fraction(bound(*map(bound_of, operands))), min(exact, FINEST)
     if size * 2**scale > CAPACITY:
@@ -211,10 +239,34 @@ def real(x: Tensor) -> Fixed:
 def product_of(x: Fixed, y: Fixed, scale: int, operation: Bilinear = MULTIPLY) -> Fixed:
     """The product of tensors' precise values. Only a sum of products may have the normal range."""
     engine = x.engine
+    if operation != MULTIPLY and (type(x) is Refined or type(y) is Refined):
+        return _with_refined(x, y, scale, operation)
     if operation == MULTIPLY or engine.wide or max(x.scale, y.scale) > engine.precision:
         return x.wide_product(y, scale, operation)
     engine.monitor.activities.add("matrix product")
     return x.product(y, scale, operation)
+
+
+def _with_refined(x: Fixed, y: Fixed, scale: int, operation: Bilinear) -> Fixed:
+    """A weight's further bits count only beside the other operand's whole part."""
+    engine = x.engine
+    left, right = (z.parts if isinstance(z, Refined) else (z, None) for z in (x, y))
+    weight, other = (right, left) if right[1] else (left, right)
+    assert weight[1] is not None
+    if size_of(other[0]) <= _ORDINARY:
+        return product_of(left[0], right[0], scale, operation)
+    # Both are read at the precision, so that their product has the scale of the first one.
+    whole, rest = other[0].rescale(0), weight[1]
+    further = [whole.shifted(-engine.precision), rest.shifted(engine.precision)]
+    first, second = further if weight is right else further[::-1]
+    if operation == MATMUL:
+        first = left[0].linear(lambda *both: np.concatenate(both, -1), first)
+        second = right[0].linear(lambda *both: np.concatenate(both, -2), second)
+        return product_of(first, second, scale, operation)
+    pairs = (left[0], right[0]), (first, second)
+    terms = engine.together(*(partial(product_of, *pair, scale, operation) for pair in pairs))
+    total: Fixed = terms[0] + terms[1]
+    return total
 
 
 def rearranged(function: Callable[..., Any], *operands: Operand) -> Tensor:
@@ -226,6 +278,13 @@ def rearranged(function: Callable[..., Any], *operands: Operand) -> Tensor:
         with graph.no_grad():
             return rearranged(function, *operands).snapshot(node)
     if len(operands) == 1 and isinstance(x := operands[0], Tensor):
-        return Tensor(x.precise.rearrange(function), x.dtype)
+        return Tensor(x.precise.rearrange(function), x.dtype).typed_like(x)
+    if any(map(is_masked, operands)):
+        finites, signs = zip(*map(unmasked, operands), strict=True)
+        return masked(rearranged(function, *finites), rearranged(function, *signs))
+    weights = [x.precise for x in operands if isinstance(x, Tensor)]
+    if len(parts := [x.parts for x in weights if isinstance(x, Refined)]) == len(operands):
+        halves = zip(*parts, strict=True)
+        return Tensor(Refined.of(*(first.linear(function, *rest) for first, *rest in halves)))
     (first, *rest), dtype = unify(*operands)
-    return Tensor(first.linear(function, *rest), dtype)
+    return Tensor(first.linear(function, *rest), dtype).typed_like(*operands)

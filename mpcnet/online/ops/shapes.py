@@ -233,7 +233,7 @@ def size(a: Tensor, axis: Any = None) -> int:
 def copy(a: Tensor, order: str = "C") -> Tensor:
     """The order is "C"."""
     refuse(order=None if order == "C" else order)
-    return Tensor(a.precise, a.dtype)
+    return Tensor(a.precise, a.dtype).typed_like(a)
 
 
 @implements(np.positive)
