@@ -3,7 +3,7 @@
 from mpcnet.ml import functional, metrics, nn, optim
 from mpcnet.ml.estimators import LinearRegression, LogisticRegression
 from mpcnet.ml.importers.hub.inputs import load_image_processor, load_tokenizer
-from mpcnet.ml.importers.loading import load
+from mpcnet.ml.importers.loading import disclosure, load
 from mpcnet.ml.summary import summary
 from mpcnet.ml.training import evaluate, fit, predict
 from mpcnet.online.autograd import checkpoint
@@ -13,6 +13,7 @@ __all__ = [
     "LinearRegression",
     "LogisticRegression",
     "checkpoint",
+    "disclosure",
     "enable_grad",
     "evaluate",
     "fit",

@@ -146,7 +146,10 @@ class Keeper(contextlib.ExitStack):
                 if reason := self._binding.misfit(header.binding):
                     others[header.mark.step] = reason
                 else:
-                    whole[header.mark] = _Held(folder, path, header.extends, header.carried)
+                    # Release 0.1.0 wrote no marks, and converted a model for that version.
+                    older = header.binding.marks is None and self._job.model.kind == "imported"
+                    kept = header.carried | ({"blueprint version": 1} if older else {})
+                    whole[header.mark] = _Held(folder, path, header.extends, kept)
             if others:
                 self._unused(folder, max(others), others[max(others)])
             else:

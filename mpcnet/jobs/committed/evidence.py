@@ -271,6 +271,8 @@ def check_inputs(chain: Chain, found: Found, job: Job, file: PartyFile) -> Itera
         opening = _own_opening(chain, record)
         seed, name = opening.seeds[file.id], record.what
         plain = makers[name](pedersen.salt(seed))
+        if plain.about != record.about:
+            plain = sources.in_version_1(makers[name])(pedersen.salt(seed))
         parts = [name, *_WITH_TRAIN * (job.task == name == "train")]
         shown = " with ".join(str(file.source(x)) for x in parts if x in file.inputs)
         words = {key: array.integers for key, array in plain.arrays.items()}

@@ -66,15 +66,31 @@ def _of_task(job: Job, loaded: train.Inputs | predict.Inputs) -> dict[str, Make]
     return found
 
 
+def in_version_1(make: Make) -> Make:
+    """For an imported model, what makes it with a blueprint of that version."""
+    imported = isinstance(make, partial) and not isinstance(make.args[2], np.ndarray)
+    return partial(make, first=True) if imported else make  # type: ignore[call-arg]
+
+
 class _Catcher(Collector):
     def collected(self, name: str, owner: int, shares: list[Fixed], plain: Plain) -> None:
         self.plain = plain
 
 
-def _shared(job: Job, name: str, source: object, salt: bytes, bound: float | None = None) -> Plain:
+def _shared(
+    job: Job,
+    name: str,
+    source: object,
+    salt: bytes,
+    bound: float | None = None,
+    first: bool = False,
+) -> Plain:
     """The words of an array or a model, from the very code that shares it in a run."""
     if isinstance(source, Error):
         raise source
+    if first:
+        source = loading.read(source).in_version_1()
+        source.checked = ()
 
     def share() -> Plain:
         party = Party(alone(), "emulated", {name: source}, precision=job.precision)

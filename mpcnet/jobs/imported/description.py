@@ -1,7 +1,7 @@
 """All that the parties learn of an imported model, and how its owner tells them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 
 from mpcnet.errors import Error, InputError
 from mpcnet.jobs import alignment
+from mpcnet.jobs.checkpoints import carried
 from mpcnet.ml.importers import blueprint, loading
 from mpcnet.ml.importers.blueprint import Blueprint, Clear, Public, UnsupportedModelError
 from mpcnet.ml.importers.hub import inputs
@@ -152,6 +153,9 @@ def agree(party: Party, owner: int, brought: Brought | None) -> tuple[Imported, 
         )
     except Error as error:
         found = error
+    resumed = carried().get("blueprint version") == 1
+    if isinstance(found, Found) and resumed and found.accessories.gives != "embedding":
+        found = replace(found, clear=party.engine.channel.offload(found.clear.in_version_1))
     clear = found.clear if isinstance(found, Found) else None
     blueprint = loading.agree(party, owner, found.clear if isinstance(found, Found) else found)
     mine = found.accessories.model_dump() if isinstance(found, Found) else None

@@ -90,7 +90,7 @@ class _Spread:
 
     @cached_property
     def _least(self) -> int:
-        kinds = nn.BatchNorm1d, nn.BatchNorm2d
+        kinds = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
         normalizes = any(isinstance(x, kinds) and x.training for x in self._model.modules())
         return NORMALIZED_ROWS if normalizes else 1
 

@@ -1,11 +1,11 @@
 """What every importer gives: a model's public side, and its owner's side.
 
 A blueprint is all that the other parties learn of a model. It is plain data that each of them
-validates, and it holds no weight and nothing computed from one.
+validates, and it holds no weight. Of a weight's values it has only the form: see `forms`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +19,9 @@ from mpcnet.online.engine import Engine
 
 Array = npt.NDArray[Any]
 
+Extend = Callable[..., tuple["Blueprint", Mapping[str, Tensor]]]  # see `Clear.extended`
+
+VERSION = 2
 MAX_ELEMENTS = 1 << 31  # of all weights together
 MAX_LABELS = 100_000
 
@@ -73,14 +76,23 @@ class Blueprint(Public, ABC):
     def build(self, weights: Mapping[str, Tensor]) -> Module:
         """The module around these very tensors, which it makes parameters and buffers."""
 
+    def build_growing(self, weights: Mapping[str, Tensor], extend: Extend) -> Module:
+        """`build`, while the owner is there to trace a loop for the sizes that a call has."""
+        return self.build(weights)
+
     @abstractmethod
     def use(self) -> Use: ...
+
+    def version(self) -> int:
+        """The lowest that can hold it. A commitment covers this number too."""
+        return VERSION
 
 
 class Clear(ABC):
     """A model at its owner, who alone reads it."""
 
     blueprint: Blueprint
+    checked: Sequence[Weight] | None = None  # the inputs that the conversion was right for
 
     @abstractmethod
     def weight(self, name: str) -> Array:
@@ -93,6 +105,18 @@ class Clear(ABC):
     @abstractmethod
     def reference(self, *inputs: Array) -> dict[str, npt.NDArray[np.float64]]:
         """Results in floating point, in order, by the names of the submodules that give them."""
+
+    def likely_inputs(self) -> Sequence[Sequence[Weight]]:
+        """Shapes and types of inputs to check the conversion on, if there is an original to run."""
+        return ()
+
+    def extended(self, *request: Any) -> "Clear":
+        """This model, once its blueprint has what a call of the module has asked for."""
+        return self
+
+    def in_version_1(self) -> "Clear":
+        """The model as it was read for a commitment of that version."""
+        return self
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"

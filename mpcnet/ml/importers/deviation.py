@@ -1,7 +1,7 @@
 """How far fixed point is from floating point, layer by layer, in an emulated run."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from mpcnet.errors import ConfigError, RangeError
 from mpcnet.ml.importers.blueprint import Array, Clear
 from mpcnet.ml.layers.module import Module, around, in_layer
 from mpcnet.online import Tensor
-from mpcnet.online.fixed import Fixed
 from mpcnet.online.graph import no_grad
 from mpcnet.online.tensor import FLOAT
 
@@ -27,27 +26,42 @@ def compare(module: Module, clear: Clear | None, *inputs: Tensor) -> list[dict[s
         raise ConfigError(
             "layers can be compared with floating point only in an emulated run, on sample data"
         )
-    given = [_peek(x.fixed) if x.dtype == FLOAT else _integers(x) for x in inputs]
-    results = _results(module, inputs)
+    given = [_peek(x) for x in inputs]
+    ours = results(module, inputs)
     if clear is None:
         return None
     expected = engine.channel.offload(clear.reference, *given)
-    return [_row(name, *results[name], expected[name]) for name in expected if name in results]
+    return [_row(name, *ours[name], expected[name]) for name in expected if name in ours]
 
 
-def _peek(x: Fixed) -> Array:
-    return np.asarray(np.ldexp(np.asarray(x.engine.protocol.peek(x.share)), -x.scale))
+def _peek(x: Tensor) -> Array:
+    integers = np.asarray(x.engine.protocol.peek((value := x.precise).share))
+    return np.array(np.ldexp(integers, -value.scale) if x.dtype == FLOAT else integers, x.dtype)
 
 
-def _integers(x: Tensor) -> Array:
-    return np.array(x.engine.protocol.peek(x.fixed.share), x.dtype)
+def entries(result: Any) -> list[Any]:
+    """Those of a layer that gives several."""
+    if not isinstance(result, Mapping | list | tuple):
+        return [result]
+    return [
+        x for y in (result.values() if isinstance(result, Mapping) else result) for x in entries(y)
+    ]
 
 
 def first(result: Any) -> Any:
-    """The entry that counts, of a layer that gives several."""
-    while isinstance(result, Mapping | list | tuple) and result:
-        result = next(iter(result.values() if isinstance(result, Mapping) else result))
-    return result
+    """The entry that counts."""
+    return next(iter(entries(result)), result)
+
+
+def named(name: str, result: Any) -> dict[str, Any]:
+    """A layer's first entry under its name. The model's is "", and its others count too."""
+    if name:
+        return {name: first(result)}
+    return {f"output {at + 1}" if at else "": x for at, x in enumerate(entries(result))}
+
+
+def is_output(name: str) -> bool:
+    return not name or name.startswith("output ")
 
 
 def numbered(name: str, calls: Counter[str]) -> str:
@@ -56,11 +70,11 @@ def numbered(name: str, calls: Counter[str]) -> str:
     return name if calls[name] == 1 else f"{name}#{calls[name]}"
 
 
-def _results(module: Module, inputs: tuple[Tensor, ...]) -> dict[str, tuple[str, Fixed]]:
+def results(module: Module, inputs: Sequence[Tensor]) -> dict[str, tuple[str, Array]]:
     """Each call's type of layer and result."""
     names = {id(layer): name for name, layer in module.named_modules()}
     calls: Counter[str] = Counter()
-    results = {}
+    found = {}
 
     def watch(layer: Module, forward: Callable[[], Any]) -> Any:
         if (name := names.get(id(layer))) is None:
@@ -68,8 +82,9 @@ def _results(module: Module, inputs: tuple[Tensor, ...]) -> dict[str, tuple[str,
         kind = type(layer).__name__
         try:
             result = forward()
-            if isinstance(x := first(result), Tensor):
-                results[numbered(name, calls)] = kind, x.fixed
+            for key, x in named(name, result).items():
+                if isinstance(x, Tensor):
+                    found[numbered(key, calls)] = kind, _peek(x)
         except RangeError as error:
             raise in_layer(error, name, layer) from None
         return result
@@ -83,13 +98,13 @@ def _results(module: Module, inputs: tuple[Tensor, ...]) -> dict[str, tuple[str,
         around.reset(token)
         for layer, mode in modes:
             layer.training = mode
-    return results
+    return found
 
 
-def _row(name: str, kind: str, result: Fixed, expected: Array) -> dict[str, Any]:
+def _row(name: str, kind: str, result: Array, expected: Array) -> dict[str, Any]:
     finite = np.isfinite(expected)  # an infinite entry is a mask
     largest = float(np.abs(expected[finite]).max(initial=0))
-    error = float(np.abs(_peek(result).reshape(expected.shape) - expected)[finite].max(initial=0))
+    error = float(np.abs(result.reshape(expected.shape) - expected)[finite].max(initial=0))
     return {
         "name": name,
         "type": kind,

@@ -6,23 +6,29 @@ Invariants:
 - A model that is refused is refused at every party, in step, so that a program can go on.
 """
 
+import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import yaml
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from mpcnet.errors import Error, InputError, PeerError
 from mpcnet.kernels import memory
+from mpcnet.ml.importers import checking
 from mpcnet.ml.importers.blueprint import (
     MAX_ELEMENTS,
+    VERSION,
     Array,
     Blueprint,
     Clear,
@@ -41,7 +47,6 @@ from mpcnet.online.party import (
     share_array,
 )
 
-VERSION = 1
 MAX_BYTES = 15 << 20  # of a blueprint's text
 MAX_WEIGHTS = 1 << 16
 
@@ -59,22 +64,79 @@ _PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
 _SOURCES = "a torch.nn.Module, an ONNX file, or a Hugging Face name or folder"
 
 
-def load(party: Party, name: str, owner: int) -> Module:
+def load(party: Party, name: str, owner: int, sample: str | None = None) -> Module:
     """The owner's input of that name, as a module: its architecture public, its weights secret.
 
     The input is a `torch.nn.Module`, an ONNX file, or a Hugging Face name or folder. If it cannot
     be used, every party raises an `mpcnet.Error` before any secret moves, and may go on.
+    `sample` names another input of the owner's, an array or several, to check the conversion on.
     """
 
     def attempt() -> Clear | Error:
         try:
-            return read(own_input(party, name))
+            clear = read(own_input(party, name))
+            if sample is not None and not party.engine.rehearsing:
+                given = own_input(party, sample)
+                arrays = [np.asarray(x) for x in (given if isinstance(given, tuple) else [given])]
+                _fit(party.engine, clear)
+                checking.on_sample(party.engine, clear, _alone(clear), arrays)
+                clear.checked = [Weight(x.shape, x.dtype.name) for x in arrays]
+            return clear
         except Error as error:
             return error
 
     channel = party.engine.channel
     channel.note(f"model {name!r}")
-    return share(party, owner, channel.offload(attempt) if party.id == owner else None, name)[1]
+    found = channel.offload(attempt) if party.id == owner else None
+    module = share(party, owner, found, name)[1]
+    if isinstance(found, Clear) and not party.engine.rehearsing and found.likely_inputs():
+        _check_calls(party.engine, found, module)
+    return module
+
+
+def disclosure(model: object) -> str:
+    """All that `load` tells the other parties of a model, as YAML. Its owner calls this alone.
+
+    `numbers` lists the floats that stand anywhere in the `blueprint`.
+    """
+    numbers: set[float] = set()
+
+    def keep(text: str) -> float:
+        numbers.add(float(text))
+        return float(text)
+
+    blueprint = json.loads(encode(read(model).blueprint), parse_float=keep)
+    listed = {"numbers": sorted(numbers), "blueprint": blueprint}
+    return yaml.safe_dump(listed, sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def _alone(clear: Clear) -> checking.Build:
+    """It works on a copy, so that the sizes of a check's inputs stay out of the blueprint."""
+    own = copy(clear)
+    own.checked = ()
+    return lambda party: fill(party, 0, own.blueprint, own)
+
+
+def _check_calls(engine: Engine, clear: Clear, module: Module) -> None:
+    """Have the owner check the conversion again whenever a call has inputs of a new kind."""
+
+    def kind(types: Sequence[Weight]) -> tuple[Any, ...]:
+        return tuple((len(x.shape), "" if "float" in x.dtype else x.dtype) for x in types)
+
+    checked, own = {kind(clear.checked or ())}, type(module)
+
+    def forward(self: Module, /, *args: Any, **options: Any) -> Any:
+        if not options and all(isinstance(x, Tensor) for x in args):
+            sizes = [(*np.minimum(x.shape[:1], 2).tolist(), *x.shape[1:]) for x in args]
+            types = [
+                Weight(n, x.declared or x.dtype.name) for n, x in zip(sizes, args, strict=True)
+            ]
+            if kind(types) not in checked:
+                checked.add(kind(types))
+                engine.channel.offload(checking.on_made_up, engine, clear, _alone(clear), [types])
+        return own.forward(self, *args, **options)
+
+    module.__class__ = type(own.__name__, (own,), {"forward": forward})
 
 
 def read(source: object) -> Clear:
@@ -126,7 +188,8 @@ def encode(blueprint: Blueprint) -> str:
     """JSON that `decode` of this or any later release reads."""
     names = {kind.__name__ for kind in type(blueprint).__mro__}
     (kind,) = (kind for kind, (_, name) in _FORMATS.items() if name in names)
-    return f'{{"version":{VERSION},"format":"{kind}","model":{blueprint.model_dump_json()}}}'
+    model = blueprint.model_dump_json()
+    return f'{{"version":{blueprint.version()},"format":"{kind}","model":{model}}}'
 
 
 def decode(text: str) -> Blueprint:
@@ -150,7 +213,7 @@ def _parse(text: str) -> Blueprint:
     match from_json(text, allow_inf_nan=False):
         case {"version": int(version)} if version > VERSION:
             raise ValueError("it comes from a later release of mpcnet: upgrade")
-        case {"version": 1, "format": str(kind), "model": model} if kind in _FORMATS:
+        case {"version": 1 | 2, "format": str(kind), "model": model} if kind in _FORMATS:
             module, name = _FORMATS[kind]
             form: type[Blueprint] = getattr(import_module(f"{__package__}.{kind}.{module}"), name)
             return form.model_validate_json(to_json(model))
@@ -216,16 +279,25 @@ def _listed(parts: list[Any]) -> list[str]:
     return shown if len(parts) <= _MAX_PARTS else [*shown[:-1], "… and more"]
 
 
-def _vet(engine: Engine, clear: Clear) -> str | Error:
+def _fit(engine: Engine, clear: Clear) -> str:
     """The blueprint's text, once the peers are sure to accept it and every weight fits."""
+    text = encode(clear.blueprint)
+    for name, weight in decode(text).weights().items():
+        values = clear.fitted(engine, name)
+        if values.shape != weight.shape or values.dtype.kind not in "biuf":
+            raise InputError(f"weight {name!r} is not real numbers of shape {weight.shape}")
+        if fault := out_of_range(engine, values, weight.dtype):
+            raise InputError(f"weight {name!r} is {fault}: correct or rescale the model")
+    return text
+
+
+def _vet(engine: Engine, clear: Clear) -> str | Error:
+    """That text, if the conversion is right too."""
     try:
-        text = encode(clear.blueprint)
-        for name, weight in decode(text).weights().items():
-            values = clear.fitted(engine, name)
-            if values.shape != weight.shape or values.dtype.kind not in "biuf":
-                raise InputError(f"weight {name!r} is not real numbers of shape {weight.shape}")
-            if fault := out_of_range(engine, values, weight.dtype):
-                raise InputError(f"weight {name!r} is {fault}: correct or rescale the model")
+        text = _fit(engine, clear)
+        if clear.checked is None and not engine.rehearsing:
+            likely = clear.likely_inputs()
+            clear.checked = checking.on_made_up(engine, clear, _alone(clear), likely) or ()
     except Error as error:
         return error
     return text
@@ -235,26 +307,40 @@ def fill(
     party: Party, owner: int, blueprint: Blueprint, clear: Clear | None, name: str = "model"
 ) -> Module:
     """The module of an agreed blueprint, with the owner's weights as secrets. Others pass None."""
-    engine, weights = party.engine, blueprint.weights()
-    engine.channel.note(f"the weights of party {owner}")
+    engine, tensors = party.engine, dict[str, Tensor]()
 
-    def fetch(names: list[str]) -> dict[str, Array]:
-        if clear is None or engine.rehearsing:
-            return {}
-        return {name: clear.fitted(engine, name) for name in names}
-
-    if not engine.rehearsing:
-        size = 16 * sum(math.prod(weight.shape) for weight in weights.values())
-        memory.require(size, f"sharing the weights of party {owner}")
-    tensors: dict[str, Tensor] = {}
-    with engine.witness.admitting(name, owner, partial(encode, blueprint)):
+    def take(blueprint: Blueprint) -> None:
+        """Share the weights that are new."""
+        weights = {key: x for key, x in blueprint.weights().items() if key not in tensors}
+        engine.channel.note(f"the weights of party {owner}")
+        if not engine.rehearsing:
+            size = 16 * sum(math.prod(weight.shape) for weight in weights.values())
+            memory.require(size, f"sharing the weights of party {owner}")
         for names in _batches(weights):
             values = engine.channel.offload(fetch, names)
             tasks = [
                 partial(share_array, engine, owner, *weights[n], values.pop(n, None)) for n in names
             ]
             tensors.update(zip(names, engine.together(*tasks), strict=True))
-    return blueprint.build(tensors)
+
+    def fetch(names: list[str]) -> dict[str, Array]:
+        if clear is None or engine.rehearsing:
+            return {}
+        return {name: clear.fitted(engine, name) for name in names}
+
+    def trace(*request: Any) -> Clear | Error | None:
+        try:
+            return clear and clear.extended(*request)
+        except Error as error:
+            return error
+
+    def extend(*request: Any) -> tuple[Blueprint, dict[str, Tensor]]:
+        take(longer := agree(party, owner, engine.channel.offload(trace, *request)))
+        return longer, tensors
+
+    with engine.witness.admitting(name, owner, partial(encode, blueprint)):
+        take(blueprint)
+    return blueprint.build_growing(tensors, extend)
 
 
 def _batches(weights: dict[str, Weight]) -> Iterator[list[str]]:

@@ -33,7 +33,7 @@ def then_a_good_one(setup, model):
             ml.load(party, "model", owner=1)
         shared = party.engine.tensors_made
         weight = ml.load(party, "good", owner=1).weight.reveal()
-        assert np.array_equal(weight, encoded(GOOD.weight.detach()))
+        np.testing.assert_allclose(weight, GOOD.weight.detach(), 0, 2**-41)
         assert shared == 0
         return caught.value
 
@@ -44,11 +44,11 @@ def then_a_good_one(setup, model):
 
 @every_protocol
 def test_every_party_hears_all_unsupported_parts_and_goes_on(setup):
-    errors, _ = then_a_good_one(setup, nn.Sequential(nn.Conv3d(1, 1, 1), nn.Hardshrink()))
+    errors, _ = then_a_good_one(setup, nn.Sequential(nn.ConvTranspose3d(1, 1, 1), nn.Hardshrink()))
     assert {(type(error).__name__, str(error)) for error in errors} == {
         (
             "UnsupportedModelError",
-            "the model uses what mpcnet cannot run: nn.Conv3d in 0; nn.Hardshrink in 1",
+            "the model uses what mpcnet cannot run: nn.ConvTranspose3d in 0; nn.Hardshrink in 1",
         )
     }
 
@@ -99,7 +99,7 @@ def test_weights_arrive_masked_and_in_few_rounds(setup):
     rounds, state = outcome.results[1]
     assert rounds == {"replicated": 2, "additive2": 1}[setup]
     for name, tensor in model.state_dict().items():
-        assert np.array_equal(state[name], encoded(tensor))
+        np.testing.assert_allclose(state[name], tensor, 0, 2**-21)
     plain = np.rint(model.head.weight.detach().numpy() * 2**20).astype(np.int64).tobytes()[:8]
     assert not any(plain in content for _, content in outcome.received[0] + outcome.heard[0])
 
@@ -140,7 +140,7 @@ def test_a_blueprint_survives_its_text():
         (["unsupported", []], "malformed"),
         (["blueprint", "{"], "not acceptable"),
         (["blueprint", "[" * 5000], "not acceptable"),
-        (["blueprint", text(version=2)], "later release"),
+        (["blueprint", text(version=3)], "later release"),
         (["blueprint", text(format="os")], "no known format"),
         (["blueprint", text(model={"tensors": {"\x1b[2J": 1}})], r"tensors\.\[2J"),
         (["blueprint", text([-1])], "impossible name or shape"),

@@ -158,13 +158,7 @@ def test_masks(far, precision):
         assert error(result, expected) < 1e-4
 
 
-def test_a_large_constant_that_is_no_mask_is_refused():
-    model = model_of([constant("c", 1e9), node("Mul", ["x", "c"], ["y"])], {"x": ROWS})
-    with pytest.raises(mpcnet.Error, match=r"is beyond|cannot read its model"):
-        in_secret(model, x=ROWS)
-
-
-@pytest.mark.parametrize(("op", "value"), [("Mul", 1e-6), ("Div", 255), ("Div", 3e6)])
+@pytest.mark.parametrize(("op", "value"), [("Mul", 1e-6), ("Div", 255), ("Div", 3e6), ("Mul", 4e6)])
 def test_constant_factors_keep_their_digits(op, value):
     x = ROWS * 1e5
     model = model_of([constant("c", value), node(op, ["x", "c"], ["y"])], {"x": x})

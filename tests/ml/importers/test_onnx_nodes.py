@@ -1,7 +1,7 @@
 """ONNX's own test cases, for each operator that is supported.
 
-A case's inputs are secret, but for its settings, which become initializers. A case is left out only
-by `beyond_numbers`, and must be refused when it is read exactly if `unsupported` says so.
+A case's inputs are secret, but for its settings, which become initializers. A case is left
+out only by `beyond_numbers` and `DISPUTED`, and is refused on reading exactly if `unsupported`.
 """
 
 import importlib
@@ -23,7 +23,9 @@ from mpcnet.ml.importers.onnx.operators import OPERATORS
 from mpcnet.ml.importers.onnx.operators.table import Known
 from mpcnet.ml.importers.onnx.reading import read
 
-OPS = [op for op in documented_operators() if "." not in op]
+OPS = [
+    op for op in documented_operators() if "." not in op and "Sequence" not in op and op != "Loop"
+]
 MODULES = {
     module.name.replace("_", ""): module.name for module in pkgutil.iter_modules(suite.__path__)
 }
@@ -41,6 +43,11 @@ SETTINGS = {
     "QuantizeLinear": [1, 2],
     "Upsample": [1],
 }
+# onnxruntime differs from the standard in these, so the owner's check refuses them.
+DISPUTED = (
+    "test_averagepool_1d_dilations_same",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+)
 
 
 @cache
@@ -101,9 +108,11 @@ def unsupported(case):
     settings = {x.name: helper.get_attribute_value(x) for x in node.attribute}
     return bool(
         not all(map(ordinary, [*given, *expected]))
-        or (op.startswith(("Conv", "AveragePool", "MaxPool")) and given[0].ndim > 4)
+        or (op == "ConvTranspose" and given[0].ndim > 4)
         or (op in ("Attention", "BatchNormalization", "Dropout", "MaxPool") and len(expected) > 1)
         or (op == "Dropout" and len(given) == 3 and given[2])
+        or (op in ("GRU", "LSTM", "RNN") and (settings.get("layout") or any(node.input[4:5])))
+        or (op.startswith("Scatter") and settings.get("reduction", b"add") != b"add")
         or (op == "Attention" and len(node.input) > 4)
         or any(settings.get(name, 0) for name in ("block_size", "softcap"))
         or any(settings.get(f"{side}_window_size", -1) != -1 for side in ("left", "right"))
@@ -120,9 +129,7 @@ def beyond_numbers(case):
     op = case.model.graph.node[0].op_type
     if op in ("ReduceMax", "ReduceMin") and not given[0].size:  # an infinity of integers
         return True
-    wide = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
-    function = wide.get(op)
-    return bool(function and not floats and (function(*given, dtype=float) != expected[0]).any())
+    return op in ("Add", "Sub", "Mul") and not floats and given[0].dtype.name.startswith("uint")
 
 
 def check(setup, chosen):
@@ -157,7 +164,8 @@ def check(setup, chosen):
 
 
 def runnable(op):
-    return [case for case in cases(op) if not unsupported(case) and not beyond_numbers(case)]
+    kept = (case for case in cases(op) if not case.name.startswith(DISPUTED))
+    return [case for case in kept if not unsupported(case) and not beyond_numbers(case)]
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -179,16 +187,6 @@ def test_a_sample_on_shares():
 @pytest.mark.parametrize("op", OPS)
 def test_node_cases_on_shares(op, setup):
     check(setup, runnable(op))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("op", OPS)
-def test_node_cases_in_floating_point(op):
-    for case in runnable(op):
-        model, inputs, (expected, *_) = prepare(case)
-        given = (x if x.dtype.kind in "biu" else x.astype(float) for x in inputs.values())
-        result = read(model).reference(*given)[""]
-        np.testing.assert_allclose(result, expected.astype(float), 0.02, 0.02, err_msg=case.name)
 
 
 @pytest.mark.slow

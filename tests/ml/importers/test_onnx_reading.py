@@ -1,5 +1,6 @@
 """What is published of an ONNX file, what is refused, and what a peer's blueprint may ask for."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -27,9 +28,18 @@ def dense(weight=X.T):
 
 
 def test_the_documentation_lists_every_operator():
-    own = {"Dequantize", "Quantize", "Scale", "Standardize"}
+    own = {
+        "Carried",
+        "Dequantize",
+        "EndLoop",
+        "Joined",
+        "OverRoot",
+        "Quantize",
+        "Scale",
+        "Standardize",
+    }
     rewritten = {"Constant", "ConstantOfShape", "DequantizeLinear", "Dropout", "QuantizeLinear"}
-    rewritten |= {"Upsample", *quantizing.QUANTIZED, *quantizing.ON_INTEGERS}
+    rewritten |= {"SequenceEmpty", "Upsample", *quantizing.QUANTIZED, *quantizing.ON_INTEGERS}
     assert sorted(documented_operators()) == sorted(OPERATORS.keys() - own | rewritten)
 
 
@@ -98,28 +108,28 @@ def test_all_that_is_unsupported_is_listed_at_once():
 
     branches = {"then_branch": branch("Det"), "else_branch": branch("LpNormalization", p=3)}
     nodes = [
-        node("Cos", ["x"], ["a"]),
+        node("Cosh", ["x"], ["a"]),
         node("If", ["x"], ["b"], **branches),
         node("Fancy", ["b"], ["c"], domain="org.example"),
         node("Relu", ["c"], ["d"], slope=2),
-        node("MaxPool", ["d"], ["e", "places"], kernel_shape=[2, 2, 2]),
+        node("MaxPool", ["d"], ["e", "places"], kernel_shape=[2, 2, 2, 2]),
         node("Cast", ["x"], ["sizes"], to=7),
         node("Reshape", ["e", "sizes"], ["f"]),
         node("MatMul", ["w", "w"], ["learned"]),
         node("Tile", ["f", "learned"], ["g"]),
         node("Quantize", ["g"], ["y"]),
-        node("Sin", ["x"], ["unused"]),
+        node("Sinh", ["x"], ["unused"]),
     ]
     with pytest.raises(UnsupportedModelError) as caught:
         read(model_of(nodes, {"x": X}, ["y", "places"], w=[[1]]))
     assert caught.value.parts == [
         "LpNormalization with p=3",
         "MaxPool with 2 outputs",
-        "MaxPool with kernel_shape=(2, 2, 2)",
+        "MaxPool with kernel_shape=(2, 2, 2, 2)",
         "Relu with the attribute slope",
         "Reshape with a shape, axis or size that depends on the values of an input",
         "Tile with a shape, axis or size that depends on MatMul",
-        "the operator Cos",
+        "the operator Cosh",
         "the operator Det",
         "the operator If",
         "the operator ai.onnx.Quantize in opset 17",
@@ -214,7 +224,9 @@ def test_only_the_owner_needs_the_extra(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("part", "change", "message"),
     [
-        ("nodes", {"op": "Loop"}, "no operator Loop"),
+        ("nodes", {"op": "Scan"}, "no operator Scan"),
+        ("nodes", {"op": "Loop", "inputs": [1]}, "a loop has no end"),
+        ("nodes", {"op": "Carried", "attributes": {"place": 0}}, "outside a loop"),
         ("nodes", {"inputs": [0, 9]}, "comes later"),
         ("nodes", {"inputs": [0, 2]}, "a secret for a shape"),
         ("nodes", {"inputs": [None, 1]}, "without x"),
@@ -276,3 +288,13 @@ def test_a_node_that_fails_is_named():
         ShapeError, match=r"node MatMul_0 cannot take shapes \[\(3, 4\), \(3, 4\)\]"
     ):
         in_secret(dense(X), x=X)
+
+
+def test_a_model_is_converted_again_as_for_a_commitment_of_version_1():
+    """The digest is that of release 0.1.0's blueprint."""
+    nodes = [constant("c", 255), node("Div", ["x", "c"], ["a"]), node("MatMul", ["a", "w"], ["b"])]
+    nodes += [constant("far", -np.inf), node("Add", ["b", "far"], ["y"])]
+    clear = read(model_of(nodes, {"x": np.zeros((1, 2), "f4")}, w=np.eye(2)))
+    digest = hashlib.sha256(loading.encode(clear.in_version_1().blueprint).encode()).hexdigest()
+    assert digest == "4c2ed8762eea3ef9720da1db4ff05d1b78289a872311b05cc237866f7d5487c3"
+    assert json.loads(loading.encode(clear.blueprint))["version"] == 2

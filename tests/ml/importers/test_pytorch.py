@@ -7,12 +7,13 @@ import random
 import sys
 import types
 from collections import namedtuple
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
 from support import networks
+from support.conversions import Calls
 from support.marks import slow
 from support.networks import most_alive, seeded
 from support.runs import encoded, error, run_program
@@ -38,20 +39,6 @@ SHAPES = [
     networks.MobileNetV2,
     networks.MobileNetV3,
 ]
-
-
-class Calls(nn.Module):
-    """A module whose forward is `function(module, x)`."""
-
-    def __init__(self, function, **members):
-        super().__init__()
-        self.function = function
-        for name, member in members.items():
-            buffer = type(member) is torch.Tensor and name != "plain"
-            (self.register_buffer if buffer else self.__setattr__)(name, member)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def imported(model, use, *arrays, setup="emulated"):
@@ -222,6 +209,7 @@ def encoder_layer(**options):
 
 
 MAPS = RNG.normal(size=(2, 4, 4, 4))
+VOLUMES = MAPS[:, None]
 NATIVE = [
     (lambda: nn.Linear(4, 3, bias=False), X),
     (lambda: nn.Conv1d(4, 2, 3, padding="same", padding_mode="reflect"), X),
@@ -240,6 +228,17 @@ NATIVE = [
     (lambda: nn.AvgPool2d(2, divisor_override=3), MAPS),
     (lambda: nn.AdaptiveAvgPool1d(3), X),
     (lambda: nn.AdaptiveAvgPool2d((None, 3)), MAPS),
+    (lambda: nn.Sequential(nn.Conv3d(1, 2, 2), nn.BatchNorm3d(2), nn.InstanceNorm3d(2)), VOLUMES),
+    (
+        lambda: nn.Sequential(nn.MaxPool3d(2, 1), nn.AvgPool3d(2, 1), nn.AdaptiveAvgPool3d(1)),
+        VOLUMES,
+    ),
+    (lambda: nn.Dropout3d().eval(), VOLUMES),
+    (lambda: nn.EmbeddingBag(4, 3, mode="max"), IDS),
+    (lambda: nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True, proj_size=2), X),
+    (lambda: nn.GRU(4, 3, bias=False), X),
+    (lambda: nn.RNN(4, 3, nonlinearity="relu"), X),
+    *[(partial(kind, 4, 3), ROWS) for kind in (nn.LSTMCell, nn.GRUCell, nn.RNNCell)],
     (lambda: nn.Dropout1d().eval(), X),
     (lambda: nn.Dropout2d().eval(), MAPS),
     (lambda: nn.Sequential(nn.Flatten(), nn.Identity(), nn.Unflatten(1, (2, 8))), X),
@@ -398,8 +397,10 @@ def test_functions_and_methods(forward):
     check(model.double(), X, use=lambda module, x: [module(x), module(x * 2)])
 
 
-def test_a_huge_buffer_that_is_no_mask_is_refused():
-    model = Calls(lambda self, x: x + self.offsets, offsets=torch.tensor([-2e9, -3e9, 0, 1]))
+def test_a_huge_buffer_is_kept_and_a_huge_parameter_refused():
+    offsets = torch.tensor([-2e9, -3e9, 0, 1]).double()
+    check(Calls(lambda self, x: x + self.offsets, offsets=offsets), ROWS, within=1e-6)
+    model = Calls(lambda self, x: x + self.offsets, offsets=nn.Parameter(offsets))
     with pytest.raises(mpcnet.Error, match=r"'offsets' is beyond|cannot read its model"):
         imported(model, lambda module, x: module(x), ROWS)
 
@@ -493,22 +494,22 @@ def test_a_wrong_shape_is_an_error_of_mpcnet():
 
 def test_all_unsupported_parts_are_listed_at_once():
     def forward(self, x):
-        x, _ = self.memory(torch.sin(x).nonzero())
+        x, _ = self.memory(torch.sinh(x).nonzero(), x)
         return self.rest(x if x.sum() > 0 else F.embedding(x, x, max_norm=1))
 
     rest = nn.Sequential(
-        nn.Conv3d(1, 1, 1), nn.Upsample(2, mode="bicubic"), Calls(lambda _, x: x.cos())
+        nn.ConvTranspose3d(1, 1, 1), nn.Upsample(2, mode="bicubic"), Calls(lambda _, x: x.cosh())
     )
-    assert refused(Calls(forward, memory=nn.LSTM(2, 2), rest=rest)) == [
+    assert refused(Calls(forward, memory=nn.MaxUnpool1d(2), rest=rest)) == [
         "F.embedding with max_norm in Calls",
         "control flow that depends on a tensor's values, which are secret (choose with "
         "torch.where) in Calls",
-        "nn.Conv3d in rest.0",
-        "nn.LSTM in memory",
+        "nn.ConvTranspose3d in rest.0",
+        "nn.MaxUnpool1d in memory",
         "nn.Upsample (F.interpolate with mode='bicubic') in rest.1",
-        "torch.cos in rest.2 (Calls)",
+        "torch.cosh in rest.2 (Calls)",
         "torch.nonzero in Calls",
-        "torch.sin in Calls",
+        "torch.sinh in Calls",
     ]
 
 
@@ -541,12 +542,11 @@ def hooked():
         (Calls(lambda _, x: x * random.random()), "differs from call to call"),
         (Calls(lambda _, x: x + torch.tensor(RNG.random(2))), "differs from call to call"),
         (Calls(lambda _, x: Reverse.apply(x)), "Reverse, a torch.autograd.Function"),
-        (Calls(lambda _, x: sum(x[i] for i in range(x.size(0)))), "range()"),
-        (Calls(lambda _, x: [row * 2 for row in x]), "a loop over a tensor"),
+        (Calls(lambda _, x: sum(x[i] for i in range(x.argmax()))), "as a Python number"),
         (Calls(lambda s, x: s.a.eval()(x), a=nn.Dropout()), "eval() inside forward"),
         (Calls(lambda s, x: s.a([x]), a=Calls(lambda _, xs: xs.pop())), "a change to a list"),
         (Calls(lambda _, x: {}["private"]), "cannot be traced (KeyError at line"),
-        (Calls(lambda _, x: x * (x.size(0) in {1, 3})), "in a set or dict"),
+        (Calls(lambda _, x: x * (x.dtype in {torch.uint8})), "in a set or dict"),
         (Calls(lambda _, x: setattr(x, "data", x * 2)), "a tensor's .data"),
         (Calls(swallows), "as a Python number"),
         (Calls(lambda _, x: x * (x.dtype is torch.float32)), "a dtype compared by"),
@@ -674,7 +674,11 @@ def tampered(change):
     ],
 )
 def test_a_malformed_blueprint_is_refused(change):
-    assert loading.decode(tampered(lambda *_: None)).weights().keys() == {"a.weight", "a.bias"}
+    assert loading.decode(tampered(lambda *_: None)).weights().keys() == {
+        "a.weight",
+        "a.weight (second part)",
+        "a.bias",
+    }
     with pytest.raises(mpcnet.InputError, match="not acceptable"):
         loading.decode(tampered(change))
 

@@ -16,6 +16,8 @@ from mpcnet.ml.importers.hub.layers import slots
 from mpcnet.ml.importers.hub.sentences import Recipe, Sentence
 from mpcnet.online import Tensor
 
+_FIRST_FAMILIES = ("bert", "distilbert", "gpt2", "resnet", "roberta", "vit")
+
 Label = Annotated[str, Field(max_length=1000)]
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
 
@@ -86,6 +88,10 @@ class Pretrained(Blueprint, Stable):
             buffer = attribute in module._buffers
             setattr(module, attribute, weights[name] if buffer else nn.Parameter(weights[name]))
         return model
+
+    def version(self) -> int:
+        later = self.recipe or self.decoding != Decoding() or self.head in ("answers", "entities")
+        return 2 if later or self.config.model_type not in _FIRST_FAMILIES else 1
 
     def use(self) -> Use:
         gives: blueprint.Gives

@@ -27,7 +27,7 @@ PREPARATION = [
     "preprocessor_config.json",
 ]
 # What sentence-transformers and generation read. They are fetched with config.json.
-_SETTINGS = ["modules.json", "*sentence_*.json", "generation_config.json"]
+_SETTINGS = ["modules.json", "*sentence_*.json", "generation_config.json", "processor_config.json"]
 
 # A bfloat16 is read as the upper half of a float32.
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}

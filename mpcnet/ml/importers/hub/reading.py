@@ -47,6 +47,10 @@ class Checkpoint(Clear):
             return matched(engine, values, self.weight(variance), BATCH_NORM_EPS)
         return values
 
+    def in_version_1(self) -> Clear:
+        plain = self.blueprint.model_copy(update={"recipe": None, "decoding": Decoding()})
+        return Checkpoint(plain, self.folder, self._stored)
+
     def reference(self, *inputs: Array) -> dict[str, npt.NDArray[np.float64]]:
         return floats.results(self.blueprint.empty(), self.weight, *inputs)
 

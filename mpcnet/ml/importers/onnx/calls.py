@@ -1,12 +1,13 @@
 """From a call's arguments to a graph's inputs, for secret tensors and clear arrays alike."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from mpcnet.errors import ProgramError, ShapeError
-from mpcnet.ml.importers.onnx.graph import OPTIONAL, TEXT, Graph
+from mpcnet.ml.importers.onnx.graph import OPTIONAL, TEXT, Graph, Input
 from mpcnet.online.ops.operands import as_array
 
 
@@ -36,6 +37,13 @@ def bind(graph: Graph, args: Sequence[Any], options: Mapping[str, Any]) -> list[
                 f"the model's input {declared.name} needs shape ({sizes}), not {x.shape}"
             )
     return [given[declared.name] for declared in graph.inputs]
+
+
+def in_order(graph: Graph) -> list[Input]:
+    """The inputs that a call can give by position."""
+    inputs = {x.name: x for x in graph.inputs}
+    names = [TEXT[0], *OPTIONAL] if graph.takes_text() else inputs
+    return [inputs[name] for name in takewhile(inputs.__contains__, names)]
 
 
 def batches(graph: Graph, inputs: list[Any]) -> list[list[Any]]:

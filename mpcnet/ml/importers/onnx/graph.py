@@ -99,7 +99,7 @@ class Node(Public):
 class Graph(Blueprint):
     """Validation proves that no shape, axis or size depends on a secret."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     inputs: Annotated[tuple[Input, ...], Field(min_length=1, max_length=MAX_ENDS)]
     constants: Annotated[tuple[Constant, ...], Field(max_length=MAX_NODES)]
     secrets: Annotated[tuple[Secret, ...], Field(max_length=MAX_NODES)]
@@ -115,7 +115,16 @@ class Graph(Blueprint):
                 raise ValueError("two inputs, or two weights, have one name")
         public = [False] * len(self.inputs) + [True] * len(self.constants)
         public += [False] * len(self.secrets)
+        loops: list[int] = []  # the most values that each open one is said to carry
         for node in self.nodes:
+            if node.op == "Loop":
+                loops.append(0)
+            elif node.op in ("Carried", "EndLoop") and not loops:
+                raise ValueError(f"{node.op} stands outside a loop")
+            elif node.op == "Carried":
+                loops[-1] = max(loops[-1], int(np.ravel(node.attributes["place"])[0]) + 1)
+            elif node.op == "EndLoop" and loops.pop() > len(node.inputs) - 2:
+                raise ValueError("a loop does not give a value that it carries")
             operator = OPERATORS[node.op]
             plain = operator.plain
             for number, role in zip(node.inputs, operator.roles(len(node.inputs)), strict=True):
@@ -128,8 +137,8 @@ class Graph(Blueprint):
             public += [plain] * node.results
             if len(public) > MAX_VALUES:
                 raise ValueError(f"the graph has over {MAX_VALUES:,} values")
-        if max(self.outputs) >= len(public):
-            raise ValueError("an output is no value of the graph")
+        if loops or max(self.outputs) >= len(public):
+            raise ValueError("a loop has no end, or an output is no value of the graph")
         return self
 
     def names(self) -> list[str]:
@@ -151,6 +160,9 @@ class Graph(Blueprint):
         from mpcnet.ml.importers.onnx.network import Network
 
         return Network(self, weights)
+
+    def version(self) -> int:
+        return self.format
 
     def use(self) -> Use:
         first = self.inputs[0]

@@ -1,6 +1,8 @@
 """The module that runs a graph. It keeps a value only until its last use."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.errors import Error, ShapeError, UnsupportedError
-from mpcnet.ml.importers.limits import MAX_HELD
+from mpcnet.ml.importers.limits import MAX_HELD, allowed
 from mpcnet.ml.importers.onnx import calls
 from mpcnet.ml.importers.onnx.graph import Graph, Node
 from mpcnet.ml.importers.onnx.operators import OPERATORS
@@ -16,6 +18,29 @@ from mpcnet.ml.layers.module import Module, Parameter, secret
 from mpcnet.online import Tensor
 
 MAX_COMPUTED = 1 << 28  # elements of all the public results of one call
+MAX_WORK = 1 << 20  # nodes that one call runs, with those that its loops repeat
+
+
+@dataclass
+class _Turns:
+    """A loop that is running."""
+
+    start: int
+    count: int
+    ends: list[list[Any]] = field(default_factory=list)  # the operands of `EndLoop` in each turn
+
+
+def _ends(loops: list[_Turns], node: Node, operands: list[Any]) -> bool:
+    """Whether a turn is its loop's last. Then the operands that are not carried become stacks."""
+    loop, carried = loops[-1], int(np.ravel(node.attributes["carried"])[0])
+    loop.ends.append(operands[2:])
+    allowed([len(loop.ends), sum(x.size for x in operands[2:])], MAX_HELD)
+    if len(loop.ends) < loop.count and np.all(operands[1]):
+        return False
+    operands[2 + carried :] = map(
+        np.stack, zip(*(x[carried:] for x in loops.pop().ends), strict=True)
+    )
+    return True
 
 
 class Operation(Module):
@@ -58,14 +83,18 @@ class Network(Module):
         self._buffers = tuple(x.name for x in graph.secrets if not x.trained)
         given = len(graph.inputs) + len(graph.constants) + len(graph.secrets)
         starts = list(accumulate((node.results for node in graph.nodes), initial=given))
-        last = {}
+        last, depth, outside = {}, 0, list[int]()
         for at, node in enumerate(graph.nodes):
             last.update(dict.fromkeys([*node.inputs, *range(starts[at], starts[at + 1])], at))
-        # For each node: its name, and the results that nothing needs after it.
-        self._plan: list[tuple[str, list[int]]] = [(name, []) for name in graph.names()]
+            depth += (node.op == "Loop") - (node.op == "EndLoop")
+            outside += [] if depth else [at]
+        # For each node: its name, its first result, and the results that nothing needs after it.
+        self._plan: list[tuple[str, int, list[int]]] = [
+            (name, start, []) for name, start in zip(graph.names(), starts, strict=False)
+        ]
         for number in last.keys() - graph.outputs:
             if number is not None and number >= given:
-                self._plan[last[number]][1].append(number)
+                self._plan[outside[bisect_left(outside, last[number])]][2].append(number)
 
     def forward(self, /, *args: Any, **options: Any) -> Any:
         """The graph's output, or a tuple of them. Inputs are secret tensors or public arrays."""
@@ -85,16 +114,31 @@ class Network(Module):
         graph, held, computed = self._graph, 0, 0
         values: list[Any] = [*inputs, *(x.array() for x in graph.constants)]
         values += [getattr(self, x.name) for x in graph.secrets]
-        for node, (name, finished) in zip(graph.nodes, self._plan, strict=True):
-            result = getattr(self.nodes, name)(
-                *(x if x is None else values[x] for x in node.inputs)
-            )
+        sizes: dict[int, int] = {}  # of the secret results
+        loops: list[_Turns] = []
+        at = work = 0
+        while at < len(graph.nodes):
+            node, (name, start, finished) = graph.nodes[at], self._plan[at]
+            operands: list[Any] = [x if x is None else values[x] for x in node.inputs]
+            at, work = at + 1, work + 1
+            if work > MAX_WORK:
+                raise ShapeError(f"one call of the model runs over {MAX_WORK:,} nodes")
+            if node.op == "EndLoop" and not _ends(loops, node, operands):
+                at, turn = loops[-1].start, self._plan[loops[-1].start - 1][1]
+                values[turn] = np.asarray(len(loops[-1].ends))
+                continue
+            if node.op == "Carried" and loops[-1].ends:
+                operands[0] = loops[-1].ends[-1][node.attributes["place"]]  # type: ignore[index]
+            result = getattr(self.nodes, name)(*operands)
+            if node.op == "Loop":
+                loops.append(_Turns(at, int(np.ravel(operands[0])[0])))
             results = result if isinstance(result, tuple) else (result,)
             if len(results) < node.results:
                 raise ShapeError(f"the model's node {name} gives too few results")
-            for x in results[: node.results]:
-                values.append(x if isinstance(x, Tensor) else np.asarray(x))
-                held += x.size * isinstance(x, Tensor)
+            for number, x in enumerate(results[: node.results], start):
+                values[number : number + 1] = [x if isinstance(x, Tensor) else np.asarray(x)]
+                held += x.size * isinstance(x, Tensor) - sizes.get(number, 0)
+                sizes[number] = x.size * isinstance(x, Tensor)
                 computed += x.size * (not isinstance(x, Tensor))
             if held > MAX_HELD or computed > MAX_COMPUTED:
                 raise ShapeError(
@@ -102,6 +146,5 @@ class Network(Module):
                     f"{MAX_COMPUTED:,} public values: use a smaller batch"
                 )
             for number in finished:
-                held -= values[number].size * isinstance(values[number], Tensor)
-                values[number] = None
+                values[number], held = None, held - sizes.pop(number)
         return [secret(values[number]).copy() for number in graph.outputs]

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import yaml
 from onnx import AttributeProto, TensorProto, checker, defs, helper, numpy_helper
 
 from mpcnet.ml.importers.blueprint import MAX_LABELS, Array
-from mpcnet.ml.importers.onnx.draft import Draft, Step, Stored
+from mpcnet.ml.importers.draft import Draft, Step, Stored
 from mpcnet.ml.importers.onnx.graph import MAX_NAME, OWN_NAMES, Input
 from mpcnet.ml.importers.onnx.operators.elementwise import DTYPES
 
@@ -60,6 +61,8 @@ def _attribute(attribute: AttributeProto, faults: set[str]) -> Any:
         return Stored.of(np.array(value, _LISTS[attribute.name]))
     if attribute.type == AttributeProto.STRING:
         return value.decode(errors="replace")
+    if attribute.type == AttributeProto.STRINGS:
+        return tuple(text.decode(errors="replace") for text in value)
     if attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS):
         return tuple(value)
     return value if attribute.type in (AttributeProto.INT, AttributeProto.FLOAT) else None
@@ -80,17 +83,40 @@ def _is_standard(node: onnx.NodeProto, opset: int, faults: set[str]) -> bool:
     return True
 
 
-def _steps(graph: onnx.GraphProto, opset: int, faults: set[str]) -> Iterator[Step]:
+def _loop(node: onnx.NodeProto, opset: int, draft: Draft) -> Iterator[Step]:
+    """The body between two steps, with new names for its own values."""
+    body = helper.get_node_attr_value(node, "body")
+    inner = list(_steps(body, opset, draft))
+    own = [x.name for x in (*body.input, *body.initializer)] + [y for x in inner for y in x.outputs]
+    names = {name: draft.fresh() for name in own if name}
+
+    def renamed(given: Iterable[str]) -> tuple[str, ...]:
+        return tuple(names.get(name, name) for name in given)
+
+    draft.constants.update({names[x.name]: _stored(x, draft.faults) for x in body.initializer})
+    turn, going_on, *values = renamed(x.name for x in body.input)
+    yield Step("Loop", tuple(node.input[:2]), (turn, going_on))
+    for place, (first, name) in enumerate(zip(node.input[2:], values, strict=True)):
+        yield Step("Carried", (first, turn), (name,), {"place": place})
+    yield from (replace(x, inputs=renamed(x.inputs), outputs=renamed(x.outputs)) for x in inner)
+    ends = (turn, *renamed(x.name for x in body.output))
+    yield Step("EndLoop", ends, tuple(node.output), {"carried": len(values)})
+
+
+def _steps(graph: onnx.GraphProto, opset: int, draft: Draft) -> Iterator[Step]:
     """Those of a subgraph come before its node, which reads them all, so that all are judged."""
     for node in graph.node:
-        op, inputs = node.op_type, list(node.input)
+        op, inputs, faults = node.op_type, list(node.input), draft.faults
         if node.domain not in ("", "ai.onnx"):
             op = f"{node.domain}.{op}"
         elif not _is_standard(node, opset, faults):
             op = f"ai.onnx.{op} in opset {opset}"
+        if op == "Loop":
+            yield from _loop(node, opset, draft)
+            continue
         for attribute in node.attribute:
             for inner in (attribute.g, *attribute.graphs):
-                for step in _steps(inner, opset, faults):
+                for step in _steps(inner, opset, draft):
                     inputs += step.outputs
                     yield step
         while inputs and not inputs[-1]:
@@ -123,8 +149,9 @@ def parse(model: onnx.ModelProto) -> tuple[Draft, list[Input]]:
         faults.add("sparse initializers")
     constants = {x.name: _stored(x, faults, x.name) for x in graph.initializer}
     inputs = [_input(x, faults) for x in graph.input if x.name not in constants]
-    draft = Draft(constants, list(_steps(graph, opset, faults)), [x.name for x in graph.output])
+    draft = Draft(dict(constants), [], [x.name for x in graph.output])
     draft.faults, draft.ranks = faults, {x.name: len(x.shape or ()) for x in inputs}
+    draft.steps = list(_steps(graph, opset, draft))
     known = {"", *constants, *(x.name for x in inputs)}
     known.update(x.values.name for x in graph.sparse_initializer)
     for node in graph.node:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.ml.importers.blueprint import Array
-from mpcnet.ml.importers.onnx.draft import Draft, Step, Stored
+from mpcnet.ml.importers.draft import Draft, Step, Stored
 from mpcnet.ml.importers.onnx.operators.elementwise import DTYPES
 from mpcnet.ml.importers.onnx.operators.scaling import quantizer, step_size
 

@@ -1,6 +1,5 @@
 """An ONNX model at its owner: checked, rewritten, and divided into a blueprint and weights."""
 
-from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,10 +9,12 @@ import numpy.typing as npt
 from pydantic import ValidationError
 
 from mpcnet.errors import InputError
-from mpcnet.ml.importers.blueprint import Array, Clear, UnsupportedModelError
+from mpcnet.ml.importers import forms, rewrites
+from mpcnet.ml.importers.blueprint import VERSION, Array, Clear, UnsupportedModelError, Weight
+from mpcnet.ml.importers.deviation import named
+from mpcnet.ml.importers.draft import Draft, Step, Stored
 from mpcnet.ml.importers.fitting import held
-from mpcnet.ml.importers.onnx import calls, fusing, quantizing, roles
-from mpcnet.ml.importers.onnx.draft import Draft, Step
+from mpcnet.ml.importers.onnx import calls, quantizing, roles
 from mpcnet.ml.importers.onnx.graph import Constant, Graph, Input, Node, Secret
 from mpcnet.ml.importers.onnx.operators import OPERATORS
 from mpcnet.online.engine import Engine
@@ -29,6 +30,7 @@ def read(source: "Path | onnx.ModelProto") -> Clear:
     where = source if isinstance(source, Path) else "the ONNX model"
     try:
         import onnx
+        import onnxruntime  # noqa: F401
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from onnx.inliner import inline_local_functions
     except ImportError:
@@ -56,13 +58,13 @@ def read(source: "Path | onnx.ModelProto") -> Clear:
 class _Model(Clear):
     blueprint: Graph
 
-    def __init__(self, model: "onnx.ModelProto") -> None:
+    def __init__(self, model: "onnx.ModelProto", version: int = VERSION) -> None:
         from mpcnet.ml.importers.onnx import parsing, simplifying
 
         draft, inputs = parsing.parse(model)
+        self._source, draft.version = model, version
         simplifying.simplify(draft)
-        self._plain = copy(draft)  # for the reference; the constants stay shared
-        for rule in (fusing.fuse, quantizing.fold, quantizing.fuse, quantizing.lower):
+        for rule in (rewrites.fuse, quantizing.fold, quantizing.fuse, quantizing.lower):
             draft.rewrite(rule)
         draft.prune()
         public = roles.public_constants(draft)
@@ -72,16 +74,30 @@ class _Model(Clear):
         if draft.faults:
             raise UnsupportedModelError(draft.faults)
         self._draft, self._exposed = draft, roles.exposed(draft)
+        self._factors, found = roles.forms_of(draft, public)
+        self._parts: dict[str, tuple[forms.Form, str, int]] = {}  # a form, a weight, and which part
+        for name, form in found.items() if version > 1 else ():
+            self._split(name, form)
         self._weights: dict[str, str] = {}  # by the blueprint's names, the draft's
         labels = parsing.labels(model)
         self.blueprint = self._graph(inputs, public, _gives(draft, model, labels), labels)
+
+    def _split(self, name: str, form: forms.Form) -> None:
+        """A constant becomes the result of a step on its two parts. The first has its name."""
+        whole = self._draft.constants[name]
+        shape, dtype = forms.second_part(form, whole.shape)
+        second = Stored(whole.read, shape, np.dtype(dtype), whole.name and f"{whole.name}.rest")
+        parts = self._draft.add(whole), self._draft.add(second)
+        self._parts |= {part: (form, name, at) for at, part in enumerate(parts)}
+        self._draft.steps.insert(0, Step("Joined", parts, (name,), {"form": form}))
 
     def _graph(self, inputs: list[Input], public: set[str], gives: Any, labels: Any) -> Graph:
         """Constants come in the order of their use, and only weights keep their names."""
         draft, constants = self._draft, {}
         secrets: list[Secret] = []
         used = dict.fromkeys([*(x for step in draft.steps for x in step.inputs), *draft.outputs])
-        for name in filter(draft.constants.__contains__, used):
+        made = {name for step in draft.steps for name in step.outputs}
+        for name in (name for name in used if name in draft.constants and name not in made):
             x = draft.constants[name]
             dtype: Any = x.dtype.name
             if name in public:
@@ -106,6 +122,7 @@ class _Model(Clear):
             for step in draft.steps
         ]
         return Graph(
+            format=2 if draft.version > 1 else 1,
             inputs=tuple(inputs),
             constants=tuple(constants.values()),
             secrets=tuple(secrets),
@@ -119,38 +136,56 @@ class _Model(Clear):
         return self._draft.constants[self._weights[name]].read()
 
     def fitted(self, engine: Engine, name: str) -> Array:
-        return held(engine, self.weight(name), self._weights[name] not in self._exposed)
+        values, own = self.weight(name), self._weights[name]
+        if own in self._parts:
+            form, own, at = self._parts[own]
+            values = forms.parts(engine, form, values)[at]
+        elif self._draft.version > 1:
+            self._factors.check(engine, own, name, values)
+        return held(engine, values, own not in self._exposed)
+
+    def in_version_1(self) -> Clear:
+        return _Model(self._source, 1)
+
+    def likely_inputs(self) -> list[list[Weight]]:
+        def sized(x: Input, free: int) -> Weight:
+            return Weight(
+                tuple(n or (free if at else 1) for at, n in enumerate(x.shape or ())), x.dtype
+            )
+
+        choices = (tuple(sized(x, n) for x in calls.in_order(self.blueprint)) for n in (8, 64, 224))
+        return list(map(list, dict.fromkeys(choices)))
 
     def reference(self, *inputs: Array) -> dict[str, npt.NDArray[np.float64]]:
-        """Of the nodes that compute, and under "" the first output.
+        """Of the nodes that compute, and of the outputs.
 
         If the inputs are run in parts, the nodes' results are those of the first part.
         """
         from mpcnet.ml.importers.onnx.reference import evaluate
 
-        graph, output = self.blueprint, self._draft.outputs[0]
+        graph, outputs = self.blueprint, [x.name for x in self._source.graph.output]
         layers = {
             f"nodes.{name}": step.outputs[0]
             for name, step in zip(graph.names(), self._draft.steps, strict=True)
             if not OPERATORS[step.op].plain or step.op in ("Add", "Clip", "Div", "Mul", "Sub")
+            if step.op != "Joined"
         }
         pairs = zip(calls.bind(graph, inputs, {}), graph.inputs, strict=True)
         whole = [x.astype(declared.dtype) for x, declared in pairs]
         parts, names = calls.batches(graph, whole), [x.name for x in graph.inputs]
-        first, *rest = (
-            evaluate(self._plain, dict(zip(names, part, strict=True)), wanted)
-            for part in parts
-            for wanted in [{output, *layers.values()} if part is parts[0] else {output}]
-        )
+        batches = [dict(zip(names, part, strict=True)) for part in parts]
+        first, *rest = evaluate(self._source, batches, set(layers.values()))
         results = {
             layer: first[name]
             for layer, name in layers.items()
-            if name in first and np.all(first[name] > -_MASKED)
+            if isinstance(first.get(name), np.ndarray)
+            and np.all(first[name] > np.float64(-_MASKED))
         }
-        results[""] = first[output]
+        ends = [first[output] for output in outputs]
         if parts[0] is not whole:
-            each = [values[output] for values in (first, *rest)]
-            results[""] = calls.joined(each, len(parts[0][0]), len(whole[0]))
+            sizes = len(parts[0][0]), len(whole[0])
+            ends = [calls.joined([x[output] for x in (first, *rest)], *sizes) for output in outputs]
+        results |= named("", ends)
         return {name: values.astype(np.float64, copy=False) for name, values in results.items()}
 
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from mpcnet.ml.importers import forms
 from mpcnet.ml.importers.blueprint import Array
-from mpcnet.ml.importers.onnx.draft import Draft, Step, Stored
+from mpcnet.ml.importers.draft import Draft, Step, Stored
 from mpcnet.ml.importers.onnx.graph import MAX_CONSTANT
 from mpcnet.ml.importers.onnx.operators import OPERATORS
 from mpcnet.ml.importers.onnx.operators.scaling import fine
@@ -27,6 +28,14 @@ _SATURATING |= {"ReduceLogSumExp", "ReduceMin", "Sigmoid", "Softmax", "Tanh"}
 _PASSING = {"Add", "Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Mul", "Neg", "Pad"}
 _PASSING |= {"Reshape", "Slice", "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze"}
 _PASSING |= {"Scale", "Where"}
+
+_KINDS: dict[forms.Kind, str] = {
+    "factor": "Div Mul OverRoot PRelu",
+    "matrix": "Einsum MatMul",
+    "layer": "Conv ConvTranspose GRU Gemm LSTM RNN",
+    "normalization": "Dequantize Sigmoid Softmax Standardize Tanh",
+}
+_KIND = {op: kind for kind, ops in _KINDS.items() for op in ops.split()}
 
 
 def _operands(step: Step) -> Iterator[tuple[str, Any]]:
@@ -62,7 +71,9 @@ def public_constants(draft: Draft) -> set[str]:
     for name, op in needs.items():
         if (constant := draft.constants.get(name)) is None:
             refuse(op, "the values of an input")
-        elif constant.size > (most := MAX_CONSTANT if op == "Split" else _SETTINGS):
+        elif constant.size > (
+            most := MAX_CONSTANT if op.startswith(("Scatter", "Split")) else _SETTINGS
+        ):
             refuse(op, f"a constant of over {most:,} elements, which may be a weight")
         elif not np.isfinite(constant.read()).all():
             refuse(op, "an infinite constant")
@@ -70,7 +81,7 @@ def public_constants(draft: Draft) -> set[str]:
 
 
 def refine(draft: Draft, step: Step, public: set[str]) -> list[Step] | None:
-    """Factors that are not trained get more bits, and a divisor is inverted by its owner."""
+    """A divisor that is not trained is inverted by its owner. Version 1 has `Scale` for both."""
     if step.op == "BatchNormalization":
         return [_with_inverse_root(draft, step)]
     if step.op not in ("Mul", "Div"):
@@ -78,9 +89,17 @@ def refine(draft: Draft, step: Step, public: set[str]) -> list[Step] | None:
     for x, name in (step.inputs, step.inputs[::-1])[: 1 + (step.op == "Mul")]:
         source = draft.constants.get(name)
         if source and source.dtype.kind == "f" and not source.trained and name not in public:
+            if draft.version > 1:
+                return _by_inverse(draft, step, source) if step.op == "Div" else None
             factor = _fine(source, np.reciprocal if step.op == "Div" else np.positive)
             return [Step("Scale", (x, draft.add(factor)), step.outputs, step.attributes)]
     return None
+
+
+def _by_inverse(draft: Draft, step: Step, divisor: Stored) -> list[Step] | None:
+    factor = forms.inverted(divisor.read())
+    inputs = None if factor is None else (step.inputs[0], draft.add(factor))
+    return inputs and [Step("Mul", inputs, step.outputs)]
 
 
 def _fine(source: Stored, function: Any, name: str | None = None) -> Stored:
@@ -112,3 +131,30 @@ def exposed(draft: Draft) -> set[str]:
         if not passes and step.op not in _SATURATING:
             names.update(name for name, _ in _operands(step))
     return names
+
+
+def forms_of(draft: Draft, public: set[str]) -> tuple[forms.Factors, dict[str, forms.Form]]:
+    """The secret constants that are shared in two parts. A factor that is not trained always is."""
+    used = {name for step in draft.steps for name, _ in _operands(step)} - public
+    secrets = {
+        name: x for name, x in draft.constants.items() if name in used and x.dtype.kind == "f"
+    }
+    factors = forms.Factors({name: x.shape for name, x in secrets.items()})
+    origins = {name: forms.Origin(weights=frozenset([name])) for name in secrets}
+    origins |= dict.fromkeys(draft.ranks, forms.Origin(forms.RAW))
+    scales, shown = set[str](), exposed(draft)
+    for step in draft.steps:
+        kind = "normalization" if step.op.endswith("Normalization") else _KIND.get(step.op, "other")
+        operands = [origins.get(name, forms.Origin()) for name, _ in _operands(step)]
+        origin = factors.through(kind, operands)
+        if step.op == "Gather" and operands[0].weights:  # an embedding
+            origin = origin._replace(level=min(origin.level, forms.HIDDEN))
+        origins |= dict.fromkeys(step.outputs, origin)
+        scales.update(step.inputs if step.op == "Mul" else ())
+    found = {}
+    for name, x in secrets.items():
+        is_fine = factors.is_fine(name) or (name in scales and not x.trained)
+        form = forms.by_values(x.read(), not x.trained or name not in shown)
+        if form := form or ("fine" if is_fine else None):
+            found[name] = form
+    return factors, found

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from mpcnet.ml.importers.draft import Draft, Step, Stored
 from mpcnet.ml.importers.onnx import quantizing
-from mpcnet.ml.importers.onnx.draft import Draft, Step, Stored
 from mpcnet.ml.importers.onnx.operators.elementwise import DTYPES
 from mpcnet.ml.importers.onnx.parsing import public_name
 
@@ -38,6 +38,8 @@ def _folds(draft: Draft, step: Step) -> bool:
             draft.faults.add("sparse constants, or constants of type string")
             return False
         draft.constants[name] = value
+    elif step.op == "SequenceEmpty":
+        draft.constants[name] = Stored.of(np.zeros(0))
     elif step.op == "Identity" and source:
         # PyTorch's exporter writes this for parameters that happen to be equal, which is a secret.
         own = source.name and public_name(name, source.size)
@@ -92,8 +94,14 @@ def _modern(draft: Draft, step: Step) -> Step:
             draft.faults.add("PRelu before opset 7")
         case "Conv" | "ConvTranspose" if weight := draft.constants.get(inputs[1]):
             return replace(step, attributes={**given, "kernel_shape": weight.shape[2:]})
-        case "Conv" | "ConvTranspose" if max(draft.ranks.get(name, 0) for name in inputs) > 4:
-            draft.faults.add(f"{step.op} along more than two axes")
+        case "Conv" | "ConvTranspose":
+            if max(draft.ranks.get(name, 0) for name in inputs) > (most := 4 + (step.op == "Conv")):
+                draft.faults.add(f"{step.op} along more than {most - 2} axes")
+        case "RNN" | "GRU" | "LSTM" if step.padded(5)[4]:
+            draft.faults.add(f"{step.op} with sequence_lens")
+        case "RNN" if len(set(given.get("activations", ()))) == 1:
+            rest = step.without("activations").attributes | {"activation": given["activations"][0]}
+            return replace(step, attributes=rest)
     return step
 
 

@@ -10,9 +10,8 @@ import numpy as np
 from mpcnet.ml import functional
 from mpcnet.ml.functions.convolution import sizes
 from mpcnet.ml.functions.pooling import gather
-from mpcnet.ml.importers import formulas
+from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.limits import allowed
-from mpcnet.ml.importers.pytorch.indexing import setitem
 from mpcnet.ml.importers.pytorch.shapes import Table, cast
 from mpcnet.ml.layers.module import secret
 from mpcnet.online import Tensor
@@ -36,23 +35,13 @@ def on_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
-    """Pairs of margins from the last axis backwards. A negative one crops."""
+    """Pairs of margins from the last axis backwards. Two of the modes crop last."""
     pairs = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     pairs = [(0, 0)] * (input.ndim - len(pairs)) + pairs
-    margins = np.maximum(pairs, 0).tolist()
-    allowed([size + sum(margin) for size, margin in zip(input.shape, margins, strict=True)])
-    crop = tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in pairs)
-    if mode == "circular":  # only this mode crops first
-        input, crop = input[crop], ()
-    if mode == "constant":
-        padded: Any = np.pad(input, margins, constant_values=value or 0)
-    else:
-        padded = input
-        for axis, margin in enumerate(margins):
-            if any(margin):
-                places = np.pad(np.arange(input.shape[axis]), margin, _PAD_MODES[mode])  # type: ignore[call-overload]
-                padded = gather(padded, axis, places[None], True)
-    return padded[crop]
+    if mode in ("reflect", "replicate"):
+        input = shared.pad(input, np.maximum(pairs, 0).tolist(), _PAD_MODES[mode])
+        pairs = np.minimum(pairs, 0).tolist()
+    return shared.pad(input, pairs, _PAD_MODES.get(mode, mode), value)
 
 
 def _interpolate(
@@ -85,46 +74,6 @@ def _interpolate(
     return input
 
 
-def _by_channel(x: Any, input: Any) -> Any:
-    return x.reshape(-1, *[1] * (input.ndim - 2))
-
-
-def _group_norm(
-    input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
-) -> Any:
-    groups = input.reshape(len(input), num_groups, -1)
-    result = functional.layer_norm(groups, groups.shape[-1:], eps=eps).reshape(input.shape)
-    result = result if weight is None else result * _by_channel(weight, input)
-    return result if bias is None else result + _by_channel(bias, input)
-
-
-def _prelu(input: Any, weight: Any) -> Any:
-    return formulas.prelu(input, _by_channel(weight, input))
-
-
-def _written(input: Any, result: Any, inplace: bool) -> Any:
-    return setitem(input, ..., result) if inplace else result
-
-
-def _elu(input: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
-    return _written(input, formulas.elu(input, alpha), inplace)
-
-
-def _rms_norm(
-    input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None
-) -> Any:
-    axes = range(-len(normalized_shape), 0)
-    result = formulas.standardized(input, axes, 2.0**-23 if eps is None else eps, centred=False)
-    return result if weight is None else result * weight
-
-
-def _pixel_shuffle(input: Any, upscale_factor: int) -> Any:
-    *outer, _, rows, columns = input.shape
-    cells = input.reshape(*outer, -1, upscale_factor, upscale_factor, rows, columns)
-    spread = np.moveaxis(cells, (-4, -3), (-3, -1))
-    return spread.reshape(*outer, -1, rows * upscale_factor, columns * upscale_factor)
-
-
 def _adaptive_max_pool(axes: int, pool: Callable[..., Any]) -> Callable[..., Any]:
     def run(input: Any, output_size: Any) -> Any:
         old = input.shape[-axes:]
@@ -148,15 +97,9 @@ _ALL: Table = {
     **{name: getattr(functional, name) for name in functional.__all__},
     "adaptive_max_pool1d": _adaptive_max_pool(1, functional.max_pool1d),
     "adaptive_max_pool2d": _adaptive_max_pool(2, functional.max_pool2d),
-    "elu": _elu,
-    "group_norm": _group_norm,
     "interpolate": _interpolate,
     "log_softmax": _along_classes(functional.log_softmax),
-    "mish": lambda input, inplace=False: _written(input, formulas.mish(input), inplace),
     "pad": _pad,
-    "pixel_shuffle": _pixel_shuffle,
-    "prelu": _prelu,
-    "rms_norm": _rms_norm,
     "softmax": _along_classes(functional.softmax),
 }
 FUNCTIONS: Table = {f"F.{name}": on_secrets(function) for name, function in _ALL.items()}

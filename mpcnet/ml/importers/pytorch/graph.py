@@ -1,17 +1,20 @@
 """The blueprint of a PyTorch model: its tree of modules, their settings and their traces."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from mpcnet.errors import Error
-from mpcnet.ml.importers.blueprint import Blueprint, Public, Use, Weight
+from mpcnet.errors import Error, ProgramError
+from mpcnet.ml.importers import forms
+from mpcnet.ml.importers.blueprint import Blueprint, Extend, Public, Use, Weight
 from mpcnet.ml.importers.pytorch import layers, values
 from mpcnet.ml.importers.pytorch.layers import LAYERS
-from mpcnet.ml.importers.pytorch.steps import Block, Forward, block
+from mpcnet.ml.importers.pytorch.steps import Block, Code, Forward, block
 from mpcnet.ml.layers.module import Module, Parameter
 from mpcnet.online import Tensor
+
+SECOND = " (second part)"  # after a weight's name
 
 MAX_MODULES = 1 << 16  # a shared one counts under each of its names
 MAX_DEPTH = 48
@@ -22,6 +25,7 @@ class Stored(Public):
     shape: tuple[int, ...]
     dtype: Literal["float64", "bool", "uint8", "int8", "int16", "int32", "int64"]
     role: Literal["trained", "frozen", "fixed"]  # the first two are parameters
+    form: forms.Form | None = None
 
 
 class Part(Public):
@@ -60,9 +64,9 @@ class Part(Public):
     def _layer(self) -> Module:
         return layers.make(self.name, values.resolve({"dict": self.settings}))
 
-    def build(self, tensors: Mapping[str, Tensor], earlier: list[Module]) -> Module:
-        module = self._layer() if self.native else block(self.name, self.forward, tensors)
-        own = vars(module)
+    def build(self, code: Code, earlier: list[Module]) -> Module:
+        module = self._layer() if self.native else block(self.name, code, len(earlier))
+        own, tensors = vars(module), code.held
         own["training"] = self.training
         for name, source in self.tensors.items():
             if isinstance(tensors[source], Parameter):
@@ -131,16 +135,36 @@ class Traced(Blueprint):
         return most
 
     def weights(self) -> dict[str, Weight]:
-        return {name: Weight(stored.shape, stored.dtype) for name, stored in self.tensors.items()}
+        found = {}
+        for name, stored in self.tensors.items():
+            found[name] = Weight(stored.shape, stored.dtype)
+            if stored.form:
+                found[name + SECOND] = forms.second_part(stored.form, stored.shape)
+        return found
+
+    def _install(self, code: Code, weights: Mapping[str, Tensor]) -> None:
+        code.forwards = [part.forward for part in self.parts]
+        for name, stored in self.tensors.items():
+            if name not in code.held:
+                x, role = weights[name], stored.role
+                x = forms.joined(x, weights[name + SECOND], stored.form) if stored.form else x
+                code.held[name] = x if role == "fixed" else Parameter(x, role == "trained")
 
     def build(self, weights: Mapping[str, Tensor]) -> Module:
-        tensors = dict(weights)
-        for name, stored in self.tensors.items():
-            if stored.role != "fixed":
-                tensors[name] = Parameter(weights[name], stored.role == "trained")
-        modules: list[Module] = []
+        return self.build_growing(weights, None)
+
+    def build_growing(self, weights: Mapping[str, Tensor], extend: Extend | None) -> Module:
+        def grow(code: Code, *request: Any) -> None:
+            assert extend
+            longer, tensors = extend(*request)
+            if not isinstance(longer, Traced) or len(longer.parts) != len(self.parts):
+                raise ProgramError("the model's owner has sent the trace of another model")
+            longer._install(code, tensors)
+
+        code, modules = Code([], {}, grow if extend else None), list[Module]()
+        self._install(code, weights)
         for part in self.parts:
-            modules.append(part.build(tensors, modules))
+            modules.append(part.build(code, modules))
         return modules[-1]
 
     def use(self) -> Use:

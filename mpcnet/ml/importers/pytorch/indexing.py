@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.ml.importers.limits import allowed
+from mpcnet.ml.importers.operators import infinite
 from mpcnet.ml.layers.module import secret
 from mpcnet.online import Tensor
 
@@ -57,6 +58,8 @@ def getitem(input: Any, index: Any) -> Any:
 
 def setitem(input: Any, index: Any, value: Any) -> Any:
     """A secret mask may choose where a single value goes."""
+    if isinstance(input, Tensor) and isinstance(value, float | np.ndarray):
+        value = infinite(input, value)[1]
     if not isinstance(input, _ARRAYS):
         input[index] = value
     elif isinstance(index, Tensor) and index.dtype.kind == "b" and not np.ndim(value):

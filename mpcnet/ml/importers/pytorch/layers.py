@@ -33,15 +33,25 @@ _BY_AXES = {
 }
 _BY_AXES["InstanceNorm"] = _BY_AXES["BatchNorm"]
 
+_CELL = "input_size hidden_size bias"
+_STACK = f"{_CELL} num_layers batch_first dropout bidirectional proj_size"
+_GATES = "weight_ih weight_hh bias_ih bias_hh"
+
 LAYERS = {
-    **{f"{name}{axes}d": layer for name, layer in _BY_AXES.items() for axes in (1, 2)},
+    **{f"{name}{axes}d": layer for name, layer in _BY_AXES.items() for axes in (1, 2, 3)},
+    **dict.fromkeys(("GRU", "LSTM"), Layer(_STACK, bare=True)),
+    **dict.fromkeys(("GRUCell", "LSTMCell"), Layer(_CELL, _GATES, bare=True)),
     **dict.fromkeys(("Identity", "ModuleList", "Sequential", "Sigmoid", "Tanh"), Layer()),
     **dict.fromkeys(("Hardsigmoid", "Hardswish", "ReLU", "ReLU6", "SiLU"), Layer("inplace")),
     **dict.fromkeys(("LogSoftmax", "Softmax"), Layer("dim")),
     "AvgPool1d": Layer(f"{_WINDOW} ceil_mode count_include_pad"),
     "AvgPool2d": Layer(f"{_WINDOW} ceil_mode count_include_pad divisor_override"),
+    "AvgPool3d": Layer(f"{_WINDOW} ceil_mode count_include_pad divisor_override"),
     "Dropout": Layer("p inplace"),
     "Embedding": Layer("num_embeddings embedding_dim padding_idx", "weight", bare=True),
+    "EmbeddingBag": Layer(
+        "num_embeddings embedding_dim mode include_last_offset padding_idx", "weight", bare=True
+    ),
     "Flatten": Layer("start_dim end_dim"),
     "GELU": Layer("approximate"),
     "Hardtanh": Layer("min_val max_val inplace"),
@@ -54,6 +64,8 @@ LAYERS = {
         "out_proj",
         bare=True,
     ),
+    "RNN": Layer(f"{_STACK} nonlinearity", bare=True),
+    "RNNCell": Layer(f"{_CELL} nonlinearity", _GATES, bare=True),
     "TransformerEncoder": Layer("num_layers", "", "layers norm", bare=True),
     "TransformerEncoderLayer": Layer(
         "norm_first activation",
@@ -63,7 +75,7 @@ LAYERS = {
     ),
     "Unflatten": Layer("dim unflattened_size"),
 }
-
+del LAYERS["ConvTranspose3d"]
 
 _CLASSES = {kind: getattr(nn, kind) for kind in LAYERS}
 

@@ -9,10 +9,11 @@ import torch
 from torch import fx
 
 from mpcnet.ml.importers.pytorch.operations import objection
+from mpcnet.ml.importers.pytorch.shapes import DTYPES
 from mpcnet.ml.importers.pytorch.steps import Step
 from mpcnet.ml.importers.pytorch.symbols import Symbol, Untraceable
 
-_STRUCTURE = ("branch", "call", "held", "own", "return", "star")
+_STRUCTURE = ("branch", "call", "held", "own", "return", "size is", "star")
 _IGNORED = ("_stacklevel", "device", "layout", "memory_format", "non_blocking", "pin_memory")
 _IGNORED_IF_UNSET = (
     "out",
@@ -36,15 +37,13 @@ def encode(value: Any, other: Callable[[Any], Any] = _refuse) -> Any:
         case float() if math.isinf(value):
             return {"special": str(value)}
         case float() if not math.isnan(value):
-            return value
+            return float(value)
         case None | int() | str():
             return value
         case torch.device() | torch.memory_format():
             return None
-        case torch.dtype() if value.is_floating_point:
-            return "float" if value.itemsize >= 4 else "half"
-        case torch.dtype() if not value.is_complex:
-            return {torch.bool: "bool", torch.int64: "int"}.get(value, "short")
+        case torch.dtype() if (name := str(value).removeprefix("torch.")) in DTYPES:
+            return name
         case list() | range():
             return [encode(item, other) for item in value]
         case tuple():
@@ -102,7 +101,7 @@ def lower(graph: fx.Graph) -> tuple[list[Step], list[str]]:
         if node.op == "placeholder":
             slots += 1
             continue
-        given = node.kwargs if op == "call" else _usual(node.kwargs)
+        given = node.kwargs if op == "call" else usual(node.kwargs)
         try:
             args, options = encode(list(node.args), ref), encode(given, ref)["dict"]
             fault = None if op in _STRUCTURE else objection(op, args, options)
@@ -114,7 +113,7 @@ def lower(graph: fx.Graph) -> tuple[list[Step], list[str]]:
     return steps, problems
 
 
-def _usual(options: Mapping[str, Any]) -> dict[str, Any]:
+def usual(options: Mapping[str, Any]) -> dict[str, Any]:
     """An operation's options under their usual names, without those that mean nothing here."""
     return {
         _RENAMED.get(name, name): value

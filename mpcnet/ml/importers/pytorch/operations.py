@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpcnet.ml import functional
+from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.limits import allowed
+from mpcnet.ml.importers.operators import infinite
 from mpcnet.ml.importers.pytorch.functions import CHOICES, FUNCTIONS, on_secrets
 from mpcnet.ml.importers.pytorch.indexing import setitem
-from mpcnet.ml.importers.pytorch.masks import infinite, with_masks
 from mpcnet.ml.importers.pytorch.shapes import MAKERS, MEASURES, SHAPES, Table, cast
 from mpcnet.online import Tensor
-from mpcnet.online.ops import einsum
-from mpcnet.online.ops.operands import as_array
 
 _ARRAYS = Tensor | np.ndarray | np.generic
 _MAX_SIZES = 64  # in a list of them
@@ -43,13 +42,6 @@ def _broadcast(*operands: Any) -> tuple[Any, ...]:
     return operands
 
 
-def _matmul(input: Any, other: Any) -> Any:
-    left, right = np.shape(input), np.shape(other)
-    batch = np.broadcast_shapes(left[:-2], right[:-2])
-    allowed([*batch, *left[-2:-1], *right[-1:][: len(right) - 1]])
-    return np.matmul(input, other)
-
-
 def _outer(input: Any, other: Any) -> Any:
     allowed([np.size(input), np.size(other)])
     return np.outer(input, other)
@@ -60,8 +52,7 @@ def _binary(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
     def run(input: Any, other: Any) -> Any:
         if isinstance(input, _ARRAYS) or isinstance(other, _ARRAYS):
-            _broadcast(input, other)
-            return with_masks(function, input, other)
+            return function(*infinite(*_broadcast(input, other)))
         if function in _GROWING and not (_is_number(input) and _is_number(other)):
             count = next((x for x in (input, other) if isinstance(x, int)), None)
             if function is not operator.mul or count is None or count > _MAX_SIZES:
@@ -139,14 +130,6 @@ def _masked_fill(input: Any, mask: Any, value: Any) -> Any:
     return np.where(mask, value, input)
 
 
-def _einsum(equation: str, *operands: Any) -> Any:
-    several = len(operands) == 1 and isinstance(operands[0], list | tuple)
-    given = [as_array(x) for x in (operands[0] if several else operands)]
-    _, labels, sizes = einsum.parse(equation.replace(" ", ""), given)
-    allowed([sizes[label] for label in labels])
-    return np.einsum(equation, *given)
-
-
 def _norm(input: Any, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
     return input.norm(2 if p == "fro" else p, _axes(dim), keepdim)
 
@@ -157,6 +140,12 @@ def _vector_norm(x: Any, ord: Any = None, dim: Any = None, keepdim: bool = False
 
 def _weight_norm(v: Any, g: Any, dim: int = 0) -> Any:
     return g * functional.normalize(v, 2, tuple(axis for axis in range(v.ndim) if axis != dim))
+
+
+def _index_add(input: Any, dim: int, index: Any, source: Any) -> Any:
+    places = index.reshape(-1, *[1] * (source.ndim - 1 - dim % source.ndim))
+    places = np.broadcast_to(places, source.shape)
+    return functional.scatter(input, dim, places, source, reduce="add")
 
 
 def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -187,13 +176,15 @@ ARITHMETIC: Table = {
     "sub": _scaled(_BINARY["sub"]),
 }
 
-_ALIKE = "log log10 log1p log2 exp expm1 invert logical_not reciprocal round sign square tanh trunc"
-_PAIRS = "logical_and logical_or maximum minimum"
+_ALIKE = "arctan cos exp expm1 invert log log10 log1p log2 logical_not reciprocal round sign sin"
+_ALIKE += " square tanh trunc"
+_PAIRS = "arctan2 logical_and logical_or maximum minimum"
 
 _ELEMENTWISE: Table = {
     **ARITHMETIC,
     **{name: _unary(getattr(np, name)) for name in _ALIKE.split()},
     **dict.fromkeys(("clamp", "clip"), _clamp),
+    "atan": _unary(np.arctan),
     "clamp_max": lambda input, max: _clamp(input, None, max),
     "clamp_min": lambda input, min: _clamp(input, min),
     "erf": on_secrets(_unary(Tensor.erf)),
@@ -203,9 +194,19 @@ _ELEMENTWISE: Table = {
     "sigmoid": on_secrets(_unary(functional.sigmoid)),
 }
 
+_SCATTERS: Table = {
+    "index_add": _index_add,
+    "scatter": lambda input, dim, index, src=None, *, value=None, reduce=None: functional.scatter(
+        input, dim, index, value if src is None else src, reduce=reduce
+    ),
+    "scatter_add": lambda input, dim, index, src: functional.scatter(
+        input, dim, index, src, reduce="add"
+    ),
+}
+
 # These change their first operand.
 WRITES: Table = {
-    **{f"{name}_": _in_place(function) for name, function in _ELEMENTWISE.items()},
+    **{f"{name}_": _in_place(function) for name, function in (_ELEMENTWISE | _SCATTERS).items()},
     "copy_": lambda input, src: setitem(input, ..., src),
     "fill_": lambda input, value: setitem(input, ..., value),
     "setitem": setitem,
@@ -219,18 +220,20 @@ OPERATIONS: Table = {
     **SHAPES,
     **WRITES,
     **_ELEMENTWISE,
+    **_SCATTERS,
     **{name: _binary(getattr(np, name)) for name in _PAIRS.split()},
     **{
         name: _reduction(getattr(np, name))
         for name in ("all", "amax", "amin", "any", "argmax", "argmin", "mean", "prod", "sum")
     },
-    **dict.fromkeys(("bmm", "mm"), lambda input, mat2: _matmul(input, mat2)),
+    **dict.fromkeys(("bmm", "mm"), lambda input, mat2: shared.matmul(input, mat2)),
     **dict.fromkeys(("data", "detach"), on_secrets(_unary(Tensor.detach))),
     "_weight_norm": _weight_norm,
-    "addmm": lambda input, mat1, mat2: _BINARY["add"](input, _matmul(mat1, mat2)),
+    "addmm": lambda input, mat1, mat2: _BINARY["add"](input, shared.matmul(mat1, mat2)),
+    "atan2": _binary(np.arctan2),
     "cdist": on_secrets(lambda x1, x2, p=2.0, compute_mode=None: functional.cdist(x1, x2, p)),
     "cumsum": lambda input, dim: np.cumsum(input, dim),
-    "einsum": _einsum,
+    "einsum": shared.einsum,
     "indices": lambda input: input.indices,
     "linalg_norm": on_secrets(
         lambda input, ord=None, dim=None, keepdim=False: np.linalg.norm(
@@ -240,12 +243,14 @@ OPERATIONS: Table = {
     "linalg_vector_norm": on_secrets(_vector_norm),
     "log_softmax": FUNCTIONS["F.log_softmax"],
     "logsumexp": on_secrets(functional.logsumexp),
-    "matmul": _matmul,
+    "matmul": shared.matmul,
     "max": _extreme(np.max, np.argmax, np.maximum),
     "min": _extreme(np.min, np.argmin, np.minimum),
     "norm": on_secrets(_norm),
     "outer": _outer,
+    "over_root": shared.over_root,
     "softmax": FUNCTIONS["F.softmax"],
+    "standardize": on_secrets(shared.standardized),
     "std": _spread(np.std),
     "topk": on_secrets(
         lambda input, k, dim=-1, largest=True, sorted=True: input.topk(k, dim, largest)

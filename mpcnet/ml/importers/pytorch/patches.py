@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import finfo, nn
 
-from mpcnet.ml.importers.pytorch.symbols import Sealed, Symbol, Untraceable
+from mpcnet.ml.importers.pytorch.symbols import Root, Sealed, Symbol, Untraceable
 
 _TAKING_SIZES = {
     torch: "empty ones rand randn zeros",
@@ -63,7 +63,7 @@ def _len(value: Any) -> Any:
 def _sqrt(value: Any) -> Any:
     if isinstance(value, Symbol) and value.is_size:
         return value.tracer.record("sqrt", value)
-    return sqrt(value)
+    return Root(sqrt(value)) if isinstance(value, int) else sqrt(value)
 
 
 def _finfo(*dtype: Any) -> Any:
@@ -125,6 +125,8 @@ def patched(modules: Collection[nn.Module], call: Callable[..., Any]) -> Iterato
                     stack.callback(_refill, container, container.copy())
             own.update({name: x.view(Sealed) for name, x in own.items() if type(x) is np.ndarray})
             own["forward"] = partial(call, module)
+            if isinstance(module, nn.RNNBase):
+                own["flatten_parameters"] = lambda: None
         for names in files:
             for name, stand_in in (("isinstance", _isinstance), ("len", _len), ("type", _Type)):
                 if name not in names:

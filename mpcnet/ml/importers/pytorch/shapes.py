@@ -5,23 +5,30 @@ A result is a view wherever PyTorch's is, so that writes in place reach the same
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.limits import allowed
 from mpcnet.ml.importers.pytorch.indexing import getitem
 from mpcnet.ml.layers import module
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
 from mpcnet.online.randomness import Random
+from mpcnet.online.tensor import BOOL, FLOAT, INT
 
 Table = dict[str, Callable[..., Any]]
 
-# A dtype travels as one of these words. Fixed point has one width of each kind.
-DTYPES = {"float": np.float64, "half": np.float64, "int": np.int64, "short": np.int64, "bool": bool}
+# Fixed point has one width of each kind. The first words of each are those of version 1.
+DTYPES = {
+    **dict.fromkeys(("float", "half", "bfloat16", "float16", "float32", "float64"), FLOAT),
+    **dict.fromkeys(("int", "short", "int8", "int16", "int32", "int64", "uint8"), INT),
+    "bool": BOOL,
+}
 
 
 def _sizes(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -29,8 +36,14 @@ def _sizes(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
 
 
-def _dtype(input: Any) -> str:
-    return {"f": "float", "b": "bool"}.get(input.dtype.kind, "int")
+def _dtype(input: Any, floats: str | None = None) -> str:
+    """Its type in PyTorch, where floats have the width of the model's weights, if it has any."""
+    declared = input.declared if isinstance(input, Tensor) else input.dtype.name
+    if floats is None:
+        return {"f": "float", "b": "bool"}.get(input.dtype.kind, "int")
+    if input.dtype.kind == "f":
+        return floats or (isinstance(input, Tensor) and declared) or "float32"
+    return declared or str(input.dtype.name)
 
 
 def _size(input: Any, dim: int | None = None) -> Any:
@@ -40,9 +53,13 @@ def _size(input: Any, dim: int | None = None) -> Any:
 def cast(input: Any, dtype: Any = None, other: Any = None) -> Any:
     """`to`, whose arguments are a dtype, a tensor that has it, or a device, which is ignored."""
     for given in (dtype, other):
-        name = _dtype(given) if isinstance(given, Tensor | np.ndarray) else given
-        if name in DTYPES and name != _dtype(input):
-            return input.astype(DTYPES[name])
+        name = _dtype(given, "") if isinstance(given, Tensor | np.ndarray) else given
+        if name in DTYPES and name != _dtype(input, ""):
+            same = input.dtype == DTYPES[name] == FLOAT
+            result = input[...] if same else input.astype(DTYPES[name])
+            if isinstance(result, Tensor):
+                result.declared = name
+            return result
     return input
 
 
@@ -112,12 +129,6 @@ def _narrow(input: Any, dim: int, start: int, length: int) -> Any:
     return _along(input, dim, slice(start, start + length))
 
 
-def _gather(input: Any, dim: int, index: Any) -> Any:
-    reach = [slice(size) for size in index.shape]
-    reach[dim] = slice(None)
-    return np.take_along_axis(input[tuple(reach)], index, dim)
-
-
 def _index_select(input: Any, dim: int, index: Any) -> Any:
     allowed([input.size // max(input.shape[dim], 1), np.size(index)])
     return np.take(input, index, dim)
@@ -125,8 +136,10 @@ def _index_select(input: Any, dim: int, index: Any) -> Any:
 
 def _filled(value: Any, shape: Sequence[int], dtype: str | None, secret: bool) -> Any:
     """A public array, unless a secret will be written into it."""
+    if isinstance(value, Tensor):
+        return np.broadcast_to(cast(value, dtype), allowed(shape)).copy()
     array = np.full(allowed(shape), value, None if dtype is None else DTYPES[dtype])
-    return module.secret(array) if secret else array
+    return module.secret(*shared.infinite(array, beside=True)) if secret else array
 
 
 def _constants(name: str, value: float) -> Table:
@@ -167,12 +180,13 @@ def _noise(name: str, draw: Callable[..., Tensor]) -> Table:
 MEASURES: Table = {
     "dim": lambda input: input.ndim,
     "dtype": _dtype,
-    "is_floating_point": lambda input: _dtype(input) == "float",
+    "is_floating_point": lambda x: DTYPES[x if isinstance(x, str) else _dtype(x)] == FLOAT,
     "len": len,
     "ndim": lambda input: input.ndim,
     "numel": lambda input: math.prod(input if isinstance(input, tuple) else input.shape),
     "shape": lambda input: input.shape,
     "size": _size,
+    "trunc_size": lambda size: int(size),
 }
 
 # Their results are public arrays, or with `secret=True` secret ones.
@@ -196,18 +210,19 @@ MAKERS: Table = {
     ),
 }
 
+_CASTS = {"double": "float64", "float": "float32", "half": "float16", "bool": "bool"}
+_CASTS |= {"int": "int32", "long": "int64"}
+
 SHAPES: Table = {
     **_noise("rand", Random.uniform),
     **_noise("randn", Random.normal),
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
-    **dict.fromkeys(("double", "float", "half"), lambda input: cast(input, "float")),
-    **dict.fromkeys(("int", "long"), lambda input: cast(input, "int")),
+    **{name: partial(cast, dtype=dtype) for name, dtype in _CASTS.items()},
     **dict.fromkeys(("reshape", "view"), _reshape),
     **dict.fromkeys(("reshape_as", "view_as"), lambda input, other: input.reshape(other.shape)),
     **dict.fromkeys(("repeat", "tile"), _tile),
     **dict.fromkeys(("T", "t"), lambda input: input.T),
     **dict.fromkeys(("to", "type", "type_as"), cast),
-    "bool": lambda input: cast(input, "bool"),
     "chunk": lambda input, chunks, dim=0: _split(input, -(-input.shape[dim] // chunks), dim),
     "clone": lambda input: input.copy(),
     "contiguous": lambda input: input.ravel().reshape(input.shape),
@@ -216,7 +231,7 @@ SHAPES: Table = {
     "expand_as": lambda input, other: _expand(input, other.shape),
     "flatten": _flatten,
     "flip": lambda input, *axes, dims=None: np.flip(input, tuple(dims or _sizes(axes))).copy(),
-    "gather": _gather,
+    "gather": shared.gather,
     "getitem": getitem,
     "index_select": _index_select,
     "mT": lambda input: input.mT,

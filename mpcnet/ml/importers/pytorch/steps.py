@@ -2,13 +2,16 @@
 
 A path is a list of steps, each of which adds a result after the arguments' slots. A branch on a
 public size goes on in another path, at the next position: paths agree up to there. So every run
-ends, and reads only results that exist.
+ends, and reads only results that exist. A loop is unrolled, after a branch on its length. For a
+length that no path has, the owner traces one more.
 """
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, JsonValue, model_validator
@@ -30,7 +33,7 @@ _FAILURES = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeErro
 
 
 class Step(Public):
-    """`op` is in `OPERATIONS`, or one of the six that `Trace` checks and `Block` runs."""
+    """`op` is in `OPERATIONS`, or one of those that `Trace` checks and `Block` runs."""
 
     op: str
     args: list[JsonValue]
@@ -69,21 +72,35 @@ class Trace(Public):
             for at, step in enumerate(path):
                 for ref in values.refs([step.args, {"dict": step.options}]):
                     last[ref] = max(last.get(ref, 0), at)
-        found: dict[int, list[int]] = {}
+        # A path that is yet to be traced may read any result from before its branch.
+        steps = (at for path in self.paths for at, x in enumerate(path) if x.op == "size is")
+        kept, found = max((slots + at for at in steps), default=0), dict[int, list[int]]()
         for ref, at in last.items():
-            found.setdefault(at, []).append(ref)
+            if ref >= kept:
+                found.setdefault(at, []).append(ref)
         return found
 
     def _allows(self, step: Step, position: int) -> bool:
         match step.op, step.args:
             case ("call", [str(), *_]) | ("own" | "held" | "refuse", [str()]) | ("return", [_]):
                 return True
-            case "branch", [_, int(yes), int(no)]:
-                paths = self.paths
+            case "skip", []:
+                return True
+            case ("branch", [_, _, _]) | ("size is", [_, _, *_]):
+                ways, paths = step.args[1 :: 1 + (step.op != "branch")], self.paths
                 return all(
-                    0 <= to < len(paths) and position + 1 < len(paths[to]) for to in (yes, no)
+                    type(to) is int and 0 <= to < len(paths) and position + 1 < len(paths[to])
+                    for to in ways
                 )
         return objection(step.op, step.args, step.options) is None
+
+    def way(self, step: Step, value: Any) -> list[Step] | None:
+        """The path that goes on from a branch. One on a size lists pairs of a path and a size."""
+        ways: list[Any] = step.args[1:]
+        if step.op == "branch":
+            return self.paths[ways[0] if value else ways[1]]
+        sizes = ways[1::2]
+        return self.paths[ways[2 * sizes.index(value)]] if value in sizes else None
 
 
 class Forward(Public):
@@ -97,25 +114,33 @@ class Forward(Public):
         return self
 
 
-class _Code(NamedTuple):
-    forward: Forward | None
-    held: Mapping[str, Tensor]  # all the model's tensors, by their first names
+@dataclass
+class Code:
+    """What the blocks of one model share."""
+
+    forwards: list[Forward | None]
+    held: dict[str, Tensor]  # all the model's tensors, by their first names
+    grow: Callable[["Code", int, str, list[Any]], None] | None = None
 
 
 class Block(Module):
     """A module of the owner's own class. Its children may be called, frozen and replaced."""
 
-    _code = _Code(None, {})
+    _code, _place = Code([None], {}), 0
 
     def forward(self, /, *args: Any, **options: Any) -> Any:
         trace, results = self._choose(args, options)
         path, position, held = trace.paths[0], 0, 0
         sizes: dict[int, int] = {}  # of the results that are held
+        choices: dict[int, Any] = {}  # by position
         while (step := path[position]).op != "return":
             try:
                 given = values.resolve(step.args, results)
-                if step.op == "branch":
-                    path = trace.paths[given[1] if given[0] else given[2]]
+                if step.op in ("branch", "size is"):
+                    choices[position] = bool(given[0]) if step.op == "branch" else _size(given[0])
+                    if not (found := trace.way(step, given[0])):
+                        trace, found = self._grown(trace, choices, path, args, options)
+                    path = found
                     results.append(None)
                 else:
                     with nullcontext() if step.grad else no_grad():
@@ -138,9 +163,23 @@ class Block(Module):
             position += 1
         return values.resolve(step.args, results)[0]
 
+    def _grown(
+        self, trace: Trace, choices: dict[int, Any], old: list[Step], args: Any, options: Any
+    ) -> tuple[Trace, list[Step]]:
+        """A new trace, and its path that goes on from these choices."""
+        if self._code.grow:
+            self._code.grow(self._code, self._place, json.dumps(trace.pattern), [*choices.values()])
+        trace = self._choose(args, options)[0]
+        path = trace.paths[0]
+        for at, value in choices.items():
+            path = (path and trace.way(path[at], value)) or []
+        if not path or any(a.op != b.op for a, b in zip(path[: max(choices)], old, strict=False)):
+            raise UnsupportedError(f"{type(self).__name__} cannot be traced for this input's sizes")
+        return trace, path
+
     def _choose(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Trace, list[Any]]:
         """The trace for these arguments, and what fills its slots."""
-        name, code = type(self).__name__, self._code.forward
+        name, code = type(self).__name__, self._code.forwards[self._place]
         if code is None:
             raise ProgramError(f"{name} cannot be called: the model's forward never calls it")
         try:
@@ -168,6 +207,8 @@ class Block(Module):
                     len(args) > 1 and isinstance(args[1], np.ndarray) and args[1].dtype == float
                 )
                 return child(*([secret(args[1]), *args[2:]] if floats else args[1:]), **options)
+            case "skip":
+                return None
             case "own":
                 return self._find(args[0], Tensor)
             case "held":
@@ -189,8 +230,16 @@ class Block(Module):
         return ""
 
 
-def block(name: str, forward: Forward | None, held: Mapping[str, Tensor]) -> Module:
+def _size(value: Any) -> int | float:
+    if isinstance(value, bool | np.integer):
+        return int(value)
+    if not isinstance(value, int | float):
+        raise ValueError("only a number can be looked up or counted to")
+    return value
+
+
+def block(name: str, code: Code, place: int) -> Module:
     """A block of a class with this name, which is how summaries and errors show it."""
     module: Block = type(name, (Block,), {})()
-    module._code = _Code(forward, held)
+    module._code, module._place = code, place
     return module

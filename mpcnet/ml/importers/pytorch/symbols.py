@@ -7,10 +7,13 @@ choice between paths, comes from a tensor's values, and no tensor changes.
 
 import dis
 import inspect
+import math
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -20,16 +23,17 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from mpcnet.ml.importers.forms import is_infinite
 from mpcnet.ml.importers.pytorch.operations import ARITHMETIC, OPERATIONS, WRITES
 from mpcnet.ml.importers.pytorch.shapes import MAKERS, MEASURES
 
 MAX_BRANCHES = 48  # on one path
+TRIAL_SIZES = (2, 3)  # for which a loop over a size is traced, until a call has a real one
 
 CONTROL_FLOW = (
     "control flow that depends on a tensor's values, which are secret (choose with torch.where)"
 )
 _NUMBER = "a tensor's value as a Python number, by .item(), float() or the like (keep it a tensor)"
-_SIZE = "a size in int(), float() or range(), though it is known only when the model is called"
 _FROM_ARRAY = "a NumPy array's value as a Python number (keep it an array, or make it a list)"
 _MASKED = "x[mask] with a secret mask, whose count is secret too (choose with torch.where)"
 _BOOLEANS = ("eq", "ge", "gt", "le", "lt", "ne", "bool", "logical_and", "logical_not", "logical_or")
@@ -40,6 +44,43 @@ _READERS = ("item", "tolist", "numpy", "__array__")
 _FIXED = {"device": torch.device("cpu"), "is_cuda": False, "is_nested": False}
 _LAYOUT = {*MEASURES, *_FIXED, "__len__", "__hash__", "nelement", "requires_grad"}
 _UFUNCS = {"subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
+
+# Operations whose operands may be secret as well as public.
+_ON_NUMBERS = {*ARITHMETIC, "clamp", "clamp_max", "clamp_min", "clip", "fill", "full", "full_like"}
+_ON_NUMBERS |= {"masked_fill", "new_full", "rsub", "scatter", "setitem", "where"}
+
+
+class Private(float):
+    """A number that is not written in `forward`, and so may come from the owner's data."""
+
+    source: Any  # the object that it stands for
+    place: tuple[Any, ...]  # where it is used in the trace
+
+
+class Root(float):
+    """The root of a whole number, as attention divides by. It is public, as whole numbers are."""
+
+
+def numbers_in(op: str, args: Any, options: Any) -> list[tuple[int | str, Any]]:
+    """The arguments that may be secret, by position or name."""
+    given = [*enumerate(args), *(x for x in options.items() if x[0] != "alpha")]
+    op = op.removesuffix("_")
+    if op == "pow":  # a multiple of ½ says which function it is
+        return [(at, x) for at, x in given if not (at and isinstance(x, float) and x % 0.5 == 0)]
+    return given if op in _ON_NUMBERS else []
+
+
+def put(node: fx.Node, place: int | str, x: Any) -> None:
+    node.update_arg(place, x) if isinstance(place, int) else node.update_kwarg(place, x)
+
+
+def is_private(x: Any) -> bool:
+    """Whether it is a float that does not stand in the code that is being traced."""
+    if not isinstance(x, float | np.floating) or is_infinite(x) or x is math.pi or type(x) is Root:
+        return False
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    traced = takewhile(lambda frame: frame.f_code.co_name != "_enter_model", frames)
+    return not any(x is written for frame in traced for written in frame.f_code.co_consts)
 
 
 class Untraceable(TypeError):
@@ -96,6 +137,10 @@ class Symbol(fx.Proxy):
             self._read()
         if name == "dtype" and any(x.opname == "IS_OP" for x in _ahead(sys._getframe(1), 4)):
             raise Untraceable("a dtype compared by `is` (use ==)")
+        if name == "dtype":
+            return self.tracer.record(name, self, self.tracer.floats)
+        if name == "is_floating_point" and self.node.target == "dtype":
+            return self.tracer.record(name, self)
         if name == "where":
             return lambda condition, other: self.tracer.record(name, condition, self, other)
         record = partial(self.tracer.record, name, self)
@@ -111,18 +156,30 @@ class Symbol(fx.Proxy):
         return self.tracer.record("getitem", self, index)
 
     def _refuse(self, *args: Any, **options: Any) -> NoReturn:
-        raise Untraceable(_SIZE if self.is_size else _NUMBER)
+        raise Untraceable(_NUMBER)
 
     def _read(self) -> NoReturn:
         """It is noted too, since the model's own `except` may swallow it."""
-        self.tracer.problems.append(_SIZE if self.is_size else _NUMBER)
+        self.tracer.problems.append(_NUMBER)
         self._refuse()
 
-    __array__ = __complex__ = __contains__ = __index__ = _refuse
-    __float__ = __int__ = _read
+    __array__ = __complex__ = __contains__ = _refuse
+
+    def __index__(self) -> int:
+        return self.tracer.to_number(self, sys._getframe(1)) if self.is_size else self._refuse()
+
+    def __int__(self) -> int:
+        return (
+            int(self.tracer.record("trunc_size", self).__index__())
+            if self.is_size
+            else self._read()
+        )
+
+    def __float__(self) -> float:
+        return float(self.__index__()) if self.is_size else self._read()
 
     def __len__(self) -> int:
-        raise Untraceable("len() of a tensor outside the model's own files (use .size(0))")
+        return int(self.tracer.record("len", self).__index__())
 
     def __format__(self, spec: str) -> str:
         return "tensor"
@@ -134,7 +191,7 @@ class Symbol(fx.Proxy):
             return iter([self[index] for index in range(now.argval)])
         if self.is_size and now.opname in ("LIST_EXTEND", "CALL_FUNCTION_EX"):
             return iter([self.tracer.record("star", self)])
-        raise Untraceable("a loop over a tensor or its shape, whose length comes with the input")
+        return iter([self[index] for index in range(self.__len__())])
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return self.tracer.record(_UFUNCS.get(ufunc.__name__, ufunc.__name__), *inputs, **options)
@@ -144,9 +201,9 @@ class Symbol(fx.Proxy):
         raise Untraceable("an operation in another thread")  # in this one, `Watch` comes first
 
     def __hash__(self) -> int:
-        if self.is_size:
-            raise Untraceable("a size looked up in a set or dict (compare it with ==)")
-        return id(self)
+        if self.node.target == "dtype":
+            raise Untraceable("a dtype looked up in a set or dict (compare it with ==)")
+        return hash(self.__index__()) if self.is_size else id(self)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
@@ -178,17 +235,22 @@ for _name in ("ceil", "floor", "setitem"):
 class Recorder(fx.proxy.GraphAppendingTracer):
     """Every node calls an operation by name. `locate` gives the node of a real tensor."""
 
-    def __init__(self, choices: Sequence[bool], locate: Callable[["Recorder", Any], Symbol]):
+    def __init__(
+        self, choices: Sequence[Any], locate: Callable[["Recorder", Any], Symbol], floats: str = ""
+    ) -> None:
         super().__init__(fx.Graph())
-        self.choices = list(choices)  # at branches: those given, and after them False
+        self.choices = list(choices)  # at branches: those given, and then False or a trial size
+        self.floats = floats  # the type of the model's float weights
         self.problems: list[str] = []
         self.branches = 0
         self._locate = locate
+        self._asked: list[tuple[FrameType, int, fx.Node, int]] = []  # for numbers, and by whom
+        self._sizes: dict[str, fx.Node] = {}
         self._located: dict[int, tuple[Any, Symbol]] = {}
 
     def slot(self, is_size: bool) -> Symbol:
         node = self.graph.placeholder("argument")
-        node.meta["size"] = is_size
+        node.meta.update(size=is_size, private=False)
         return Symbol(node, self)
 
     def symbol(self, tensor: Any) -> Symbol:
@@ -218,9 +280,15 @@ class Recorder(fx.proxy.GraphAppendingTracer):
         node = self.graph.call_method(op, self.create_arg(args), self.create_arg(options))
         on_sizes = all(x.meta["size"] for x in node.all_input_nodes)
         keeps_sizes = op.removesuffix("_") in (*ARITHMETIC, "getitem", "star")
-        node.meta.update(
-            size=op in MEASURES or (on_sizes and keeps_sizes), grad=torch.is_grad_enabled()
-        )
+        size = op in MEASURES or (on_sizes and keeps_sizes)
+        node.meta.update(size=size, grad=torch.is_grad_enabled(), private=self._mark_private(node))
+        if (
+            size
+            and (known := self._sizes.setdefault(repr((op, node.args, node.kwargs)), node))
+            is not node
+        ):
+            self.graph.erase_node(node)  # so that a size is asked for only once
+            return Symbol(known, self)
         if op in WRITES and _is_public(node.all_input_nodes[0]) and not _is_public(node):
             _make_secret(node.all_input_nodes[0])
         if op == "getitem" and any(map(_is_secret_mask, node.all_input_nodes[1:])):
@@ -233,19 +301,53 @@ class Recorder(fx.proxy.GraphAppendingTracer):
             return tuple(result[index] for index in range(len(count)))
         return result
 
+    def _mark_private(self, node: fx.Node) -> bool:
+        """Whether a private number is among its operands, or in a size that is."""
+        found = False
+        for place, x in numbers_in(str(node.target), node.args, node.kwargs):
+            found |= isinstance(x, fx.Node) and x.meta["size"] and x.meta["private"]
+            if is_private(x):
+                found, marked = True, Private(x)
+                marked.source, marked.place = x, (node.name, place, *self.choices[: self.branches])
+                put(node, place, marked)
+        return found
+
+    def to_number(self, size: Symbol, caller: FrameType) -> int:
+        """A size's value on this path. All trial sizes of one path are the same."""
+        if "size is" not in size.node.meta:
+            self._asked.append((caller, caller.f_lasti, size.node, len(self.choices)))
+        earlier = (x for x in self.choices if not isinstance(x, bool) and x in TRIAL_SIZES)
+        value: int = self._choose(size, "size is", next(earlier, TRIAL_SIZES[0]))
+        return value
+
+    def take_back(self, caller: FrameType) -> None:
+        """PyTorch tries a size as an index before it hands the call over, and drops the value."""
+        asked = self._asked
+        while asked and asked[-1][:2] == (caller, caller.f_lasti):
+            *_, node, count = asked.pop()
+            self.graph.erase_node(next(x for x in node.users if x.target == "size is"))
+            del node.meta["size is"], self.choices[count:]
+            self.branches -= 1
+        asked.clear()
+
     def to_bool(self, obj: Any) -> bool:
         """Take one way at a branch. A branch on a secret is taken too, to find what else fails."""
         if not obj.is_size:
             self.problems.append(CONTROL_FLOW)
-        if "way" in obj.node.meta:
-            return bool(obj.node.meta["way"])
+        return bool(self._choose(obj, "branch", False))
+
+    def _choose(self, obj: Symbol, op: str, usual: Any) -> Any:
+        if op in obj.node.meta:
+            return obj.node.meta[op]
         if self.branches == MAX_BRANCHES:
-            raise Untraceable(f"a loop, or over {MAX_BRANCHES} tests, on a tensor or its size")
+            raise Untraceable(
+                f"over {MAX_BRANCHES} tests of a tensor or its size (loop by range())"
+            )
         if self.branches == len(self.choices):
-            self.choices.append(False)
+            self.choices.append(usual)
         self.branches += 1
-        self.record("branch", obj)
-        obj.node.meta["way"] = way = self.choices[self.branches - 1]
+        self.record(op, obj)
+        obj.node.meta[op] = way = self.choices[self.branches - 1]
         return way
 
 
@@ -262,7 +364,8 @@ def _sources(node: fx.Node) -> set[fx.Node]:
 def _is_public(node: fx.Node) -> bool:
     return all(
         x.target in OPERATIONS
-        and not str(x.target).startswith(("rand", "F."))
+        and not str(x.target).startswith(("rand", "F.", "scatter", "index_add"))
+        and not x.meta["private"]
         and "secret" not in x.kwargs
         for x in _sources(node)
     )
@@ -294,6 +397,7 @@ class Watch(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         options, recorder = kwargs or {}, self._recorders[-1]
+        recorder.take_back(sys._getframe(1))
         is_property = func.__name__ == "__get__"
         name = func.__self__.__name__ if is_property else func.__name__
         real = bool(args) and isinstance(args[0], torch.Tensor)

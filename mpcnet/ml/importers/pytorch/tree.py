@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from mpcnet.errors import InputError
+from mpcnet.ml.importers.forms import Form
 from mpcnet.ml.importers.pytorch.graph import Part
 from mpcnet.ml.importers.pytorch.layers import ACTIVATIONS, LAYERS
 from mpcnet.ml.importers.pytorch.lowering import encode
@@ -81,6 +82,14 @@ class Tree:
             self.attributes.update(map(id, arrays))
         self._unsaved = {module: set(module._non_persistent_buffers_set) for module in self.paths}
         self.gains = self._gains()
+        self.forms: dict[str, Form] = {  # those that follow from a tensor's use alone
+            self.names[id(members["running_var"])]: "wide"
+            for module, members in self._members.items()
+            if isinstance(module, _NormBase) and "running_var" in members
+        }
+        widths = (x.dtype for x in root.parameters() if x.is_floating_point())
+        self.floats = str(next(widths, "")).removeprefix("torch.")
+        self.places: dict[nn.Module, int] = {}  # among the parts
 
     def _gains(self) -> dict[str, Any]:
         """The layers with running statistics, by the names of weights that are theirs alone.
@@ -117,7 +126,7 @@ class Tree:
 
     def parts(self, forwards: dict[nn.Module, Forward]) -> list[Part]:
         parts: list[Part] = []
-        places: dict[nn.Module, int] = {}
+        places = self.places = dict[nn.Module, int]()
 
         def add(module: nn.Module) -> int:
             if module not in places:

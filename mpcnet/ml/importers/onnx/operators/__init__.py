@@ -3,6 +3,7 @@
 from mpcnet.ml.importers.onnx.operators import (  # noqa: F401
     elementwise,
     layers,
+    loops,
     reductions,
     resize,
     scaling,

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 
 from mpcnet.ml import functional as F
-from mpcnet.ml.importers import formulas
 from mpcnet.ml.importers.onnx.operators.table import (
     Flag,
     Real,
@@ -82,13 +81,16 @@ _unary(
 )
 _unary(
     {
+        "Atan": np.arctan,
+        "Cos": np.cos,
         "Erf": Tensor.erf,
         "Exp": np.exp,
         "HardSwish": lambda x: x * np.clip(x * (1 / 6) + 0.5, 0, 1),
         "Log": np.log,
-        "Mish": formulas.mish,
+        "Mish": F.mish,
         "Relu": F.relu,
         "Sigmoid": F.sigmoid,
+        "Sin": np.sin,
         "Softplus": F.softplus,
         "Softsign": lambda x: x / (abs(x) + 1),
         "Tanh": F.tanh,
@@ -182,17 +184,18 @@ def leaky_relu(x: Value, *, alpha: Real = 0.01) -> Any:
 @operator("PRelu")
 def prelu(x: Value, slope: Value) -> Any:
     broadcast(x, slope)
-    return formulas.prelu(x, slope)
+    positive = F.relu(x)
+    return positive + (x - positive) * slope
 
 
 @operator("Elu")
 def elu(x: Value, *, alpha: Real = 1.0) -> Any:
-    return formulas.elu(x, alpha)
+    return F.elu(x, alpha)
 
 
 @operator("Selu")
 def selu(x: Value, *, alpha: Real = 1.6732632, gamma: Real = 1.050701) -> Any:
-    return formulas.elu(x, alpha) * gamma
+    return F.elu(x, alpha) * gamma
 
 
 @operator("Gelu")

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from mpcnet.errors import ShapeError
 from mpcnet.ml import functional as F
-from mpcnet.ml.importers import formulas
+from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.onnx.operators.scaling import scale
 from mpcnet.ml.importers.onnx.operators.table import (
     Count,
@@ -27,8 +27,8 @@ from mpcnet.ml.importers.onnx.operators.table import (
 from mpcnet.ml.layers.module import secret
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
-Sizes = Annotated[tuple[Count, ...], Field(max_length=2)]  # windows have one axis or two
-Margins = Annotated[tuple[Annotated[int, Field(ge=0, le=1 << 20)], ...], Field(max_length=4)]
+Sizes = Annotated[tuple[Count, ...], Field(max_length=3)]  # windows have up to three axes
+Margins = Annotated[tuple[Annotated[int, Field(ge=0, le=1 << 20)], ...], Field(max_length=6)]
 
 
 class _Windows:
@@ -38,7 +38,7 @@ class _Windows:
         self, x: Any, kernel: Sequence[int], strides: Sizes, dilations: Sizes, pads: Margins
     ) -> None:
         self.count = count = len(kernel)
-        if count not in (1, 2) or x.ndim != count + 2:
+        if count not in (1, 2, 3) or x.ndim != count + 2:
             raise ShapeError(f"a window of {tuple(kernel)} does not fit shape {x.shape}")
         self.strides, self.dilations = strides or (1,) * count, dilations or (1,) * count
         reaches = [gap * (taps - 1) + 1 for taps, gap in zip(kernel, self.dilations, strict=True)]
@@ -74,7 +74,7 @@ def conv(
 ) -> Any:
     windows = _Windows(x, w.shape[2:], strides, dilations, pads)
     bounded([len(x), len(w), *windows.pad(auto_pad)], x)
-    function = F.conv1d if windows.count == 1 else F.conv2d
+    function = (F.conv1d, F.conv2d, F.conv3d)[windows.count - 1]
     return function(x, w, b, windows.strides, windows.sides, windows.dilations, group)
 
 
@@ -87,7 +87,7 @@ def conv_transpose(
     auto_pad: AutoPad = "NOTSET",
     dilations: Sizes = (),
     group: Count = 1,
-    kernel_shape: Sizes = (),
+    kernel_shape: Annotated[Sizes, Field(max_length=2)] = (),
     output_padding: Margins = (),
     output_shape: Margins = (),
     pads: Margins = (),
@@ -107,7 +107,7 @@ def conv_transpose(
         extras.append((0, max(-after, 0)))
         sizes.append(length)
     bounded([len(x), w.shape[1] * group, *sizes], x)
-    function = F.conv_transpose1d if count == 1 else F.conv_transpose2d
+    function = (F.conv_transpose1d, F.conv_transpose2d)[count - 1]
     y: Any = function(x, w, None, windows.strides, sides, 0, group, windows.dilations)
     y = np.pad(y, [(0, 0), (0, 0), *extras]) if np.any(extras) else y
     return y if b is None else y + along(b, 1, y)
@@ -144,8 +144,8 @@ def _pooling(name: str, functions: Sequence[Any]) -> None:
         )
 
 
-_pooling("MaxPool", (F.max_pool1d, F.max_pool2d))
-_pooling("AveragePool", (F.avg_pool1d, F.avg_pool2d))
+_pooling("MaxPool", (F.max_pool1d, F.max_pool2d, F.max_pool3d))
+_pooling("AveragePool", (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d))
 
 
 @operator("GlobalAveragePool")
@@ -159,8 +159,16 @@ def global_max(x: Value) -> Any:
 
 
 @operator("Standardize")
-def standardize(x: Value, *, axes: Integers, epsilon: Epsilon, centred: Flag = 1) -> Any:
-    return formulas.standardized(x, axes, epsilon, bool(centred))
+def standardize(
+    x: Value, *, axes: Integers, epsilon: Epsilon, centred: Flag = 1, summed: Flag = 0
+) -> Any:
+    return shared.standardized(x, axes, epsilon, centred, summed=summed)
+
+
+@operator("OverRoot")
+def over_root(x: Value, square: Value) -> Any:
+    broadcast(x, square)
+    return shared.over_root(x, secret(square))
 
 
 def _from(axis: int, x: Any) -> tuple[int, ...]:

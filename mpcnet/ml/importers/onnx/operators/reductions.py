@@ -7,13 +7,13 @@ import numpy as np
 from pydantic import Field
 
 from mpcnet.ml import functional as F
+from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.onnx.operators.shapes import flatten
 from mpcnet.ml.importers.onnx.operators.table import (
     Flag,
     Known,
     Real,
     Value,
-    bounded,
     broadcast,
     integers,
     operator,
@@ -88,9 +88,7 @@ def unit_length(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Any:
 
 @operator("MatMul")
 def matmul(x: Value, y: Value) -> Any:
-    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    bounded([*batch, *x.shape[-2:-1], *y.shape[1:][-1:]], x)
-    return x @ y
+    return shared.matmul(x, y)
 
 
 @operator("Gemm")
@@ -118,19 +116,4 @@ def einsum(
     *,
     equation: Annotated[str, Field(max_length=200, pattern=r"^[a-zA-Z,. >-]*$")],
 ) -> Any:
-    operands = [operand for operand in (x, y, z) if operand is not None]
-    terms, arrow, output = equation.replace(" ", "").partition("->")
-    sizes: dict[str, int] = {}
-    spread = []
-    for term, operand in zip(terms.split(","), operands, strict=True):
-        head, _, tail = term.partition("...")
-        end = operand.ndim - len(tail)
-        spread.append(operand.shape[len(head) : end])
-        shape = operand.shape[: len(head)] + operand.shape[end:]
-        for label, size in zip(head + tail, shape, strict=True):
-            sizes[label] = max(size, sizes.get(label, 0))
-    kept = [label for label in sizes if (label in output if arrow else terms.count(label) == 1)]
-    # A third operand keeps labels alive in the product of the other two.
-    needed = kept if z is None else sizes
-    bounded([*np.broadcast_shapes(*spread), *(sizes[label] for label in needed)], x)
-    return np.einsum(equation, *operands)
+    return shared.einsum(equation, *(operand for operand in (x, y, z) if operand is not None))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mpcnet.errors import ShapeError
+from mpcnet.ml.importers import forms
 from mpcnet.ml.importers.blueprint import Array
 from mpcnet.ml.importers.onnx.operators.table import Value, along, broadcast, operator
 from mpcnet.ml.layers.module import secret
@@ -42,6 +43,11 @@ def scale(x: Value, factor: Value) -> Any:
     """x times a `fine` factor."""
     broadcast(x, factor[..., 0])
     return np.vecdot(np.stack([x, x * (1 / _COARSE)], -1), factor)
+
+
+@operator("Joined")
+def joined(first: Value, second: Value, *, form: forms.Form) -> Any:
+    return forms.joined(first, secret(second), form)
 
 
 def step_size(scale: Array) -> Array:

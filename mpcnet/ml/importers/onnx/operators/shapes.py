@@ -1,12 +1,15 @@
 """Operators that pick and order elements. Only a secret index costs any traffic."""
 
 import math
+from operator import setitem
 from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from mpcnet.errors import ShapeError
+from mpcnet.ml import functional as F
+from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.onnx.operators.table import (
     Count,
     Flag,
@@ -18,7 +21,6 @@ from mpcnet.ml.importers.onnx.operators.table import (
     integers,
     operator,
 )
-from mpcnet.ml.layers.module import secret
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 
@@ -128,15 +130,9 @@ def pad(
     for axis, before, after in zip(
         integers(axes) or range(x.ndim), amounts[:half], amounts[half:], strict=True
     ):
-        length = x.shape[axis] + before + after
-        x = _cut(x, {axis: slice(max(-before, 0), min(after, 0) or None)})
-        first = min(max(before, 0), length)
-        sides[axis] = first, length - first - x.shape[axis]
+        sides[axis] = before, after
     bounded([size + sum(side) for size, side in zip(x.shape, sides, strict=True)], x, value)
-    if value is None or mode != "constant":
-        return np.pad(x, sides, mode)
-    whole: Any = secret(x) if isinstance(value, Tensor) else x
-    return np.pad(whole, sides, constant_values=value.reshape(()))
+    return shared.pad(x, sides, mode, value)
 
 
 @operator("Trilu", plain=True)
@@ -158,11 +154,25 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Any:
 
 @operator("GatherElements", plain=True)
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Any:
-    axis = normalize_axis_index(axis, x.ndim)
-    x = _cut(x, {at: slice(size) for at, size in enumerate(indices.shape) if at != axis})
-    if isinstance(indices, Tensor):
-        bounded([indices.size, x.shape[axis]], indices)
-    return np.take_along_axis(x, indices, axis)
+    return shared.gather(x, axis, indices)
+
+
+Reduction = Literal["none", "add"]
+
+
+@operator("ScatterElements")
+def scatter_elements(
+    x: Value, indices: Known, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+) -> Any:
+    places = indices + (indices < 0) * x.shape[axis]
+    return F.scatter(x, axis, places, updates, reduce="add" if reduction == "add" else None)
+
+
+@operator("ScatterND")
+def scatter_nd(x: Value, indices: Known, updates: Value, *, reduction: Reduction = "none") -> Any:
+    result, index = x.copy(), tuple(np.moveaxis(indices, -1, 0))
+    (np.add.at if reduction == "add" else setitem)(result, index, updates)
+    return result
 
 
 @operator("GatherND", plain=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.ml.importers.blueprint import Array
+from mpcnet.ml.importers.blueprint import VERSION, Array
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +55,7 @@ class Step:
 class Draft:
     def __init__(self, constants: dict[str, Stored], steps: list[Step], outputs: list[str]) -> None:
         self.constants, self.steps, self.outputs = constants, steps, outputs
+        self.version = VERSION  # of the blueprint that is to be made
         self.faults: set[str] = set()
         self.ranks: dict[str, int] = {}  # of the inputs
         self._numbers = count()
@@ -78,8 +79,11 @@ class Draft:
             new = rule(self, old)
             for step in [old] if new is None else new:
                 steps.append(step)
-                self._makers.update(dict.fromkeys(step.outputs, step))
+                self.note(step)
         self.steps = steps
+
+    def note(self, step: Step) -> None:
+        self._makers.update(dict.fromkeys(step.outputs, step))
 
     def maker(self, name: str, op: str | None = None) -> Step | None:
         step = self._makers.get(name)

@@ -1,0 +1,90 @@
+"""The operators that both importers have, beyond those of NumPy and `mpcnet.ml.functional`.
+
+An importer's own table only translates its format's names and arguments into these three.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from mpcnet.ml import functional as F
+from mpcnet.ml.importers.forms import is_infinite
+from mpcnet.ml.importers.limits import allowed
+from mpcnet.ml.layers.module import secret
+from mpcnet.online import Tensor
+from mpcnet.online.engine import Engine
+from mpcnet.online.ops import einsum as sums
+from mpcnet.online.ops.operands import as_array, masked, unmasked
+
+
+def standardized(
+    x: Any,
+    axes: Sequence[int],
+    epsilon: float,
+    centred: int = 1,
+    correction: int = 0,
+    summed: int = 0,
+) -> Any:
+    """(x - mean) / sqrt(variance + epsilon), or if not `centred` that with a mean of zero.
+
+    The variance has PyTorch's `correction`. If `summed`, the squares are not divided at all.
+    """
+    chosen = normalize_axis_tuple(tuple(axes), x.ndim)
+    last, shape = range(-len(chosen), 0), [x.shape[axis] for axis in chosen]
+    ratio = (1 if summed else math.prod(shape) - correction) / max(math.prod(shape), 1)
+    moved: Any = np.moveaxis(x, chosen, last)
+    y: Any = (F.layer_norm if centred else F.rms_norm)(moved, shape, eps=epsilon * ratio)
+    return np.moveaxis(y * math.sqrt(ratio) if correction or summed else y, last, chosen)
+
+
+def over_root(x: Any, square: Any) -> Any:
+    return x / np.sqrt(square)
+
+
+def matmul(input: Any, other: Any) -> Any:
+    left, right = np.shape(input), np.shape(other)
+    allowed([*np.broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *right[1:][-1:]])
+    return np.matmul(input, other)
+
+
+def einsum(equation: str, *operands: Any) -> Any:
+    several = len(operands) == 1 and isinstance(operands[0], list | tuple)
+    given = [as_array(x) for x in (operands[0] if several else operands)]
+    _, labels, sizes = sums.parse(equation.replace(" ", ""), given)
+    allowed([sizes[label] for label in labels])
+    return np.einsum(equation, *given)
+
+
+def gather(input: Any, dim: int, index: Any) -> Any:
+    reach = [slice(size) for size in index.shape]
+    reach[dim] = slice(None)
+    allowed([index.size, input.shape[dim] if isinstance(index, Tensor) else 1])
+    return np.take_along_axis(input[tuple(reach)], index, dim)
+
+
+def pad(x: Any, sides: Sequence[tuple[int, int]], mode: Any, value: Any = None) -> Any:
+    """With NumPy's modes. A negative margin crops, before anything is added."""
+    shape = allowed([max(size + a + b, 0) for size, (a, b) in zip(x.shape, sides, strict=True)])
+    x = x[tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in sides)]
+    before = np.minimum(np.maximum([a for a, _ in sides], 0), shape)
+    margins = np.stack([before, np.subtract(shape, x.shape) - before], 1).tolist()
+    if value is None or mode != "constant":
+        return np.pad(x, margins, mode)
+    whole: Any = secret(x) if isinstance(value, Tensor) else x
+    return np.pad(whole, margins, constant_values=as_array(value).reshape(()))
+
+
+def infinite(*operands: Any, beside: bool = False) -> list[Any]:
+    """The operands, where beside a secret each public one that holds infinities is a mask."""
+
+    def as_mask(x: Any) -> Any:
+        if isinstance(x, Tensor) or np.result_type(x).kind != "f" or not is_infinite(x).any():
+            return x
+        (engine := Engine.current()).channel.note("a mask", operands=[np.asarray(x)])
+        return masked(*unmasked(np.where(is_infinite(x), np.copysign(np.inf, x), x)), engine)
+
+    beside = beside or any(isinstance(x, Tensor) for x in operands)
+    return [as_mask(x) if beside else x for x in operands]
