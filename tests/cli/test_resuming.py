@@ -27,11 +27,16 @@ def succeed(parties):
     return ended
 
 
+def steps_saved(study):
+    """Once a party has saved two, all have the first."""
+    return {x.name for x in study.written() if x.suffix == ".shares" and x.name[0] != "."}
+
+
 def test_a_killed_party_stops_all_and_the_same_command_goes_on(study):
-    study.edit("job.yaml", train={**TRAIN, "epochs": 8})
+    study.edit("job.yaml", train={**TRAIN, "epochs": 4})
     for victim in (2, 0):
-        before, parties = set(study.written()), study.parties()
-        wait_until(lambda: len({x.name for x in set(study.written()) - before}) > 2)  # noqa: B023
+        before, parties = steps_saved(study), study.parties()
+        wait_until(lambda: len(steps_saved(study) - before) > 1)  # noqa: B023
         parties[victim].kill()
         assert sorted(finish(party).status for party in parties) == [-9, 3, 3]
     for party, ended in enumerate(succeed(study.parties())):

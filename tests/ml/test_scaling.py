@@ -101,7 +101,7 @@ def test_what_is_opened_depends_on_the_model_alone(setup):
             bias = np.sum(np.array(weights) * mean / spread, keepdims=True) + 0.25
             public = [Fixed.public(party.engine, values, 20) for values in ([weights], bias)]
             unit, shifted = scaling.fold(*public, joint)
-            return [opened(x) for x in (*scaling.scaled(public[0][0], unit), shifted)]
+            return [opened(x) for x in (*(x[0] for x in scaling.scaled(public[0], unit)), shifted)]
 
         return run_program(setup, program).results[0]
 
@@ -111,7 +111,7 @@ def test_what_is_opened_depends_on_the_model_alone(setup):
     ]:
         assert mantissa == pytest.approx([1.5, -1.25, 0], rel=2e-6, abs=0)
         assert exponent.tolist() == [-2, 12, 0]
-        assert bias == pytest.approx([0.25], abs=1e-5)
+        assert bias == pytest.approx([0.25], abs=0.01)  # a dither of 1e-6, times 8,192 spreads
 
 
 def test_the_bias_makes_up_for_the_dither_of_a_feature_far_from_zero():
@@ -164,9 +164,8 @@ def test_a_labels_unit_is_its_spread():
 
     def program(party):
         own = Moments(np.zeros(50), spread) if party.id == 0 else None
-        return [
-            opened(x) for x in scaling.label_unit(scaling.share_scaling(party.engine, 0, 50, own))
-        ]
+        unit = scaling.label_unit(scaling.share_scaling(party.engine, 0, 50, own))
+        return opened(unit.mantissa), opened(unit.exponent)
 
     mantissa, exponent = run_program("emulated", program).results[0]
     np.testing.assert_allclose(mantissa * 2**exponent, spread, rtol=1e-8)

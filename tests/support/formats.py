@@ -107,6 +107,7 @@ class Call:
 
     def __init__(self, messages):
         self.sent, self.flushed, self._messages = [], asyncio.Event(), deque(messages)
+        self.connection = SimpleNamespace(worn=False)
         self.flushed.set()
 
     def send(self, message):

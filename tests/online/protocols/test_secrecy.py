@@ -698,7 +698,7 @@ def test_training_opens_only_what_the_job_names(streams, monkeypatch, setup, spl
     (tmp_path / "job.yaml").write_text(
         f"protocol: {protocol}\ntask: train\ntrain: {{epochs: 1}}\n"
         "reveal: {metrics: [1], model: [0]}\n"
-        f"data: {{owners: [0, 1], split: {split}, id: id, label: y}}\n"
+        f"data: {{owners: [0, 1], split: {split}, id: id, label: y, min_rows: 1, min_group: 1}}\n"
     )
     job, tables = load_job(tmp_path / "job.yaml"), {}
     tables[2] = tables[3] = train.Inputs(None, None)

@@ -12,9 +12,11 @@ from unittest import mock
 import msgpack
 import numpy as np
 import safetensors.numpy
+import yaml
 from blake3 import blake3
 from support.formats import FIXTURES, predict_with
 from support.fuzz.choices import Choices
+from support.jobs import FEW
 from support.memory import run_in_memory
 from support.stocks import EVERY_KIND, Listed, Stores
 
@@ -184,6 +186,10 @@ def checkpoints(choose):
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = shutil.copytree(CHECKPOINTS / kind, Path(temporary, "study"))
+        job = yaml.safe_load((folder / "job.yaml").read_text())
+        job["data"] |= FEW
+        job["reveal"] |= {"labels": [1], "activations": [0]} if kind == "split" else {}
+        (folder / "job.yaml").write_text(json.dumps(job))
         roster = [
             {"id": n, "name": "p", "address": f"h:{n + 1}", "certificate": f"{n}.pem"}
             for n in range(count)

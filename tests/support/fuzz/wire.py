@@ -11,6 +11,7 @@ from mpcnet.errors import PeerError
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.kernels.windows import IMAGE, WEIGHT, Axis, Convolution
 from mpcnet.net import Member, control, divergence, stalls, terms
+from mpcnet.net.frames import WIRE_VERSION
 from mpcnet.net.notices import Notice
 from mpcnet.preproc import serve
 from mpcnet.preproc.kinds import Triple
@@ -130,7 +131,7 @@ def notices(choose):
 def greetings(choose):
     """A caller's greeting and all that it then says on the watch line end in a printable error."""
     greeting = msgpack.unpackb((FIXTURES / "wire/greeting.msgpack").read_bytes())
-    greeting["agenda"][0]["mpcnet version"] = VERSION
+    greeting["agenda"][0] = {"mpcnet version": VERSION, "wire version": WIRE_VERSION}
     beat = {
         "beat": {1: [5, 5, True, False, False]},
         "sent": 9,
