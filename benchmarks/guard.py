@@ -12,7 +12,7 @@ from functools import partial
 import mpcnet
 from mpcnet.bench import cases
 from mpcnet.bench.trials import Script, inputs_of
-from mpcnet.jobs.session import EXACT_PARTIES
+from mpcnet.config.protocols import EXACT_PARTIES
 
 WORKLOADS = ["multiply", "relu", "matmul", "logistic", "mlp", "lenet", "bert-layer"]
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from plan_accuracy import edit, lenet
 
-from mpcnet.jobs.template import write_study
+from mpcnet.runtime.template import write_study
 
 PARTIES = range(3)
 KEYS = {"cpu_seconds": ("CPU s", 1), "bytes_sent": ("MB", 1e6)}

@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 import mpcnet
-from mpcnet.vertical.matching import match
+from mpcnet.data.matching import match
 
 
 def program(count, party):

@@ -15,9 +15,9 @@ import numpy as np
 import phe
 import yaml
 
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.study import run_study
-from mpcnet.jobs.template import write_study
+from mpcnet.observer import Observer
+from mpcnet.runtime.study import run_study
+from mpcnet.runtime.template import write_study
 
 
 def with_mpcnet(rows, width, size, bits, steps):

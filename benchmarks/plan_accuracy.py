@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.planning.sizes import Sizes
-from mpcnet.jobs.planning.study import plan_study
-from mpcnet.jobs.study import run_study
-from mpcnet.jobs.template import write_study
 from mpcnet.net import Link
+from mpcnet.observer import Observer
+from mpcnet.plan.sizes import Sizes
+from mpcnet.plan.study import plan_study
+from mpcnet.runtime.study import run_study
+from mpcnet.runtime.template import write_study
 
 SETUPS = {
     "replicated": (3, "replicated", None),

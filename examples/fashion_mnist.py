@@ -21,7 +21,7 @@ import yaml
 from safetensors.torch import save_file
 from torch import nn
 
-from mpcnet.jobs.images import read_examples, read_labels
+from mpcnet.data.images import read_examples, read_labels
 from mpcnet.ml.training import shuffled
 
 SEED, BATCH = 0, 128

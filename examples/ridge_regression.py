@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import mpcnet
-from mpcnet.jobs.arrays import read_input
+from mpcnet.data.arrays import read_input
 from mpcnet.linalg import cho_solve
 
 ALPHA = 1.0

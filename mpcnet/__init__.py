@@ -19,8 +19,8 @@ from mpcnet.errors import (
 from mpcnet.version import VERSION
 
 if TYPE_CHECKING:
-    from mpcnet.jobs.local import Run, run_local
     from mpcnet.online import Party, Tensor
+    from mpcnet.runtime.local import Run, run_local
 
 __version__ = VERSION
 __all__ = [
@@ -42,7 +42,12 @@ __all__ = [
 ]
 
 # These load on first use, because importing the compiler takes longer than most commands do.
-_HOMES = {"Party": "online", "Tensor": "online", "Run": "jobs.local", "run_local": "jobs.local"}
+_HOMES = {
+    "Party": "online",
+    "Tensor": "online",
+    "Run": "runtime.local",
+    "run_local": "runtime.local",
+}
 
 
 def __getattr__(name: str) -> Any:

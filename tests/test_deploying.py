@@ -17,9 +17,9 @@ from support.hosts import NAMES, Host, Internet
 from support.processes import finish, mpcnet, read_until, started
 from support.resuming import Small
 
-from mpcnet.jobs.processes import reserved_ports
-from mpcnet.jobs.template import write_study
 from mpcnet.net import identity
+from mpcnet.runtime.processes import reserved_ports
+from mpcnet.runtime.template import write_study
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/deploying.md").read_text(encoding="utf-8")

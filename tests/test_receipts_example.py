@@ -10,9 +10,9 @@ import pytest
 from support.processes import run
 from support.receipts import command
 
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.processes import reserved_ports
-from mpcnet.jobs.runner import run_party
+from mpcnet.observer import Observer
+from mpcnet.runtime.processes import reserved_ports
+from mpcnet.runtime.runner import run_party
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/receipts.py"

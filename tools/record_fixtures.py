@@ -22,9 +22,9 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import committed, formats, hub, imported, jobs, memory, processes, split
 
-from mpcnet.jobs.committed.committing import commit_party
-from mpcnet.jobs.observer import Observer
 from mpcnet.ml.importers import loading
+from mpcnet.observer import Observer
+from mpcnet.tasks.committing import commit_party
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal([50, 0, -3], [10, 1, 0.1], (24, 3)).round(3)

@@ -13,13 +13,15 @@ from mpcnet import net
 from mpcnet.bench import cases, generators
 from mpcnet.bench.figures import HOSTS, Result, rates, summarize
 from mpcnet.bench.trials import Script, Trial, inputs_of
+from mpcnet.config.job_file import load_job
+from mpcnet.config.protocols import EXACT_PARTIES, check_protocol
 from mpcnet.errors import ConfigError
-from mpcnet.jobs.job_file import load_job
-from mpcnet.jobs.local import run_local
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.processes import run_children
-from mpcnet.jobs.runner import locate, withdrawing
-from mpcnet.jobs.session import EXACT_PARTIES, Settings, check_protocol, take_part
+from mpcnet.observer import Observer
+from mpcnet.runtime.local import run_local
+from mpcnet.runtime.processes import run_children
+from mpcnet.runtime.runner import locate, withdrawing
+from mpcnet.runtime.session import take_part
+from mpcnet.tasks.settings import Settings
 
 MAX_REPEAT = 1000
 MAX_SCALE = 100

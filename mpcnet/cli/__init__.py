@@ -8,7 +8,7 @@ from typing import NoReturn
 from mpcnet.cli.commands import app
 from mpcnet.cli.display import complain, prepare_streams, say
 from mpcnet.errors import Error, OutOfMemoryError, Terminated
-from mpcnet.jobs.signals import Sigterm
+from mpcnet.runtime.signals import Sigterm
 
 __all__ = ["main"]
 

@@ -10,7 +10,7 @@ import typer
 
 from mpcnet.cli.display import complain, say
 from mpcnet.errors import ConfigError, Error, IntegrityError
-from mpcnet.jobs.observer import Observer
+from mpcnet.observer import Observer
 
 _COLUMNS = "{:<10} {:<13} {:<{width}} {:>13} {:>13} {:>9} {:>6} {:>7} {:>8}"
 _TITLES = ("workload", "protocol", "network", "wall s", "CPU s", "MB", "rounds", "peak MB", "error")

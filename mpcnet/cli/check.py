@@ -36,8 +36,8 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not lines.")] = False,
 ) -> None:
     """Check this party's files, data and certificates, and its links to the peers."""
-    from mpcnet.jobs.checking import check_party
-    from mpcnet.jobs.checking_report import Report
+    from mpcnet.runtime.check.checking import check_party
+    from mpcnet.runtime.check.checking_report import Report
 
     out = sys.stdout
 

@@ -56,7 +56,7 @@ def demo(
     ] = "replicated",
 ) -> None:
     """Train on a real table, with a process for each party, in a fresh folder."""
-    from mpcnet.jobs.template import write_study
+    from mpcnet.runtime.template import write_study
 
     folder = _fresh_folder("mpcnet-demo")
     try:
@@ -103,7 +103,7 @@ def init(
     ] = None,
 ) -> None:
     """Write a working study, commented as the template for a real one."""
-    from mpcnet.jobs.template import explain_leaks, write_study
+    from mpcnet.runtime.template import explain_leaks, write_study
 
     if protocol is None:
         protocol = "additive" if preprocessing else "replicated"
@@ -127,9 +127,9 @@ def keygen(
     job: Annotated[Path | None, typer.Option(hidden=True)] = None,  # keys depend on no job
 ) -> None:
     """Make this party's key and certificate. Never overwrites."""
-    from mpcnet.jobs.party_file import load_party
-    from mpcnet.jobs.template import identity_paths
+    from mpcnet.config.party_file import load_party
     from mpcnet.net import identity
+    from mpcnet.runtime.template import identity_paths
 
     key, certificate = identity_paths(Path(), party)
     if config is not None:
@@ -151,7 +151,7 @@ def one_party(
     log: Logging = None,
 ) -> None:
     """Run one party. The parties may start in any order."""
-    from mpcnet.jobs.runner import run_party
+    from mpcnet.runtime.runner import run_party
 
     with Display(party, log) as display:
         config = config or Path(f"party{party}.yaml")
@@ -176,7 +176,7 @@ def local(
     log: Logging = None,
 ) -> None:
     """Run every party of a study as its own process on this machine."""
-    from mpcnet.jobs.study import run_study, stock_study
+    from mpcnet.runtime.study import run_study, stock_study
 
     with Display(None, log) as display:
         if offline and (emulate or no_stock):

@@ -8,7 +8,7 @@ from mpcnet.cli.flags import Config, Id, JobFile
 
 def commit(party: Id, config: Config = None, job: JobFile = Path("job.yaml")) -> None:
     """Commit to this party's inputs without showing them. It needs no peer."""
-    from mpcnet.jobs.committed.committing import commit_party
+    from mpcnet.tasks.committing import commit_party
 
     with Display() as display:
         made = commit_party(party, config or Path(f"party{party}.yaml"), job, display)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Self, TextIO
 
 from mpcnet.cli.log import Log, Pace, discard, printable
 from mpcnet.errors import Error, OutOfMemoryError
-from mpcnet.jobs.observer import Observer
+from mpcnet.observer import Observer
 
 if TYPE_CHECKING:
     from rich.progress import Progress

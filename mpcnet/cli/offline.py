@@ -8,14 +8,14 @@ from mpcnet.cli.display import Display, short
 from mpcnet.cli.flags import Config, Id, JobFile, Logging
 
 if TYPE_CHECKING:
-    from mpcnet.jobs.offline import Stocked
+    from mpcnet.runtime.offline import Stocked
 
 
 def offline(
     party: Id, config: Config = None, job: JobFile = Path("job.yaml"), log: Logging = None
 ) -> None:
     """Make and store the job's material, for a later `party`. Every party runs it."""
-    from mpcnet.jobs.offline import stock_party
+    from mpcnet.runtime.offline import stock_party
 
     with Display(party, log) as display:
         stocked = stock_party(party, config or Path(f"party{party}.yaml"), job, display)

@@ -46,9 +46,9 @@ def plan(
 
     Sizes come from the parties' files that are on this machine, or from the flags.
     """
-    from mpcnet.jobs.planning.sizes import Sizes
-    from mpcnet.jobs.planning.study import plan_study
     from mpcnet.net import Link
+    from mpcnet.plan.sizes import Sizes
+    from mpcnet.plan.study import plan_study
 
     sizes = Sizes.parse(
         rows=rows or (),

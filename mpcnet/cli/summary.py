@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mpcnet.cli.display import short
 
 if TYPE_CHECKING:
-    from mpcnet.jobs.runner import Finished
+    from mpcnet.runtime.runner import Finished
 
 _UNDEFINED = {
     "auc": "all of these rows are of one class",

@@ -61,7 +61,7 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Check a receipt, and files against it. No party need be running."""
-    from mpcnet.jobs.committed.verifying import Request, examine
+    from mpcnet.tasks.verify.verifying import Request, examine
 
     if party is None and (config or inputs):
         raise ConfigError(f"{'--config' if config else '--input'} needs --id; give the party's id")

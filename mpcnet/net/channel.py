@@ -22,7 +22,7 @@ from mpcnet.net.divergence import History
 from mpcnet.net.frames import Array, Bytes, Tag
 from mpcnet.net.operands import Operand, Operands
 from mpcnet.net.roster import Member
-from mpcnet.net.strands import Arrived, Receive, Send, Strands
+from mpcnet.net.round_scheduler import Arrived, Receive, Send, Strands
 
 T = TypeVar("T")
 

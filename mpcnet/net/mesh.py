@@ -18,9 +18,9 @@ from functools import partial
 from typing import Any, Protocol
 
 from mpcnet.errors import DisagreementError, PeerError
-from mpcnet.net import terms, tie
+from mpcnet.net import peer_connection, terms
 from mpcnet.net.control import Malformed
-from mpcnet.net.door import Door
+from mpcnet.net.handshake import Door
 from mpcnet.net.line import Line
 from mpcnet.net.notices import Notice, twins
 from mpcnet.net.roster import Endpoint
@@ -30,7 +30,7 @@ from mpcnet.net.tls import Connection
 MAX_GREETINGS = 16
 
 
-class Keeper(tie.Keeper, Protocol):
+class Keeper(peer_connection.Keeper, Protocol):
     """Takes what comes of the greetings."""
 
     notice: Notice | None
@@ -62,7 +62,9 @@ class Mesh:
         self.complete = False
         self._endpoint, self._door, self._agenda, self._keeper = endpoint, door, agenda, keeper
         self._process = secrets.token_bytes(16)
-        self.ties = {p: tie.Tie(endpoint, p, self._process, door, keeper) for p in self.peers}
+        self.ties = {
+            p: peer_connection.Tie(endpoint, p, self._process, door, keeper) for p in self.peers
+        }
         self._greetings: dict[int, list[asyncio.Task[Any]]] = {}
         self._arrived = {peer: asyncio.Event() for peer in self.peers}
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from mpcnet.errors import ConfigError, LostWorkerError
 from mpcnet.net.channel import Channel
-from mpcnet.net.door import Door
+from mpcnet.net.handshake import Door
 from mpcnet.net.link import Link, Links, directions
 from mpcnet.net.notices import Notice
 from mpcnet.net.roster import Endpoint

@@ -23,12 +23,12 @@ import uvloop
 from mpcnet.errors import LostWorkerError, PeerError
 from mpcnet.net import divergence, identity, stalls
 from mpcnet.net.control import Malformed, printable
-from mpcnet.net.door import Door
+from mpcnet.net.handshake import Door
 from mpcnet.net.line import BRIEF, Line
 from mpcnet.net.mesh import Mesh
 from mpcnet.net.notices import Notice
+from mpcnet.net.peer_connection import Tie
 from mpcnet.net.roster import Endpoint
-from mpcnet.net.tie import Tie
 from mpcnet.net.tls import STRIDE, Connection
 
 HEARTBEAT = 0.25

@@ -25,7 +25,7 @@ from mpcnet.errors import (
     ShapeError,
     UnsupportedError,
 )
-from mpcnet.net import strands
+from mpcnet.net import round_scheduler
 from mpcnet.net.operands import Operand
 from mpcnet.online import graph
 from mpcnet.online.graph import Rule, Secret
@@ -51,7 +51,7 @@ def user_frame() -> tuple[FrameType | None, int]:
     frame: FrameType | None = sys._getframe()
     strand, level = getcurrent(), 0
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        in_together = frame.f_code.co_filename == strands.__file__
+        in_together = frame.f_code.co_filename == round_scheduler.__file__
         frame, level = frame.f_back, level + 1
         if frame is None and in_together and (strand := strand.parent) is not None:
             frame = strand.gr_frame

@@ -23,7 +23,7 @@ from mpcnet.online import products
 from mpcnet.online.engine import Engine
 from mpcnet.online.protocols.base import CAPACITY as CAPACITY
 from mpcnet.online.protocols.base import WORD, Bits, Share
-from mpcnet.online.room import room_for_input, room_for_product
+from mpcnet.online.size_limits import room_for_input, room_for_product
 
 EDGE = 7  # a float's range may end 2⁻⁷ below its bound, so that a check need not read all bits
 

@@ -14,7 +14,7 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.online.engine import Engine
 from mpcnet.online.monitor import Outcome
 from mpcnet.online.protocols.base import CAPACITY, PRODUCT, TRUNCATED, WORD, Share
-from mpcnet.online.room import room_for_product
+from mpcnet.online.size_limits import room_for_product
 
 if TYPE_CHECKING:
     from mpcnet.online.fixed import Fixed

@@ -19,7 +19,7 @@ from mpcnet.online import products
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.protocols.base import PRODUCT, Share, zeros
-from mpcnet.online.room import room_for_product
+from mpcnet.online.size_limits import room_for_product
 from mpcnet.online.tensor import Tensor
 
 # Unless it is 0, a matrix product or a convolution is left as one of so many parts of a sum.

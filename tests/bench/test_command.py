@@ -18,10 +18,10 @@ from mpcnet.bench import cases, chart, generators, material, programs, runs
 from mpcnet.cli.bench import bench
 from mpcnet.cli.commands import app
 from mpcnet.errors import ConfigError, IntegrityError, OutputError, PeerError
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.template import write_study
 from mpcnet.kernels.bilinear import MATMUL
+from mpcnet.observer import Observer
 from mpcnet.preproc.lattice import cost
+from mpcnet.runtime.template import write_study
 
 PAGE = Path(__file__).parents[2] / "docs/bench.md"
 

@@ -18,11 +18,12 @@ from support.certificates import FLAWED, issue
 from support.processes import Study, finish, wait_until
 
 from mpcnet.errors import IntegrityError
-from mpcnet.jobs import checking, runner
-from mpcnet.jobs.checking_report import Report
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.offline import stock_party
 from mpcnet.net import gauge, identity, probe, sockets, terms
+from mpcnet.observer import Observer
+from mpcnet.runtime import runner
+from mpcnet.runtime.check import checking
+from mpcnet.runtime.check.checking_report import Report
+from mpcnet.runtime.offline import stock_party
 
 LAB, CLINIC, HELPER = "party 1 (lab)", "party 0 (clinic)", "party 2 (helper)"
 

@@ -161,7 +161,7 @@ def test_local_names_a_killed_party(endless):
 def test_an_internal_error_shows_no_variables(study):
     (study.folder / "faulty.py").write_text(
         "from mpcnet.cli import main\n"
-        "from mpcnet.jobs import runner\n"
+        "from mpcnet.runtime import runner\n"
         "def fault(*_):\n"
         "    cell = 'CONFIDENTIAL'.lower()\n"
         "    raise ZeroDivisionError\n"

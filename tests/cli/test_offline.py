@@ -16,15 +16,15 @@ import pytest
 from support.processes import Study, finish, mpcnet, started
 from support.transfers import quick_base_transfers
 
+from mpcnet.config.party_file import load_party
 from mpcnet.errors import BusyError, ConfigError, DisagreementError, IntegrityError, PeerError
-from mpcnet.jobs import runner, stock
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.offline import stock_party
-from mpcnet.jobs.party_file import load_party
-from mpcnet.jobs.session import Settings
-from mpcnet.jobs.stock import open_store
 from mpcnet.net import identity
+from mpcnet.observer import Observer
 from mpcnet.preproc.store import read_state
+from mpcnet.runtime import runner, stock
+from mpcnet.runtime.offline import stock_party
+from mpcnet.runtime.stock import open_store
+from mpcnet.tasks.settings import Settings
 
 X = np.random.default_rng(0).uniform(-1, 1, (6, 6))
 PROGRAM = """

@@ -11,10 +11,10 @@ import pytest
 from sklearn.datasets import load_breast_cancer
 from support.processes import mpcnet
 
+from mpcnet.config.job_file import load_job
+from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError
-from mpcnet.jobs.job_file import load_job
-from mpcnet.jobs.party_file import load_party
-from mpcnet.jobs.template import write_study
+from mpcnet.runtime.template import write_study
 
 
 def contents(folder):

@@ -23,9 +23,9 @@ from support.processes import run
 from support.receipts import command, digest, identity, signed_again, spelt
 
 from mpcnet import IntegrityError
-from mpcnet.audit import pedersen, receipts
-from mpcnet.audit.records import Opening, Record
-from mpcnet.jobs.committed.store import encode_opening, read_opening
+from mpcnet.commitments import pedersen, receipts
+from mpcnet.commitments.records import Opening, Record
+from mpcnet.commitments.store import encode_opening, read_opening
 from mpcnet.net.identity import generate, read_certificate
 
 STORED = FIXTURES / "committed"

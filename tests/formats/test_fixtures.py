@@ -34,17 +34,17 @@ from support.jobs import FEW, predictions
 from support.processes import mpcnet
 from support.runs import run_program
 
-from mpcnet.audit.signatures import Signer, verifies
+from mpcnet.commitments.signatures import Signer, verifies
+from mpcnet.config.job_file import Job, load_job
+from mpcnet.config.party_file import load_party
 from mpcnet.crypto.vectors import ORDER
-from mpcnet.jobs import outputs
-from mpcnet.jobs.committed.verifying import Request, examine
-from mpcnet.jobs.job_file import Job, load_job
-from mpcnet.jobs.party_file import load_party
-from mpcnet.jobs.program import result_files
 from mpcnet.kernels import bits
 from mpcnet.ml.importers import loading
 from mpcnet.ml.layers.module import secret
 from mpcnet.net import identity, terms
+from mpcnet.runtime import outputs
+from mpcnet.tasks.program import result_files
+from mpcnet.tasks.verify.verifying import Request, examine
 
 ROOT = FIXTURES.parents[2]
 STUDY, COMMITTED = FIXTURES / "replicated", FIXTURES / "committed"

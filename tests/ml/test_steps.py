@@ -8,11 +8,11 @@ import pytest
 from support.plans import assert_planned_exactly, planned, real
 from support.runs import evaluate
 
-from mpcnet.jobs.planning import Needs
 from mpcnet.ml import moments, nn, optim, training
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.loops import Loop
+from mpcnet.plan import Needs
 
 
 def table(rows, width=3):

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from mpcnet.errors import DisagreementError, InputError, PeerError
-from mpcnet.net import door, identity, run, terms, withdraw
+from mpcnet.net import handshake, identity, run, terms, withdraw
 
 
 def body(channel):
@@ -139,7 +139,7 @@ def test_strangers_are_dropped_and_do_not_end_the_wait(endpoints, start):
     wait = waiting(start, first)
     with ExitStack() as stack:
         idle = [stack.enter_context(socket.create_connection(address, 10)) for _ in range(300)]
-        assert idle[300 - door.MAX_PENDING - 1].recv(1) == b""
+        assert idle[300 - handshake.MAX_PENDING - 1].recv(1) == b""
         idle[-1].sendall(b"GET / HTTP/1.1\r\n\r\n")
         assert knock(address, ssl.TLSVersion.TLSv1_2, second) == b""
         assert knock(address, ssl.TLSVersion.TLSv1_3) == b""
@@ -148,7 +148,7 @@ def test_strangers_are_dropped_and_do_not_end_the_wait(endpoints, start):
 
 
 def test_the_timeout_mentions_what_was_refused(endpoints, start, monkeypatch):
-    monkeypatch.setattr(door, "HANDSHAKE_SECONDS", 0.4)
+    monkeypatch.setattr(handshake, "HANDSHAKE_SECONDS", 0.4)
     first, second = endpoints(2, timeout=1.5)
     address = first.members[0].host, first.members[0].port
     wait = waiting(start, first)

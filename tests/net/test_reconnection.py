@@ -13,16 +13,16 @@ from support.processes import wait_until
 from support.relay import Network
 
 from mpcnet.errors import InputError, PeerError
-from mpcnet.net import Link, mesh, run, tie, tls, watch
+from mpcnet.net import Link, mesh, peer_connection, run, tls, watch
 
 
 @pytest.fixture
 def network(endpoints, monkeypatch):
     """Makes a network in which breaks are found five times sooner than usual."""
     monkeypatch.setattr(watch, "HEARTBEAT", 0.05)
-    monkeypatch.setattr(tie, "QUIET", 0.6)
-    monkeypatch.setattr(tie, "_RETRY", 0.04)
-    monkeypatch.setattr(tie, "_OVERLAP", 0.2)
+    monkeypatch.setattr(peer_connection, "QUIET", 0.6)
+    monkeypatch.setattr(peer_connection, "_RETRY", 0.04)
+    monkeypatch.setattr(peer_connection, "_OVERLAP", 0.2)
     with ExitStack() as stack:
 
         def make(count=2, timeout=20.0):

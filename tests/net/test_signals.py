@@ -12,13 +12,13 @@ import pytest
 from support.relay import Network, Relay
 
 from mpcnet.errors import PeerError
-from mpcnet.net import run, tie
+from mpcnet.net import peer_connection, run
 
 VICTIM = """
 import signal, sys, time
 from pathlib import Path
 from mpcnet.errors import PeerError
-from mpcnet.jobs.signals import Sigterm
+from mpcnet.runtime.signals import Sigterm
 from mpcnet.net import Endpoint, Member, identity, run
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -121,7 +121,7 @@ def test_behind_nat_one_refusal_names_a_killed_party_to_all(endpoints, start, vi
 
 
 def test_a_frozen_party_is_waited_for_until_it_is_back(endpoints, start, victim, monkeypatch):
-    monkeypatch.setattr(tie, "QUIET", 1.0)
+    monkeypatch.setattr(peer_connection, "QUIET", 1.0)
     first, second, third = endpoints(timeout=600)
     lines, frozen = [], threading.Event()
 

@@ -12,9 +12,9 @@ from support.runs import cost, run_program
 
 from mpcnet import DisagreementError
 from mpcnet.crypto import equality
-from mpcnet.jobs.checkpoints.pace import Pace
-from mpcnet.jobs.lanes import team
 from mpcnet.ml import nn, optim
+from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.parallel import worker_group
 from mpcnet.net import frames
 from mpcnet.online.protocols.fantastic import circle
 
@@ -138,7 +138,7 @@ class Worker:
 @pytest.mark.parametrize("where", ["lane", "main"])
 def test_operands_pass_between_a_main_and_its_lanes(where):
     def program(party):
-        x, lanes = party.input("x", 0), team.current()
+        x, lanes = party.input("x", 0), worker_group.current()
         lanes.install(Worker())
         if where == "main":
             lanes.call("open", [(x + party.id,), None])

@@ -7,11 +7,11 @@ import yaml
 from support.jobs import FEW, Stated, write
 from support.runs import SETUPS, run_program
 
-from mpcnet.jobs.job_file import load_job
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.party_file import load_party
-from mpcnet.jobs.tasks import load_task
+from mpcnet.config.job_file import load_job
+from mpcnet.config.party_file import load_party
 from mpcnet.net import identity
+from mpcnet.observer import Observer
+from mpcnet.tasks.loading import load_task
 
 
 def write_study(folder, setup, inputs, **job):

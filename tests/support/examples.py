@@ -6,8 +6,8 @@ import numpy as np
 from support.committed import run_committed
 from support.jobs import predictions
 
-from mpcnet.jobs import fitting
-from mpcnet.jobs import predictions as predicting
+from mpcnet.models import fitting
+from mpcnet.models import predictions as predicting
 
 CITIES = ["Oslo", "Bergen", "new york", "Lima"]
 QUICK = {"epochs": 1, "batch_size": 16, "optimizer": "sgd", "learning_rate": 0.2}

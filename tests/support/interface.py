@@ -17,9 +17,9 @@ from pydantic import BaseModel
 import mpcnet
 from mpcnet import linalg, ml
 from mpcnet.cli.commands import app
-from mpcnet.jobs.job_file import Job, Program
-from mpcnet.jobs.layer_kinds import Layer
-from mpcnet.jobs.party_file import PartyFile
+from mpcnet.config.job_file import Job, Program
+from mpcnet.config.layer_kinds import Layer
+from mpcnet.config.party_file import PartyFile
 
 RECORD = Path(__file__).parents[1] / "formats/fixtures/interface.json"
 
@@ -30,9 +30,9 @@ INTERNAL = {
     *("snapshot", "view_through", "facts", "finish", "revealed", "outline", "skip"),
 }
 IN_EXAMPLES = [
-    "mpcnet.jobs.arrays.read_input",
-    "mpcnet.jobs.images.read_examples",
-    "mpcnet.jobs.images.read_labels",
+    "mpcnet.data.arrays.read_input",
+    "mpcnet.data.images.read_examples",
+    "mpcnet.data.images.read_labels",
     "mpcnet.ml.training.shuffled",
 ]
 MADE_BY_MPCNET = (mpcnet.Party, mpcnet.Tensor, mpcnet.Run, ml.optim.Optimizer)

@@ -12,11 +12,11 @@ import torch
 import yaml
 from support.runs import run_program
 
-from mpcnet.jobs import predict, train
-from mpcnet.jobs.job_file import load_job
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.reading import Reading
+from mpcnet.config.job_file import load_job
+from mpcnet.config.table_options import Reading
 from mpcnet.ml.training import shuffled
+from mpcnet.observer import Observer
+from mpcnet.tasks import predict, train
 
 FEW = {"min_rows": 1, "min_group": 1}  # keys of `data` that admit tiny tables
 

@@ -10,7 +10,7 @@ from support import committed, jobs
 from support.memory import run_in_memory
 from support.runs import run_program
 
-from mpcnet.jobs.lanes.team import Desk, Team, using
+from mpcnet.models.parallel.worker_group import Desk, Team, using
 from mpcnet.online import Party
 from mpcnet.online.guard import Guard
 from mpcnet.online.meter import Meter

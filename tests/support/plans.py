@@ -9,16 +9,16 @@ from support.memory import run_in_memory
 from support.runs import SETUPS
 from support.transfers import quick_base_transfers
 
-from mpcnet.jobs.lanes.team import Desk
-from mpcnet.jobs.planning import Needs
-from mpcnet.jobs.planning.costs import Costs
-from mpcnet.jobs.planning.rehearsal import play
-from mpcnet.jobs.session import Settings
+from mpcnet.models.parallel.worker_group import Desk
 from mpcnet.net import Link
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned import Stage
+from mpcnet.plan import Needs
+from mpcnet.plan.costs import Costs
+from mpcnet.plan.dry_run import play
 from mpcnet.preproc import serve
 from mpcnet.preproc.kinds import Triple
+from mpcnet.tasks.settings import Settings
 
 
 class Listening:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from mpcnet.jobs.template import write_study
+from mpcnet.runtime.template import write_study
 
 COMMAND = [sys.executable, "-P", "-m", "mpcnet"]
 LIMIT = 180  # seconds; far above any run here, even one that compiles the kernels

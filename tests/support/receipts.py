@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519
 from support.processes import Ended
 
-from mpcnet.audit.signatures import Signer
 from mpcnet.cli.commands import app
+from mpcnet.commitments.signatures import Signer
 from mpcnet.errors import Error
 
 

@@ -10,9 +10,9 @@ from support.jobs import FEW, write
 from support.processes import Study
 
 from mpcnet.errors import Error
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.processes import reserved_ports
-from mpcnet.jobs.runner import Finished, run_party
+from mpcnet.observer import Observer
+from mpcnet.runtime.processes import reserved_ports
+from mpcnet.runtime.runner import Finished, run_party
 
 ROWS = 40
 _DICE = np.random.default_rng(0)

@@ -9,12 +9,12 @@ import yaml
 from support.jobs import FEW, party_file
 from support.memory import run_in_memory
 
-from mpcnet.jobs import shares_file
-from mpcnet.jobs.job_file import load_job
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.split import examples, predicting, training
+from mpcnet.config.job_file import load_job
+from mpcnet.data import shares_file
+from mpcnet.models.split import examples, predicting, training
+from mpcnet.models.split.paillier.engines import NoShares
+from mpcnet.observer import Observer
 from mpcnet.online import Party
-from mpcnet.vertical.split.engines import NoShares
 
 SMALL_KEY = 512
 

@@ -4,11 +4,11 @@ import copy
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from mpcnet.jobs.lanes import crew, pool
-from mpcnet.jobs.lanes.lane import Lane
 from mpcnet.net import session
 from mpcnet.net.notices import Notice
 from mpcnet.net.watch import Watch
+from mpcnet.runtime.workers import pool, supervisor
+from mpcnet.runtime.workers.worker import Lane
 
 KILL, FREEZE = "kill", "freeze"
 
@@ -85,5 +85,5 @@ def on_threads(monkeypatch, faults=None):
 
     monkeypatch.setattr(pool, "LocalPool", make)
     monkeypatch.setattr(session, "Watch", _Watch)
-    monkeypatch.setattr(crew, "MOMENT", 0.05)
+    monkeypatch.setattr(supervisor, "MOMENT", 0.05)
     return pools

@@ -92,9 +92,9 @@ def attempt(command, parties, victim, moment):
 
 
 for module in (
-    "jobs.offline",
-    "jobs.planning",
-    "jobs.arrays",
+    "runtime.offline",
+    "plan",
+    "data.arrays",
     "preproc.ot",
     "crypto.base_transfers",
 ):

@@ -22,14 +22,15 @@ from support.ring import EDGES, secret, signed, words
 from support.runs import run_program
 
 from mpcnet.errors import CheatError, DisagreementError, RangeError
-from mpcnet.jobs.local import _endpoints
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.processes import reserved_ports
-from mpcnet.jobs.session import Settings, take_part
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
+from mpcnet.observer import Observer
 from mpcnet.online import protocols
 from mpcnet.online.protocols.fantastic import checks, circle
 from mpcnet.online.protocols.fantastic.checks import Checks
+from mpcnet.runtime.local import _endpoints
+from mpcnet.runtime.processes import reserved_ports
+from mpcnet.runtime.session import take_part
+from mpcnet.tasks.settings import Settings
 
 PARTIES = range(4)
 INPUTS = [[-48, 80], [32, -16], [7, -9], [5, 3]]

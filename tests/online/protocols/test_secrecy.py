@@ -40,19 +40,19 @@ from support.runs import (
 )
 from support.uniformity import LANES, is_uniform, planes_of, rows_of
 
+from mpcnet.config.job_file import load_job
+from mpcnet.config.party_file import PartyFile
 from mpcnet.crypto.streams import Stream
-from mpcnet.jobs import train
-from mpcnet.jobs.job_file import load_job
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.party_file import PartyFile
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.net import control
+from mpcnet.observer import Observer
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.protocols import Additive, Fantastic, Replicated, circuits, masking
 from mpcnet.online.protocols.base import Bits
 from mpcnet.online.protocols.fantastic import circle
 from mpcnet.preproc.kinds import Part, TruncationPair
 from mpcnet.preproc.ot import OtMaker
+from mpcnet.tasks import train
 
 SECRETS = (0, -0x123456789)
 

@@ -11,12 +11,12 @@ from support.memory import run_in_memory
 from support.stocks import EVERY_KIND, Crash, Listed, Stores, product
 
 from mpcnet.errors import ConfigError, DisagreementError
-from mpcnet.jobs.planning import rehearse
-from mpcnet.jobs.session import Settings
 from mpcnet.online import Party
 from mpcnet.online.protocols.additive import Additive
+from mpcnet.plan import rehearse
 from mpcnet.preproc.kinds import DaBits, TruncationPair
 from mpcnet.preproc.store import drawing
+from mpcnet.tasks.settings import Settings
 
 STEP = [DaBits(1, 8), TruncationPair(8, 20)]
 LAST = DaBits(1, 1)

@@ -12,14 +12,14 @@ from support.formats import FIXTURES
 from support.fuzz.stored import changed_container
 from support.receipts import digest, identity, spelt
 
-from mpcnet.audit import pedersen
-from mpcnet.audit.records import canonical, digest_of
 from mpcnet.cli.verify import _lines
+from mpcnet.commitments import pedersen
+from mpcnet.commitments.records import canonical, digest_of
+from mpcnet.commitments.store import decode_opening
+from mpcnet.config.job_file import load_job
+from mpcnet.config.party_file import load_party
 from mpcnet.errors import Error
-from mpcnet.jobs.committed.store import decode_opening
-from mpcnet.jobs.committed.verifying import Request, examine
-from mpcnet.jobs.job_file import load_job
-from mpcnet.jobs.party_file import load_party
+from mpcnet.tasks.verify.verifying import Request, examine
 
 STUDY = FIXTURES / "committed"
 STORE = STUDY / "commitments0"

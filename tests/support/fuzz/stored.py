@@ -20,19 +20,20 @@ from support.jobs import FEW
 from support.memory import run_in_memory
 from support.stocks import EVERY_KIND, Listed, Stores
 
+from mpcnet.config.job_file import load_job
+from mpcnet.config.party_file import load_party
+from mpcnet.data import shares_file
 from mpcnet.errors import Error
-from mpcnet.jobs import saved_model, shares_file
-from mpcnet.jobs.checkpoints import binding
-from mpcnet.jobs.checkpoints.keeper import Keeper
-from mpcnet.jobs.job_file import load_job
-from mpcnet.jobs.observer import Observer
-from mpcnet.jobs.party_file import load_party
-from mpcnet.jobs.tasks import load_task
+from mpcnet.models import saved_model
+from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.preproc.kinds import TruncationPair
+from mpcnet.runtime.checkpoints import binding
+from mpcnet.runtime.checkpoints.keeper import Keeper
+from mpcnet.tasks.loading import load_task
 
 STOCK = FIXTURES.parents[1] / "preproc/store/fixtures/version1"
-CHECKPOINTS = FIXTURES.parents[1] / "jobs/checkpoints/fixtures/version1"
+CHECKPOINTS = FIXTURES.parents[1] / "runtime/checkpoints/fixtures/version1"
 STOCKED = [*EVERY_KIND, TruncationPair(4100, 3)]
 
 

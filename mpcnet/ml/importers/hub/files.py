@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from mpcnet.errors import InputError
 from mpcnet.ml.importers.blueprint import Array
-from mpcnet.ml.importers.hub.beside import read_json
+from mpcnet.ml.importers.hub.config_files import read_json
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 PREPARATION = [

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from mpcnet.errors import InputError
 from mpcnet.ml.importers.blueprint import UnsupportedModelError
-from mpcnet.ml.importers.hub.beside import read_json, read_text
+from mpcnet.ml.importers.hub.config_files import read_json, read_text
 from mpcnet.ml.importers.hub.files import Files
 from mpcnet.ml.importers.hub.sentences import Dense, Mode, Recipe
 

@@ -12,7 +12,7 @@ from mpcnet.ml.generation import Decoding
 from mpcnet.ml.importers.blueprint import MAX_LABELS, Array, Clear, UnsupportedModelError
 from mpcnet.ml.importers.fitting import matched
 from mpcnet.ml.importers.hub import floats
-from mpcnet.ml.importers.hub.beside import read_json
+from mpcnet.ml.importers.hub.config_files import read_json
 from mpcnet.ml.importers.hub.configs import FAMILIES, Causal, Family, Head
 from mpcnet.ml.importers.hub.families import Pretrained, pools
 from mpcnet.ml.importers.hub.files import FLOATS, Files, Stored

@@ -19,7 +19,7 @@ from pydantic import ConfigDict, Field
 from mpcnet.errors import ConfigError, InputError
 from mpcnet.ml.importers.blueprint import Public, UnsupportedModelError
 from mpcnet.ml.importers.hub import text_files
-from mpcnet.ml.importers.hub.beside import read_json
+from mpcnet.ml.importers.hub.config_files import read_json
 from mpcnet.ml.importers.hub.text_backend import Backend, Text
 
 MAX_BYTES = 15 << 20  # as compact JSON

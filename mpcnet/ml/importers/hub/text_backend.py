@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from mpcnet.ml.importers.hub.beside import needs
+from mpcnet.ml.importers.hub.config_files import needs
 
 Text = str | Sequence[str]  # one text, or a pair
 

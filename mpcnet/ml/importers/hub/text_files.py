@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mpcnet.ml.importers.blueprint import UnsupportedModelError
-from mpcnet.ml.importers.hub.beside import read_json, read_text
+from mpcnet.ml.importers.hub.config_files import read_json, read_text
 
 VERSION = "1.0"
 STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")

@@ -20,7 +20,7 @@ from blake3 import blake3
 from mpcnet.errors import CheatError, Error
 from mpcnet.net import Channel
 from mpcnet.net.frames import Bytes
-from mpcnet.net.strands import Arrived, Receive, Send
+from mpcnet.net.round_scheduler import Arrived, Receive, Send
 
 PARTIES = (0, 1, 2, 3)
 HASH_BYTES = 32

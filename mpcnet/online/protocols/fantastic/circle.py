@@ -25,7 +25,7 @@ from mpcnet.kernels.bilinear import Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.net.frames import Bytes
-from mpcnet.net.strands import Arrived
+from mpcnet.net.round_scheduler import Arrived
 from mpcnet.online.protocols.base import zeros
 from mpcnet.online.protocols.fantastic.checks import (
     HASH_BYTES,

@@ -10,7 +10,7 @@ from mpcnet.errors import UnsupportedError
 from mpcnet.net import Channel, Member, control
 from mpcnet.net.frames import framed
 from mpcnet.net.operands import NEW, Operand
-from mpcnet.net.strands import Arrived, Receive, Send
+from mpcnet.net.round_scheduler import Arrived, Receive, Send
 from mpcnet.online.protocols.planned.trace import Push, Round, Stretch, Trace, Way
 
 if TYPE_CHECKING:

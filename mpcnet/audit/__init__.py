@@ -1,1 +1,0 @@
-"""Commitments, receipts and private audits."""

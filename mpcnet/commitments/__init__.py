@@ -1,0 +1,1 @@
+"""Commitments to inputs and results, their proofs, and receipts."""

@@ -1,0 +1,255 @@
+"""The owners' committed examples as checked shares, and which of their rows a job uses.
+
+Invariants:
+- Whatever an owner publishes after its commitment is held to the record or, in secret, to the
+  shares: its layout, and the places of its matched rows.
+- Each check on shares opens one bit, which is 0 among honest owners.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import numpy as np
+from pydantic import JsonValue, ValidationError
+
+from mpcnet.commitments import encoding, ledger
+from mpcnet.commitments.encoding import About
+from mpcnet.commitments.ledger import Held
+from mpcnet.commitments.records import Plain, Record, digest_of
+from mpcnet.commitments.standardizing import AT_ONCE
+from mpcnet.config.job_file import Job
+from mpcnet.data import alignment
+from mpcnet.data.dataset import FILLS
+from mpcnet.data.own_data import Layout, Own, Rows
+from mpcnet.errors import IntegrityError, PeerIntegrityError
+from mpcnet.kernels import memory
+from mpcnet.observer import Observer
+from mpcnet.online import Party
+from mpcnet.online.fixed import Fixed
+
+_PLACES_AT_ONCE = 1 << 21  # in a public message
+_SHARE_BYTES = 24  # of a value, at most
+
+
+@dataclass(frozen=True, repr=False)
+class Part:
+    """An owner's committed arrays. `places` has the rows that are used, unless all are."""
+
+    about: About
+    arrays: Mapping[str, Fixed]
+    places: Rows | None = None
+
+    def rows(self, name: str, rows: Rows | None = None) -> Fixed:
+        """Of an array, the rows that are used, or some of those."""
+        if self.places is not None:
+            rows = self.places if rows is None else self.places[rows]
+        return self.arrays[name] if rows is None else self.arrays[name][rows]
+
+
+def is_zero(x: Fixed) -> Fixed:
+    below = x.below((0, 1))
+    return Fixed.from_bits(x.engine, below[:1] ^ below[1:])[0]
+
+
+def other_than_zero(x: Fixed) -> Fixed:
+    """How many of these integers are not 0."""
+    flat = x.reshape((int(np.prod(x.shape)),))
+    count = Fixed.public(x.engine, flat.shape, 0)
+    for start in range(0, flat.shape[0], AT_ONCE):
+        count -= is_zero(flat[start : start + AT_ONCE]).sum((0,), True)
+    return count
+
+
+class Admission:
+    """Making one shares and checks every owner's examples, as they were read.
+
+    `wanted` has the commitments of an earlier run that is to be repeated. `agree` then gives `own`
+    and `layouts`. `coding` is a trained model's secret coding, or is filled in by training.
+    """
+
+    own: Own | None
+    layouts: dict[int, Layout]
+
+    def __init__(
+        self,
+        party: Party,
+        job: Job,
+        own: Own | None,
+        *,
+        imported: bool,
+        coding: Mapping[str, Fixed] | None = None,
+        wanted: Sequence[Record] = (),
+    ) -> None:
+        book = ledger.of(party)
+        assert book is not None
+        assert job.data is not None
+        self.party, self.engine, self.job, self.data = party, party.engine, job, job.data
+        self.read, self.coding, self.state = own, dict(coding or {}), book.state
+        self.facts = book.facts
+        self._book, self._wanted, self._imported = book, wanted, imported
+        held = self.admit(job.task, job.data.owners, self._make)
+        self._salt = held[party.id].salt if party.id in held else None
+        self.parts = {owner: Part(self._about(owner, x), x.values) for owner, x in held.items()}
+
+    def admit(
+        self, name: str, owners: Sequence[int], make: Callable[[bytes], Plain]
+    ) -> dict[int, Held]:
+        wanted = {x.holders[0]: x.digest for x in self._wanted if x.what == name}
+        return self._book.admit(name, owners, make if self.party.id in owners else None, wanted)
+
+    @property
+    def fits_joint_means(self) -> bool:
+        """An audit repeats a training as it ran, which may have been with each owner's means."""
+        joint = alignment.fits_joint_means(self.job)
+        return joint and not self._book.model_lacks(f"coding/{FILLS}")
+
+    def fills(self, owner: int) -> Fixed | None:
+        """One row: what the coding puts in place of an owner's missing numbers."""
+        return self.coding.get(FILLS, self.coding.get(f"fills.{owner}"))
+
+    def refuse(self, owner: int, deed: str) -> NoReturn:
+        who = self.engine.channel.members[owner]
+        self.engine.fail_together(PeerIntegrityError(f"{who} {deed}; nothing was released", owner))
+
+    def make_room(self, values: int, owner: int) -> None:
+        if not self.engine.rehearsing:
+            memory.require(
+                _SHARE_BYTES * values, f"holding the examples of party {owner} as shares"
+            )
+
+    def fails(self, faults: Fixed, what: str) -> bool:
+        """Whether a secret count is above 0. All parties learn that."""
+        flag = Fixed.from_bits(self.engine, (-faults).negative())[0]
+        return bool(np.any(flag.reveal(self.engine.channel.group, what)))
+
+    def categories(self, owner: int) -> dict[int, Fixed]:
+        """The coding's hashes for each of an owner's columns of categories, by its place."""
+        prefix = self.prefix(owner)
+        found = ((name.removeprefix(prefix), x) for name, x in self.coding.items())
+        return {int(place): x for place, x in found if place.isdecimal()}
+
+    def prefix(self, owner: int) -> str:
+        return "categories." if self.data.split == "rows" else f"categories of {owner}."
+
+    def _make(self, salt: bytes) -> Plain:
+        own, me = self.read, self.party.id
+        assert own is not None
+        if not self.engine.rehearsing:
+            return encoding.encode(self.job, own, salt, self._imported)
+        about = encoding.describe(self.job, own, self._imported)
+        if self.coding and own.coding is None and own.columns:  # a plan has the model's features
+            widths = {place: x.shape[0] for place, x in sorted(self.categories(me).items())}
+            shape = (about.shape[0] + len(widths) - sum(widths.values()),)
+            update = {"shape": shape, "worded": tuple(widths), "gaps": self.fills(me) is not None}
+            about = about.model_copy(update=update)
+        return encoding.outline(about, self.job.precision)
+
+    def _about(self, owner: int, held: Held) -> About:
+        job, problem = self.job, "has committed to its examples in another form than the job reads"
+        try:
+            about = About.model_validate(held.record.about)
+        except ValidationError:
+            self.refuse(owner, problem)
+        worded = list(about.worded)
+        fine = (
+            about.items(job.precision) == held.record.items,
+            (about.imported, about.ids) == (self._imported, self.data.matches),
+            about.labels in (None, "measurements" if job.measured else "classes"),
+            worded == sorted({place for place in worded if place < about.shape[0]}),
+            len(about.shape) == 1 if about.form == "table" else not worded,
+            not worded if about.imported else about.form not in ("text", "images"),
+            job.task != "train" or self.data.split == "columns" or about.labels,
+            job.task != "train" or not about.gaps or self.data.missing == "mean",
+        )
+        if not all(fine):
+            self.refuse(owner, problem)
+        return about
+
+    def agree(self, own: Own | None, observer: Observer) -> tuple[Own | None, dict[int, Layout]]:
+        """`alignment.agree`, with all that the owners say there held to their commitments."""
+        self.own, self.layouts = alignment.agree(self.party, self.job, own, observer)
+        first = self.layouts[self.data.owners[0]]
+        for owner, layout in self.layouts.items():
+            if not self._fits(self.parts[owner].about, layout):
+                self.refuse(owner, "has declared other examples than it committed to")
+            if not self.job.pretrained and _told(layout) != _told(first):
+                other = self.engine.channel.members[self.data.owners[0]]
+                self.refuse(owner, f"or {other} has declared other columns than all agreed on")
+        if self.data.matches:
+            self._match()
+        return self.own, self.layouts
+
+    def _fits(self, about: About, layout: Layout) -> bool:
+        """A table's width is checked with its categories, and what is prepared as it is shared."""
+        rows = (layout.train_rows, layout.test_rows), (about.train_rows, about.test_rows)
+        prepared = layout.form in ("text", "images") and layout.width > 0
+        as_images = about.imported and (about.form, layout.form) == ("pixels", "images")
+        return (
+            (rows[0] == rows[1] or (about.ids and bool(rows[0][1]) == bool(rows[1][1])))
+            and layout.labelled == bool(about.labels)
+            and (layout.form == about.form or as_images)
+            and (layout.shape == about.shape or prepared or bool(about.worded or layout.categories))
+            and about.names in (None, encoding.digest_of_names(encoding.in_order(layout.columns)))
+        )
+
+    def _match(self) -> None:
+        """Each owner names its matched rows in the common order, and their ids must be the same."""
+        layout, places = next(iter(self.layouts.values())), self._places()
+        for owner, part in self.parts.items():
+            self.parts[owner] = replace(part, places=places[owner])
+            train, test = np.split(places[owner], [layout.train_rows])
+            fine = (
+                (train < part.about.train_rows).all()
+                and ((test >= part.about.train_rows) & (test < part.about.rows)).all()
+                and len(np.unique(places[owner])) == layout.rows
+            )
+            if not fine:
+                self.refuse(owner, "has named matched rows that it lacks, or one of them twice")
+        first, *others = (part.rows("ids") for part in self.parts.values())
+        faults = other_than_zero(others[0].stack(*others[1:]) - first)
+        if self.fails(faults, "whether the matched rows differ in their committed ids"):
+            self.engine.fail_together(
+                IntegrityError(
+                    "the rows that the owners named as matched differ in their committed ids, so "
+                    "at least one owner has named wrong rows; nothing was released"
+                )
+            )
+        digests: JsonValue = {str(owner): digest_of_places(x) for owner, x in places.items()}
+        self.state(f"matched {self.job.task}", {"rows": layout.rows, "places": digests})
+
+    def have_ids(self, rows: Rows, ids: Sequence[str], what: str) -> bool:
+        """Whether these matched rows were committed with these public ids. All learn that."""
+        found = next(iter(self.parts.values())).rows("ids", rows)
+        words = self.engine.protocol.constant(encoding.hashes_of_ids(ids).view(np.uint64))
+        return not self.fails(
+            other_than_zero(found - Fixed(self.engine, words, 0, found.top)), what
+        )
+
+    def _places(self) -> dict[int, Rows]:
+        """A rehearsal matches nothing, and so must not show the place of any real row."""
+        layout, me = next(iter(self.layouts.values())), self.party.id
+        mine = np.arange(layout.rows)
+        if self.engine.rehearsing and me in self.parts:
+            mine[layout.train_rows :] += self.parts[me].about.train_rows - layout.train_rows
+        elif self.read is not None and self.own is not None and self._salt is not None:
+            mine = np.argsort(encoding.row_order(self.read, self._salt))
+            mine = mine if self.own.kept is None else mine[self.own.kept]
+        found: dict[int, list[Rows]] = {owner: [] for owner in self.parts}
+        for start in range(0, layout.rows, _PLACES_AT_ONCE):
+            size = 4 * min(_PLACES_AT_ONCE, layout.rows - start)
+            some = mine[start : start + _PLACES_AT_ONCE].astype("<u4").tobytes()
+            said = self.engine.channel.publish(some if me in found else None)
+            for owner, pieces in found.items():
+                if not isinstance(given := said[owner], bytes) or len(given) != size:
+                    self.refuse(owner, "has named no valid rows as matched")
+                pieces.append(np.frombuffer(given, "<u4").astype(np.intp))
+        return {owner: np.concatenate(pieces) for owner, pieces in found.items()}
+
+
+def _told(layout: Layout) -> object:
+    return layout.columns, layout.categories
+
+
+def digest_of_places(places: Rows) -> str:
+    return digest_of(places.astype("<u4").tobytes())

@@ -1,0 +1,221 @@
+"""From committed cells to features and classes, under MPC: what `Coding` and `Labels` do in the
+clear.
+
+Under `split: columns` an owner's categories are its secret, so it commits to their hashes in the
+run. Every training cell must then equal exactly one, and the model keeps them.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import count, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from mpcnet.commitments import encoding, standardizing
+from mpcnet.commitments.admission import Admission, Part, is_zero, other_than_zero
+from mpcnet.commitments.encoding import HASH_TOP, SCALE
+from mpcnet.commitments.records import Array, Plain
+from mpcnet.commitments.standardizing import AT_ONCE, FINEST, Columns, joined
+from mpcnet.data import coding
+from mpcnet.data.own_data import Rows, places
+from mpcnet.errors import InputError
+from mpcnet.ml.scaling import Floats, Moments
+from mpcnet.online.engine import Engine
+from mpcnet.online.fixed import Fixed
+
+_COPIES = 3  # of a table, while it is encoded and standardized
+
+
+class Table(NamedTuple):
+    """An owner's features in the model's order, with the number of the column behind each."""
+
+    columns: Columns
+    gaps: Fixed | None  # unless there are none, or they have their final fills
+    origins: list[int]
+
+
+def _public_hashes(engine: Engine, keys: list[str]) -> Fixed:
+    return Fixed(engine, engine.protocol.constant(encoding.hashes(keys).view("u8")), 0, HASH_TOP)
+
+
+def _equal(cells: Fixed, hashes: Fixed) -> Iterator[Fixed]:
+    """For some cells at a time, a row of 1 where a cell has that hash."""
+    step = max(AT_ONCE // hashes.shape[0], 1)
+    for start in range(0, cells.shape[0], step):
+        yield is_zero(cells[start : start + step, None] - hashes)
+
+
+def classes_of(admission: Admission, owner: int, classes: Mapping[str, int]) -> Fixed:
+    """Each row's class. `classes` has the place of every key that a label may have."""
+    cells, weights = admission.parts[owner].rows("labels"), np.array([*classes.values()])
+    found = [
+        hot.times(weights).sum((1,)).stack(hot.sum((1,)))
+        for hot in _equal(cells, _public_hashes(admission.engine, list(classes)))
+    ]
+    both = joined(found)
+    faults = other_than_zero(both[1].plus(-1).assume(len(classes)))
+    if admission.fails(faults, f"whether a committed label of party {owner} is of no class"):
+        admission.refuse(owner, "has committed to a label that is none of the classes")
+    return both[0].assume(int(weights.max()))
+
+
+def agree_on_categories(admission: Admission) -> None:
+    """Put the hashes of the training's categories in the coding."""
+    engine, own, first = admission.engine, admission.own, admission.data.owners[0]
+    layout = admission.layouts[first]
+    if admission.data.split == "rows":
+        for place, name in enumerate(layout.columns):
+            if name in layout.categories:
+                hashes = _public_hashes(engine, list(map(coding.key, layout.categories[name])))
+                admission.coding[f"{admission.prefix(first)}{place}"] = hashes
+        return
+
+    def make(_: bytes) -> Plain:
+        assert own is not None
+        assert own.coding is not None
+        listed = {str(at): x.categories for at, x in enumerate(own.coding.columns) if x.categories}
+        return Plain(
+            {k: Array(encoding.hashes(map(coding.key, x)), 0, HASH_TOP) for k, x in listed.items()}
+        )
+
+    owners = [owner for owner, part in admission.parts.items() if part.about.worded]
+    for owner, held in admission.admit("categories", owners, make).items() if owners else ():
+        for place in admission.parts[owner].about.worded:
+            hashes = held.values.get(str(place)) or _public_hashes(engine, [])
+            if (len(hashes.shape), hashes.scale, hashes.top) != (1, 0, HASH_TOP):
+                admission.refuse(owner, "has committed to no valid categories")
+            admission.coding[f"{admission.prefix(owner)}{place}"] = hashes
+
+
+def numbers(
+    part: Part, name: str, training: Rows | None, otherwise: Fixed | None = None
+) -> tuple[Fixed, Fixed | None]:
+    """The rows that are used. With `training` rows their gaps are filled, and the means given."""
+    values = part.rows(name)
+    if name != "numbers" or "gaps" not in part.arrays or training is None:
+        return values, None
+    means = standardizing.means(values, gaps := part.rows("gaps"), training, otherwise)
+    return standardizing.filled(values, gaps, means), means
+
+
+def floating(part: Part, name: str, training: Rows | None, joint_means: bool = False) -> Columns:
+    """A committed range is that of all rows, so that of matched rows is computed.
+
+    For `joint_means`, a column with no training value is filled from its range, not to widen it.
+    """
+    least = part.arrays[f"{name}.range"][:1] if joint_means else None
+    values, _ = numbers(part, name, training, least)
+    if part.places is None:
+        ends, cells = part.arrays[f"{name}.range"], part.rows(name)
+        ends.engine.monitor.ordered(ends[0], cells)
+        ends.engine.monitor.ordered(cells, ends[1])
+    else:
+        ends = standardizing.ends_of(values)
+    return Columns(values, part.arrays[f"{name}.exponents"], ends)
+
+
+def committed_places(admission: Admission, owner: int) -> list[int]:
+    """For each of an owner's columns, in the model's order, its place among those committed."""
+    about, names = admission.parts[owner].about, admission.layouts[owner].columns
+    if admission.data.split == "columns" or admission.job.pretrained:
+        return list(range(about.shape[0]))
+    if about.names is None or len(names) != about.shape[0]:
+        admission.refuse(owner, "has declared other columns than it committed to")
+    found: list[int] = places(names, encoding.in_order(names)).tolist()
+    return found
+
+
+def one_hot(admission: Admission, owner: int, training: Rows | None) -> dict[int, Fixed]:
+    """The features of each column of categories. A `training` cell must have one, or be empty.
+
+    An owner that has no value at all in such a column may have committed it as numbers.
+    """
+    part, known = admission.parts[owner], admission.categories(owner)
+    worded = {place: at for at, place in enumerate(part.about.worded)}
+    order = committed_places(admission, owner)
+    columns = {column: worded[place] for column, place in enumerate(order) if place in worded}
+    blank = sorted(known.keys() - columns.keys())
+    width = len(order) - len(known) + sum(hashes.shape[0] for hashes in known.values())
+    if (
+        columns.keys() - known.keys()
+        or (blank and not (admission.fits_joint_means and part.about.gaps))
+        or width != admission.layouts[owner].width
+    ):
+        admission.refuse(owner, "has declared other columns than it committed to")
+    if not known:
+        return {}
+    engine, flags = admission.engine, {}
+    cells, empty = part.rows("categories") if columns else None, Fixed.public(engine, [0], 0)
+    for column, at in columns.items():
+        assert cells is not None
+        flags[column] = joined([*_equal(cells[:, at], joined([known[column], empty]))], 0)
+    for column in blank:
+        gaps = part.rows("gaps")[:, [part.about.numeric.index(order[column])]]
+        none = Fixed.public(engine, np.zeros((gaps.shape[0], known[column].shape[0]), int), 0)
+        flags[column] = joined([none, gaps])
+    flags = dict(sorted(flags.items()))
+    if training is not None:
+        faults = other_than_zero(joined([x.sum((1,))[training].plus(-1) for x in flags.values()]))
+        if admission.fails(faults, f"whether a committed category of party {owner} has no feature"):
+            admission.refuse(owner, "has listed other categories than its committed rows have")
+    return {column: x[:, :-1] for column, x in flags.items()}
+
+
+def table(admission: Admission, owner: int, training: Rows | None) -> Table:
+    """With `training` rows, gaps are filled with this owner's means."""
+    part, layout = admission.parts[owner], admission.layouts[owner]
+    admission.make_room(layout.rows * layout.width * _COPIES, owner)
+    flags = one_hot(admission, owner, training)
+    numeric = {place: at for at, place in enumerate(part.about.numeric)}
+    joint_means, coded = admission.fits_joint_means, sum(x.shape[1] for x in flags.values())
+    kinds = [floating(part, "numbers", training, joint_means)] if numeric else []
+    kinds += [_of_flags(joined([*flags.values()]))] if coded else []
+    picks, origins, after = list[int](), list[int](), count(len(numeric))
+    for column, place in enumerate(committed_places(admission, owner)):
+        picks += islice(after, flags[column].shape[1]) if column in flags else [numeric[place]]
+        origins += [column] * (len(picks) - len(origins))
+    arranged, gaps = partial(_arranged, np.array(picks, np.intp)), None
+    if (training is None or joint_means) and "gaps" in part.arrays:
+        gaps = arranged(part.rows("gaps").rearrange(lambda x: np.pad(x, ((0, 0), (0, coded)))))
+    elif joint_means:
+        gaps = Fixed.public(admission.engine, np.zeros((layout.rows, layout.width), int), 0)
+    columns = Columns(*(arranged(joined(each)) for each in zip(*kinds, strict=True)))
+    return Table(columns, gaps, origins)
+
+
+def _arranged(picks: Rows, x: Fixed) -> Fixed:
+    return x if (picks == np.arange(len(picks))).all() else x[:, picks]
+
+
+def _of_flags(flags: Fixed) -> Columns:
+    engine, (rows, width) = flags.engine, flags.shape
+    ends = engine.protocol.invert(flags.sum((0,)).below([rows, 1]))
+    exponents = Fixed.public(engine, np.zeros((1, width), int), 0)
+    return Columns(flags.rescale(SCALE), exponents, Fixed.from_bits(engine, ends).rescale(SCALE))
+
+
+def check_spreads(admission: Admission, training: Rows) -> None:
+    """At an owner whose training rows would lose their digits beside a value in another row."""
+    read, own = admission.read, admission.own
+    if read is None or own is None or admission.engine.rehearsing:
+        return
+    found: list[tuple[str, Floats, Floats]] = []
+    if own.coding is not None:
+        columns = {name: at for at, name in enumerate(read.columns)}
+        found += [
+            (name, own.features[:, at : at + 1], read.features[:, columns[name]])
+            for at, name in enumerate(own.columns)
+            if name not in read.spellings
+        ]
+    if isinstance(own.labels, np.ndarray) and isinstance(read.labels, np.ndarray):
+        found.append((admission.data.label or "", own.labels, read.labels))
+    for name, used, cells in found:
+        (spread,) = Moments.of(used, training).without_constants().spread
+        sizes = np.abs(np.nan_to_num(cells)).ravel()
+        if spread and np.ldexp(spread, FINEST) < sizes.max():
+            raise InputError(
+                f"{read.place(int(sizes.argmax()))}, column {name!r}: the value is over a billion "
+                "times the spread of the training rows, and a commitment cannot hold "
+                "both; correct it, or remove the row"
+            )

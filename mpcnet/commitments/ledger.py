@@ -1,0 +1,282 @@
+"""One run's commitments: it checks each input as it is shared, and commits to the results.
+
+Invariants:
+- No input is handed to a task before the proof has held on those very shares.
+- All that the ledger keeps but its openings is public, and the same at every party.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from pydantic import JsonValue, ValidationError
+
+from mpcnet.commitments import broadcast, pedersen, proof, results
+from mpcnet.commitments.collecting import Collector
+from mpcnet.commitments.owning import Make, Owner
+from mpcnet.commitments.receipts import Receipt, SignedRecord
+from mpcnet.commitments.records import Opening, Plain, Record, digest_of
+from mpcnet.config.job_file import Job
+from mpcnet.crypto.vectors import POINT_BYTES
+from mpcnet.errors import IntegrityError, PeerIntegrityError
+from mpcnet.kernels import memory
+from mpcnet.kernels.jit import Words
+from mpcnet.observer import Observer
+from mpcnet.online import Party
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.meter import Meter
+from mpcnet.online.witness import Opened
+
+MAX_VALUES = 1 << 31  # of one commitment
+MAX_BLOCKS = 1 << 24  # the proof's masks hide sums of so many
+
+_BLANK = "0" * 64
+
+
+@dataclass(frozen=True, repr=False)
+class Held:
+    """An owner's input as checked shares. Only the owner has the `salt`."""
+
+    record: Record
+    values: dict[str, Fixed]
+    salt: bytes | None
+
+
+@dataclass(frozen=True, repr=False)
+class _Claim:
+    """A commitment as all know it, and at its owner what is behind it."""
+
+    signed: SignedRecord
+    points: bytes
+    plain: Plain | None
+    seed: bytes | None
+
+
+def of(party: Party) -> "Ledger | None":
+    """The ledger of a job with `commit: true`."""
+    return witness if isinstance(witness := party.engine.witness, Ledger) else None
+
+
+class Ledger(Collector):
+    """A rehearsal needs no `owner`. `facts` and `links` go in the receipt.
+
+    `carried` is what the run's checkpoints save beside its state.
+    """
+
+    def __init__(
+        self,
+        party: Party,
+        job: Job,
+        owner: Owner | None,
+        observer: Observer,
+        carried: dict[str, Any],
+    ) -> None:
+        self.engine = engine = party.engine
+        self.job, self.owner = job, None if engine.rehearsing else owner
+        self.opened: list[Opened] = []
+        self.inputs: dict[str, SignedRecord] = {}  # by owner and name
+        self.facts: dict[str, JsonValue] = {}
+        self.links: dict[str, str] = {}
+        self.training: Receipt | None = None
+        self.model: tuple[Mapping[str, Fixed], str] | None = (
+            None  # trained, and its header's digest
+        )
+        self._unused = {(x, name) for x, pins in job.commitments.items() for name in pins}
+        self.meter = Meter(engine.channel)
+        self.loaded = self.meter.read()  # up to the end of the last check
+        self._observer = observer
+        self._recalled: list[JsonValue] = []
+        engine.witness = self
+        # A run that resumes is held to the inputs of the attempts before it.
+        self._earlier: dict[str, Any] = carried.get("ledger", {"inputs": {}, "facts": {}})
+        self._digests: dict[str, str] = {}
+        carried["ledger"] = {"inputs": self._digests, "facts": self.facts}
+
+    def reveal(self, x: Fixed, to: Sequence[int], what: str, words: Words | None) -> None:
+        self.opened.append(
+            Opened(what, tuple(sorted(to)), x, None if words is None else words.copy())
+        )
+
+    def admit(
+        self,
+        name: str,
+        owners: Sequence[int],
+        make: Make | None,
+        wanted: Mapping[int, str] | None = None,
+    ) -> dict[int, Held]:
+        """Share and check each owner's input. An owner gives what makes it from a salt.
+
+        `wanted` has the digests of the commitments that the inputs must be under.
+        """
+        held = {}
+        for owner, claim in self._claims(name, owners, make, wanted or {}).items():
+            record, plain = claim.signed.record, claim.plain
+            values = {}
+            if not self.engine.rehearsing:
+                size = 32 * sum(item.size for item in record.items)
+                memory.require(size, f"sharing input {name!r} of party {owner}")
+            for item in record.items:
+                words = None
+                if plain is not None and not self.engine.rehearsing:
+                    words = pedersen.as_words(plain.arrays[item.name].integers)
+                values[item.name] = Fixed.of_words(
+                    self.engine, owner, item.shape, words, item.scale, item.top
+                )
+            self._check(claim, list(values.values()))
+            held[owner] = Held(record, values, claim.seed and pedersen.salt(claim.seed))
+        return held
+
+    def collected(self, name: str, owner: int, shares: list[Fixed], plain: Plain) -> None:
+        claim = self._claims(name, [owner], lambda _: plain, {})[owner]
+        record = claim.signed.record
+        if (record.items, record.about) != (plain.items, plain.about):
+            self._refuse(owner, f"has committed to an input {name!r} of another form")
+        self._check(claim, shares)
+
+    def _claims(
+        self, name: str, owners: Sequence[int], make: Make | None, wanted: Mapping[int, str]
+    ) -> dict[int, _Claim]:
+        engine, me = self.engine, self.engine.channel.id
+        self._observer.stage(f"checking {name} against its commitments")
+        text = opening = plain = None
+        known = self._earlier["inputs"] | self._digests
+        earlier = {x: known.get(f"{x} {name}") for x in owners}
+        wanted = {x: digest for x in owners if (digest := wanted.get(x) or earlier[x])}
+        if me in owners:
+            assert make is not None
+            signed, opening, plain = engine.channel.offload(self._own, name, make, wanted.get(me))
+            text = signed.model_dump_json()
+        said, claims = engine.channel.publish(text), {}
+        for owner in owners:
+            signed = self._vetted(name, owner, said[owner], wanted.get(owner))
+            record, mine = signed.record, opening if owner == me else None
+            size = POINT_BYTES * sum(pedersen.block_counts(record.items, record.width))
+            own = mine.points if mine else b""
+            points = broadcast.broadcast(engine, [owner], own, size)[owner]
+            if not engine.rehearsing and digest_of(points) != record.points:
+                self._refuse(owner, f"sent other points than its commitment to {name!r} has")
+            behind = (plain, mine.seeds[me]) if mine else (None, None)
+            claims[owner] = _Claim(signed, points, *behind)
+        return claims
+
+    def _own(
+        self, name: str, make: Make, digest: str | None
+    ) -> tuple[SignedRecord, Opening, Plain]:
+        if self.owner is not None:
+            opening, plain = self.owner.bring(name, make, digest, self._observer)
+            return self.owner.sign(opening.record), opening, plain
+        me, seed = self.engine.channel.id, bytes(32)
+        plain = make(pedersen.salt(seed))
+        record = pedersen.record_of(name, me, plain, _BLANK, _BLANK)
+        return (
+            SignedRecord(record=record, signature=2 * _BLANK),
+            Opening(record, b"", {me: seed}),
+            plain,
+        )
+
+    def _vetted(self, name: str, owner: int, text: object, digest: str | None) -> SignedRecord:
+        try:
+            signed = SignedRecord.model_validate_json(text if isinstance(text, str) else "")
+        except ValidationError:
+            self._refuse(owner, f"sent no valid commitment to its input {name!r}")
+        record = signed.record
+        if (record.what, record.holders) != (name, (owner,)):
+            self._refuse(owner, f"sent a commitment to something other than its input {name!r}")
+        if (
+            sum(item.size for item in record.items) > MAX_VALUES
+            or sum(pedersen.block_counts(record.items, record.width)) > MAX_BLOCKS
+        ):
+            self._refuse(owner, f"has committed to over the limit of {MAX_VALUES:,} values")
+        if self.engine.rehearsing:
+            return signed
+        if not signed.signed_by(self.engine.channel.members[owner].certificate):
+            self._refuse(owner, f"has not signed its commitment to {name!r}")
+        pin = self.job.commitments.get(owner, {}).get(name)
+        if {digest, pin} - {None, record.digest}:
+            whose = "the job pins" if pin else "it brought before"
+            self._refuse(owner, f"has brought another commitment to {name!r} than {whose}")
+        return signed
+
+    def _check(self, claim: _Claim, shares: Sequence[Fixed]) -> None:
+        record, own = claim.signed.record, None
+        (owner,) = record.holders
+        if claim.plain is not None and claim.seed is not None:
+            own = [x.integers for x in claim.plain.arrays.values()], claim.seed
+        what = f"whether input {record.what!r} of party {owner} is what was committed"
+        if not proof.holds(self.engine, record, claim.points, shares, own, what):
+            self._refuse(
+                owner, f"has shared an input {record.what!r} that is not what it committed"
+            )
+        self.inputs[key := f"{owner} {record.what}"] = claim.signed
+        self._digests[key] = record.digest
+        self._unused.discard((owner, record.what))
+        self.loaded = self.meter.read()
+
+    def _refuse(self, owner: int, deed: str) -> NoReturn:
+        who = self.engine.channel.members[owner]
+        self.engine.fail_together(PeerIntegrityError(f"{who} {deed}; nothing was released", owner))
+
+    def check_model(
+        self, training: Receipt, opening: Opening, values: Mapping[str, Fixed], header: str
+    ) -> None:
+        """Hold the shares of a saved model, and its header's digest, to the training's receipt."""
+        record, engine = opening.record, self.engine
+        self._observer.stage("checking the model against its commitment")
+        if self.job.model.receipt not in (None, training.digest):
+            problem = "the parties' model.shares hold another model than the job pins"
+            engine.fail_together(IntegrityError(f"{problem}; name those of the pinned run"))
+        if record.about.get("header") != header or not results.holds(engine, opening, values):
+            engine.fail_together(
+                IntegrityError(
+                    "the parties' model.shares do not hold the model that training committed to, "
+                    "so at least one was changed; restore each from a backup, or train again"
+                )
+            )
+        self.training, self.links["training"] = training, training.digest
+        self.facts["model"] = record.digest
+        if self.owner is not None:
+            self.owner.store.keep_receipt(training)
+        self.loaded = self.meter.read()
+
+    def model_lacks(self, tensor: str) -> bool:
+        """Whether this run has checked a trained model, and that has no tensor of this name."""
+        if self.training is None:
+            return False
+        records = (x for x in self.training.statement.outputs if x.what == "model")
+        return all(item.name != tensor for record in records for item in record.items)
+
+    def recall(self, record: Record) -> dict[str, Fixed]:
+        """An earlier run's result as checked shares, from the parties' stored summands."""
+        engine, me = self.engine, self.engine.channel.id
+        opening = Opening(record, b"", {me: bytes(32)})
+        if self.owner is not None:
+            opening = self.owner.store.own_opening(record.digest, me, f"the {record.what}")
+        values = results.recall(engine, opening)
+        if not results.holds(engine, opening, values):
+            engine.fail_together(
+                IntegrityError(
+                    f"the parties' openings do not give the committed {record.what}; restore each "
+                    "party's commitments folder from a backup"
+                )
+            )
+        self._recalled.append(record.digest)
+        self.facts["recalled"] = self._recalled
+        self.loaded = self.meter.read()
+        return values
+
+    def state(self, name: str, fact: JsonValue) -> None:
+        """Put an owner's choice in the receipt. A run that resumes is held to the earlier one."""
+        if self._earlier["facts"].get(name, fact) != fact:
+            self.engine.fail_together(
+                IntegrityError(
+                    f"this run differs from the one that it resumes in its {name!r}, so an owner "
+                    "has chosen other rows or settings; start it again with --restart"
+                )
+            )
+        self.facts[name] = fact
+
+    def settle(self) -> None:
+        """After the task: it must have used all that is pinned."""
+        for party, name in sorted(self._unused):
+            problem = f"pins input {name!r} of party {party}, which the run never used; remove it"
+            self.engine.fail_together(self.job.error(("commitments",), problem))

@@ -1,0 +1,125 @@
+"""Commitments to values that nobody knows, made from their shares.
+
+The parties split a result into one summand each, modulo 2⁶⁴. All but the first draw theirs, and the
+rest is opened to the first, to which it is uniform. Each commits to its summand, and the points add
+up. So an opening takes every party, and a party that loses its part loses the commitment.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+from pydantic import JsonValue
+
+from mpcnet.commitments import pedersen, proof
+from mpcnet.commitments.broadcast import broadcast, count_terms, send
+from mpcnet.commitments.records import Item, Opening, Record, digest_of
+from mpcnet.crypto import vectors
+from mpcnet.crypto.streams import SEED_BYTES, new_seed
+from mpcnet.errors import IntegrityError
+from mpcnet.kernels.jit import Words
+from mpcnet.online.engine import Engine
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.protocols.base import Share, zeros
+
+
+def items_of(values: Mapping[str, Fixed]) -> tuple[Item, ...]:
+    return tuple(Item(name=k, shape=x.shape, scale=x.scale, top=x.top) for k, x in values.items())
+
+
+def commit(
+    engine: Engine, what: str, values: Mapping[str, Fixed], about: Mapping[str, JsonValue]
+) -> Opening:
+    """This party's part of a commitment that all have checked against the shares."""
+    protocol, channel = engine.protocol, engine.channel
+    holders, items, seed = channel.group, items_of(values), new_seed()
+    first, width = channel.id == holders[0], pedersen.width_for(items)
+    own = {} if first or engine.rehearsing else pedersen.summand(seed, items)
+    for item, x in zip(items, values.values(), strict=True):
+        drawn = _sum(engine, holders[1:], item, own)
+        rest = protocol.open(protocol.linear(np.subtract, _flat(engine, x), drawn), holders[:1])
+        if rest is not None:
+            own[item.name] = rest.reshape(item.shape)
+
+    blocks = sum(pedersen.block_counts(items, width))
+    count_terms(engine, holders, sum(item.size for item in items) + 32 * len(holders) * blocks)
+    mine = b""
+    if not engine.rehearsing:
+        mine = vectors.pack(channel.offload(pedersen.points, list(own.values()), width, seed))
+    each = broadcast(engine, holders, mine, blocks * vectors.POINT_BYTES)
+    try:
+        points = vectors.pack(channel.offload(proof.added, each))
+    except ValueError:
+        engine.fail_together(_spoilt(what))
+    record = Record(
+        what=what,
+        holders=holders,
+        items=items,
+        about=dict(about),
+        content=None,
+        width=width,
+        points=digest_of(points),
+    )
+    opening = Opening(record, points, {channel.id: seed}, own if first else None)
+    if not holds(engine, opening, values):
+        engine.fail_together(_spoilt(what))
+    return opening
+
+
+def _spoilt(what: str) -> IntegrityError:
+    return IntegrityError(f"a party gave a false part of the commitment to the {what}")
+
+
+def _flat(engine: Engine, x: Fixed) -> Share:
+    return engine.protocol.linear(np.ravel, x.share)
+
+
+def _sum(engine: Engine, holders: Sequence[int], item: Item, own: Mapping[str, Words]) -> Share:
+    """These holders' summands of an item, shared and added up."""
+    protocol, me = engine.protocol, engine.channel.id
+    words = own[item.name].ravel() if item.name in own else None
+    tasks = (partial(protocol.input, x, (item.size,), words if x == me else None) for x in holders)
+    return protocol.linear(lambda *parts: reduce(np.add, parts), *engine.together(*tasks))
+
+
+def _summand(engine: Engine, opening: Opening) -> Mapping[str, Words]:
+    items = opening.record.items
+    if engine.rehearsing:
+        return {item.name: zeros(item.shape) for item in items}
+    return opening.summand or pedersen.summand(opening.seeds[engine.channel.id], items)
+
+
+def holds(engine: Engine, opening: Opening, values: Mapping[str, Fixed]) -> bool:
+    """Whether these shares hold the committed result. Each party gives its own opening."""
+    record, summand = opening.record, _summand(engine, opening)
+    if set(items_of(values)) != set(record.items):
+        return False
+    own = [summand[item.name] for item in record.items], opening.seeds[engine.channel.id]
+    shares = [values[item.name] for item in record.items]
+    what = f"whether the shares hold the committed {record.what}"
+    return proof.holds(engine, record, opening.points, shares, own, what)
+
+
+def recall(engine: Engine, opening: Opening) -> dict[str, Fixed]:
+    """A committed result, shared again from the parties' summands. It is yet to be checked."""
+    record, summand = opening.record, _summand(engine, opening)
+    return {
+        x.name: Fixed(engine, _sum(engine, record.holders, x, summand), x.scale, x.top).reshape(
+            x.shape
+        )
+        for x in record.items
+    }
+
+
+def hand_over(
+    engine: Engine, opening: Opening, to: Sequence[int], values: Mapping[str, Words] | None
+) -> Opening:
+    """Give those to whom the result was revealed, and who have its `values`, all that opens it."""
+    channel, record = engine.channel, opening.record
+    seeds = send(engine, record.holders, to, opening.seeds[channel.id], SEED_BYTES)
+    if values is None or engine.rehearsing:
+        return opening
+    if not channel.offload(pedersen.opens, record, values, seeds, opening.points):
+        raise _spoilt(record.what)
+    return replace(opening, seeds=seeds, values=values)

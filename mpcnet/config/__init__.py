@@ -1,0 +1,1 @@
+"""The schemas of the job file and the party file."""

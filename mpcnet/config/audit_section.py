@@ -1,0 +1,131 @@
+"""The job's section `audit`: what is asked, and of which predictions."""
+
+import math
+from typing import Annotated, Literal, Self
+from unicodedata import normalize
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from mpcnet.config.ids import join
+from mpcnet.config.yaml_file import Fault, PartyId, Section, one_of
+
+MAX_AUDITED = 100_000  # predictions in one audit
+MAX_COALITIONS = 1 << 16
+MAX_PLAYERS = 512  # columns or patches
+MAX_BACKGROUND = 10_000
+MAX_NOISY_COPIES = 1_000_000
+
+Kind = Literal["kernel_shap", "knn_shapley", "robustness"]
+Detail = Literal["owners", "own_rows", "rows"]
+
+_COMMON = ("kind", "rows", "ids", "owner")
+_KEYS = {
+    "kernel_shap": ("samples", "background", "patch", "seed"),
+    "knn_shapley": ("neighbours", "detail"),
+    "robustness": ("samples", "sigma", "confidence"),
+}
+_USUAL_SAMPLES = {"kernel_shap": 1024, "robustness": 1000}
+
+
+def _listed(given: object) -> list[object]:
+    return given if isinstance(given, list) else [given]
+
+
+def _once(items: tuple[object, ...]) -> tuple[object, ...]:
+    if len(set(items)) < len(items):
+        raise ValueError("has an entry twice; list each once")
+    return items
+
+
+def _whole(given: object, largest: int) -> int | None:
+    text = str(given).strip()
+    fits = text.isdecimal() and len(text) < 20 and 1 <= int(text) <= largest
+    return int(text) if fits else None
+
+
+def _rows(given: object) -> object:
+    if str(given).strip().lower() == "all":
+        return "all"
+    rows = tuple(_whole(x, 1 << 36) for x in _listed(given))
+    if not rows or None in rows:
+        raise ValueError("must be all, or numbers of rows from 1 on, as in [1, 7]")
+    return _once(rows)
+
+
+def _background(given: object) -> str | int:
+    if str(given).strip().lower() == "mean":
+        return "mean"
+    if count := _whole(given, MAX_BACKGROUND):
+        return count
+    raise ValueError(f"must be mean, or a number of training rows from 1 to {MAX_BACKGROUND:,}")
+
+
+def _joined(given: object) -> object:
+    """An id of several columns is a list of their cells."""
+    if isinstance(given, list) and all(isinstance(part, str) for part in given):
+        return join([part.strip() for part in given])
+    return given
+
+
+Id = Annotated[
+    str,
+    Field(min_length=1, max_length=1000),
+    BeforeValidator(_joined),
+    AfterValidator(lambda x: normalize("NFC", x)),
+]
+Ids = Annotated[
+    tuple[Id, ...], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_once)
+]
+
+
+class Audit(Section):
+    """`rows` and `ids` are those of the `predict` table of `owner`, or of the first owner."""
+
+    kind: Annotated[Kind, one_of(Kind)]
+    rows: Annotated[Literal["all"] | tuple[int, ...], BeforeValidator(_rows)] | None = None
+    ids: Ids | None = None
+    owner: PartyId | None = None
+    samples: int | None = Field(default=None, ge=2, le=MAX_NOISY_COPIES)
+    background: Annotated[Literal["mean"] | int, BeforeValidator(_background)] = 16
+    patch: int = Field(default=1, ge=1, le=1_000_000)
+    seed: int = Field(default=0, ge=0, le=2**63 - 1)
+    neighbours: int = Field(default=5, ge=1, le=1_000_000)
+    detail: Annotated[Detail, one_of(Detail)] = "owners"
+    sigma: float | None = Field(default=None, ge=0.001, le=50)
+    confidence: float = Field(default=0.999, ge=0.5, le=0.999999999)
+
+    @property
+    def budget(self) -> int:
+        """The number of coalitions, or of noisy copies."""
+        return self.samples or _USUAL_SAMPLES[self.kind]
+
+    @property
+    def reads_training(self) -> bool:
+        return self.kind != "robustness"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key in sorted(self.model_fields_set - {*_COMMON, *_KEYS[self.kind]}):
+            raise Fault((key,), f"has no use with kind {self.kind}; remove it")
+        if self.rows is None and self.ids is None:
+            problem = "is missing; name the predictions, as `rows: [1]`, `rows: all` or `ids: [ID]`"
+            raise Fault(("rows",), problem)
+        if self.rows is not None and self.ids is not None:
+            raise Fault(("ids",), "clashes with audit.rows; keep one of the two")
+        if self.kind == "kernel_shap" and self.budget > MAX_COALITIONS:
+            raise Fault(("samples",), f"must be at most {MAX_COALITIONS:,} with kernel_shap")
+        if self.kind == "robustness":
+            if self.sigma is None:
+                raise Fault(("sigma",), "is missing; give the noise's deviation, such as 0.25")
+            if self.budget < (least := int(-math.log2(1 - self.confidence)) + 1):
+                problem = (
+                    f"are too few to certify anything at this confidence; take {least} or more"
+                )
+                raise Fault(("samples",), problem)
+        return self
+
+    def terms(self, first_owner: int) -> dict[str, object]:
+        """The keys of this kind, with what was left open filled in."""
+        terms = self.model_dump(mode="json", include={*_COMMON, *_KEYS[self.kind]})
+        terms["owner"] = first_owner if self.owner is None else self.owner
+        return terms | ({"samples": self.budget} if "samples" in terms else {})

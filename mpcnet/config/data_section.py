@@ -1,0 +1,126 @@
+"""The section `data` of a job file: who brings examples, and how they fit together."""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
+
+from mpcnet.config import class_names
+from mpcnet.config.column_names import canonical
+from mpcnet.config.sections import MAX_TOKENS, ONE_OR_MORE, ColumnName, PartyIds
+from mpcnet.config.yaml_file import Fault, Section, one_of
+
+USUAL_TOKENS = 128
+MAX_ID_COLUMNS = 16
+
+Split = Literal["columns", "rows"]
+Match = Literal["position"]
+Unseen = Literal["refuse", "ignore"]
+
+
+def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(map(class_names.key, classes))) < len(classes):
+        raise ValueError("names a class twice, letter case aside; list each once")
+    return classes
+
+
+TextColumns = Annotated[tuple[ColumnName, ...], ONE_OR_MORE, Field(min_length=1, max_length=2)]
+ClassName = Annotated[str, Field(min_length=1, max_length=class_names.MAX_CHARACTERS)]
+Classes = Annotated[
+    tuple[ClassName, ...],
+    Field(min_length=2, max_length=class_names.MAX_CLASSES),
+    AfterValidator(_distinct),
+]
+
+
+_IdColumns = Annotated[tuple[ColumnName, ...], Field(min_length=1, max_length=MAX_ID_COLUMNS)]
+
+
+def _id(given: object) -> str | tuple[str, ...]:
+    """A single column is a plain name, also if it is given as a list."""
+    if isinstance(given, str):
+        return TypeAdapter[str](ColumnName).validate_python(given.strip())
+    names = TypeAdapter[tuple[str, ...]](_IdColumns).validate_python(given)
+    return names[0] if len(names) == 1 else names
+
+
+def _rule(given: object) -> str | float:
+    text = str(given).strip().lower()
+    if text in ("refuse", "mean"):
+        return text
+    with suppress(ValueError):
+        if abs(float(text)) <= 1e15:
+            return float(text)
+    raise ValueError("must be refuse, mean, or the number to fill in, such as 0")
+
+
+class Data(Section):
+    owners: PartyIds
+    split: Annotated[Split, one_of(Split)] = "columns"
+    id: Annotated[str | tuple[str, ...], BeforeValidator(_id)] | None = None
+    match: Annotated[Match, one_of(Match)] | None = None
+    label: ColumnName | None = None
+    text: TextColumns | None = None
+    max_tokens: int = Field(default=USUAL_TOKENS, ge=1, le=MAX_TOKENS)
+    truncate: bool = False
+    classes: Classes | None = None
+    holdout: float | None = Field(default=None, gt=0, lt=1)
+    max_rows: int | None = Field(default=None, ge=1, le=100_000_000)
+    min_rows: int = Field(default=50, ge=1)  # that several owners train on
+    min_group: int = Field(default=10, ge=1)  # rows behind a metric
+    missing: Annotated[Literal["refuse", "mean"] | float, BeforeValidator(_rule)] = "refuse"
+    unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"  # categories, when predicting
+
+    @property
+    def matches(self) -> bool:
+        """Whether the rows are those whose ids all owners have."""
+        return self.id is not None and self.split == "columns" and len(self.owners) > 1
+
+    @property
+    def by_position(self) -> bool:
+        """Whether row n of each owner is joined to row n of the others."""
+        return self.id is None and self.split == "columns" and len(self.owners) > 1
+
+    @property
+    def id_columns(self) -> tuple[str, ...]:
+        return (self.id,) if isinstance(self.id, str) else self.id or ()
+
+    def repeated(self) -> Self:
+        """For reading the tables of a finished run again. Its commitments vouch for them."""
+        match = "position" if self.by_position else None
+        return self.model_copy(update={"match": match, "min_rows": 1, "min_group": 1})
+
+    def terms(self) -> dict[str, Any]:
+        """The section's meaning as plain data. The letter case of a column's name has none."""
+        ids = list(map(canonical, self.id_columns))
+        return self.model_dump(mode="json") | {
+            "label": self.label and canonical(self.label),
+            "id": ids[0] if len(ids) == 1 else ids or None,
+            "text": self.text and list(map(canonical, self.text)),
+        }
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.owners:
+            raise Fault(("owners",), "is empty; list the parties that bring a table")
+        if len(self.owners) > 1 and "split" not in self.model_fields_set:
+            raise Fault(("split",), "is missing; set columns (the same people) or rows (others)")
+        if self.match and self.id is not None:
+            raise Fault(("match",), "clashes with data.id, which matches the rows; keep one")
+        if self.match and not self.by_position:
+            raise Fault(("match",), "has no use unless several owners split the columns; remove it")
+        columns = [
+            *(("id", name) for name in self.id_columns),
+            ("label", self.label),
+            *(("text", name) for name in self.text or ()),
+        ]
+        seen: dict[str, str] = {}
+        for key, name in columns:
+            if name and canonical(name) in seen:
+                problem = f"is the same column as data.{seen[canonical(name)]}; name two columns"
+                raise Fault((key,), problem)
+            seen[canonical(name or "")] = key
+        for key in ("max_tokens", "truncate"):
+            if self.text is None and key in self.model_fields_set:
+                raise Fault((key,), "needs data.text, the column of the texts; add that")
+        return self

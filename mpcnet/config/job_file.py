@@ -1,0 +1,420 @@
+"""The job file: what the parties compute and who learns what. It is public and the same for all.
+
+A setting is either part of `Job.terms()`, and so agreed with the peers, or refused. None is
+accepted and then ignored.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from mpcnet.config import split_section as split_keys
+from mpcnet.config import yaml_file
+from mpcnet.config.audit_section import Audit
+from mpcnet.config.data_section import Data
+from mpcnet.config.party_file import PartyFile
+from mpcnet.config.protocols import EXACT_PARTIES
+from mpcnet.config.sections import LINEAR_KINDS, Metrics, Model, Pins, Predict, Reveal, Train
+from mpcnet.config.yaml_file import Document, Fault, Key, PartyId, Section, one_of
+
+MAX_WORKERS = 64
+LEAST_STEPS = 400  # of a network that is left to the defaults
+MAX_PROGRAM_BYTES = 4 * 1024 * 1024
+
+Protocol = Literal["replicated", "additive", "fantastic4", "paillier"]
+Preprocessing = Literal["dealer", "ot"]
+Task = Literal["train", "predict", "program", "audit"]
+Range = Literal["normal", "wide"]
+Rounding = Literal["probabilistic", "nearest"]
+
+_SECTIONS = ("data", "model", "train", "predict", "metrics", "top_k", "audit", "reveal")
+_TRAINING: list[Key] = [
+    *((key,) for key in ("train", "metrics", "top_k")),
+    *(("data", key) for key in ("classes", "holdout")),
+    *(("model", key) for key in ("head", "freeze", "penalty", "C")),
+    *(("reveal", key) for key in ("model", "metrics", "learning_rate", "labels")),
+]
+_PREDICTING: list[Key] = [("predict",), ("reveal", "predictions")]
+_AUDITING: list[Key] = [("audit",), ("reveal", "audit")]
+_UNUSED: dict[str, list[Key]] = {
+    "train": [("program",), *_PREDICTING, ("data", "unseen"), *_AUDITING],
+    "predict": [("program",), *_TRAINING, *_AUDITING],
+    "audit": [("program",), *_TRAINING, *_PREDICTING, ("reveal", "stopping"), ("commitments",)],
+    "program": [(key,) for key in _SECTIONS],
+}
+_UNSPLIT = {
+    "paillier": "lanes work on shares, and paillier has none",
+    "program": "a program has no batches that could be handed to lanes",
+    "audit": "an audit is one computation on a few rows",
+}
+_EMULATED = "protects nothing, so it is not set in a job (try `mpcnet local --emulate`)"
+
+
+class Program(Section):
+    """A function in a local file. `source` is what was hashed, so it is what must be run."""
+
+    file: Path
+    function: str
+    source: bytes = Field(repr=False)
+
+
+class Job(Document):
+    """A job. `program` is set exactly when the task is program, and `data` otherwise."""
+
+    protocol: Annotated[Protocol, one_of(Protocol, {"emulated": _EMULATED})]
+    preprocessing: Annotated[Preprocessing, one_of(Preprocessing)] | None = None
+    dealer: PartyId | None = None
+    task: Annotated[Task, one_of(Task)]
+    precision: int = Field(default=20, ge=12, le=24)
+    rounding: Annotated[Rounding, one_of(Rounding)] = "probabilistic"
+    guard: bool = True
+    range: Annotated[Range, one_of(Range)] = "normal"
+    workers: int = Field(default=1, ge=1, le=MAX_WORKERS)
+    commit: bool = Field(default=None, validate_default=True)
+    commitments: Pins = Field(default_factory=dict)
+    program: Program | None = None
+    data: Data | None = None
+    model: Model = Field(default_factory=Model)
+    train: Train = Field(default_factory=Train)
+    predict: Predict = Field(default_factory=Predict)
+    metrics: Metrics | None = None
+    top_k: int = Field(default=5, ge=1, le=1000)
+    audit: Audit | None = None
+    reveal: Reveal = Field(default_factory=Reveal)
+
+    @property
+    def loss(self) -> str:
+        return self.train.loss or ("mse" if self.model.kind == "linear" else "cross_entropy")
+
+    @property
+    def measured(self) -> bool:
+        """Whether training is on labels that are measurements, and not classes."""
+        return self.loss != "cross_entropy"
+
+    @property
+    def pretrained(self) -> bool:
+        """Whether the job runs a model of which each party has saved its shares."""
+        return self.task != "train" and self.model.kind in ("trained", "split")
+
+    @property
+    def _not_for_newton(self) -> Key | None:
+        """The first key of a training that Newton's method cannot follow."""
+        keys: list[tuple[object, Key]] = [
+            (self.model.kind not in LINEAR_KINDS, ("model", "kind")),
+            *((True, ("train", key)) for key in self.train.minibatch_keys),
+            (self.loss not in ("cross_entropy", "mse"), ("train", "loss")),
+            (self.model.owner is not None, ("model", "owner")),
+        ]
+        return next((key for present, key in keys if present), None)
+
+    @property
+    def optimizer(self) -> str:
+        solvable = self.task == "train" and not self._not_for_newton
+        return self.train.optimizer or ("newton" if solvable else "adam")
+
+    @property
+    def automatic(self) -> bool:
+        """Whether a model is trained anew on minibatches, in a way that the job leaves open."""
+        anew = self.task == "train" and self.model.owner is None
+        return anew and self.optimizer == "adam" and not self.train.minibatch_keys
+
+    def epochs(self, rows: int) -> int:
+        """Of training on minibatches of so many rows."""
+        steps = -(-rows // self.train.batch_size)
+        return max(self.train.epochs, -(-LEAST_STEPS // steps) * self.automatic)
+
+    @field_validator("commit", mode="before")
+    @classmethod
+    def _implied(cls, given: object, info: ValidationInfo) -> object:
+        return info.data.get("task") == "audit" if given is None else given
+
+    @field_validator("program", mode="before")
+    @classmethod
+    def _read_program(cls, given: object, info: ValidationInfo) -> Program:
+        name, _, function = given.rpartition(":") if isinstance(given, str) else ("", "", "")
+        if not name.strip() or not function.strip().isidentifier():
+            raise ValueError("must be written as file.py:function")
+        file = yaml_file.resolve(name.strip(), info)
+        source = yaml_file.read_bytes(file, MAX_PROGRAM_BYTES)
+        return Program(file=file, function=function, source=source)
+
+    @model_validator(mode="after")
+    def _protocol_is_complete(self) -> Self:
+        for key in ("preprocessing", "dealer"):
+            if self.protocol != "additive" and getattr(self, key) is not None:
+                raise Fault((key,), f"has no use with protocol {self.protocol}; remove it")
+        if self.protocol == "additive" and self.preprocessing is None:
+            raise Fault(
+                ("preprocessing",),
+                "is missing; protocol additive needs `preprocessing: ot`, or "
+                "`preprocessing: dealer` and `dealer: ID`",
+            )
+        if self.preprocessing == "ot" and self.dealer is not None:
+            raise Fault(("dealer",), "has no use with `preprocessing: ot`; remove it")
+        if self.preprocessing == "dealer" and self.dealer is None:
+            raise Fault(("dealer",), "is missing; give the id of a listed party that has no data")
+        return self
+
+    @model_validator(mode="after")
+    def _can_commit(self) -> Self:
+        if self.task == "audit" and not self.commit:
+            raise Fault(("commit",), "cannot be false, as an audit checks commitments; remove it")
+        if self.commitments and not self.commit:
+            raise Fault(("commitments",), "are checked only with `commit: true`; add that")
+        if self.model.receipt and not self.commit:
+            raise Fault(("model", "receipt"), "is checked only with `commit: true`; add that")
+        if self.commit and self.protocol == "paillier":
+            key = "task" if self.task == "audit" else "commit"
+            raise Fault((key,), "needs shared data, and paillier has none; use replicated")
+        return self
+
+    @model_validator(mode="after")
+    def _can_split(self) -> Self:
+        reason = _UNSPLIT.get(self.protocol) or _UNSPLIT.get(self.task)
+        if self.workers > 1 and reason:
+            advice = "remove it, and raise `threads` in the party file to use more cores"
+            raise Fault(("workers",), f"cannot be over 1, as {reason}; {advice}")
+        return self
+
+    @model_validator(mode="after")
+    def _task_is_complete(self) -> Self:
+        split_keys.check(self)
+        needed = "program" if self.task == "program" else "data"
+        if getattr(self, needed) is None:
+            raise Fault((needed,), f"is missing; task {self.task} needs it")
+        for key in _UNUSED[self.task]:
+            section = getattr(self, str(key[0])) if len(key) > 1 else self
+            if key[-1] in section.model_fields_set:
+                raise Fault(key, f"has no use with task {self.task}; remove it")
+        if self.data is not None:
+            if self.data.text and self.model.kind not in ("imported", "trained"):
+                raise Fault(("data", "text"), "needs a language model; set `model.kind: imported`")
+            checks = {"train": self._check_training, "predict": self._check_predicting}
+            checks.get(self.task, self._check_auditing)(self.data)
+            self._check_pins(self.data)
+        return self
+
+    def _check_pins(self, data: Data) -> None:
+        for party, pins in self.commitments.items():
+            brought = [self.task] * (party in data.owners) + ["model"] * (party == self.model.owner)
+            for name in (name for name in pins if name not in brought):
+                what = f"only to {' and '.join(brought)}" if brought else "to no input"
+                problem = f"party {party} commits {what} in this job; correct or remove this"
+                raise Fault(("commitments", str(party), name), problem)
+
+    def _check_training(self, data: Data) -> None:
+        train, reveal, metrics = self.train, self.reveal, set(self.metrics or ())
+        wrong = metrics - {"loss", "rmse"} if self.measured else metrics & {"rmse"}
+        labels = "measurements" if self.measured else "classes"
+        rules: list[tuple[object, Key, str]] = [
+            (self.model.kind == "trained", ("model", "kind"), "trained needs `task: predict`"),
+            (
+                self.model.kind == ("logistic" if self.measured else "linear"),
+                ("train", "loss"),
+                f"is for {labels}, and `kind: {self.model.kind}` is not; change one of the two",
+            ),
+            (self.measured and data.classes, ("data", "classes"), f"has no use with {labels}"),
+            (self.measured and train.balanced, ("train", "balanced"), f"has no use with {labels}"),
+            (
+                wrong,
+                ("metrics",),
+                f"{min(wrong, default='')} does not apply to {labels}; remove it",
+            ),
+            (
+                metrics and not reveal.metrics,
+                ("metrics",),
+                "needs reveal.metrics; name who gets them",
+            ),
+            (
+                "top_k" in self.model_fields_set and "top_k_accuracy" not in metrics,
+                ("top_k",),
+                "needs top_k_accuracy among `metrics`; add that or remove this key",
+            ),
+            (
+                train.stops and not reveal.stopping,
+                ("train", "stop_below" if train.stop_below else "stop_on_divergence"),
+                "shows every party whether the loss passed a threshold, after each epoch; allow "
+                "that with `stopping: true` under `reveal`",
+            ),
+            (
+                reveal.stopping and not train.stops,
+                ("reveal", "stopping"),
+                "has no use without train.stop_below or train.stop_on_divergence; remove it",
+            ),
+            (
+                reveal.learning_rate and not train.sweeps,
+                ("reveal", "learning_rate"),
+                "has no use unless train.learning_rate is a list; remove it",
+            ),
+        ]
+        if other := self._not_for_newton:
+            problem = (
+                f"is for Newton's method, and {'.'.join(map(str, other))} asks for minibatches"
+            )
+            rules += [
+                (given, key, f"{problem}; keep one of the two")
+                for given, key in (
+                    (train.optimizer == "newton", ("train", "optimizer")),
+                    (train.max_iter, ("train", "max_iter")),
+                    (self.model.penalty, ("model", "penalty")),
+                    (self.model.C, ("model", "C")),
+                )
+            ]
+        for broken, key, problem in rules:
+            if broken:
+                raise Fault(key, problem)
+
+    def _check_predicting(self, data: Data) -> None:
+        key, recipients = ("reveal", "predictions"), set(self.reveal.predictions)
+        if self.model.kind not in ("trained", "imported", "split"):
+            problem = "task predict needs `model: {kind: trained}` or `kind: imported`; set one"
+            raise Fault(("model", "kind"), problem)
+        if self.reveal.stopping and self.model.kind != "imported":
+            problem = "has no use unless an imported model writes text; remove it"
+            raise Fault(("reveal", "stopping"), problem)
+        if not recipients:
+            raise Fault(key, "is missing; list the parties that get the predictions")
+        if data.id and data.split == "columns" and (blind := recipients - set(data.owners)):
+            problem = f"party {min(blind)} has no ids to tell the rows by; add it to data.owners"
+            raise Fault(key, problem)
+
+    def _check_auditing(self, data: Data) -> None:
+        audit = self.audit
+        if audit is None:
+            problem = "is missing; task audit needs it, as in {kind: kernel_shap, rows: [1]}"
+            raise Fault(("audit",), problem)
+        if self.model.kind != "trained":
+            problem = "task audit needs `model: {kind: trained}`, and no imported model; set that"
+            raise Fault(("model", "kind"), problem)
+        if not self.reveal.audit:
+            raise Fault(("reveal", "audit"), "is missing; list the parties that get the answer")
+        if audit.ids and data.id is None:
+            raise Fault(("audit", "ids"), "needs data.id; without ids, use audit.rows")
+        if audit.owner not in (None, *data.owners):
+            raise Fault(("audit", "owner"), "is not among data.owners; name one of those")
+
+    def terms(self) -> dict[str, Any]:
+        """The job's meaning as plain data: equal for two files exactly when they mean the same."""
+        unused: dict[str, Any] = {"program": True, **split_keys.unused(self)}
+        terms = self.model_dump(mode="json", exclude=unused)
+        if self.program is not None:
+            terms = {key: value for key, value in terms.items() if key not in _SECTIONS}
+            digest = hashlib.sha256(self.program.source).hexdigest()
+            terms["program"] = {"function": self.program.function, "sha256": digest}
+        if self.data is not None:
+            terms["data"] = self.data.terms()
+            terms["train"] |= {"loss": self.loss, "optimizer": self.optimizer}
+            if self.automatic or self.optimizer == "newton":
+                terms["train"]["epochs"] = None
+            if self.optimizer == "newton":
+                penalty = "l2", self.model.C or 1.0
+                terms["model"]["penalty"], terms["model"]["C"] = (
+                    penalty if self.model.penalized else ("none", None)
+                )
+            terms["audit"] = self.audit and self.audit.terms(self.data.owners[0])
+        return terms
+
+    def group(self, party_count: int) -> tuple[int, ...]:
+        """The ids of the parties that compute: all but the dealer."""
+        return tuple(party for party in range(party_count) if party != self.dealer)
+
+    def check(self, party_file: PartyFile) -> None:
+        """Raises ConfigError unless the job fits this party's roster and inputs."""
+        self.check_roster(party_file)
+        if (ports := party_file.lane_ports) and len(ports) < self.workers:
+            problem = f"{self.path} has {self.workers} workers, and each needs a port; widen this"
+            raise party_file.error(("lane_ports",), problem)
+        if party_file.id == self.dealer and party_file.inputs:
+            raise party_file.error(
+                ("inputs",),
+                f"party {party_file.id} is the dealer of {self.path}, and a dealer brings no "
+                "data; remove its inputs or choose another dealer",
+            )
+        if self.data is not None and party_file.id != self.dealer:
+            self._check_inputs(party_file, self.data)
+        for name in self.commitments.get(party_file.id, ()):
+            if name not in party_file.inputs:
+                problem = f"{party_file.path} has no such input; correct or remove this"
+                raise self.error(("commitments", str(party_file.id), name), problem)
+
+    def check_roster(self, party_file: PartyFile) -> None:
+        count = len(party_file.parties)
+        listed = f"{party_file.path} lists {count}"
+        if (needed := EXACT_PARTIES.get(self.protocol, count)) != count:
+            raise self.error(
+                ("protocol",),
+                f"{self.protocol} needs exactly {needed} parties, but {listed}; list {needed} or "
+                "use additive",
+            )
+        roles: dict[Key, tuple[int, ...]] = {
+            ("dealer",): () if self.dealer is None else (self.dealer,),
+            ("data", "owners"): self.data.owners if self.data else (),
+            ("commitments",): tuple(self.commitments),
+            ("model", "owner"): () if self.model.owner is None else (self.model.owner,),
+            **{("reveal", key): ids for key, ids in self.reveal if isinstance(ids, tuple)},
+        }
+        for key, ids in roles.items():
+            if ids and max(ids) >= count:
+                raise self.error(
+                    key, f"there is no party {max(ids)}; {listed}, with ids 0 to {count - 1}"
+                )
+            if key != ("dealer",) and self.dealer in ids:
+                raise self.error(
+                    key,
+                    f"party {self.dealer} is the dealer, which neither brings data nor learns "
+                    "results; remove it here or choose another dealer",
+                )
+        if self.protocol == "paillier" and self.data and len(self.data.owners) < count:
+            raise self.error(
+                ("data", "owners"),
+                f"under paillier every party is the guest or a host, and {listed}; list them all "
+                "here, or remove those with no data from `parties`",
+            )
+        if len(self.group(count)) < 2:
+            raise self.error(
+                ("protocol",),
+                f"additive needs at least 2 parties and the dealer, but {listed}; add a party",
+            )
+
+    def _check_inputs(self, party_file: PartyFile, data: Data) -> None:
+        inputs, party = party_file.inputs, f"party {party_file.id}"
+        needed, optional = {}, []
+        training = ["train_labels", "test", *(["test_labels"] if "test" in inputs else [])]
+        if party_file.id in data.owners:
+            table = "train" if self.task == "train" else "predict"
+            needed[table] = f"{party} is among data.owners of {self.path}, so name its table"
+            optional = training if self.task == "train" else []
+        if self.audit is not None:  # who has training rows stands in the training's receipt
+            needed["receipt"] = "task audit needs the prediction's receipt.json, so name it"
+            optional = ["train", *training] if self.audit.reads_training else []
+        if self.protocol == "paillier" and self.task == "train":
+            optional.append("model")
+        elif self.pretrained:
+            needed["model"] = f"task {self.task} needs each party's own model.shares, so name it"
+        elif party_file.id == self.model.owner:
+            what = "model" if self.model.kind == "imported" else "weights"
+            needed["model"] = f"{party} is model.owner of {self.path}, so name its {what}"
+        for name in (name for name in inputs if name not in (*needed, *optional)):
+            read = ", ".join([*needed, *optional])
+            advice = f"; task {self.task} reads {f'only {read}' if read else 'no input'} here"
+            if party_file.id not in data.owners and name != "model" and self.audit is None:
+                advice = f", as {party} is not among data.owners of {self.path}; add it there"
+            raise party_file.error(("inputs", name), f"would not be read{advice}")
+        for name in (name for name in needed if name not in inputs):
+            raise party_file.error(("inputs", name), f"is missing; {needed[name]} here")
+        if "test" in inputs and data.holdout is not None:
+            raise party_file.error(
+                ("inputs", "test"), f"clashes with data.holdout of {self.path}; keep one of the two"
+            )
+        if "train" in inputs and self.train.sweeps and not (data.holdout or "test" in inputs):
+            raise self.error(
+                ("train", "learning_rate"),
+                "the best of a list is chosen on held-out rows; set data.holdout, or give one rate",
+            )
+
+
+def load_job(path: Path) -> Job:
+    """Reads a job file, and the program that it names. Any fault is a ConfigError."""
+    return yaml_file.load(path, Job)

@@ -1,0 +1,240 @@
+"""The party file: who this party is, where its peers are, and where its own files lie."""
+
+import ipaddress
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
+
+from mpcnet.config import yaml_file
+from mpcnet.config.table_options import Input, Reading
+from mpcnet.config.yaml_file import Document, Fault, LocalPath, PartyId, Section
+from mpcnet.errors import ConfigError
+from mpcnet.net import Endpoint, Member
+from mpcnet.net.identity import read_certificate
+
+MAX_PARTIES = 64
+LANE_PORTS = range(1024, 65536)  # on which a lane may listen
+
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:]+)):(?P<port>[0-9]{1,9})")
+_PORTS = re.compile(r"\s*([0-9]{1,9})\s*[-–]\s*([0-9]{1,9})\s*")
+_HOST_NAME = re.compile(r"(?!-)[a-z0-9_-]{1,63}(\.(?!-)[a-z0-9_-]{1,63})*\.?")
+_MODEL_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)  # as on Hugging Face
+_FILE_NAME = re.compile(r"\.[A-Za-z]+[0-9]?$")
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+class Address(NamedTuple):
+    """A host, in lower case and without brackets, and a port."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _parse_address(given: object) -> Address:
+    match = _ADDRESS.fullmatch(given.strip()) if isinstance(given, str) else None
+    if match is None:
+        raise ValueError('must be host:port, such as "lab.example.org:9100" or "[::1]:9100"')
+    port = int(match["port"])
+    if not 1 <= port <= 65535:
+        raise ValueError("the port must be between 1 and 65535")
+    try:
+        if match["ipv6"]:
+            return Address(str(ipaddress.IPv6Address(match["ipv6"])), port)
+        host = match["host"].encode("idna").decode().lower()
+        if re.fullmatch(r"[0-9.]+", host):
+            return Address(str(ipaddress.IPv4Address(host)), port)
+        if len(host) <= 253 and _HOST_NAME.fullmatch(host):
+            return Address(host, port)
+    except ValueError:
+        pass
+    raise ValueError("the part before the port is neither a host name nor an IP address")
+
+
+def _parse_head(given: object) -> Address:
+    try:
+        return _parse_address(given)
+    except ValueError:
+        raise ValueError(
+            'must be the host:port that `ray start --head` prints, such as "10.0.0.5:6379"; '
+            "`auto`, `local` and `ray://` are not supported"
+        ) from None
+
+
+def _parse_ports(given: object) -> range:
+    match = _PORTS.fullmatch(given) if isinstance(given, str) else None
+    if match is None:
+        raise ValueError('must be a first and a last port, such as "9200-9215"')
+    first, last = map(int, match.groups())
+    if not LANE_PORTS[0] <= first <= last <= LANE_PORTS[-1]:
+        raise ValueError(f"must ascend, and lie between {LANE_PORTS[0]} and {LANE_PORTS[-1]}")
+    return range(first, last + 1)
+
+
+def _parse_network(given: object) -> Network:
+    try:
+        return ipaddress.ip_network(given.strip() if isinstance(given, str) else "")
+    except ValueError:
+        raise ValueError(
+            'must be an IP address, or a network from its first address, such as "10.2.0.0/16"'
+        ) from None
+
+
+def _input_path(given: object) -> object:
+    if not isinstance(given, dict):
+        return given
+    return Input.model_validate(given).path
+
+
+HostAndPort = Annotated[Address, BeforeValidator(_parse_address)]
+InputPath = Annotated[LocalPath, BeforeValidator(_input_path)]
+
+
+class Entry(Section):
+    """One party of the roster."""
+
+    id: PartyId
+    name: str = Field(min_length=1, max_length=64)
+    address: HostAndPort
+    certificate: LocalPath
+    lane_hosts: tuple[Annotated[Network, PlainValidator(_parse_network)], ...] = ()
+
+    @field_validator("name")
+    @classmethod
+    def _printable(cls, name: str) -> str:
+        if not name.isprintable():
+            raise ValueError("must be one line of printable text")
+        return name
+
+
+class Cluster(Section):
+    """Where this party's lanes run, if not on its own machine."""
+
+    ray: Annotated[Address, BeforeValidator(_parse_head)]
+
+
+class PartyFile(Document):
+    """One party's settings. Paths are absolute, and `parties[n]` is the party with id n."""
+
+    id: PartyId
+    key: LocalPath
+    listen: HostAndPort | None = None
+    parties: tuple[Entry, ...] = Field(min_length=2, max_length=MAX_PARTIES)
+    inputs: dict[str, InputPath] = Field(default_factory=dict)
+    output: LocalPath
+    store: LocalPath | None = None
+    commitments: LocalPath | None = None
+    timeout: float = Field(default=60.0, gt=0, le=1_000_000)
+    threads: int = Field(default=1, ge=1, le=1024)
+    cluster: Cluster | None = None
+    lane_ports: Annotated[range, PlainValidator(_parse_ports)] | None = None
+    _as_typed: dict[str, Input] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_spelling(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        file = validate(given)
+        if isinstance(given, dict):
+            file._as_typed = {
+                name.strip(): Input.model_validate(x if isinstance(x, dict) else {"path": x})
+                for name, x in (given.get("inputs") or {}).items()
+            }
+        return file
+
+    def source(self, name: str) -> Path | str:
+        """An input's path, or its text if there is no such path and it can be a model's name."""
+        path, text = self.inputs[name], self._as_typed[name].path if name in self._as_typed else ""
+        named = _MODEL_NAME.fullmatch(text) and not _FILE_NAME.search(text)
+        return text if named and not os.path.lexists(path) else path
+
+    def bound(self, name: str) -> float | None:
+        """The bound under which a program's input is committed."""
+        return self._as_typed[name].bound if name in self._as_typed else None
+
+    def reading(self, name: str) -> Reading:
+        """What is stated about an input beside its path."""
+        return self._as_typed.get(name) or Reading()
+
+    @field_validator("parties")
+    @classmethod
+    def _one_of_each(cls, parties: tuple[Entry, ...]) -> tuple[Entry, ...]:
+        for index, entry in enumerate(parties):
+            for other in parties[:index]:
+                if entry.id == other.id:
+                    raise Fault(
+                        (index, "id"),
+                        f"{other.name} and {entry.name} both claim id {entry.id}; "
+                        "give each party its own",
+                    )
+                for key in ("address", "certificate"):
+                    if getattr(entry, key) == getattr(other, key):
+                        raise Fault((index, key), _shared(key, other, entry))
+        for index, entry in enumerate(parties):
+            if entry.id >= len(parties):
+                raise Fault(
+                    (index, "id"),
+                    f"the ids of {len(parties)} parties must be 0 to {len(parties) - 1}",
+                )
+        return tuple(sorted(parties, key=lambda entry: entry.id))
+
+    @model_validator(mode="after")
+    def _is_listed(self) -> Self:
+        if self.id >= len(self.parties):
+            raise Fault(("id",), f"party {self.id} is not among `parties`; list it there")
+        return self
+
+    def endpoint(self) -> Endpoint:
+        """What the network needs. Reads the certificates, and raises ConfigError if one is bad."""
+        holders: dict[bytes, Entry] = {}
+        for entry in self.parties:
+            try:
+                certificate = read_certificate(entry.certificate)
+            except ConfigError as error:
+                raise self.error(("parties",), f"{_title(entry)}: {error}") from None
+            if certificate in holders:
+                raise self.error(("parties",), _shared("certificate", holders[certificate], entry))
+            holders[certificate] = entry
+        return Endpoint(
+            id=self.id,
+            members=tuple(
+                Member(entry.id, entry.name, entry.address.host, entry.address.port, certificate)
+                for certificate, entry in holders.items()
+            ),
+            key=self.key,
+            certificate=self.parties[self.id].certificate,
+            listen=self.listen,
+            timeout=self.timeout,
+        )
+
+
+def load_party(path: Path, party: int) -> PartyFile:
+    """Reads the file of party `party`. Any fault is a ConfigError."""
+    file = yaml_file.load(path, PartyFile)
+    if file.id != party:
+        raise file.error(
+            ("id",),
+            f"this is the file of party {file.id}, not of party {party}; check --id and --config",
+        )
+    return file
+
+
+def _title(entry: Entry) -> str:
+    return f"party {entry.id} ({entry.name})"
+
+
+def _shared(what: str, first: Entry, second: Entry) -> str:
+    return f"{_title(first)} and {_title(second)} have the same {what}; each needs its own"

@@ -1,0 +1,216 @@
+"""The sections of a job file that say what is trained or predicted, and who learns what."""
+
+import re
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
+
+from mpcnet.config.layers import MAX_LAYERS, Layers, walk
+from mpcnet.config.split_section import Networks, by_party
+from mpcnet.config.yaml_file import Fault, PartyId, Section, one_of
+
+LINEAR_KINDS = ("logistic", "linear")
+MAX_RATES = 64
+MAX_TOKENS = 8192
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100
+
+Kind = Literal["logistic", "linear", "network", "imported", "trained", "split"]
+Head = Literal["keep", "new"]
+Output = Literal["probabilities", "multi_label", "logits", "embedding"]
+Optimizer = Literal["newton", "adam", "sgd"]
+Penalty = Literal["l2", "none"]
+Loss = Literal["cross_entropy", "mse", "l1", "smooth_l1"]
+Decay = Literal["step", "exponential", "cosine"]
+Metric = Literal["accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse"]
+
+
+def _as_set(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    if len(set(items)) < len(items):
+        raise ValueError("has an entry twice; list each once")
+    return tuple(sorted(items))
+
+
+def _parties(ids: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(ids)) < len(ids):
+        raise ValueError("names a party twice; list each once")
+    return tuple(sorted(ids))
+
+
+ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+
+PartyIds = Annotated[tuple[PartyId, ...], ONE_OR_MORE, AfterValidator(_parties)]
+ColumnName = Annotated[str, Field(min_length=1, max_length=1000)]
+Prefixes = Annotated[
+    tuple[ColumnName, ...], ONE_OR_MORE, Field(max_length=1000), AfterValidator(_as_set)
+]
+Rate = Annotated[float, Field(gt=0, le=100, allow_inf_nan=False)]
+Rates = Annotated[
+    tuple[Rate, ...],
+    BeforeValidator(lambda x: x if isinstance(x, list) else [TypeAdapter(Rate).validate_python(x)]),
+    Field(min_length=1, max_length=MAX_RATES),
+    AfterValidator(_as_set),
+]
+Metrics = Annotated[
+    tuple[Annotated[Metric, one_of(Metric)], ...],
+    ONE_OR_MORE,
+    Field(min_length=1),
+    AfterValidator(_as_set),
+]
+
+
+def _digest(given: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", text := given.strip().lower()):
+        raise ValueError("must be the 64 hex digits that `mpcnet commit` or `verify` printed")
+    return text
+
+
+Digest = Annotated[str, AfterValidator(_digest)]
+# By party and input: the commitment that it must bring.
+Pins = Annotated[
+    dict[
+        PartyId,
+        Annotated[
+            dict[str, Digest],
+            AfterValidator(lambda pins: dict(sorted(pins.items()))),
+        ],
+    ],
+    BeforeValidator(partial(by_party, "{0: {train: DIGEST}}")),
+]
+
+
+class Model(Networks):
+    kind: Annotated[Kind, one_of(Kind)] = "logistic"
+    layers: Layers | None = None
+    owner: PartyId | None = None  # who gives the model, or the starting weights
+    receipt: Digest | None = None  # of the training that a trained model must stem from
+    head: Annotated[Head, one_of(Head)] = "keep"
+    freeze: Prefixes = ()  # of parameters' names, or "trunk"
+    penalty: Annotated[Penalty, one_of(Penalty)] | None = None
+    C: float | None = Field(default=None, ge=1e-6, le=1e12)  # the inverse of the penalty's strength
+
+    @property
+    def penalized(self) -> bool:
+        """Whether Newton's method would add the penalty."""
+        return self.penalty == "l2" or (self.penalty is None and self.kind == "logistic")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.kind == "network" and self.layers is None:
+            raise Fault(
+                ("layers",), "is missing; list them, as in [{linear: 16}, relu, {linear: 1}]"
+            )
+        if self.kind != "network" and self.layers is not None:
+            raise Fault(("layers",), "needs `kind: network`; set that or remove this key")
+        if self.kind == "trained" and self.owner is not None:
+            raise Fault(("owner",), "has no use with `kind: trained`, where each party has shares")
+        if self.kind != "trained" and self.receipt is not None:
+            raise Fault(("receipt",), "needs `kind: trained`; set that or remove this key")
+        if self.kind == "imported" and self.owner is None:
+            raise Fault(("owner",), "is missing; give the id of the party that has the model")
+        for key in ("head", "freeze"):
+            if self.kind != "imported" and key in self.model_fields_set:
+                raise Fault((key,), "needs `kind: imported`; set that or remove this key")
+        for key in ("penalty", "C"):
+            if self.kind not in LINEAR_KINDS and getattr(self, key) is not None:
+                raise Fault((key,), "needs `kind: logistic` or `linear`; use train.weight_decay")
+        if self.C is not None and not self.penalized:
+            raise Fault(("C",), "needs `penalty: l2`; set that or remove this key")
+        if len(walk(self.layers or ())) > MAX_LAYERS:
+            raise Fault(("layers",), f"passes the limit of {MAX_LAYERS:,} layers")
+        return self
+
+
+class Schedule(Section):
+    """How the learning rate falls from epoch to epoch."""
+
+    kind: Annotated[Decay, one_of(Decay)]
+    gamma: float | None = Field(default=None, gt=0, le=1)
+    step_size: int | None = Field(default=None, ge=1, le=1_000_000)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key, needed in (("gamma", self.kind != "cosine"), ("step_size", self.kind == "step")):
+            if needed and getattr(self, key) is None:
+                raise Fault((key,), f"is missing; a schedule of kind {self.kind} needs it")
+            if not needed and getattr(self, key) is not None:
+                raise Fault((key,), f"has no use with kind {self.kind}; remove it")
+        return self
+
+
+class Train(Section):
+    epochs: int = Field(default=10, ge=1, le=1_000_000)
+    max_steps: int | None = Field(default=None, ge=1, le=10**12)
+    batch_size: int = Field(default=64, ge=1, le=100_000_000)
+    checkpoint_every: int | None = Field(default=None, ge=1, le=10**12)
+    balanced: bool = False
+    selective: float | None = Field(default=None, gt=0, le=1)  # the part that goes backward
+    loss: Annotated[Loss, one_of(Loss)] | None = None
+    optimizer: Annotated[Optimizer, one_of(Optimizer)] | None = None
+    max_iter: int | None = Field(default=None, ge=1, le=100_000)
+    learning_rate: Rates = (0.01,)
+    schedule: (
+        Annotated[Schedule, BeforeValidator(lambda x: {"kind": x} if isinstance(x, str) else x)]
+        | None
+    ) = None
+    momentum: float = Field(default=0.0, ge=0, lt=1)
+    amsgrad: bool = False
+    weight_decay: float = Field(default=0.0, ge=0, le=100)
+    clip_value: float | None = Field(default=None, ge=1e-4, le=1000)
+    clip_norm: float | None = Field(default=None, ge=1e-4, le=1000)
+    normalize: bool = False
+    stop_below: float | None = Field(default=None, gt=0, le=1000)
+    stop_on_divergence: bool = False
+    seed: int = Field(default=0, ge=0, le=2**63 - 1)
+
+    @property
+    def minibatch_keys(self) -> list[str]:
+        """The keys that are given, and that only training on minibatches has."""
+        general = {"balanced", "checkpoint_every", "loss", "max_iter", "optimizer", "seed"}
+        chosen = ["optimizer"] * (self.optimizer in ("adam", "sgd"))
+        return [*sorted(self.model_fields_set - general), *chosen]
+
+    @property
+    def sweeps(self) -> bool:
+        return len(self.learning_rate) > 1
+
+    @property
+    def stops(self) -> bool:
+        return self.stop_below is not None or self.stop_on_divergence
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key, optimizer in (("momentum", "sgd"), ("amsgrad", "adam")):
+            if getattr(self, key) and (self.optimizer or "adam") != optimizer:
+                raise Fault((key,), f"needs `optimizer: {optimizer}`; set that or remove this key")
+        if self.normalize and self.clip_norm is not None:
+            raise Fault(("clip_norm",), "has no use with `normalize: true`; keep one of the two")
+        if self.sweeps and self.stops:
+            raise Fault(("learning_rate",), "must be one number if training is to stop on its loss")
+        return self
+
+
+class Predict(Section):
+    """How an imported model is run. What is left open follows from the model."""
+
+    output: Annotated[Output, one_of(Output)] | None = None
+    max_new_tokens: int = Field(default=10, ge=1, le=MAX_TOKENS)
+    temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
+    batch_size: int | None = Field(default=None, ge=1, le=1_000_000)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if 0 < self.temperature < MIN_TEMPERATURE:
+            raise Fault(("temperature",), f"must be 0, or at least {MIN_TEMPERATURE}")
+        return self
+
+
+class Reveal(Section):
+    model: PartyIds = ()
+    metrics: PartyIds = ()
+    learning_rate: PartyIds = ()  # which of a sweep's was kept
+    stopping: bool = False  # every party sees whether training or generation goes on
+    predictions: PartyIds = ()
+    audit: PartyIds = ()
+    labels: PartyIds = ()  # under paillier, the hosts that may learn them
+    activations: PartyIds = ()  # under paillier, the guest, which may learn those of the hosts

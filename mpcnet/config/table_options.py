@@ -1,0 +1,111 @@
+"""What an owner states about one of its tables, in its party file. No peer is told."""
+
+import io
+import itertools
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from mpcnet.config.column_names import canonical
+from mpcnet.config.yaml_file import Fault, Section, one_of
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xls")
+PARQUET = (".parquet", ".pq")
+TABLES = (".csv", ".tsv", *WORKBOOKS, *PARQUET)
+
+_NO_TABLES = (".npy", ".npz", ".gz", ".onnx", ".safetensors", ".shares")
+
+Name = Annotated[str, Field(min_length=1, max_length=1000)]
+Names = Annotated[
+    tuple[Name, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+]
+Mark = Literal["point", "comma"]
+
+
+def table_suffix(path: Path) -> str:
+    """A file's extension in lower case. That of gzipped text is the text's."""
+    match = re.search(r"(\.(csv|tsv|txt))\.gz$", path.name.lower())
+    return match[1] if match else path.suffix.lower()
+
+
+class Reading(Section):
+    encoding: str | None = None
+    sheet: str | None = Field(default=None, min_length=1)
+    categorical: Names = ()
+    ignore: Names = ()
+    numeric: Names = ()
+    columns: Names = ()
+    rename: dict[Name, Name] = Field(default_factory=dict)  # from the file's names to the job's
+    dates: str | None = Field(default=None, max_length=100)
+    decimal: Annotated[Mark, one_of(Mark)] | None = None
+    na_values: Names = ()
+
+    def renamed(self, names: Iterable[str]) -> list[str]:
+        """The job's names for these columns of the file."""
+        new = {canonical(own): name for own, name in self.rename.items()}
+        return [new.get(canonical(name), name) for name in names]
+
+    def own_names(self, names: Iterable[str]) -> set[str]:
+        """The canonical names under which the file may have these columns of the job."""
+        wanted = set(map(canonical, names))
+        return wanted | {canonical(own) for own, x in self.rename.items() if canonical(x) in wanted}
+
+    def listed(self, key: str) -> set[str]:
+        """The job's canonical names for the columns under a key, which may use the file's."""
+        return set(map(canonical, self.renamed(getattr(self, key))))
+
+    @field_validator("decimal", mode="before")
+    @classmethod
+    def _in_words(cls, mark: object) -> object:
+        return {".": "point", ",": "comma"}.get(str(mark), mark)
+
+    @field_validator("dates")
+    @classmethod
+    def _has_year_and_month(cls, spelling: str) -> str:
+        if not (re.search("%[YyFD]", spelling) and re.search("%-?[mbBjFD]", spelling)):
+            raise ValueError('must be a format with a year and a month, such as "%d/%m/%Y"')
+        return spelling
+
+    @field_validator("columns", "rename")
+    @classmethod
+    def _each_once(cls, names: tuple[str, ...] | dict[str, str]) -> object:
+        for some in (names, names.values()) if isinstance(names, dict) else (names,):
+            if len(set(map(canonical, some))) < len(some):
+                raise ValueError("has a name twice, letter case aside; give each column its own")
+        return names
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name)
+        except (LookupError, ValueError):
+            raise ValueError("is unknown; name one such as cp1252, utf-16 or gb18030") from None
+        return name
+
+
+class Input(Reading):
+    """An entry under `inputs` that is more than a path."""
+
+    path: str
+    # What a program gives `party.input`. A commitment is made without running the program.
+    bound: float | None = Field(default=None, ge=1e-12, le=1e12)
+
+    @model_validator(mode="after")
+    def _applies(self) -> Self:
+        suffix = table_suffix(Path(self.path))
+        useless = {
+            "encoding": suffix in (*WORKBOOKS, *PARQUET),
+            "sheet": suffix not in WORKBOOKS,
+            "columns": suffix in PARQUET,
+        }
+        for key in Reading.model_fields:
+            if getattr(self, key) and (useless.get(key) or suffix in _NO_TABLES):
+                raise Fault((key,), "has no use with this kind of file; remove it")
+        for first, second in itertools.combinations(("categorical", "numeric", "ignore"), 2):
+            if self.listed(first) & self.listed(second):
+                raise Fault((second,), f"names a column that is also under {first}; keep one")
+        return self

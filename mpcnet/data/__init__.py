@@ -1,0 +1,1 @@
+"""The owners' examples: how they are read, matched, encoded and shared."""

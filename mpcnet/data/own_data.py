@@ -1,0 +1,315 @@
+"""An owner's own examples, read and checked before any peer is met."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import numpy.typing as npt
+from pydantic import BaseModel, Field
+
+from mpcnet.config.class_names import MAX_CHARACTERS, MAX_CLASSES
+from mpcnet.config.column_names import canonical
+from mpcnet.config.data_section import Data
+from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
+from mpcnet.data import images
+from mpcnet.data.coding import Coding, Missing
+from mpcnet.data.example_files import (
+    LARGEST,
+    Asked,
+    File,
+    check_range,
+    read_file,
+    read_for_imported,
+    with_labels,
+)
+from mpcnet.data.example_files import Form as Form
+from mpcnet.data.faults import Faults
+from mpcnet.data.labels import Labels
+from mpcnet.errors import InputError
+from mpcnet.ml.scaling import REACH, Floats
+
+Rows = npt.NDArray[np.intp]
+
+Count = Annotated[int, Field(ge=0)]
+Classes = Annotated[
+    list[Annotated[str, Field(max_length=4 * MAX_CHARACTERS)]], Field(max_length=MAX_CLASSES)
+]
+
+_LATEST_DAY = 25_569  # in 2040; a spreadsheet's serial number of a day after 1970 is larger
+
+
+class Layout(BaseModel):
+    """What an owner tells everyone of its examples."""
+
+    train_rows: Annotated[int, Field(ge=1)]  # or the rows to predict
+    test_rows: Count
+    shape: Annotated[tuple[Count, ...], Field(min_length=1, max_length=images.MAX_AXES - 1)]
+    form: Form
+    labelled: bool
+    columns: list[str]  # empty unless the split is by rows
+    categories: dict[str, list[str]] = {}  # of such columns: none at first, and then all owners'
+    planned_rows: int = Field(default=0, exclude=True)  # `train_rows` in a plan; nobody tells it
+
+    @property
+    def rows(self) -> int:
+        return self.train_rows + self.test_rows
+
+    @property
+    def width(self) -> int:
+        """Its features, or its channels."""
+        return self.shape[0]
+
+
+@dataclass(frozen=True, repr=False)
+class Own:
+    """An owner's rows in the clear: those of `train` and then of `test`, or those of `predict`.
+
+    As read, a table has a cell for each column: a number, a place among `spellings`, or NaN.
+    `alignment.agree` gives the rows that are used, with features, and the column of each.
+    """
+
+    path: Path
+    layout: Layout
+    columns: list[str]
+    features: np.ndarray
+    labels: Labels | Floats | None
+    ids: list[list[str]] | None  # of each file, in the order of the rows here
+    order: Rows  # the place in the first file of each of its rows
+    place: Callable[[int], str] = str  # of a row here, in words
+    spellings: dict[str, list[str]] = field(default_factory=dict)  # by column of categories
+    coding: Coding | None = None  # the model's, or the one that was fitted
+    listed: list[str] | None = None  # all ids of the first file, in its order
+    kept: Rows | None = None  # the place of each row among those that were read, if some are gone
+    notices: tuple[str, ...] = ()  # what the owner should know of how its files were read
+    dates: list[str] = field(default_factory=list)  # the first file's columns of dates
+
+
+def read(
+    job: Job,
+    party_file: PartyFile,
+    label: str | None,
+    imported: bool = False,
+    coding: Coding | None = None,
+) -> Own:
+    """The inputs that the task reads. To predict, a column `label` is left out unread.
+
+    For an `imported` model, features are texts, images' paths, or numbers within the range of
+    fixed point, and labels are yet to be checked against the model's. A table must have the
+    columns of a trained model's `coding`.
+    """
+    with Faults() as faults:
+        files = _files(job, party_file, label, imported, coding, faults)
+        return _joined(job, files, imported, coding, bool(faults))
+
+
+def _files(
+    job: Job,
+    party_file: PartyFile,
+    label: str | None,
+    imported: bool,
+    coding: Coding | None,
+    faults: Faults,
+) -> list[File]:
+    """A `test` table is read as `train` was, so only once that has no fault."""
+    inputs, files, training = party_file.inputs, list[File](), job.task == "train"
+    gaps = _rule(job, coding) != "refuse"
+    kinds: dict[str, Collection[str] | None]
+    kinds = {canonical(x.name): x.categories for x in coding.columns} if coding else {}
+    unread = [column.name for column in coding.columns if column.empty] if coding else []
+    dates = [column.name for column in coding.columns if column.dates] if coding else []
+    for name in filter(inputs.__contains__, ("train", "test") if training else ("predict",)):
+        reading = party_file.reading(name)
+        asked = Asked(job, label, reading, None if imported else kinds, gaps, unread, faults)
+        if imported:
+            file = read_for_imported(inputs[name], asked)
+        else:
+            file = read_file(inputs[name], asked, REACH)
+        _check_dates(file, dates, faults)
+        dates = file.dates
+        kinds = {canonical(column): file.spellings.get(column) for column in file.columns}
+        if path := inputs.get(f"{name}_labels"):
+            file = with_labels(file, images.read_labels(path), path)
+        files.append(file if training else replace(file, labels=None))
+        if faults:
+            break
+    return files
+
+
+def _joined(
+    job: Job, files: list[File], imported: bool, coding: Coding | None, faulty: bool
+) -> Own:
+    data, training = job.data, job.task == "train"
+    assert data is not None
+    first, by_id = files[0], data.id is not None and data.split == "columns"
+    if coding is not None and first.form == "table":
+        _check_columns(first, coding.names)
+    for file in files if training else ():
+        _check_labelled(first, file, data)
+    orders = [
+        np.array(sorted(range(len(f.ids)), key=f.ids.__getitem__))
+        if by_id and f.ids
+        else np.arange(len(f.features))
+        for f in files
+    ]
+    parts = [_like(first, file) for file in files]
+    features = np.concatenate(parts) if len(parts) > 1 else parts[0]
+    spellings = _join_spellings(files, features)
+    order = np.concatenate([orders[0], *(len(orders[0]) + rest for rest in orders[1:])])
+    labels = None if first.labels is None else _labels(files, order, job, imported, faulty)
+    layout = Layout(
+        train_rows=len(first.features),
+        test_rows=len(features) - len(first.features),
+        shape=features.shape[1:],
+        form=first.form,
+        labelled=labels is not None,
+        columns=first.columns if data.split == "rows" else [],
+        categories={name: [] for name in first.spellings if data.split == "rows"},
+    )
+    ids = [[f.ids[row] for row in rows] for f, rows in zip(files, orders, strict=True) if f.ids]
+    features = features[order] if by_id else features
+    places, count = [file.place for file in files], len(first.features)
+
+    def place(row: int) -> str:
+        return places[0](order[row]) if row < count else places[1](order[row] - count)
+
+    own = Own(first.path, layout, first.columns, features, labels, ids or None, orders[0], place)
+    notices = tuple(notice for file in files for notice in file.notices)
+    own = replace(own, spellings=spellings, dates=first.dates, notices=notices)
+    return replace(own, coding=coding, listed=first.ids)
+
+
+def _rule(job: Job, coding: Coding | None) -> Missing:
+    """For missing values. A trained model brings its own."""
+    assert job.data is not None
+    rule, key = job.data.missing, ("data", "missing")
+    if coding is not None and rule not in ("refuse", coding.missing):
+        raise job.error(
+            key, f"the model was trained with {coding.missing}, and keeps it; remove this"
+        )
+    if coding is None and rule == "mean" and job.task == "predict":
+        raise job.error(key, "there are no training rows to take a mean of; give a number")
+    return rule if coding is None else coding.missing
+
+
+def _check_columns(file: File, columns: list[str]) -> None:
+    with Faults() as faults:
+        for name in _absent(columns, file.columns):
+            faults.add(
+                f"{file.path} has no column {name!r}, which the model needs; add it, or give the "
+                "file's name for it under `rename` for this input"
+            )
+        for name in _absent(file.columns, columns):
+            faults.add(
+                f"{file.path} has a column {name!r} that the model was not trained on; remove it, "
+                "list it under `ignore` for this input, or name it as data.id if it identifies the "
+                "rows"
+            )
+
+
+def _check_dates(file: File, trained: list[str], faults: Faults) -> None:
+    """A column that held dates in training may have days from 1970, but no other numbers."""
+    numbers = set(map(canonical, trained)) - set(map(canonical, file.dates))
+    for at, name in enumerate(file.columns):
+        if canonical(name) in numbers and (far := file.features[:, at] > _LATEST_DAY).any():
+            faults.add(
+                f"{file.place(int(far.argmax()))}, column {name!r}: a number stands where training "
+                "had dates; save the column as dates, or state `dates` for this input"
+            )
+
+
+def _join_spellings(files: list[File], features: np.ndarray) -> dict[str, list[str]]:
+    """Both files' spellings in one list for each column. The second's cells move with them."""
+    first, spellings = files[0], dict(files[0].spellings)
+    for file in files[1:]:
+        names = list(file.spellings)
+        for name, at in zip(names, places(names, first.columns), strict=True):
+            before = spellings[first.columns[at]]
+            features[len(first.features) :, at] += len(before)
+            spellings[first.columns[at]] = before + file.spellings[name]
+    return spellings
+
+
+def places(wanted: list[str], columns: list[str]) -> Rows:
+    """Where each wanted name stands among the columns."""
+    found = {canonical(name): place for place, name in enumerate(columns)}
+    return np.array([found[canonical(name)] for name in wanted], np.intp)
+
+
+def missing(wanted: list[str], columns: list[str]) -> str | None:
+    """The first wanted name that is not among the columns."""
+    return next(iter(_absent(wanted, columns)), None)
+
+
+def _absent(wanted: list[str], columns: list[str]) -> list[str]:
+    known = set(map(canonical, columns))
+    return [name[:100] for name in wanted if canonical(name) not in known]
+
+
+def _check_labelled(first: File, file: File, data: Data) -> None:
+    if images.holds_arrays(file.path):
+        lack = "no labels; add them as y in a .npz, or as the inputs train_labels and test_labels"
+    elif file.form == "images":
+        lack = "no labels; put the images of each class in a subfolder with its name"
+    elif data.label is None:
+        lack = "no labels; name their column as data.label in the job"
+    else:
+        lack = f"no column {data.label!r}, which is data.label"
+    alone = data.split == "rows" or (file.form == "images" and len(data.owners) == 1)
+    if file.labels is None and (first.labels is not None or alone):
+        raise InputError(f"{file.path} has {lack}")
+    if file.labels is not None and first.labels is None:
+        raise InputError(f"{file.path} has labels, but {first.path} has {lack}")
+
+
+def _like(first: File, file: File) -> np.ndarray:
+    """A file's features, in the order of the first file's."""
+    with Faults() as faults:
+        for has, lacks in ((first, file), (file, first)) if first.form == file.form else ():
+            for name in _absent(has.columns, lacks.columns):
+                faults.add(f"{lacks.path} has no column {name!r}, though {has.path} has")
+    if (first.form, first.features.shape[1:]) != (file.form, file.features.shape[1:]):
+        a, b = (f"{f.path} has {describe(f.form, f.features.shape[1:])}" for f in (first, file))
+        raise InputError(f"{a}, but {b}; save both alike")
+    if file.columns == first.columns:
+        return file.features
+    return file.features[:, places(first.columns, file.columns)]
+
+
+def describe(form: Form, shape: tuple[int, ...]) -> str:
+    if form == "table":
+        return f"{shape[0]:,} columns"
+    if form in ("text", "images"):
+        return form + f" that are prepared in shape {shape}" * (len(shape) > 1)
+    return f"{'uint8 pixels' if form == 'pixels' else 'values'} of shape {shape}"
+
+
+def _labels(
+    files: list[File], order: Rows, job: Job, imported: bool, faulty: bool
+) -> Labels | Floats:
+    """If the files are `faulty`, a label that is NaN has been noted already."""
+    assert job.data is not None
+    count = len(files[0].features)
+
+    def where(row: int) -> str:
+        return files[0].where(row) if row < count else files[1].where(row - count)
+
+    columns = [file.labels for file in files if file.labels is not None]
+    if not job.measured:
+        texts = [str(label) for column in columns for label in column.tolist()]
+        labels = Labels.of(texts, list(set(texts)) if imported else job.data.classes, where)
+        alone = job.data.split == "columns" or len(job.data.owners) == 1
+        if alone and not imported and job.data.classes is None and len(files) > 1:
+            trained = labels.first(count)
+            labels.check_among(trained.pair() or trained.names, where)
+        if job.data.matches:
+            return labels.take(order)
+        return Labels(labels.names, labels.codes[order])
+    for file, column in zip(files, columns, strict=True):
+        if column.dtype.kind == "U":
+            raise InputError(f"{file.where(0)}: the label is text, and the job predicts a number")
+    values: Floats = np.concatenate(columns).astype(np.float64)[:, None]
+    check_range(np.nan_to_num(values) if faulty else values, REACH if imported else LARGEST, where)
+    return values[order]

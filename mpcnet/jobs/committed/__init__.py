@@ -1,1 +1,0 @@
-"""`commit: true`: a run whose inputs and results are held to commitments."""

@@ -1,0 +1,1 @@
+"""The model kinds, each with its training, predicting and saving."""

@@ -1,0 +1,1 @@
+"""What a long loop saves, and when."""

@@ -1,0 +1,37 @@
+"""Which metrics a training has, and how a report gives them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mpcnet.config.job_file import Job
+from mpcnet.config.yaml_file import Fault
+
+_USUAL_METRICS = {
+    "binary": ("accuracy", "auc", "loss"),
+    "multiclass": ("accuracy", "loss"),
+    "regression": ("rmse", "loss"),
+}
+
+
+def problem_of(classes: list[str] | None) -> str:
+    """As `ml.metrics` calls it."""
+    if classes is None:
+        return "regression"
+    return "binary" if len(classes) == 2 else "multiclass"
+
+
+def metric_names(job: Job, classes: list[str] | None) -> tuple[str, ...]:
+    names, count = job.metrics or _USUAL_METRICS[problem_of(classes)], len(classes or ())
+    if "top_k_accuracy" in names and count <= max(job.top_k, 2):
+        problem = f"needs more than two classes and more than top_k, and there are {count}"
+        raise Fault(("metrics",), f"top_k_accuracy {problem}; remove it, or lower top_k")
+    return names
+
+
+def reported(scores: Mapping[str, Any]) -> dict[str, float | None]:
+    """Revealed metrics as a report has them: one that is undefined is null."""
+    values = {name: float(np.asarray(x).item()) for name, x in scores.items() if x is not None}
+    return {name: None if math.isnan(x) else x for name, x in values.items()}

@@ -1,0 +1,224 @@
+"""`task: predict` on an imported model. One output is opened, in the one form that is written."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpcnet.commitments import ledger
+from mpcnet.config.job_file import Job
+from mpcnet.config.sections import Predict
+from mpcnet.config.yaml_file import Key
+from mpcnet.data.batches import Joint
+from mpcnet.data.own_data import Own
+from mpcnet.errors import UnsupportedError
+from mpcnet.ml import functional as F
+from mpcnet.ml import nn
+from mpcnet.ml.importers import loading
+from mpcnet.ml.importers.blueprint import Weight
+from mpcnet.ml.importers.hub.families import Pretrained
+from mpcnet.models import predictions_file as file
+from mpcnet.models import saved_model
+from mpcnet.models.imported import description, feeding, running, spans
+from mpcnet.models.imported.description import Brought, Imported
+from mpcnet.models.imported.meaning import EMBEDDINGS, Meaning
+from mpcnet.models.imported.running import Fed
+from mpcnet.models.predictor import Predictor, open_probabilities
+from mpcnet.models.saved_model import Saved
+from mpcnet.observer import Observer
+from mpcnet.online import Party, Tensor
+
+
+def start(
+    party: Party, job: Job, brought: Brought | None, own: Own | None, observer: Observer
+) -> Predictor:
+    """Agree on the owner's model, check the examples, and only then share the weights."""
+    assert job.model.owner is not None
+    observer.stage("reading the model and the examples")
+    with party.phase("load"):
+        model, clear = description.agree(party, job.model.owner, brought)
+        _check(party, job, model)
+        model, features, own, _, _ = feeding.feed(party, job, model, own, observer)
+        _check_recipients(party, job, model, features)
+    observer.stage("sharing the weights")
+    with party.phase("weights"):
+        inner = loading.fill(party, job.model.owner, model.blueprint, clear)
+    module = Fed(inner, model.tokenizer is not None).requires_grad_(False).eval()
+    report = running.compare(party, model, module, clear, features)
+    return _predictor(party, job, model, module, own, features, report)
+
+
+def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Observer) -> Predictor:
+    """The same for a model that was imported and trained, from its shares."""
+    model = saved.header.model
+    assert isinstance(model, Imported)
+    with party.phase("load"):
+        take = saved_model.shares(party, saved)
+        _check(party, job, model)
+        coding = saved_model.coding(saved, take)
+        model, features, own, _, _ = feeding.feed(party, job, model, own, observer, coding)
+
+        def tensor(name: str, weight: Weight) -> Tensor:
+            kind = {"f": float, "b": bool}.get(np.dtype(weight.dtype).kind, np.int64)
+            return Tensor(take(name, weight.shape), np.dtype(kind))
+
+        weights = {name: tensor(name, x) for name, x in model.blueprint.weights().items()}
+        module = Fed(model.blueprint.build(weights), model.tokenizer is not None)
+        if model.added_head and model.outputs:
+            module.head = head = nn.Linear(model.added_head, model.outputs)
+            state = head.state_dict().items()
+            head.load_state_dict(
+                {name: tensor(f"{running.HEAD}.{name}", Weight(x.shape)) for name, x in state}
+            )
+    return _predictor(party, job, model, module.requires_grad_(False).eval(), own, features, {})
+
+
+def _check(party: Party, job: Job, model: Imported) -> None:
+    """Refuse the settings that this model cannot follow."""
+    assert job.data is not None
+    output, gives, blueprint = job.predict.output, model.gives, model.blueprint
+    texts, silent = len(job.data.text or ()), "the model writes no text; remove this key"
+    rules: list[tuple[object, Key, str]] = [
+        *(
+            (gives != "tokens" and value != getattr(Predict(), key), ("predict", key), silent)
+            for key, value in job.predict
+            if key in ("max_new_tokens", "temperature")
+        ),
+        (gives != "tokens" and job.reveal.stopping, ("reveal", "stopping"), silent),
+        (
+            gives == "tokens" and job.reveal.stopping and not _end_tokens(model),
+            ("reveal", "stopping"),
+            "the model names no end-of-text token; remove this key",
+        ),
+        (
+            gives == "answers" and texts == 1,
+            ("data", "text"),
+            "the model answers questions; name two columns, as in [question, context]",
+        ),
+        (
+            gives == "entities" and texts == 2,
+            ("data", "text"),
+            "the model finds the entities of one text; name one column",
+        ),
+    ]
+    problems = [
+        (
+            gives in ("tokens", *spans.KINDS),
+            "the model gives text, and nothing else; remove this key",
+        ),
+        (
+            gives in EMBEDDINGS and output != "embedding",
+            "the model has no head, so it gives an embedding; remove this key",
+        ),
+        (
+            gives == "probabilities" and output != gives,
+            "the model ends in softmax or sigmoid; remove that, or this key",
+        ),
+        (
+            output == "embedding" and gives not in (*EMBEDDINGS, "unknown"),
+            "the model has a head, and gives no embedding; remove this key",
+        ),
+    ]
+    rules += [(output and broken, ("predict", "output"), problem) for broken, problem in problems]
+    for broken, key, problem in rules:
+        if broken:
+            party.engine.fail_together(job.error(key, problem))
+    if gives == "tokens" and isinstance(blueprint, Pretrained):
+        try:
+            blueprint.decoding.check(job.predict.temperature)
+        except UnsupportedError as error:
+            party.engine.fail_together(error)
+    if gives == "tokens" and model.tokenizer and party.id in job.reveal.predictions:
+        model.tokenizer.decode([])  # so that a missing package is found before the work
+
+
+def _check_recipients(party: Party, job: Job, model: Imported, features: Joint) -> None:
+    blind = set(job.reveal.predictions) - features.sources.keys()
+    if model.gives in spans.KINDS and blind:
+        problem = (
+            f"party {min(blind)} has no texts, and the model gives {model.gives} as places in a "
+            "text, which only its owner can read; remove that party, and let the owner pass them on"
+        )
+        party.engine.fail_together(job.error(("reveal", "predictions"), problem))
+
+
+def _end_tokens(model: Imported) -> list[int]:
+    """The tokens with which a language model ends a text."""
+    return list(getattr(getattr(model.blueprint, "config", None), "end_tokens", ()))
+
+
+def _predictor(
+    party: Party,
+    job: Job,
+    model: Imported,
+    module: Fed,
+    own: Own | None,
+    features: Joint,
+    report: dict[str, Any],
+) -> Predictor:
+    size = job.predict.batch_size or model.rows_at_once
+    if model.gives == "tokens":
+        write = partial(_write, module, job.predict, job.reveal.stopping)
+        return Predictor(module, own, features, size, write, partial(_continuations, model), report)
+    if model.gives in spans.KINDS:
+        choose, columns = partial(_choose, module, model.gives), partial(_spans, model, own)
+        return Predictor(module, own, features, size, choose, columns, report)
+    meaning = Meaning(gives=model.gives, labels=model.labels, asked=job.predict.output)
+    if book := ledger.of(party):
+        book.state("meaning", meaning.model_dump(mode="json"))
+    predict = partial(_predict, job, meaning, module)
+    return Predictor(module, own, features, size, predict, meaning.columns, report)
+
+
+def _predict(job: Job, meaning: Meaning, module: Fed, batch: Joint, to: list[int]) -> Any:
+    if meaning.output(()) == "embedding":
+        return module.embed(batch[:]).reveal(to, name="predictions")
+    outputs = module(batch[:])
+    output = meaning.output(outputs.shape[1:])
+    if output == "probabilities":
+        if outputs.ndim > 2:
+            problem = f"the model gives shape {outputs.shape[1:]}, not a logit for each class"
+            batch.engine.fail_together(job.error(("predict", "output"), f"{problem}; remove this"))
+        return open_probabilities(outputs, to)
+    return (F.sigmoid(outputs) if output == "multi_label" else outputs).reveal(
+        to, name="predictions"
+    )
+
+
+def _choose(module: Fed, gives: str, batch: Joint, to: list[int]) -> Any:
+    """The labels or the answer, chosen in secret. No logit is opened."""
+    outputs, marks = module.model(*module.arguments(tokens := batch[:])), module.marks(tokens)
+    if gives == "entities":
+        chosen = spans.choose_labels(outputs.logits, marks)
+    else:
+        chosen = spans.choose_answer(outputs.start_logits, outputs.end_logits, marks)
+    return chosen.reveal(to, name="predictions")
+
+
+def _spans(model: Imported, own: Own | None, values: np.ndarray) -> Iterator[list[str]]:
+    assert model.tokenizer is not None
+    assert own is not None
+    if model.gives == "entities":
+        return spans.entities(model.tokenizer, model.labels or (), own.features, values)
+    return spans.answers(model.tokenizer, model.shape[-1], own.features, values)
+
+
+def _write(module: Fed, settings: Predict, stop: bool, batch: Joint, to: list[int]) -> Any:
+    """The new tokens alone: the prompt is never opened."""
+    ids, mask, _ = module.arguments(batch[:])
+    model: Any = module.model
+    count = settings.max_new_tokens
+    written = model.generate(ids, mask, count, temperature=settings.temperature, stop=stop)
+    return written[:, -count:].reveal(to, name="predictions")
+
+
+def _continuations(model: Imported, values: np.ndarray) -> Iterator[list[str]]:
+    assert model.tokenizer is not None
+    ended = np.isin(values, _end_tokens(model))
+    rows = [
+        row[: end.argmax() + 1] if end.any() else row
+        for row, end in zip(values, ended, strict=True)
+    ]
+    yield file.texts("prediction", map(model.tokenizer.decode, rows))
+    yield file.texts("token_ids", (" ".join(map(str, row)) for row in rows))

@@ -1,0 +1,93 @@
+"""`optimizer: newton`: a job's logistic or linear model, solved to its optimum."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpcnet.config.job_file import Job
+from mpcnet.data import alignment
+from mpcnet.data.dataset import Dataset
+from mpcnet.errors import ConvergenceError
+from mpcnet.ml import glm, nn
+from mpcnet.ml.resuming import State
+from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.parallel import chunks
+from mpcnet.observer import Observer
+from mpcnet.online import Party, Tensor
+
+CONVERGED = "whether the fit has converged"
+
+
+def fit(
+    party: Party, job: Job, module: nn.Module, data: Dataset, observer: Observer
+) -> dict[str, Any]:
+    """Give the linear layer its optimal weights, and return the entries for the report."""
+    engine = party.engine
+    problem = glm.Problem(
+        rows=max(len(data.training), _planned_rows(job, data) * engine.stocked),
+        features=math.prod(data.features.shape),
+        classes=len(data.classes) if data.classes else None,
+        C=(job.model.C or 1.0) if job.model.penalized else math.inf,
+        standardized=data.form != "values",
+    )
+    iterations = job.train.max_iter or problem.iterations
+    with party.phase("train"):
+        solver = glm.Solver(
+            problem,
+            [data.features.part(data.training), data.labels.part(data.training)],
+            balanced=job.train.balanced,
+            workers=chunks.workers(),
+        )
+        pace = Pace(engine, problem.rows * problem.size, job.train.checkpoint_every)
+        coefficients, failed = solver.solve(iterations, _Migrating(pace), observer.progress)
+        if failed.reveal(engine.channel.group, CONVERGED):
+            engine.fail_together(ConvergenceError(_advice(job, iterations)))
+        found = Tensor(coefficients.rescale(engine.precision))
+        module.load_state_dict({"weight": found[:, :-1], "bias": found[:, -1]})
+    layers = {"0": {"type": "Linear", **party.phases["train"]}}
+    return {"steps": iterations, "stopped": None, "layers": layers}
+
+
+def _planned_rows(job: Job, data: Dataset) -> int:
+    """The training rows if all ids match. Padding to them gives the shapes that a stock has."""
+    assert job.data is not None
+    rows = data.layouts[job.data.owners[0]].planned_rows
+    return rows and rows - alignment.held_out(rows, job.data.holdout)
+
+
+def _advice(job: Job, iterations: int) -> str:
+    advice = f"raise train.max_iter, say to {2 * iterations:,}"
+    if job.model.penalized:
+        advice += ", or lower model.C"
+    elif job.measured:
+        advice += "; if a column nearly follows from others, ignore it or set `model.penalty: l2`"
+    else:
+        advice += "; if the features tell the classes apart, set `model.penalty: l2`"
+    count = f"{iterations:,} iteration{'s' * (iterations != 1)}"
+    return f"the fit has not converged after {count}, so no model is saved or revealed: {advice}"
+
+
+class _Migrating:
+    """Checkpoints that may stem from release 0.1.0, in which this job trained on minibatches.
+
+    The solver then starts from the weights so far, and its steps are numbered on from theirs.
+    """
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace, self._earlier = pace, 0
+
+    def resume(self, load: Callable[[State], None]) -> None:
+        def migrated(state: State) -> None:
+            if "history" in state:
+                weight, bias = (state["model"][0]["tensors"][name] for name in ("weight", "bias"))
+                origin: Any = np.concatenate([weight, bias[:, None]], 1)
+                state = {"origin": origin.fixed, "earlier": state["history"][0]["steps"]}
+            self._earlier = int(state["earlier"])
+            load(state)
+
+        self._pace.resume(migrated)
+
+    def reach(self, steps: int, state: Callable[[], State]) -> None:
+        self._pace.reach(self._earlier + steps, lambda: {**state(), "earlier": self._earlier})

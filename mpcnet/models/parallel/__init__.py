@@ -1,0 +1,1 @@
+"""A model's work on a batch, split over a party's workers."""

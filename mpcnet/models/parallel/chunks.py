@@ -1,0 +1,33 @@
+"""The solver's chunks of rows, of which each lane takes one at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mpcnet.data.batches import Joint
+from mpcnet.data.own_data import Rows
+from mpcnet.ml import glm, nn
+from mpcnet.models.parallel import worker_group
+from mpcnet.models.parallel.rows import portable
+from mpcnet.models.parallel.work import Work, shared
+
+
+def workers() -> glm.Workers | None:
+    """The lanes, if there are any."""
+    lanes = worker_group.current()
+    return None if lanes is None else _Lanes(lanes)
+
+
+class _Lanes:
+    def __init__(self, lanes: worker_group.Team) -> None:
+        self.count, self._work = lanes.count, Work(lanes, nn.Identity(), _on_shares)
+
+    def run(
+        self, function: Callable[..., Any], tables: Sequence[Joint], chunks: Sequence[Rows]
+    ) -> list[Any]:
+        return self._work.run(
+            [(function, *(portable(table.part(rows)) for table in tables)) for rows in chunks]
+        )
+
+
+def _on_shares(function: Callable[..., Any], *tables: Joint) -> Any:
+    return function(*shared(*tables))

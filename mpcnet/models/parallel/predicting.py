@@ -1,0 +1,41 @@
+"""A model's results for many rows, of which each lane takes an equal run."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpcnet.data.batches import Joint
+from mpcnet.ml import nn, no_grad, training
+from mpcnet.models.parallel import worker_group
+from mpcnet.models.parallel.rows import portable
+from mpcnet.models.parallel.work import Work
+from mpcnet.online import Tensor
+from mpcnet.online.dispatch import call
+from mpcnet.online.loops import Loop
+
+
+def spread(work: Work, loop: Loop, batch: Joint, *arguments: object) -> list[Any]:
+    """One turn of a loop: the work's result for each run of the batch's rows, in their order."""
+    runs = np.array_split(np.arange(len(batch)), min(work.team.count, len(batch)))
+
+    def step() -> list[Any]:
+        return work.run([(portable(batch.part(rows)), *arguments) for rows in runs])
+
+    return loop.turn(lambda: (*map(batch.pattern, runs), repr(arguments)), step)
+
+
+def outputs(model: nn.Module, features: Joint, batch_size: int) -> Tensor:
+    """`ml.predict`, in the lanes if there are any."""
+    if (lanes := worker_group.current()) is None:
+        return training.predict(model, features, batch_size=batch_size)
+    work, loop, parts = Work(lanes, model, partial(_outputs, model)), features.engine.loop(), []
+    for rows in training.batches_of(np.arange(len(features)), lanes.count * batch_size):
+        parts += spread(work, loop, features.part(rows))
+    joined: Tensor = call(np.concatenate, parts, int(isinstance(model, nn.Replicas)))
+    return joined
+
+
+def _outputs(model: nn.Module, batch: Joint) -> Any:
+    with training.mode(model, False), no_grad():
+        return model(batch[:])

@@ -1,0 +1,40 @@
+"""Some rows of the joint examples, in a form that can go to a lane without the others."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpcnet.data.batches import Joint, Source
+from mpcnet.data.own_data import Rows
+
+
+def portable(joint: Joint) -> Joint:
+    """The same rows, with just their own values: in the clear at their owner, or as held shares.
+
+    It costs no traffic. The owner reads and prepares the rows here, so a lane needs no file.
+    """
+    rows, sources = np.unique(joint.rows), {}
+    for place, (owner, source) in enumerate(joint.sources.items()):
+        own = rows
+        if joint.starts is not None:
+            own = rows[np.searchsorted(joint.starts, rows, "right") - 1 == place]
+            own = own - joint.starts[place]
+        sources[owner] = _narrowed(joint, owner, source, own)
+    return replace(joint, sources=sources)
+
+
+def _narrowed(joint: Joint, owner: int, source: Source, rows: Rows) -> Source:
+    engine, bare = joint.engine, replace(source, take=None, held=None)
+    if not len(rows):
+        return bare
+    if source.held is not None:
+        return replace(bare, held=partial(_pick, rows, source.held(rows)))
+    if source.take is None or owner != engine.channel.id or engine.rehearsing:
+        return bare
+    return replace(bare, take=partial(_pick, rows, source.take(rows)))
+
+
+def _pick(rows: Rows, values: Any, wanted: Rows) -> Any:
+    return values[np.searchsorted(rows, wanted)]

@@ -1,0 +1,169 @@
+"""A party's lanes as its tasks see them, and what each lane does with what it is sent.
+
+Invariants:
+- Every party makes the same calls, with the same public arguments.
+- After a call, the main engine knows all that the lanes revealed, claimed and spent.
+- A lane reveals nothing while the main engine's guard has claims to settle.
+- Public operands that the parties have yet to compare go with each call, and with each answer.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from mpcnet.kernels.jit import Words
+from mpcnet.models.parallel.pickling import Parcel, pack, unpack
+from mpcnet.net import Channel
+from mpcnet.online.engine import Engine
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.meter import Meter, count_cpu
+from mpcnet.online.monitor import Briefing
+from mpcnet.online.witness import Opened, Witness
+
+Arguments = Sequence[tuple[Any, ...] | None]  # for each lane; None leaves it idle
+Spent = dict[str, float]  # as a Meter reads
+
+_current: ContextVar["Team | None"] = ContextVar("team", default=None)
+
+
+def current() -> "Team | None":
+    """The team of the task that is running. None with `workers: 1`."""
+    return _current.get()
+
+
+@contextmanager
+def using(team: "Team | None") -> Iterator[None]:
+    token = _current.set(team)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def charge(channel: Channel, spent: Sequence[Spent]) -> None:
+    """Add what lanes spent side by side to the main's counters, so that every meter sees it.
+
+    Their rounds are the same at all parties, so the main channels stay in step.
+    """
+    count_cpu(sum(x["cpu_seconds"] for x in spent))
+    channel.bytes_sent += sum(int(x["bytes_sent"]) for x in spent)
+    channel.rounds += max((int(x["rounds"]) for x in spent), default=0)
+
+
+class Reply(NamedTuple):
+    """What a desk answers. `spent` is since its last reply, but for the seconds that it idled."""
+
+    spent: Spent
+    value: Parcel | None = None
+    gathered: Parcel | None = None
+
+
+class Team(ABC):
+    """`count` lanes, each with a `Desk`, which work for the party that has this `engine`."""
+
+    def __init__(self, engine: Engine, count: int) -> None:
+        self.engine, self.count = engine, count
+        self.spent: list[Counter[str]] = [Counter() for _ in range(count)]
+
+    @abstractmethod
+    def ask(self, name: str, arguments: Arguments) -> list[Reply | None]:
+        """Call this method of each lane's desk, all at once."""
+
+    def install(self, worker: object) -> None:
+        """Give each lane its own copy of `worker`, in place of the last."""
+        self._account(self.ask("install", [(pack(worker),)] * self.count))
+
+    def call(self, method: str, arguments: Arguments) -> list[Any]:
+        """Lane k runs `worker.method(*arguments[k])`. An idle lane's result is None.
+
+        If the method reveals anything, call `engine.monitor.settle()` first.
+        """
+        engine = self.engine
+        if len(arguments) != self.count:
+            raise ValueError("there must be arguments, or None, for each lane")
+        engine.channel.note(f"lanes {method} {[x is not None for x in arguments]}")
+        parcels = [None if x is None else pack(x) for x in arguments]
+        state = engine.witness.opened is not None, engine.monitor.briefing()
+        operands = engine.agreement.unsettled()
+        replies = self.ask("call", [x and (method, x, *state, operands) for x in parcels])
+        self._account(replies)
+        for reply in replies:
+            if reply and reply.gathered:
+                self._merge(*unpack(reply.gathered, engine))
+        return [x and x.value and unpack(x.value, engine) for x in replies]
+
+    def finish(self) -> None:
+        """End the lanes' program: called by the runner, never by a task."""
+        self._account(self.ask("finish", [()] * self.count))
+
+    def charge(self, spent: Sequence[Spent]) -> None:
+        """Put what the lanes spent in one call on the main engine's account."""
+        charge(self.engine.channel, spent)
+
+    def _account(self, replies: Sequence[Reply | None]) -> None:
+        for total, reply in zip(self.spent, replies, strict=True):
+            total.update(reply.spent if reply else {})
+        self.charge([reply.spent for reply in replies if reply])
+
+    def _merge(
+        self, revealed: Counter[Any], opened: list[Opened], claims: Any, operands: bytes | None
+    ) -> None:
+        engine = self.engine
+        engine.agreement.take_over(operands, "a lane's operations")
+        engine.revealed.update(revealed)
+        if engine.witness.opened is not None:
+            engine.witness.opened += opened
+        engine.monitor.take_over(claims)
+
+
+class Desk:
+    """One lane's engine and worker. Its methods run in the context in which the engine was made.
+
+    `meter` has counted what it cost to set the engine up.
+    """
+
+    def __init__(self, engine: Engine, meter: Meter) -> None:
+        self._engine, self._meter = engine, meter
+        self._told: Spent = dict.fromkeys(meter.read(), 0)
+        self._worker: object = None
+        self._witness = engine.witness = _Keeping()
+
+    def install(self, worker: Parcel) -> Reply:
+        began, self._worker = time.perf_counter(), unpack(worker, self._engine)
+        return self._reply(began)
+
+    def call(
+        self, method: str, arguments: Parcel, keep: bool, briefing: Briefing, operands: bytes | None
+    ) -> Reply:
+        """`keep` asks for what is opened."""
+        began, engine, monitor = time.perf_counter(), self._engine, self._engine.monitor
+        self._witness.opened = [] if keep else None
+        monitor.follow(briefing)
+        engine.agreement.take_over(operands, "the main process's operations")
+        value = pack(getattr(self._worker, method)(*unpack(arguments, engine)))
+        unsettled = monitor.hand_over(), engine.agreement.hand_over()
+        gathered = pack((engine.revealed, self._witness.opened or [], *unsettled))
+        engine.revealed.clear()
+        return self._reply(began, value, gathered)
+
+    def finish(self) -> Reply:
+        self._engine.channel.note("the end of the program")
+        self._engine.protocol.close()
+        return self._reply(time.perf_counter())
+
+    def _reply(self, began: float, *parcels: Parcel) -> Reply:
+        self._engine.channel.flush()
+        told, self._told = self._told, self._meter.read()
+        spent = {key: x - told[key] for key, x in self._told.items()}
+        return Reply(spent | {"seconds": time.perf_counter() - began}, *parcels)
+
+
+class _Keeping(Witness):
+    def reveal(self, x: Fixed, to: Sequence[int], what: str, words: Words | None) -> None:
+        if self.opened is not None:
+            kept = None if words is None else words.copy()
+            self.opened.append(Opened(what, tuple(sorted(to)), x, kept))

@@ -1,0 +1,158 @@
+"""A predictor's work batch by batch, and the file that each recipient gets."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+
+from mpcnet.config import ids
+from mpcnet.config.job_file import Job
+from mpcnet.data.batches import Joint
+from mpcnet.data.own_data import Own
+from mpcnet.ml.resuming import State, require
+from mpcnet.ml.summary import Costs
+from mpcnet.models import predictions_file
+from mpcnet.models.architecture import layer_costs
+from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.context import Outcome
+from mpcnet.models.parallel import worker_group
+from mpcnet.models.parallel.predicting import spread
+from mpcnet.models.parallel.work import Work
+from mpcnet.models.predictor import Predictor
+from mpcnet.observer import Observer
+from mpcnet.online import Party
+
+
+class Results:
+    """What the batches so far have given this party. A checkpoint holds only what is new of it."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size  # of a batch, which a run that resumes must keep
+        self.steps = 0
+        self._parts: list[np.ndarray] = []
+        self._saved = 0
+
+    def add(self, *parts: np.ndarray | None, steps: int = 1) -> None:
+        self.steps += steps
+        self._parts += [values for values in parts if values is not None]
+
+    def whole(self) -> np.ndarray | None:
+        return np.concatenate(self._parts) if self._parts else None
+
+    def news(self) -> State:
+        new, self._saved = self._parts[self._saved :], len(self._parts)
+        values = np.concatenate(new) if new else None
+        return {"size": self.size, "steps": self.steps, "values": values}
+
+    def load(self, news: State) -> None:
+        size, steps, values = news["size"], news["steps"], news["values"]
+        require(type(size) is type(steps) is int, size > 0, steps > self.steps)
+        require(values is None or (values.ndim > 1 and values.dtype.kind in "bif"))
+        self.add(values)
+        self.size, self.steps, self._saved = size, steps, len(self._parts)
+
+    def check(self, counts: Sequence[int]) -> None:
+        """Against the rows that each batch gives this party."""
+        require(self.steps < max(len(counts), 1))
+        require(sum(map(len, self._parts)) == sum(counts[: self.steps]))
+
+
+def make(party: Party, job: Job, predictor: Predictor, observer: Observer) -> Outcome:
+    products = predictor.rows_at_once * sum(p.size for p in predictor.module.parameters())
+    results, pace = Results(predictor.rows_at_once), Pace(party.engine, products, adds=True)
+    pace.resume(results.load)
+    size, batches, loop = results.size, [], party.engine.loop()
+    for part, to in audiences(job, predictor.features):
+        batches += [(part.part(slice(at, at + size)), to) for at in range(0, len(part), size)]
+    with pace.checking():
+        results.check([len(batch) * (party.id in to) for batch, to in batches])
+    observer.stage("predicting")
+    with party.phase("predict"), Costs(predictor.module) as costs:
+        lanes = worker_group.current()
+        work = lanes and Work(lanes, predictor.module, predictor.open)
+        while results.steps < len(batches):
+            pace.reach(results.steps, results.news)
+            if work:
+                batch, to, count = _joined(batches[results.steps : results.steps + work.team.count])
+                party.engine.monitor.settle()
+                results.add(*spread(work, loop, batch, to), steps=count)
+            else:
+                batch, to = batches[results.steps]
+                step = partial(predictor.open, batch, to)
+                results.add(loop.turn(partial(_pattern, batch, to), step))
+            observer.progress(results.steps, len(batches), "predicting")
+        if work:
+            work.charge(costs)
+    report = {
+        "rows": sum(len(batch) for batch, _ in batches),
+        "layers": layer_costs(predictor.module, costs),
+        **predictor.report,
+    }
+    with pace.checking():
+        values = results.whole()
+    if values is None or party.engine.rehearsing:  # whose zeros need not be valid predictions
+        return Outcome({}, report)
+    text = written(job, predictor.own, values, predictor.columns)
+    return Outcome({"predictions.csv": text}, report)
+
+
+def written(
+    job: Job,
+    own: Own | None,
+    values: np.ndarray,
+    columns: Callable[[np.ndarray], Iterable[list[str]]],
+) -> bytes:
+    """`predictions.csv`, from values that follow `own`'s rows. It has the rows of the recipient's
+    table, in its order, with empty cells for those that found no match."""
+    assert job.data is not None
+    if own is None:
+        return predictions_file.encode(list(columns(values)))
+    places = np.full(len(own.listed or own.order), -1)
+    places[own.order] = np.arange(len(own.order))
+    rows = places.tolist()
+    placed = [
+        [name, *(cells[x] if x >= 0 else "" for x in rows)] for name, *cells in columns(values)
+    ]
+    return predictions_file.encode([*id_columns(job, own), *placed])
+
+
+def id_columns(job: Job, own: Own) -> list[list[str]]:
+    """The first columns of `predictions.csv`. Images have their paths as ids."""
+    assert job.data is not None
+    if not own.listed:
+        return []
+    names = job.data.id_columns or ("file",)
+    if own.layout.form == "images":
+        names = names[:1]
+    return list(map(predictions_file.texts, names, ids.split(own.listed, len(names))))
+
+
+def _joined(batches: list[tuple[Joint, list[int]]]) -> tuple[Joint, list[int], int]:
+    """As one, the first batches that have the same recipients; those recipients; and how many.
+
+    A checkpoint counts the batches of one worker, so a run can go on with any number of them.
+    """
+    first, to = batches[0]
+    rows = [batch.rows for batch, _ in takewhile(lambda each: each[1] == to, batches)]
+    return replace(first, rows=np.concatenate(rows)), to, len(rows)
+
+
+def _pattern(batch: Joint, to: list[int]) -> Hashable:
+    return batch.pattern(slice(None)), tuple(to)
+
+
+def audiences(job: Job, features: Joint) -> list[tuple[Joint, list[int]]]:
+    """Blocks of rows, and who gets their predictions. An owner gets those of its own rows only."""
+    recipients = list(job.reveal.predictions)
+    if features.starts is None:
+        return [(features, recipients)]
+    blocks = zip(features.sources, np.split(features.rows, features.starts[1:]), strict=True)
+    return [
+        (features.part(rows), to)
+        for owner, rows in blocks
+        if (
+            to := [party for party in recipients if party == owner or party not in features.sources]
+        )
+    ]

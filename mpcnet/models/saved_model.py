@@ -1,0 +1,366 @@
+"""A model as shares: what `model.shares` holds, and whether the parties' files belong together.
+
+`docs/formats.md` describes the file.
+"""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from mpcnet.commitments import ledger, receipts, store
+from mpcnet.commitments.receipts import Receipt
+from mpcnet.commitments.records import Opening, canonical, digest_of
+from mpcnet.commitments.store import Seed
+from mpcnet.config.data_section import Split
+from mpcnet.config.job_file import Job
+from mpcnet.config.yaml_file import Fault
+from mpcnet.data import alignment, arrays, dataset, names, shares_file
+from mpcnet.data.coding import Coding
+from mpcnet.data.dataset import Dataset
+from mpcnet.data.own_data import Classes, Own
+from mpcnet.errors import (
+    DisagreementError,
+    InputError,
+    IntegrityError,
+    PeerError,
+    PeerIntegrityError,
+)
+from mpcnet.ml import nn
+from mpcnet.ml.scaling import Scaling
+from mpcnet.models.architecture import Architecture
+from mpcnet.models.imported.description import Imported
+from mpcnet.models.split.on_shares import SplitArchitecture
+from mpcnet.online import Party, Tensor
+from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.protocols.base import Share
+
+_PRIVATE = ("party", "own_columns", "coding", "label", "commitment")
+_NAMES = ("classes", "labels")  # the key of the classes, in a job's own model and an imported one
+_CODING, _OPENING = "coding/", "commitment/"
+_NONE = np.empty(0)
+
+
+class Owner(BaseModel):
+    id: int
+    shape: tuple[int, ...]  # of its part of an example
+    columns: list[str]  # empty unless the split is by rows
+
+
+class Entry(BaseModel):
+    scale: Annotated[int, Field(ge=0, le=62)]
+    bound: Annotated[int, Field(ge=0, le=CAPACITY)]
+
+
+class Stamp(BaseModel):
+    """What the header of every `model.shares` has."""
+
+    run: str
+    protocol: str
+    party: int
+    precision: int
+    label: str | None
+    digest: str = Field(default="", exclude=True)  # of all that is public, as the file spells it
+
+
+H = TypeVar("H", bound=Stamp)
+
+
+class Commitment(BaseModel):
+    """The training's receipt, and this party's seed of its commitment to the model."""
+
+    receipt: str
+    seed: Seed = Field(repr=False)
+
+
+class Header(Stamp):
+    """The same at every party, but for the keys in `_PRIVATE` and the names of the classes."""
+
+    model: Annotated[Architecture | SplitArchitecture | Imported, Field(discriminator="kind")]
+    parties: list[int]
+    split: Split
+    owners: Annotated[list[Owner], Field(min_length=1)]
+    own_columns: list[str]
+    tensors: dict[str, Entry]
+    coding: Coding | None = None  # of this party's table, or with `split: rows` of any
+    commitment: Commitment | None = None
+    # The parties whose files have the names of classes and categories, unless all have them
+    named: Annotated[list[int], Field(min_length=1)] | None = None
+
+    @property
+    def has_names(self) -> bool:
+        return self.named is None or self.party in self.named
+
+    def own_coding(self) -> Coding | None:
+        """A file without a coding has columns of numbers alone."""
+        names = self.owners[0].columns if self.split == "rows" else self.own_columns
+        return self.coding or (Coding.of(names, {}, "refuse") if names else None)
+
+    def is_whole(self) -> bool:
+        """Whether the owners' features are the model's, and the coding gives this party's."""
+        by_rows, coding = self.split == "rows", self.own_coding()
+        if coding is not None and coding.joint_means != (_CODING + dataset.FILLS in self.tensors):
+            return False
+        if isinstance(self.model, Imported):
+            return True
+        sizes = {owner.id: math.prod(owner.shape) for owner in self.owners}
+        joint = set(sizes.values()) if by_rows else {sum(sizes.values())}
+        own = max(sizes.values()) if by_rows else sizes.get(self.party, 0)
+        return joint == {math.prod(self.model.shape)} and (
+            coding is None or len(coding.features()) == own
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Trained:
+    """A secret model. The module works on standardized features and labels."""
+
+    architecture: Architecture | Imported
+    module: nn.Module
+    scaling: Scaling | None
+    label_scaling: Scaling | None
+    coding: Mapping[str, Fixed] = field(default_factory=dict)  # what is secret of it
+
+
+@dataclass(frozen=True, repr=False)
+class Saved:
+    path: Path
+    header: Header
+    tensors: dict[str, np.ndarray]
+
+
+def name_run(party: Party) -> str:
+    """A name that all parties have for this run, and for no other."""
+    tokens = party.engine.channel.publish(os.urandom(8).hex())
+    return "".join(str(token)[:16] for token in tokens.values())
+
+
+def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | None) -> bytes:
+    """This party's `model.shares`."""
+    assert job.data is not None
+    channel = party.engine.channel
+    run, named = name_run(party), names.entitled(job, channel)
+    values = {name: tensor.fixed for name, tensor in model.module.state_dict().items()}
+    for prefix, scaling in (("", model.scaling), ("label.", model.label_scaling)):
+        if scaling is not None:
+            values |= {prefix + name: x for name, x in scaling._asdict().items()}
+    values |= {_CODING + name: x for name, x in data.coding.items()}
+    header = Header(
+        model=model.architecture,
+        run=run,
+        protocol=party.engine.protocol.name,
+        parties=list(channel.group),
+        party=party.id,
+        precision=party.engine.precision,
+        split=job.data.split,
+        label=job.data.label,
+        owners=[
+            Owner(id=owner, shape=layout.shape, columns=layout.columns)
+            for owner, layout in data.layouts.items()
+            if layout.width
+        ],
+        own_columns=own.coding.names if own and own.coding else [],
+        coding=own.coding if own else dataset.public_coding(job, data),
+        tensors={name: Entry(scale=x.scale, bound=x.top) for name, x in values.items()},
+        named=named if len(named) < len(channel.group) else None,
+    )
+    spelt = header.model_dump(mode="json", exclude={"commitment"})
+    if book := ledger.of(party):
+        book.model = values, _digest(spelt)
+    if party.engine.rehearsing:
+        return b""
+    return shares_file.encode(spelt, {name: x.export() for name, x in values.items()})
+
+
+def _digest(header: Mapping[str, object]) -> str:
+    if header.get("named") and isinstance(model := header.get("model"), dict):
+        counts = {key: len(x) for key in _NAMES if isinstance(x := model.get(key), list)}
+        header = {**header, "model": model | counts}
+    return digest_of(canonical({key: x for key, x in header.items() if key not in _PRIVATE}))
+
+
+def with_commitment(file: bytes, receipt: Receipt, opening: Opening) -> bytes:
+    """A `model.shares` with all that a later run needs to check it."""
+    header, tensors = shares_file.decode(file, "model.shares")
+    (seed,) = opening.seeds.values()
+    header["commitment"] = {"receipt": receipt.encode().decode(), "seed": seed.hex()}
+    tensors |= {_OPENING + name: x for name, x in store.tensors_of(opening).items()}
+    return shares_file.encode(header, tensors)
+
+
+def commitment(saved: Saved) -> tuple[Receipt, Opening]:
+    """The receipt of the model's training, and this party's opening of the model."""
+    kept, party = saved.header.commitment, saved.header.party
+    if kept is None:
+        raise InputError(
+            f"{saved.path} was trained without `commit: true`, so there is no commitment to check "
+            "it against; train again with that, or remove it from this job"
+        )
+    receipt = receipts.decode(kept.receipt.encode(errors="replace"), f"the receipt in {saved.path}")
+    records = [record for record in receipt.statement.outputs if record.what == "model"]
+    if len(records) != 1:
+        raise IntegrityError(f"{saved.path} holds the receipt of no training; restore it")
+    tensors = {
+        k.removeprefix(_OPENING): x for k, x in saved.tensors.items() if k.startswith(_OPENING)
+    }
+    return receipt, store.opening_of(records[0], {party: kept.seed}, tensors, saved.path)
+
+
+def read(path: Path, job: Job, party: int) -> Saved:
+    """This party's file, if it can serve the job as far as can be told without a peer."""
+    saved = Saved(path, *decode(path, job, party, Header))
+    if not saved.header.is_whole():
+        raise invalid(path)
+    if job.model.kind == "split":
+        _check_split(saved, job)
+    if job.commit:
+        commitment(saved)
+    return saved
+
+
+def _check_split(saved: Saved, job: Job) -> None:
+    if not isinstance(model := saved.header.model, SplitArchitecture):
+        problem = f"{saved.path} holds a model of kind {model.kind}; set `kind: trained`"
+        raise job.error(("model", "kind"), problem)
+    try:
+        model.check_job(job)
+    except Fault as fault:
+        raise job.error(fault.key, str(fault)) from None
+
+
+def decode(path: Path, job: Job, party: int, kind: type[H]) -> tuple[H, dict[str, np.ndarray]]:
+    """A header of this kind, which is of this party and the job's precision, and the tensors."""
+    with arrays.reading(path):
+        arrays.check_file(path)
+        given, tensors = shares_file.decode(path.read_bytes(), str(path))
+    try:
+        header = kind.model_validate({**given, "digest": _digest(given)})
+    except ValidationError:
+        protocol = str(given.get("protocol"))[:20]
+        if protocol not in (job.protocol, "emulated"):
+            problem = f"{path} was trained under {protocol}; set that"
+            raise job.error(("protocol",), problem) from None
+        raise invalid(path) from None
+    if header.party != party:
+        raise InputError(
+            f"{path} holds the shares of party {header.party}, and this is party {party}; each "
+            "party names its own model.shares, and never hands it to another"
+        )
+    if header.precision != job.precision:
+        raise InputError(
+            f"{path} was trained with `precision: {header.precision}`; set that in {job.path}"
+        )
+    return header, tensors
+
+
+def invalid(path: Path) -> InputError:
+    return InputError(f"{path} holds no model that this mpcnet can run; train again, or upgrade")
+
+
+def check_one_run(party: Party, public: str) -> None:
+    """All parties stop unless what is public of their headers is the same."""
+    engine, channel = party.engine, party.engine.channel
+    digest = digest_of(public.encode())
+    (first, theirs), *others = alignment.gather(party, channel.group, digest, str, "digest").items()
+    for other, digest in others:
+        if digest != theirs:
+            problem = (
+                f"the model.shares of {channel.members[first]} and {channel.members[other]} stem "
+                "from different runs; all name the files of one run (older ones are in earlier/N)"
+            )
+            kind = PeerIntegrityError if ledger.of(party) else DisagreementError
+            engine.fail_together(kind(problem, other))
+
+
+def check_together(party: Party, saved: Saved) -> None:
+    """All parties stop unless their files belong together, and to this run's protocol."""
+    engine, header = party.engine, saved.header
+    channel = engine.channel
+    committed = commitment(saved) if ledger.of(party) else None
+    check_one_run(party, header.digest + (committed[0].digest if committed else ""))
+    if (header.protocol, header.parties) != (engine.protocol.name, list(channel.group)):
+        engine.fail_together(
+            InputError(
+                f"{saved.path} was made under {header.protocol} by parties {header.parties}, and "
+                f"this run is {engine.protocol.name} with {list(channel.group)}; predict as the "
+                "model was trained, with --emulate only if it was"
+            )
+        )
+
+
+def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed]:
+    """What hands out each tensor, after `check_together`."""
+    engine, header, book = party.engine, saved.header, ledger.of(party)
+    parts = len(Fixed.public(engine, 0, 0).export())
+
+    def take(name: str, shape: tuple[int, ...]) -> Fixed:
+        words, entry = saved.tensors.get(name), header.tensors.get(name)
+        if (
+            words is None
+            or entry is None
+            or words.dtype != np.uint64
+            or words.shape != (parts, *shape)
+        ):
+            raise invalid(saved.path)
+        return Fixed(engine, Share(*map(np.array, words)), entry.scale, entry.bound)
+
+    if book is None:
+        return take
+    receipt, opening = commitment(saved)
+    checked = {
+        name: take(name, saved.tensors.get(name, _NONE).shape[1:]) for name in header.tensors
+    }
+    book.check_model(receipt, opening, checked, header.digest)
+
+    def take_checked(name: str, shape: tuple[int, ...]) -> Fixed:
+        if name not in checked or checked[name].shape != shape:
+            raise invalid(saved.path)
+        return checked[name]
+
+    return take_checked
+
+
+def with_names(party: Party, job: Job, saved: Saved) -> Saved:
+    """With the names that a party lacks and now needs: for its predictions, or for its table."""
+    header, channel = saved.header, party.engine.channel
+    assert job.data is not None
+    if header.named is None:
+        return saved
+    model, coding, sender = header.model, header.own_coding(), header.named[0]
+    needing = [x for x in job.reveal.predictions if x not in header.named and model.classes]
+    if classes := names.handed(channel, sender, needing, model.classes, Classes | None):  # type: ignore[arg-type]
+        if len(classes) != len(model.classes or ()):
+            raise PeerError(f"{channel.members[sender]} sent no valid classes", sender)
+        key = "labels" if isinstance(model, Imported) else "classes"
+        model = model.model_copy(update={key: classes})
+    needing = [x for x in job.data.owners if x not in header.named and header.split == "rows"]
+    mine = coding.categories() if coding else {}
+    if (told := names.handed(channel, sender, needing, mine, dict[str, list[str]])) and coding:
+        if {x: len(each) for x, each in told.items()} != {x: len(each) for x, each in mine.items()}:
+            raise PeerError(f"{channel.members[sender]} sent no valid categories", sender)
+        coding = coding.with_categories(told)
+    return replace(saved, header=header.model_copy(update={"model": model, "coding": coding}))
+
+
+def restore(party: Party, saved: Saved, architecture: Architecture) -> Trained:
+    take, scalings = shares(party, saved), []
+    module = architecture.build().requires_grad_(False).eval()
+    state = module.state_dict().items()
+    module.load_state_dict({name: Tensor(take(name, x.shape), x.dtype) for name, x in state})
+    for prefix, shape, present in (
+        ("", architecture.shape, architecture.form == "table"),
+        ("label.", (1,), architecture.classes is None),
+    ):
+        fields = (take(prefix + name, shape) for name in Scaling._fields)
+        scalings.append(Scaling(*fields) if present else None)
+    return Trained(architecture, module, scalings[0], scalings[1], coding(saved, take))
+
+
+def coding(saved: Saved, take: Callable[[str, tuple[int, ...]], Fixed]) -> dict[str, Fixed]:
+    names = (name for name in saved.header.tensors if name.startswith(_CODING))
+    return {x.removeprefix(_CODING): take(x, saved.tensors.get(x, _NONE).shape[1:]) for x in names}

@@ -1,0 +1,51 @@
+"""`task: predict` for a split network."""
+
+from functools import partial
+
+import numpy as np
+
+from mpcnet.config.job_file import Job
+from mpcnet.data import alignment
+from mpcnet.ml.scaling import Floats, Moments
+from mpcnet.models import predictions, predictions_file
+from mpcnet.models.context import Outcome
+from mpcnet.models.split import leaks, parts, running
+from mpcnet.models.split.examples import Examples, Inputs
+from mpcnet.observer import Observer
+from mpcnet.online import Party
+
+
+def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+    part, to = inputs.part, job.reveal.predictions
+    assert part is not None
+    design = part.header.model
+    with party.phase("load"):
+        parts.check_together(party, part)
+        if design.guest not in to:
+            problem = f"party {design.guest} is the guest, which computes them; list it here too"
+            party.engine.fail_together(job.error(("reveal", "predictions"), problem))
+        own, layouts = alignment.agree(party, job, inputs.own, observer)
+        assert own is not None
+        rows = layouts[design.guest].rows
+        examples = Examples(own, design, party.id, part)
+    with running.started(party, job, design, inputs, examples, observer) as model:
+        shape = rows, len(design.classes or [0])
+        with party.phase("predict"):
+            outputs = model.outputs(np.arange(rows), observer, "predicting", model.pace(adds=True))
+            values = None if outputs is None else _predictions(outputs, examples.label_scaling)
+            values = model.hand_out(values, shape, to)
+            model.shown("predictions", shape, to)
+    report = {"rows": rows, "learnt": list(leaks.learnt(job, design, party.engine.channel.members))}
+    if values is None:
+        return Outcome({}, report)
+    text = predictions.written(job, own, values, partial(predictions_file.usual, design.classes))
+    return Outcome({"predictions.csv": text}, report)
+
+
+def _predictions(outputs: Floats, label_scaling: Moments | None) -> Floats:
+    """The raw measurement, or each class's probability. A single logit stands for two classes."""
+    if label_scaling is not None:
+        return outputs * label_scaling.spread + label_scaling.mean
+    logits = np.pad(outputs, ((0, 0), (int(outputs.shape[1] == 1), 0)))
+    chances: Floats = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))
+    return chances

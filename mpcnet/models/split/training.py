@@ -1,0 +1,253 @@
+"""`task: train` for a split network."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from mpcnet.config.job_file import Job
+from mpcnet.config.yaml_file import Fault
+from mpcnet.data import alignment
+from mpcnet.data.own_data import Rows
+from mpcnet.ml import metrics, optim, resuming
+from mpcnet.ml.layers.module import secret
+from mpcnet.ml.scaling import Floats
+from mpcnet.ml.stopping import DIVERGENCE
+from mpcnet.ml.training import batches_of, shuffled
+from mpcnet.models import architecture, evaluation, fitting, saved_model, underfitting
+from mpcnet.models.context import Outcome
+from mpcnet.models.split import leaks, parts, running
+from mpcnet.models.split.design import Design
+from mpcnet.models.split.examples import Examples, Inputs
+from mpcnet.models.split.paillier.engines import values_of
+from mpcnet.models.split.paillier.network import Guest
+from mpcnet.models.split.running import Running
+from mpcnet.observer import Observer
+from mpcnet.online import Party, Tensor
+
+_Reason: Any = Literal["low loss", "divergence"] | None
+
+
+def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+    assert job.data is not None
+    part = inputs.part
+    with party.phase("load"):
+        parts.check_together(party, part)
+        own, layouts = alignment.agree(party, job, inputs.own, observer)
+        assert own is not None
+        try:
+            if part is not None:
+                design = part.header.model
+            else:
+                classes = None
+                if not job.measured:
+                    classes = alignment.agree_on_classes(party, job, own, layouts)
+                design = Design.of(job, layouts, classes)
+            layout = layouts[design.guest]
+            if job.data.holdout is not None and layout.rows < 2:
+                raise Fault(("data", "holdout"), "there are too few rows; remove it")
+            seen, held_out = alignment.divide(layout, job.data.holdout, job.train.seed, 0)
+            architecture.check_batches(job, design.layers, len(seen))
+            names = evaluation.metric_names(job, design.classes)
+        except Fault as fault:
+            party.engine.fail_together(job.error(fault.key, str(fault)))
+        leaks.check_design(job, design)  # so that no host depends on the guest's own check
+        examples = Examples(own, design, party.id, part or seen)
+    report: dict[str, Any] = {"rows": layout.rows, "classes": design.classes}
+    report["optimizer"] = job.optimizer
+    report["learnt"] = list(leaks.learnt(job, design, party.engine.channel.members))
+    with running.started(party, job, design, inputs, examples, observer) as model:
+        if part is None and isinstance(model.role, Guest):
+            fitting.start_at_mean(job, model.role.network.top, examples.targets[seen])
+        source = "test" if job.data.holdout is None else "holdout"
+        rows, source = (held_out, source) if len(held_out) else (seen, "train")
+        trainer = _Trainer(job, model, seen, rows, part.header.epochs if part else 0)
+        with party.phase("train"):
+            report |= trainer.fit(observer)
+        if job.reveal.metrics:
+            with party.phase("evaluate"):
+                if entries := _evaluate(job, model, rows, names, trainer, observer):
+                    report |= {**entries, "metrics_on": source}
+        with party.phase("save"):
+            label = job.data.label or (part.header.label if part else None)
+            return Outcome({"model.shares": _encode(job, model, trainer.epochs, label)}, report)
+
+
+class _Trainer:
+    """`epochs` counts those of earlier runs too, so that no order of the rows comes again.
+
+    `earlier` has the guest's outputs for the `measured` rows at `places`, for `underfitting`.
+    """
+
+    def __init__(self, job: Job, model: Running, rows: Rows, measured: Rows, epochs: int) -> None:
+        self._job, self._model, self._rows, self.epochs = job, model, rows, epochs
+        self._planned, self._total = fitting.steps_of(job, len(rows))
+        self.places = underfitting.sample(len(measured), self._total * job.train.batch_size)
+        self._compared = measured[self.places]
+        self.earlier: Floats | None = None
+        named = dict(model.role.network.named_parameters())
+        shared = [named.pop(name) for name in list(named) if name.startswith("interactive.")]
+        self._optimizers = []
+        if named:
+            group = {"params": list(named.values()), "lr": job.train.learning_rate[0]}
+            self._optimizers.append(fitting.optimizer_for([group], job))
+        if shared:  # the last optimizer, whose rate the hosts' weights follow
+            self._optimizers.append(optim.SGD(shared, job.model.interactive.learning_rate))
+        schedulers = (fitting.scheduler_for(each, job.train) for each in self._optimizers)
+        self._schedulers = list(filter(None, schedulers))
+        self._weights = None
+        if shared and job.train.balanced:
+            counts = np.bincount(model.examples.targets[rows])
+            self._weights = len(rows) / (np.count_nonzero(counts) * np.maximum(counts, 1))
+        self._first_loss: float | None = None
+        self._steps = 0
+        self._seen: list[float] = []  # this epoch's losses
+
+    def fit(self, observer: Observer) -> dict[str, Any]:
+        settings, earlier = self._job.train, self.epochs
+        per_epoch = -(-len(self._rows) // settings.batch_size)
+        total, stopped = self._total, None
+        state = resuming.Whole(
+            trainer=[self],
+            model=[resuming.Learnt(self._model.role.network)],
+            optimizers=self._optimizers,
+            schedulers=self._schedulers,
+        )
+        pace = self._model.pace(settings.checkpoint_every)
+        pace.resume(state.load_state_dict)
+        with pace.checking():
+            resuming.check_position(self._steps, self.epochs - earlier, per_epoch, total)
+        while self._steps < total and not stopped:
+            order = self._rows[shuffled(len(self._rows), settings.seed, "epoch", self.epochs)]
+            first = (self.epochs - earlier) * per_epoch
+            for rows in batches_of(order, settings.batch_size)[self._steps - first : total - first]:
+                pace.reach(self._steps, state.state_dict)
+                if self._job.reveal.metrics and self._steps == underfitting.step_to_compare(total):
+                    self.earlier = self._model.outputs(self._compared, Observer(), "evaluating")
+                self._seen += self._step(rows)
+                self._steps += 1
+                observer.progress(self._steps, total)
+            self.epochs += 1
+            for scheduler in self._schedulers:
+                scheduler.step()
+            losses, self._seen = self._seen, []
+            stopped = self._stop(losses) if settings.stops else None
+        stopped = stopped or ("max_steps" if total < self._planned else None)
+        return {"steps": self._steps, "stopped": stopped}
+
+    def state_dict(self) -> resuming.State:
+        """It holds no key and no mask that is yet to be used: a run that resumes has new ones."""
+        side = self._model.role.side
+        return {
+            "steps": self._steps,
+            "epochs": self.epochs,
+            "losses": np.array(self._seen),
+            "first_loss": self._first_loss,
+            "earlier": self.earlier,
+            "updates": side.scales.updates,
+            "shares": {host: parts.packed(x, side.scales) for host, x in side.shares.items()},
+        }
+
+    def load_state_dict(self, state: resuming.State) -> None:
+        side = self._model.role.side
+        self._steps, self.epochs, self.earlier = (
+            state["steps"],
+            state["epochs"],
+            state.get("earlier"),
+        )
+        self._seen, self._first_loss = list(map(float, state["losses"])), state["first_loss"]
+        resuming.require(isinstance(self._first_loss, float | None), type(state["updates"]) is int)
+        resuming.require(state["updates"] == side.scales.updates + self._steps)
+        shares = {
+            host: parts.unpacked(state["shares"][host]).reshape(x.shape)
+            for host, x in side.shares.items()
+        }
+        side.restore(shares, state["updates"])
+
+    def _step(self, rows: Rows) -> list[float]:
+        """Returns the rows' losses where they are needed."""
+        model, settings, role = self._model, self._job.train, self._model.role
+        kept = max(round((settings.selective or 1) * len(rows)), 1)
+        features = model.examples.features(rows)
+        model.went_forward(len(rows))
+        model.went_backward(kept, len(rows))
+        if not isinstance(role, Guest):
+            role.step(features, kept, self._optimizers)
+            return []
+        rate = self._optimizers[-1].param_groups[0]["lr"]
+        losses = role.step(features, self._losses(rows), kept, self._optimizers, rate)
+        return list(values_of(losses)) if settings.stops else []
+
+    def _losses(self, rows: Rows) -> Callable[[Tensor], Tensor]:
+        targets, outputs = self._model.examples.targets[rows], self._model.design.outputs
+        loss = fitting.loss_for(self._job, outputs)
+
+        def losses(given: Tensor) -> Tensor:
+            wanted = secret(targets.reshape(given.shape) if outputs == 1 else targets)
+            each: Tensor = loss(given, wanted, reduction="none").reshape(len(rows))
+            return each if self._weights is None else each * self._weights[targets]
+
+        return losses
+
+    def _stop(self, losses: list[float]) -> str | None:
+        """The guest's word on whether an epoch was the last."""
+        settings, model, reason = self._job.train, self._model, None
+        if losses:
+            if self._first_loss is None:
+                self._first_loss = float(np.mean(losses[: settings.batch_size]))
+            if settings.stop_on_divergence and np.mean(losses) > DIVERGENCE * self._first_loss:
+                reason = "divergence"
+            elif settings.stop_below and np.mean(losses) < settings.stop_below:
+                reason = "low loss"
+        model.shown("whether training stops", (), model.party.engine.channel.group)
+        guest = model.design.guest
+        said: str | None = alignment.gather(model.party, [guest], reason, _Reason, "reason")[guest]
+        return said
+
+
+def _evaluate(
+    job: Job,
+    model: Running,
+    rows: Rows,
+    names: tuple[str, ...],
+    trainer: _Trainer,
+    observer: Observer,
+) -> dict[str, Any]:
+    """The report's entries at those who get the metrics. The guest finds them in the clear."""
+    outputs, results = model.outputs(rows, observer, "evaluating"), None
+    if outputs is not None:
+        targets, problem = model.examples.targets[rows], evaluation.problem_of(model.design.classes)
+        earlier = None if trainer.earlier is None else secret(trainer.earlier)
+        bits = underfitting.verdicts(job, secret(outputs), secret(targets), trainer.places, earlier)
+        if problem == "binary" and outputs.shape[1] == 2:
+            outputs = outputs[:, 1] - outputs[:, 0]
+        found = metrics.compute(names, secret(outputs), targets, problem, job.top_k)
+        scores = np.array([found[name].reveal() for name in names])
+        if (scaling := model.examples.label_scaling) is not None:
+            scores *= scaling.spread ** [2 if name == "loss" else 1 for name in names]
+        results = np.concatenate([scores, values_of(bits)])
+    for name, shape in (*((name, ()) for name in names), (underfitting.WHAT, (2,))):
+        model.shown(name, shape, [model.design.guest, *job.reveal.metrics])
+    given = model.hand_out(results, (len(names) + 2,), job.reveal.metrics)
+    if given is None:
+        return {}
+    values = evaluation.reported(dict(zip(names, given[:-2], strict=True)))
+    return {"metrics": values, "warnings": underfitting.warnings(job, given[-2:])}
+
+
+def _encode(job: Job, model: Running, epochs: int, label: str | None) -> bytes:
+    party, role, examples = model.party, model.role, model.examples
+    header = parts.Header(
+        model=model.design,
+        run=saved_model.name_run(party),
+        protocol=party.engine.protocol.name,
+        party=party.id,
+        precision=job.precision,
+        updates=role.side.scales.updates,
+        epochs=epochs,
+        label=label,
+        own_shape=examples.own.layout.shape,
+        own_coding=examples.own.coding,
+    )
+    layers = {name: values_of(x) for name, x in role.network.state_dict().items()}
+    return parts.encode(header, layers | examples.tensors(), role.side.shares)

@@ -1,0 +1,334 @@
+"""This party's two connections to one peer: noticing that one is broken, and replacing it.
+
+Either side dials. On each new line both say what they find broken, and the lower id then orders
+what the line is for, so calls that cross do no harm.
+
+A new line also supplies fresh TLS keys. A watch line whose key is worn is replaced whole. The data
+connection keeps its socket, and takes the line's session for the direction whose key is spent.
+Neither counts as a reconnection.
+
+Invariants:
+- A line is used only if its other end is the very process that was met when the mesh formed.
+- Each order for a use has the next *epoch*. An order or a complaint of an earlier one is void.
+- A peer is gone only if its watch line is broken too, so its notice always has the first word.
+- Everything here runs on the watch's thread.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from time import monotonic
+from typing import Any, Protocol
+
+from mpcnet.net import handshake
+from mpcnet.net.control import Malformed
+from mpcnet.net.line import BRIEF, Line
+from mpcnet.net.roster import Endpoint
+from mpcnet.net.tls import Connection
+
+# Seconds without a byte that is due, after which a connection counts as broken.
+QUIET = 3.0
+# Seconds for which a port must refuse. Meanwhile the peer may call, or another pass on its notice.
+GONE = 0.4
+# Seconds from one call to the next, if it has failed, and if it is still unanswered.
+_RETRY, _OVERLAP = 0.2, 1.0
+# What has broken the watch line has likely broken the other too, so that is given less time.
+_HASTE = 6
+_USES = ("watch", "data")
+# New keys: for the data that the lower id sends, for that of the higher id, and for the watch line.
+_DATA_KEYS = ("lower key", "higher key")
+_WATCH_KEY = "watch key"
+_ORDERS = (*_USES, *_DATA_KEYS, _WATCH_KEY)
+
+
+class Keeper(Protocol):
+    """Takes what comes of a tie."""
+
+    def listen(self, peer: int, line: Line) -> Awaitable[None]:
+        """Read a watch line up to the peer's notice."""
+
+    def lose(self, peer: int, code: str) -> None:
+        """Give a peer up."""
+
+    def review(self) -> None:
+        """Look again at what there is to do."""
+
+
+class Tie:
+    """`process` is the random number by which peers know this process."""
+
+    def __init__(
+        self, endpoint: Endpoint, peer: int, process: bytes, caller: handshake.Door, keeper: Keeper
+    ) -> None:
+        self.line: Line | None = None
+        self.data: Connection | None = None
+        self.watched = False  # it has had a watch line
+        self.confirmed = False  # the peer has shown that it has both connections
+        self.finished = False  # the peer has said goodbye
+        self.parted = False  # the peer has sent its notice, or was given up
+        self.reconnections = 0
+        self.patience = min(QUIET, endpoint.timeout / 3)
+        self._member, self._leads = endpoint.members[peer], endpoint.id < peer
+        self._process, self._door, self._keeper = process, caller, keeper
+        self._theirs: bytes | None = None
+        self._own_key = _DATA_KEYS[not self._leads]
+        self._epochs = dict.fromkeys((*_USES, *_DATA_KEYS), 0)
+        self._holders: dict[str, asyncio.Task[Any] | None] = {}
+        self._complaints: dict[str, int] = {}  # the peer's
+        self._quiet = dict.fromkeys(_USES, 0.0)  # on the present connection
+        self._outage = dict.fromkeys(_USES, 0.0)  # on any
+        self._due = 0  # data that the peer says it has sent
+        self._counts = (0, 0)
+        self._transfer: Line | None = None
+        self._expecting = False
+        self._wary = False  # no data has come since the watch line was replaced
+        self._next_call = 0.0
+        self._signs = 0  # of life
+
+    def recognize(self, process: bytes) -> bool:
+        """Whether this is the peer's process: the first that greeted with its certificate."""
+        if self._theirs is None:
+            self._theirs = process
+        return process == self._theirs
+
+    @property
+    def present(self) -> bool:
+        """Whether the peer has joined, and has neither stopped nor been given up."""
+        return self.watched and not self.parted
+
+    @property
+    def outage(self) -> float:
+        """Seconds for which nothing has come of the peer, or its data could not move."""
+        return max(self._outage.values())
+
+    @property
+    def broken(self) -> list[str]:
+        """The connections that either side finds broken, and then the keys that are used up."""
+        own = self._complain()
+        uses = _ORDERS if self.data is not None and self.confirmed else ("watch", _WATCH_KEY)
+        return [use for use in uses if use in own or self._asked(use)]
+
+    def beat(self, stall: object = None) -> None:
+        """Send a heartbeat, unless the last is still held up."""
+        if self.line is not None and self.line.flushed.is_set():
+            sent, received = (self.data.sent, self.data.receipt()) if self.data else (0, 0)
+            self.line.send(
+                {"beat": stall, "sent": sent, "received": received, "broken": self._complain()}
+            )
+
+    def hear(self, message: dict[str, Any]) -> int:
+        """Take a message on the watch line, and return the bytes that it newly acknowledges."""
+        self._quiet["watch"] = self._outage["watch"] = 0.0
+        self._signs += 1
+        if "beat" in message:
+            self._due, self._complaints = _count(message, "sent"), _complaints(message)
+            if self._due and not self.confirmed:
+                self.confirmed = True
+                self._keeper.review()
+        if "received" in message and self.data is not None:
+            return self.data.acknowledge(_count(message, "received"))
+        return 0
+
+    def acknowledge(self) -> None:
+        """Tell the peer, ahead of the next heartbeat, what it need not keep any longer."""
+        if self.line is not None and self.data is not None and self.line.flushed.is_set():
+            self.line.send({"received": self.data.receipt()})
+
+    def age(self, elapsed: float) -> None:
+        """Let time pass."""
+        self._quiet["watch"] += elapsed
+        self._outage["watch"] += elapsed
+        if (data := self.data) is None:
+            return
+        before, self._counts = self._counts, (data.received, data.acknowledged)
+        if self._transfer is not None:
+            hungry = self._expecting
+        else:
+            hungry = not data.probe() and self._due > data.received
+        stuck = hungry and data.received == before[0]
+        self._wary = self._wary and data.received == before[0]
+        haste = _HASTE if self._wary else 1
+        self._quiet["data"] = self._quiet["data"] + haste * elapsed if stuck else 0.0
+        down = stuck or data.error is not None or data.spent or "data" in self.broken
+        still = down and self._counts == before
+        self._outage["data"] = self._outage["data"] + elapsed if still else 0.0
+
+    def mend(self, spawn: handshake.Spawn) -> None:
+        """Call the peer, if a connection is broken and it is time to."""
+        if self.data is not None and self.data.garbled:
+            self._keeper.lose(self._member.id, "garbled")
+        elif self.broken and (now := monotonic()) >= self._next_call:
+            self._next_call = now + _OVERLAP
+            spawn(self._call(now))
+
+    async def hold(self, line: Line) -> None:
+        """Serve a watch line until it ends or is replaced."""
+        self._take_over("watch")
+        self.line, self.watched = line, True
+        try:
+            await self._keeper.listen(self._member.id, line)
+        except Malformed:
+            self._keeper.lose(self._member.id, "malformed")
+        except OSError:
+            pass
+        finally:
+            if self.line is line:
+                self.line = self._holders["watch"] = None
+                self._keeper.review()
+
+    async def answer(self, line: Line, theirs: dict[str, Any]) -> str | None:
+        """Reply to a call that replaces a connection, and return the use that is agreed."""
+        line.send({"process": self._process, "broken": self._complain()})
+        if self._theirs and (theirs["again"], theirs.get("process")) == (
+            self._process,
+            self._theirs,
+        ):
+            return await self._agree(line, theirs)
+        await line.flushed.wait()
+        return None
+
+    async def serve(self, line: Line, use: str | None) -> None:
+        """Put a new line to its use."""
+        if use == "watch":
+            self._wary, self._next_call = True, 0.0
+            self.reconnections += 1
+            await self.hold(line)
+        elif use == _WATCH_KEY:
+            self._next_call = 0.0
+            await self.hold(line)
+        elif use == "data" and self.data is not None:
+            await self._resume(line, self.data)
+        elif use in _DATA_KEYS and self.data is not None:
+            await self._renew(line, self.data, use)
+
+    def _complain(self) -> dict[str, int]:
+        """The epochs of the connections that this side finds broken, and of its used-up keys."""
+        cut = {
+            "watch": self.line is None,
+            "data": self.data is not None and self.data.error is not None and not self._transfer,
+        }
+        uses = [use for use in _USES if cut[use] or self._quiet[use] >= self.patience]
+        if self.data is not None and self.data.spent and not self._holders.get(self._own_key):
+            uses.append(self._own_key)
+        if self.line is not None and self.line.connection.worn:
+            uses.append(_WATCH_KEY)
+        return {use: self._epochs[_replaced(use)] for use in uses}
+
+    def _asked(self, use: str) -> bool:
+        """Whether a complaint of the peer's stands."""
+        if use in _DATA_KEYS:  # in any epoch, since only its writer knows if a renewal has worked
+            return use in self._complaints and not self._holders.get(use)
+        return self._complaints.get(use, -1) >= self._epochs[_replaced(use)]
+
+    async def _call(self, began: float) -> None:
+        peer = self._member.id
+        await self._door.call(self._member, self._greet)
+        self._next_call = min(self._next_call, began + _RETRY)
+        if peer in self._door.shut and "watch" in self._complain():
+            signs = self._signs
+            await asyncio.sleep(GONE)
+            if peer in self._door.shut and self._signs == signs:
+                self._keeper.lose(peer, "closed")
+
+    async def _greet(self, line: Line, peer: int) -> None:
+        if peer != self._member.id:
+            raise OSError("another party answers there")
+        async with asyncio.timeout(handshake.HANDSHAKE_SECONDS):
+            line.send({"again": self._theirs, "process": self._process, "broken": self._complain()})
+            theirs = await line.receive(BRIEF)
+            if theirs.get("process") != self._theirs:
+                if "watch" in self._complain():
+                    self._keeper.lose(peer, "restarted")
+                raise OSError("another process answers there")
+            use = await self._agree(line, theirs)
+        await self.serve(line, use)
+
+    async def _agree(self, line: Line, theirs: dict[str, Any]) -> str | None:
+        self._complaints = _complaints(theirs)
+        self._signs += 1
+        if self._leads:
+            use = next(iter(self.broken), None)
+            epoch = 0 if use is None else self._epochs[_replaced(use)] + 1
+            line.send({"use": use, "epoch": epoch})
+        else:
+            order = await line.receive(BRIEF)
+            use, epoch = order.get("use"), _count(order, "epoch")
+        if use not in _ORDERS or epoch <= self._epochs[_replaced(use)]:
+            return None
+        self._epochs[_replaced(use)] = epoch
+        return use
+
+    async def _resume(self, line: Line, data: Connection) -> None:
+        """Swap what each side has missed, then move the data connection to this line's socket."""
+        self._take_over("data")
+        self._transfer, self._expecting, self._wary = line, True, False
+        data.sever()
+        try:
+            line.send({"sent": data.sent, "received": data.received})
+            theirs = await line.receive(BRIEF)
+            left = data.shortfall(_count(theirs, "sent"))
+            line.send_bytes(data.backlog(_count(theirs, "received")))
+            while left:
+                data.deliver(piece := await line.receive_bytes(left))
+                left -= len(piece)
+            self._expecting = False
+            await line.flushed.wait()
+            if line.connection.error is None:
+                data.splice(line.detach())
+                self._next_call = 0.0
+                self.reconnections += 1
+        except Malformed:
+            self._keeper.lose(self._member.id, "malformed")
+        finally:
+            if self._transfer is line:
+                self._transfer = self._holders["data"] = None
+                data.on_change()
+                self._keeper.review()
+
+    async def _renew(self, line: Line, data: Connection, use: str) -> None:
+        """Give this line's session to one direction of the data, first at its reader.
+
+        If the reader's reply is lost, the writer's key stays spent, and it asks again.
+        """
+        self._take_over(use)
+        try:
+            async with asyncio.timeout(self.patience):
+                if use != self._own_key:
+                    start = _count(await line.receive(BRIEF), "start")
+                    with data.expect(line.connection, start):
+                        line.send({"start": start})
+                    await line.flushed.wait()
+                elif data.spent:
+                    line.send({"start": data.encrypted()})
+                    await line.receive(BRIEF)
+                    data.renew(line.connection)
+            self._next_call = 0.0
+        except Malformed:
+            self._keeper.lose(self._member.id, "malformed")
+        finally:
+            if self._holders[use] is asyncio.current_task():
+                self._holders[use] = None
+                self._complaints.pop(use, None)
+                self._keeper.review()
+
+    def _take_over(self, use: str) -> None:
+        if (holder := self._holders.get(use)) is not None:
+            holder.cancel()
+        self._holders[use], self._quiet[use] = asyncio.current_task(), 0.0
+
+
+def _replaced(use: str) -> str:
+    """What an order replaces, and so whose epoch it counts."""
+    return "watch" if use == _WATCH_KEY else use
+
+
+def _count(message: dict[str, Any], key: str) -> int:
+    count = message.get(key)
+    if type(count) is not int or count < 0:
+        raise Malformed
+    return count
+
+
+def _complaints(message: dict[str, Any]) -> dict[str, int]:
+    if not isinstance(named := message.get("broken"), dict):
+        raise Malformed
+    return {use: _count(named, use) for use in _ORDERS if use in named}

@@ -1,0 +1,97 @@
+"""What a rehearsed job costs each process. Every list here has the main, and then its lanes."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from mpcnet.net import Link
+from mpcnet.net.link import MIN_BANDWIDTH
+from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned.trace import Fork, Trace, Way
+from mpcnet.plan import supplies
+from mpcnet.plan.needs import Needs
+from mpcnet.plan.timeline import Clocks, Supply, Timed, follow, shipping
+
+_AT_REST = 240_000_000  # bytes of a process with its kernels loaded
+
+
+class Mesh(NamedTuple):
+    """What the parties' mains, or their lanes of one number, send, and each one's CPU seconds."""
+
+    ways: Counter[Way]
+    busy: Mapping[int, float]
+
+    def sent(self, party: int) -> int:
+        return sum(size for (sender, _), size in self.ways.items() if sender == party)
+
+
+class Run(NamedTuple):
+    seconds: float
+    meshes: list[Mesh]
+
+
+class Costs:
+    """Of the rehearsal on these `stages`, one for each computing party."""
+
+    def __init__(self, stages: Sequence[Stage], link: Link, dealer: int | None, ot: bool) -> None:
+        self._group, self._dealer, self._ot = stages[0].group, dealer, ot
+        meshes = list(zip(*([x, *(lane.stage for lane in x.lanes)] for x in stages), strict=True))
+        self.traces = [mesh[0].trace for mesh in meshes]
+        self._among = [sum((x.told for x in mesh), mesh[0].trace.sent()) for mesh in meshes]
+        count = len(meshes) - 1
+        part = replace(link, bandwidth=max(link.bandwidth / max(count, 1), MIN_BANDWIDTH))
+        self._links = [link, *[part] * count]
+        self._forks: Counter[Fork] = Counter()
+        for stretch, times in Counter(self.traces[0].stretches).items():
+            for fork in stretch.forks:
+                self._forks[fork] += times
+
+    def on_the_fly(self) -> Run:
+        def supply(_: Trace, clocks: Clocks, link: Link) -> Supply:
+            if self._dealer is not None:
+                return supplies.FromDealer(clocks, self._group, self._dealer)
+            if self._ot:
+                return supplies.ByTransfers(clocks, self._group, link)
+            return supplies.AtHand()
+
+        return self._run(supply)
+
+    def from_stock(self) -> Run:
+        return self._run(lambda x, clocks, _: supplies.FromStock(clocks, self._group, x))
+
+    def offline(self) -> list[supplies.Offline]:
+        pairs = zip(self.traces, self._links, strict=True)
+        return [supplies.offline(trace, self._group, self._dealer, link) for trace, link in pairs]
+
+    def memory(self, party: int) -> list[int]:
+        """Without the party's own data."""
+        if party in self._group:
+            return [_AT_REST + trace.peak + trace.given for trace in self.traces]
+        kinds = (Needs(trace).totals() for trace in self.traces)
+        return [_AT_REST + 16 * max((x.words() for x in each), default=0) for each in kinds]
+
+    def shipped(self) -> tuple[int, int]:
+        """The bytes between a party's main and its lanes: in all, and in a usual step."""
+        total, steps = 0, Counter[int]()
+        for fork, times in self._forks.items():
+            size = sum(fork.out) + sum(fork.back)
+            total += times * size
+            steps[size] += times * size * fork.step
+        return total, max(steps, key=steps.__getitem__, default=0)
+
+    def _run(self, supply: Callable[[Trace, Clocks, Link], Supply]) -> Run:
+        def one(place: int, lanes: Sequence[Timed] = ()) -> tuple[Timed, Mesh]:
+            trace, link, among = self.traces[place], self._links[place], self._among[place]
+            clocks = Clocks(link, self._group)
+            timed = follow(trace, clocks, supply(trace, clocks, link), lanes)
+            if place:
+                calls = sum(n * shipping(fork)[place - 1] for fork, n in self._forks.items())
+                for party in self._group:
+                    clocks.busy[party] += calls
+            ways = {way: round(among[way] + clocks.extra[way]) for way in {*among, *clocks.extra}}
+            return timed, Mesh(Counter(ways), clocks.busy)
+
+        lanes = [one(place) for place in range(1, len(self.traces))]
+        timed, main = one(0, [timed for timed, _ in lanes])
+        return Run(timed.seconds, [main, *(mesh for _, mesh in lanes)])

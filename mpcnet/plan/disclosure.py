@@ -1,0 +1,160 @@
+"""Who learns what from a job, and what its plan cannot know, in plain words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mpcnet.config.job_file import Job
+from mpcnet.data.alignment import fits_joint_means
+from mpcnet.ml import generation, stopping
+from mpcnet.net import Member
+from mpcnet.online.functions import conjugate
+from mpcnet.plan import steering
+from mpcnet.plan.taint import Place
+
+_RECEIPT = "the receipt: the job, the roster, and each commitment with its shapes, but no value"
+
+
+def trust(job: Job, members: Sequence[Member]) -> list[str]:
+    checked = ["An input or a saved model that differs from its commitment stops the run."]
+    return [*_protocol(job, members), *(checked if job.commit else ())]
+
+
+def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
+    if job.protocol == "fantastic4":
+        lines = [
+            "Any one party may cheat. It can only choose its own input or stop the run, and "
+            "learns only what follows from its results.",
+            "Any two parties that collude learn every secret.",
+        ]
+        if not job.guard:
+            lines.append(
+                "With `guard: false`, an input out of range goes unnoticed. It can falsify the "
+                "results, and make them show secrets."
+            )
+        if (data := job.data) is not None and data.matches:
+            lines.append("Rows are matched by a protocol that the owners are trusted to follow.")
+        if data is not None and job.task == "train" and data.split == "rows" and data.owners[1:]:
+            lines.append(
+                "Classes and categories are united by a protocol that the owners are trusted to "
+                "follow."
+            )
+        return lines
+    lines = ["Every party is trusted to follow the protocol. One that cheats is not detected."]
+    if job.protocol == "replicated":
+        return [*lines, "No one party learns a secret. Any two that collude learn them all."]
+    lines.append(
+        "No group short of all the computing parties learns a secret, even if it colludes."
+    )
+    if job.dealer is not None:
+        lines.append(
+            f"The dealer, {members[job.dealer]}, learns the job and the shapes of its operations, "
+            "and no value. It must collude with nobody: with any one party it learns every secret."
+        )
+    return lines
+
+
+def public(job: Job) -> list[str]:
+    """What every computing party learns."""
+    data = job.data
+    if data is None:
+        return [
+            "the job file and the program",
+            "the shape and type of each input, and the architecture of each model that is loaded",
+            *([_RECEIPT] if job.commit else ()),
+        ]
+    facts = ["the job file", "each owner's number of rows, and its number of columns or its shape"]
+    if data.split == "rows":
+        facts.append("the names of the columns, and their categories, but not who has which")
+    if data.matches:
+        facts.append("how many ids all owners have; the owners learn which, and no other id")
+    if job.task == "train":
+        parts = "are held out" if job.optimizer == "newton" else "form each batch"
+        facts.append(f"who has the labels, and which rows by number {parts}")
+        if not job.measured and data.classes is None:
+            kept = " (unless the model keeps its own)" * (job.model.kind == "imported")
+            whose = ", but not who has which" * (data.split == "rows")
+            facts.append(f"the names of the classes{kept}{whose}")
+    if job.model.kind == "imported":
+        facts.append(
+            "the model's architecture, labels, and tokenizer or image settings, but no weight"
+        )
+    if job.commit:
+        facts.append("which of an owner's columns hold categories, and how many features each has")
+        if fits_joint_means(job) and job.model.kind != "imported":
+            facts.append(
+                "that a column of categories is empty at an owner, unless that owner lists it "
+                "under `categorical`"
+            )
+        if data.matches:
+            facts.append("which committed rows found a match, in an order that tells of no id")
+        facts.append(_RECEIPT)
+    if job.audit is not None:
+        facts.append("the receipts of the training and the prediction")
+        facts.append("the places of the audited rows among those that were predicted")
+        if job.audit.kind == "kernel_shap":
+            facts.append("which coalitions are tried, and the background's training rows by number")
+    return facts
+
+
+def incomplete(steered: Sequence[Place]) -> list[str]:
+    """What stands before the reveals of a program whose course is not known."""
+    if not steered:
+        return []
+    return [
+        f"This list may be incomplete: {steering.cause(steered)}. It shows only the course in "
+        "which every opened value is zero. A run may reveal other values, more often and to other "
+        "parties, so read the program."
+    ]
+
+
+def revealed(
+    job: Job, entries: Sequence[Mapping[str, Any]], members: Sequence[Member]
+) -> list[str]:
+    """A line for each group of parties that something is opened to."""
+    groups: dict[tuple[int, ...], dict[str, None]] = {}
+    for entry in entries:
+        what = entry["what"].removesuffix(" (mantissas)").removesuffix(" (exponents)")
+        if job.reveal.model and what.startswith("model "):
+            what = "the trained model"
+            if job.data and job.data.split == "columns":
+                what += " (for a table, with the names of its columns and categories)"
+        if job.commit and what.startswith("whether ") and "committed" in what:
+            what = "whether each check against the commitments holds"
+        if what == generation.ENDED:
+            what += (
+                ", after each new token (and so the length of each batch's longest continuation)"
+            )
+        if what.startswith("audit: "):
+            what = what.removeprefix("audit: ") + _audit_tells(what)
+        groups.setdefault(tuple(entry["to"]), {})[what] = None
+    return [
+        f"To {', '.join(str(members[party]) for party in to)}: {'; '.join(names)}."
+        for to, names in groups.items()
+        if to
+    ]
+
+
+def _audit_tells(what: str) -> str:
+    if "training row" in what:
+        return " (which tells of the rows' labels, and of how near each is to the audited rows)"
+    return " (with the columns' names)" * ("column" in what)
+
+
+def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, Any]]) -> list[str]:
+    lines, opened = [], {entry["what"] for entry in entries}
+    if steered:
+        lines.append(
+            f"The figures are no upper bound: {steering.cause(steered)}, and it was shown zeros "
+            "for all that it opens. A run may cost more or less, and miss its stock."
+        )
+    if job.data is not None and job.data.matches and job.audit is None:
+        lines.append(
+            "The rows are an upper bound: the smallest owner's, or data.max_rows if that is less."
+        )
+    if opened & {stopping.DIVERGED, stopping.LOW}:
+        lines.append("Training may stop early. The figures are for all its epochs.")
+    if generation.ENDED in opened:
+        lines.append("Generation may stop early. The figures are for all of max_new_tokens.")
+    if conjugate.STOPPED in opened:
+        lines.append("`cg` may stop early. The figures are for all its iterations.")
+    return lines

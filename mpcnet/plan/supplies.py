@@ -1,0 +1,222 @@
+"""What it costs to get material: during a run, or ahead of it for a stock.
+
+An item's bytes are counted when it is taken, and those of spares at the end. So each turn of a
+loop has its own share of them, however the orders fall.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from functools import lru_cache
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from mpcnet.crypto.streams import SEED_BYTES
+from mpcnet.net import Link, control
+from mpcnet.net.frames import framed
+from mpcnet.online.protocols.planned.base import products
+from mpcnet.online.protocols.planned.rules import packed
+from mpcnet.online.protocols.planned.trace import Parties, Take, Trace, Way
+from mpcnet.plan.needs import Needs
+from mpcnet.plan.timeline import BYTE, MESSAGE, PRODUCT, STEP, WORD, Clocks
+from mpcnet.preproc import lattice, ot
+from mpcnet.preproc.kinds import Kind, Triple
+from mpcnet.preproc.ordering import Ordering
+from mpcnet.preproc.store import disk_bytes
+from mpcnet.preproc.store.drawing import stride
+from mpcnet.preproc.store.filling import BATCH_ITEMS, BATCH_WORDS
+
+Price = npt.NDArray[np.float64]  # all parties' bytes, and each one's seconds of work and of waiting
+
+
+class AtHand:
+    """No material at all."""
+
+    def take(self, take: Take, serial: int) -> None:
+        pass
+
+    def finish(self, serial: int) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class FromStock(AtHand):
+    """The parties tell each other whenever they have recorded a further stride as used.
+
+    Their mains also do when their lanes have finished.
+    """
+
+    def __init__(self, clocks: Clocks, group: Parties, trace: Trace) -> None:
+        self._clocks, self._group = clocks, group
+        lanes = any(stretch.forks for stretch in trace.stretches)
+        self._meetings = -(-trace.items // stride(trace.items)) + lanes
+
+    def close(self) -> None:
+        for way in permutations(self._group, 2):
+            self._clocks.extra[way] += self._meetings * framed(1)
+
+
+@lru_cache(4096)
+def _dealt(kind: Kind, parties: int) -> tuple[int, float]:
+    """The bytes of an item's corrections, and the dealer's seconds for it."""
+    seconds = 3 * STEP + WORD * parties * kind.words()
+    if isinstance(kind, Triple):
+        seconds += PRODUCT * products(kind.operation, kind.left, kind.right)
+    return framed(packed(kind.derived())), seconds
+
+
+class FromDealer:
+    """Replays the parties' orders, spares included, and the dealer's answers."""
+
+    def __init__(self, clocks: Clocks, group: Parties, dealer: int) -> None:
+        self._clocks, self._group, self._dealer = clocks, group, dealer
+        self._way = dealer, group[-1]
+        self._ordering = Ordering()
+        self._numbers: dict[int, int] = {}  # the dealer's, of the items that were taken
+        self._arrivals: dict[int, tuple[float, int]] = {}
+        for party in group:
+            self._deliver((dealer, party), framed(SEED_BYTES))
+
+    def _deliver(self, way: Way, size: int) -> None:
+        self._clocks.extra[way] += size
+        self._clocks.receive(way[1], self._clocks.send(way, size), size)
+
+    def _tell(self, message: object) -> None:
+        size = framed(len(control.pack(message)))
+        for party in self._group:
+            self._deliver((party, self._dealer), size)
+
+    def take(self, take: Take, serial: int) -> None:
+        kind = take.at(serial)
+        if take.loans:
+            assert isinstance(kind, Triple)
+            masks = kind.left_mask, kind.right_mask
+            left, right = (x and (self._numbers.get(x[0], x[0]), x[1]) for x in masks)
+            kind = replace(kind, left_mask=left, right_mask=right)
+        turn = self._ordering.take(kind)
+        self._numbers[serial] = turn.serial
+        if turn.ordered:
+            self._tell([kind.encode(), len(turn.ordered)])
+            size, seconds = _dealt(take.kind, len(self._group))
+            for number in turn.ordered:
+                self._clocks.work(self._dealer, seconds)
+                self._arrivals[number] = self._clocks.send(self._way, size), size
+
+    def finish(self, serial: int) -> None:
+        self._receive(*self._arrivals.pop(self._numbers[serial]))
+
+    def _receive(self, arrival: float, size: int) -> None:
+        self._clocks.extra[self._way] += size
+        self._clocks.receive(self._way[1], arrival, size)
+
+    def close(self) -> None:
+        self._tell(None)
+        for arrival in self._arrivals.values():
+            self._receive(*arrival)
+
+
+class _Making:
+    """The bytes and seconds of making items with no dealer, set-up included when it is due."""
+
+    def __init__(self, parties: int, link: Link) -> None:
+        self._parties, self._link = parties, link
+        self._set_ups: dict[str, ot.Cost | lattice.Cost] = {
+            "pieces": ot.set_up_cost(parties),
+            "encrypted": lattice.setup_cost(parties),
+        }
+
+    def set_up(self, cost: ot.Cost) -> Price:
+        due = [self._set_ups.pop(name) for name in list(self._set_ups) if getattr(cost, name)]
+        return sum(map(self.price, due), np.zeros(3))
+
+    def price(self, cost: ot.Cost | lattice.Cost) -> Price:
+        link, sent = self._link, cost.bytes / self._parties
+        working = cost.seconds + 2 * (BYTE * sent + MESSAGE * cost.swaps)
+        waiting = 8 * sent / link.bandwidth / (self._parties - 1) + cost.swaps * link.round_trip / 2
+        return np.array([cost.bytes, working, waiting])
+
+
+class ByTransfers:
+    """Replays what the parties make during a run. All of them wait while they do."""
+
+    def __init__(self, clocks: Clocks, group: Parties, link: Link) -> None:
+        self._clocks, self._group = clocks, group
+        self._batching, self._making = ot.Batching(len(group)), _Making(len(group), link)
+        self._made: dict[int, Price] = {}  # each item's share
+
+    def take(self, take: Take, serial: int) -> None:
+        count, turn = len(self._group), self._batching.take(take.at(serial))
+        if turn.orders:
+            cost = ot.cost(turn.orders, count)
+            self._charge(self._making.set_up(cost))
+            weights = {order[0]: ot.cost([order], count).bytes + 1 for order in turn.orders}
+            total, price = sum(weights.values()), self._making.price(cost)
+            for number, weight in weights.items():
+                self._made[number] = price * (weight / total)
+        self._charge(self._made.pop(turn.serial))
+
+    def _charge(self, price: Price) -> None:
+        ways, (size, working, waiting) = list(permutations(self._group, 2)), price.tolist()
+        for way in ways:
+            self._clocks.extra[way] += size / len(ways)
+        for party in self._group:
+            self._clocks.work(party, working, waiting)
+
+    def finish(self, serial: int) -> None:
+        pass
+
+    def close(self) -> None:
+        for spare in self._made.values():
+            self._charge(spare)
+
+
+class Offline(NamedTuple):
+    """What making a stock sends and takes, and its size at each computing party."""
+
+    sent: dict[int, float]
+    seconds: float
+    disk: dict[int, float]
+
+
+def stock_bytes(totals: Counter[Kind], party: int, group: Parties, dealer: int | None) -> float:
+    """About the size of a computing party's stock of these items."""
+    size = 1000.0 + 40 * len(totals)
+    for kind, times in totals.items():
+        derived = range(len(kind.masks()), len(kind.masks()) + len(kind.derived()))
+        slots = ot.recorded(kind) if dealer is None else derived if party == group[-1] else ()
+        size += times * disk_bytes(kind, slots)
+    return size
+
+
+def offline(trace: Trace, group: Parties, dealer: int | None, link: Link) -> Offline:
+    totals, count = Needs(trace).totals(), len(group)
+    words = sum(times * kind.words() for kind, times in totals.items())
+    pauses = 4 + max(trace.items / BATCH_ITEMS, words / BATCH_WORDS)  # for all to keep pace
+    disk = {party: stock_bytes(totals, party, group, dealer) for party in group}
+    if dealer is None:
+        size, working, waiting = _made(trace, count, link).tolist()
+        seconds = working + waiting + pauses * link.round_trip / 2
+        return Offline(dict.fromkeys(group, size / count), seconds, disk)
+    orders = sum(times * len(control.pack(kind.encode())) for kind, times in totals.items())
+    size, work = (
+        sum(times * _dealt(kind, count)[place] for kind, times in totals.items())
+        for place in (0, 1)
+    )
+    seconds = max(work + BYTE * size, 8 * size / link.bandwidth) + 1.5 * pauses * link.round_trip
+    return Offline({**dict.fromkeys(group, orders), dealer: size}, seconds, disk)
+
+
+def _made(trace: Trace, parties: int, link: Link) -> Price:
+    """A stretch that repeats is priced by as many turns as are made at once."""
+    making, total = _Making(parties, link), np.zeros(3)
+    for stretch, times in Counter(trace.stretches).items():
+        if kinds := [take.kind for take in stretch.takes]:
+            words = sum(kind.words() for kind in kinds) + 1
+            turns = max(min(times, BATCH_ITEMS // len(kinds), BATCH_WORDS // words), 1)
+            cost = ot.cost(list(enumerate(kinds * turns)), parties)
+            total += making.set_up(cost) + making.price(cost) * times / turns
+    return total

@@ -1,0 +1,275 @@
+"""Every computing party's task, from what of a study is on this machine and from given sizes."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
+from mpcnet.data import own_data, own_rows
+from mpcnet.data.arrays import read_input
+from mpcnet.data.own_data import Own
+from mpcnet.errors import ConfigError, ProgramError, RangeError
+from mpcnet.ml.importers.blueprint import Array, Blueprint, Clear
+from mpcnet.models import saved_model
+from mpcnet.models.context import Outcome
+from mpcnet.models.imported import description, padding
+from mpcnet.models.imported.description import Accessories, Found, Imported
+from mpcnet.models.saved_model import Header, Saved
+from mpcnet.observer import Observer
+from mpcnet.online import Party
+from mpcnet.online.protocols.planned.blanks import blank
+from mpcnet.plan.examples import Example, stand_ins
+from mpcnet.plan.sizes import Sizes
+from mpcnet.tasks import predict, program, sealing, train
+
+Files = Mapping[int, PartyFile]
+
+
+@dataclass(frozen=True)
+class Role:
+    """`task` returns entries for the report. `data_bytes` is what the party holds in the clear."""
+
+    task: Callable[[Party], Mapping[str, Any]]
+    inputs: Mapping[str, Any]
+    data_bytes: Callable[[], int]
+    fit: padding.Fit | None = None  # of the party's texts, if they are on this machine
+
+
+def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, Role]:
+    _check_flags(job, group, sizes)
+    if job.program is not None:
+        return {party: _program(job, party, files.get(party), sizes) for party in group}
+    if job.task == "audit":
+        from mpcnet.tasks.audit import task as audit
+
+        return {
+            party: Role(partial(_entries, job, partial(audit.run, job=job, inputs=x)), {}, x.nbytes)
+            for party, x in audit.stand_ins(job, group, files).items()
+        }
+    assert job.data is not None
+    found = _imported(job, files, sizes) if job.model.kind == "imported" else None
+    saved = _saved(job, files) if job.pretrained else None
+    owners, fits = _owners(job, files, sizes, found, saved.header if saved else None)
+    result = {}
+    for party in group:
+        own, brought = owners.get(party), found if party == job.model.owner else None
+        run: Callable[..., Any]
+        if job.task == "train":
+            run = partial(train.run, job=job, inputs=train.Inputs(own, brought=brought))
+        else:
+            inputs = predict.Inputs(saved and _as_of(saved, party), own, brought)
+            run = partial(predict.run, job=job, inputs=inputs)
+        size = own.features.nbytes if own else 0
+        result[party] = Role(partial(_entries, job, run), {}, partial(int, size), fits.get(party))
+    return result
+
+
+def _entries(job: Job, run: Callable[..., Any], party: Party) -> Any:
+    def task(party: Party, observer: Observer) -> Any:
+        return run(party, observer=observer)
+
+    return (partial(sealing.run, task, job, None) if job.commit else task)(party, Observer())[1]
+
+
+def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
+    data, training = None if job.task == "audit" else job.data, job.task == "train"
+    flags: dict[str, tuple[Any, object]] = {
+        "--rows": (sizes.rows, data),
+        "--test-rows": (sizes.test_rows, training),
+        "--columns or --shape": (sizes.examples, data and not job.pretrained),
+        "--input": ({party for party, _ in sizes.inputs}, job.program),
+        "--classes": ([None] * bool(sizes.classes), training and not job.measured),
+        "--labels": ({sizes.labels} - {None}, training and data and data.split == "columns"),
+        "--model": ([None] * bool(sizes.model), job.program or job.model.kind == "imported"),
+    }
+    for flag, (parties, useful) in flags.items():
+        if parties and not useful:
+            raise ConfigError(f"{flag} has no use with the job in {job.path}; remove it")
+        allowed = data.owners if data else group
+        if strangers := set(parties) - {None, *allowed}:
+            raise ConfigError(
+                f"{flag} names party {min(strangers)}, and only the parties {list(allowed)} can "
+                "bring data; correct it"
+            )
+
+
+def _here(file: PartyFile | None, name: str) -> bool:
+    return file is not None and name in file.inputs and file.inputs[name].exists()
+
+
+class _Inputs(Mapping[str, Any]):
+    """A program's inputs at one party. One that may exist elsewhere is asked for."""
+
+    def __init__(self, party: int, file: PartyFile | None, sizes: Sizes) -> None:
+        self._party, self._file = party, file
+        self._values: dict[str, Any] = {"model": sizes.model} if sizes.model else {}
+        for owner in (None, party):
+            given = ((name, x) for (to, name), x in sizes.inputs.items() if to == owner)
+            self._values |= {name: blank(*array) for name, array in given}
+        for name in file.inputs if file else ():
+            assert file is not None
+            source = file.source(name)
+            if name not in self._values and (isinstance(source, str) or source.exists()):
+                self._values[name] = read_input(source, file.reading(name))
+        self._used: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            if self._file is not None and name not in self._file.inputs:
+                raise KeyError(name)
+            raise ConfigError(
+                f"cannot plan, as input {name!r} of party {self._party} is not on this machine; "
+                f"give --input {self._party}:{name}=SHAPE, such as 1000x30 or 1000:int64"
+                + ", or --model"
+                * (name == "model")
+            )
+        self._used.add(name)
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def nbytes(self) -> int:
+        return sum(getattr(self._values[name], "nbytes", 0) for name in self._used)
+
+
+def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role:
+    assert job.program is not None
+    function = program.load(job.program.file, job.program.source, job.program.function)
+
+    def run(party: Party, observer: Observer) -> Outcome:
+        try:
+            with program.blaming_program():
+                function(party)
+        except (ProgramError, RangeError) as error:
+            if party.revealed:
+                error.args = (
+                    f"{error}. Note that a plan shows a program zeros for what it reveals",
+                )
+            raise
+        return Outcome({}, {})
+
+    inputs = _Inputs(party, file, sizes)
+    return Role(partial(_entries, job, run), inputs, inputs.nbytes)
+
+
+class _Weightless(Clear):
+    """A model whose weights are never read."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, self._weights = blueprint, blueprint.weights()
+
+    def weight(self, name: str) -> Array:
+        return blank(*self._weights[name])
+
+    def reference(self, *inputs: Array) -> Any:
+        return {}
+
+
+def _imported(job: Job, files: Files, sizes: Sizes) -> Found:
+    assert job.model.owner is not None
+    source: Path | str | None = sizes.model
+    if source is None and (file := files.get(job.model.owner)) and "model" in file.inputs:
+        source = file.source("model")
+        source = source if isinstance(source, str) or source.exists() else None
+    if source is None:
+        raise ConfigError(
+            f"cannot plan, as the model of party {job.model.owner} is not on this machine; give "
+            "--model with a file, folder or name of a model with the same architecture"
+        )
+    found = description._read(source)
+    return replace(found, clear=_Weightless(found.clear.blueprint))
+
+
+def _saved(job: Job, files: Files) -> Saved:
+    for party, file in files.items():
+        if _here(file, "model"):
+            return saved_model.read(file.inputs["model"], job, party)
+    raise ConfigError(
+        "cannot plan, as no party's model.shares is on this machine; train first, and plan where "
+        "a party file names that file as its input `model`"
+    )
+
+
+def _as_of(saved: Saved, party: int) -> Saved:
+    """All parties' files have the same public side, and a rehearsal reads no share."""
+    update = {"party": party, "own_columns": [], "coding": None}
+    tensors = {
+        k: blank(x.shape, x.dtype) if x.dtype == "u8" else x for k, x in saved.tensors.items()
+    }
+    return Saved(saved.path, saved.header.model_copy(update=update), tensors)
+
+
+def _owners(
+    job: Job, files: Files, sizes: Sizes, found: Found | None, header: Header | None
+) -> tuple[dict[int, Own], dict[int, padding.Fit]]:
+    """The stand-ins for every owner's examples, and how the texts that are here fit the job."""
+    data = job.data
+    assert data is not None
+    model = found.accessories if found else header.model if header else None
+    label = data.label or (header.label if header else None)
+    read = {
+        owner: _read(job, files[owner], label, isinstance(model, Accessories), header)
+        for owner in data.owners
+        if _here(files.get(owner), job.task)
+    }
+    wanted, classes, fits = {}, None, {}
+    if isinstance(model, Accessories):
+        shape: Any = model.shape if isinstance(model, Imported) else None
+        shape = found.clear.blueprint.use().shape if found else shape
+        if (example := _taken_by(model, shape, len(data.text or ()))) and (
+            data.split == "rows" or len(data.owners) == 1
+        ):
+            wanted = dict.fromkeys(data.owners, example)
+        blueprint = (
+            model.blueprint if isinstance(model, Imported) else found and found.clear.blueprint
+        )
+        if model.tokenizer and blueprint and not (blueprint.use().shape or (None,))[-1]:
+            texts = {owner: own for owner, own in read.items() if padding.has_texts(own)}
+            fits = {x: padding.Fit.of(job, model.tokenizer, texts[x], blueprint) for x in texts}
+        if job.model.head != "new" and model.gives not in description.HEADLESS:
+            classes = 2  # the head is kept, and any two of its classes stand for the labels
+    elif model is not None:
+        assert header is not None
+        parts = {
+            x.id: Example(model.form, x.shape, x.columns * (x.shape == (len(x.columns),)))
+            for x in header.owners
+        }
+        other = next(iter(parts.values())) if header.split == "rows" else Example("table", (0,))
+        wanted = {owner: parts.get(owner, other) for owner in data.owners}
+        for owner, own in read.items():
+            if math.prod(own.layout.shape) != math.prod(wanted[owner].shape):
+                predict.load(job, files[owner])  # which says how they differ
+    return stand_ins(job, read, sizes, wanted, classes), fits
+
+
+def _read(
+    job: Job, file: PartyFile, label: str | None, imported: bool, header: Header | None
+) -> Own:
+    """An owner's examples. For a trained model they are encoded, as its own shares say."""
+    if header is not None and header.split == "columns":
+        header = (
+            saved_model.read(file.inputs["model"], job, file.id).header
+            if _here(file, "model")
+            else None
+        )
+    own = own_data.read(job, file, label, imported, header.own_coding() if header else None)
+    return own_rows.encoded(own, own.coding, True) if own.coding and own.columns else own
+
+
+def _taken_by(model: Accessories, shape: Any, texts: int) -> Example | None:
+    """The examples that an imported model takes, if it says."""
+    if model.tokenizer is not None:
+        return Example("text", (max(texts, 1),))
+    if model.images is not None:
+        return Example("images", (1,))
+    if shape and None not in shape:
+        return Example("table" if len(shape) == 1 else "values", shape)
+    return None

@@ -1,0 +1,1 @@
+"""One party's run: its session, workers, checkpoints and outputs."""

@@ -1,0 +1,1 @@
+"""`mpcnet check`: all that a party can try before a run."""

@@ -1,0 +1,242 @@
+"""`mpcnet check`: all that a party would try before a run, and then its peers.
+
+A fault ends only the checks that depend on it. No result is written, no material is used, and of
+the data the peers learn only whether it could be read.
+"""
+
+import contextlib
+import ipaddress
+import os
+import shutil
+import socket
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mpcnet.config.job_file import Job, load_job
+from mpcnet.config.party_file import PartyFile, load_party
+from mpcnet.errors import BusyError, ConfigError, Error, PeerError
+from mpcnet.net import Endpoint, Member, identity, sockets, terms, tls
+from mpcnet.net.probe import MAX_PENDING, Probe
+from mpcnet.runtime import outputs, stock
+from mpcnet.runtime.check.checking_lanes import check_lanes
+from mpcnet.runtime.check.checking_peers import Judge, fault_names
+from mpcnet.runtime.check.checking_report import Report
+from mpcnet.tasks.loading import load_task
+from mpcnet.tasks.settings import Settings
+
+if TYPE_CHECKING:
+    from mpcnet.data.own_data import Own
+
+EXPIRY_WARNING = timedelta(days=30)
+LITTLE_ROOM = 10**9  # bytes
+
+
+def check_party(
+    party: int,
+    config: Path,
+    job_path: Path,
+    wait: float | None,
+    report: Report,
+    model: str | None = None,
+) -> None:
+    """Fill the report. Absent peers are sought for `wait` seconds, by default for `timeout`.
+
+    `model` has the tokenizer of a model that this party does not hold.
+    """
+    own = job = None
+    with report.trying("party file"):
+        own = load_party(config, party)
+        report.ok("party file", f"{config} is that of {own.parties[party].name}")
+    with report.trying("job"):
+        job = load_job(job_path)
+        report.ok("job", f"{job_path} has the task {job.task}, under {job.protocol}")
+    if own is None:
+        return
+    endpoint = _check_certificates(own, report)
+    keyed = _check_key(endpoint, report)
+    _check_output(own.output, party, report)
+    _check_kernel_cache(report)
+    needless = None
+    if job is not None:
+        with report.trying("data"):
+            job.check(own)
+            needless = job.dealer if _check_stock(job, own, endpoint, report) else None
+            examples = load_task(job, own)[0].examples
+            for notice in examples.notices if examples else ():
+                report.warn("data", notice)
+            names = ", ".join(map(repr, own.inputs))
+            report.ok("data", f"{names} can be read" if names else "this party brings none")
+            _check_texts(job, own, examples, model, report)
+        check_lanes(job.workers, own, endpoint, report)
+
+    group = job.group(len(own.parties)) if job else ()
+    agenda = terms.agenda(endpoint, group, job.terms() if job else {}, {})[: 4 if job else 2]
+    probe = Probe(endpoint, agenda, fault_names(report.errors), keyed)
+    wait = own.timeout if wait is None else wait
+    patience = {peer.id: 0 if peer.id == needless else wait for peer in own.parties}
+    del patience[party]
+    listener = _check_port(endpoint, probe, report)
+    judge = Judge(own, endpoint, agenda, probe, patience, needless, report)
+    with listener or contextlib.nullcontext():
+        probe.run(listener, patience, judge.waiting, judge.conclude)
+
+
+def _check_certificates(own: PartyFile, report: Report) -> Endpoint:
+    """The party's place in a run, with an empty certificate for each that cannot be read."""
+    members = []
+    for entry in own.parties:
+        subject, certificate = f"certificate of party {entry.id} ({entry.name})", b""
+        with report.trying(subject):
+            certificate = identity.read_certificate(entry.certificate)
+            _check_usable(subject, certificate, entry.certificate, entry.id == own.id, report)
+        members.append(Member(entry.id, entry.name, *entry.address, certificate))
+    if all(member.certificate for member in members):
+        with report.trying("party file"):
+            own.endpoint()  # refuses a certificate that is listed twice
+    path = own.parties[own.id].certificate
+    return Endpoint(own.id, tuple(members), own.key, path, own.listen, own.timeout)
+
+
+def _check_usable(subject: str, certificate: bytes, path: Path, ours: bool, report: Report) -> None:
+    renew = (
+        "make a new one with `mpcnet keygen` and hand it to the others"
+        if ours
+        else "ask its owner for a new one"
+    )
+    if flaw := identity.flaw(certificate):
+        text = f"{path} {flaw.text}; {flaw.remedy}, or {renew}"
+        raise ConfigError(text) if ours else PeerError(text)
+    expiry = identity.expiry(certificate)
+    facts = f"{expiry:%Y-%m-%d}, fingerprint {identity.fingerprint(certificate)}"
+    if expiry - datetime.now(UTC) < EXPIRY_WARNING:
+        report.warn(subject, f"expires soon, on {facts}; before a long run, {renew}")
+    else:
+        report.ok(subject, f"valid until {facts}")
+
+
+def _check_key(endpoint: Endpoint, report: Report) -> bool:
+    """Whether the key can be used to meet the peers."""
+    key, usable = endpoint.key, False
+    if endpoint.members[endpoint.id].certificate:
+        with report.trying("key"):
+            tls.context(endpoint, server=True)
+            usable = True
+            report.ok("key", f"{key} matches the certificate")
+    with contextlib.suppress(OSError):
+        if (mode := key.stat().st_mode & 0o777) & 0o066:
+            report.warn(
+                "key",
+                f"other users can read or change {key} (mode {mode:04o}); `chmod 600` it, and "
+                "replace it if one of them may have",
+            )
+    return usable
+
+
+def _check_output(folder: Path, party: int, report: Report) -> None:
+    place = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    with report.trying("output"):
+        # A folder that can be made is left to the run, which may be another user's.
+        if place == folder or not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
+            outputs.prepare(folder)
+        outputs.require_own(folder, party)
+        free = shutil.disk_usage(place).free
+        text = f"{folder} can be written, and has {free / 1e9:,.2f} GB free"
+        if free < LITTLE_ROOM:
+            advice = "free some space for checkpoints and results, or set another `output`"
+            report.warn("output", f"{text}, which is little; {advice}")
+        else:
+            report.ok("output", text)
+
+
+def _check_kernel_cache(report: Report) -> None:
+    from mpcnet.kernels import cache
+
+    subject, faults = "kernel cache", []
+    for folder in cache.folders():
+        try:
+            cache.try_folder(folder)
+        except OSError as error:
+            faults.append(f"{folder}: {str(error.strerror).lower()}")
+        else:
+            passed_over = f" (not in {'; '.join(faults)})" if faults else ""
+            report.ok(subject, f"compiled kernels are stored in {folder}{passed_over}")
+            return
+    report.warn(
+        subject,
+        f"no folder can store compiled kernels ({'; '.join(faults)}), so every start compiles "
+        "those that are not stored already; to start sooner, set NUMBA_CACHE_DIR to a folder "
+        "that this user can write",
+    )
+
+
+def _check_texts(
+    job: Job, own: PartyFile, examples: "Own | None", model: str | None, report: Report
+) -> None:
+    """Only warnings come of this, since the peers are told of errors."""
+    if not (examples and examples.layout.width and job.data and job.data.text):
+        if model is not None:
+            report.warn("texts", "this party has none, so --model has no use")
+        return
+    from mpcnet.models.imported import padding
+
+    try:
+        tokenizer = padding.tokenizer_at_hand(job, own, model)
+        fit = None if tokenizer is None else padding.Fit.of(job, tokenizer, examples)
+    except Error as error:
+        report.warn("texts", f"they are not measured, as {error}")
+        return
+    if fit is None:
+        report.ok(
+            "texts",
+            f"they are padded to {job.data.max_tokens} tokens, and the cost follows that; to learn "
+            "the smallest data.max_tokens that fits, give --model with the model's name, or with a "
+            "folder of its config.json and its tokenizer's files, which its owner can send",
+        )
+    else:
+        amiss = fit.wasteful or (fit.smallest > fit.length and not job.data.truncate)
+        (report.warn if amiss else report.ok)("texts", fit.describe(job.data))
+
+
+def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -> bool:
+    """Whether the party would run from a stock."""
+    readable = all(member.certificate for member in endpoint.members)
+    if job.protocol != "additive" or own.id == job.dealer or not readable:
+        return False
+    with report.trying("stock"), stock.Stock(NotImplemented, job.workers) as held:
+        with contextlib.suppress(BusyError):  # this party's run has it
+            held.open(own, endpoint, Settings.of(job))
+        if held.spent:
+            report.warn("stock", held.spent)
+        elif held.ready:
+            report.ok("stock", f"{stock.store_folder(own)} holds material")
+        return held.ready
+    return False
+
+
+def _check_port(endpoint: Endpoint, probe: Probe, report: Report) -> socket.socket | None:
+    with report.trying("port"):
+        try:
+            listener = sockets.listen(endpoint, 4 * MAX_PENDING)
+        except sockets.PortInUseError:
+            if (state := probe.holder()) not in ("waiting", "running"):
+                raise
+            text = f"this party's own run has it, and is {state}, so calls to it are not checked"
+            report.warn("port", text)
+            return None
+        host, port = listener.getsockname()[:2]
+        me, text = endpoint.members[endpoint.id], f"listening on {sockets.address(host, port)}"
+        if _is_loopback(host) and not endpoint.listen and not _is_loopback(me.host):
+            advice = f'for peers on other hosts, set `listen: "0.0.0.0:{port}"`'
+            report.warn("port", f"{text}, which is what {me.host} means on this host; {advice}")
+        else:
+            report.ok("port", text)
+        return listener
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

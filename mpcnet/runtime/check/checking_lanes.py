@@ -1,0 +1,53 @@
+"""What `mpcnet check` can say of a party's lanes without starting them."""
+
+import contextlib
+import os
+from dataclasses import replace
+from itertools import islice
+
+from mpcnet.config.party_file import PartyFile
+from mpcnet.errors import ConfigError
+from mpcnet.net import Endpoint, sockets
+from mpcnet.runtime.check.checking_report import Report
+
+
+def check_lanes(workers: int, own: PartyFile, endpoint: Endpoint, report: Report) -> None:
+    """With one worker, there is only a warning of settings that have no effect."""
+    if workers == 1:
+        if own.cluster is not None:
+            report.warn("lanes", "`cluster` is not used, as the job has one worker")
+        return
+    if own.cluster is not None:
+        from mpcnet.runtime.workers.ray_pool import probe
+
+        with report.trying("lanes"):
+            probe(own.cluster.ray)
+            report.ok("lanes", f"{workers} will run on Ray, and {own.cluster.ray} answers")
+    elif workers * own.threads > (cores := os.cpu_count() or 1):
+        text = f"`workers` × `threads` is {workers * own.threads}, and this machine has {cores}"
+        report.warn("lanes", f"{text} cores; lower one of them, or set `cluster`")
+    else:
+        report.ok("lanes", f"{workers} will run on this machine")
+    _check_ports(workers, own, endpoint, report)
+
+
+def _check_ports(workers: int, own: PartyFile, endpoint: Endpoint, report: Report) -> None:
+    host, subject = (own.listen or own.parties[own.id].address).host, "lane ports"
+
+    def is_free(port: int) -> bool:
+        with contextlib.suppress(ConfigError):
+            sockets.listen(replace(endpoint, listen=(host, port)), 1).close()
+            return True
+        return False
+
+    if (ports := own.lane_ports) is None:
+        if len({entry.address.host for entry in own.parties}) > 1:
+            advice = "behind a firewall or NAT, set `lane_ports` and open those"
+            report.warn(subject, f"peers must be able to reach any port; {advice}")
+        return
+    span = f"{ports[0]} to {ports[-1]}"
+    if own.cluster is None and len(list(islice(filter(is_free, ports), workers))) < workers:
+        advice = "unless this party's own run has them, widen `lane_ports`"
+        report.warn(subject, f"fewer than {workers} of {span} are free on {host}; {advice}")
+    else:
+        report.ok(subject, f"peers must be able to reach {span}, which is not tried here")

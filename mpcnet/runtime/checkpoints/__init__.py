@@ -1,0 +1,1 @@
+"""Checkpoints of long trainings and predictions. `docs/checkpoints.md` describes them."""

@@ -1,0 +1,102 @@
+"""One party's part in making a job's material ahead of the run."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mpcnet import net
+from mpcnet.config.job_file import load_job
+from mpcnet.observer import Observer
+from mpcnet.runtime import outputs, runner, stock
+from mpcnet.runtime.session import meet
+from mpcnet.runtime.workers.attempts import Attempts, start_lanes
+from mpcnet.tasks.loading import load_task
+from mpcnet.tasks.settings import Settings
+
+if TYPE_CHECKING:
+    from mpcnet.runtime.workers.supervisor import Lanes
+
+
+@dataclasses.dataclass(frozen=True)
+class Stocked:
+    """The items that a party `made` this time, and its stock. The dealer has none."""
+
+    made: int
+    seconds: float
+    bytes_sent: int
+    folder: Path | None = None
+    count: int = 0
+    disk_bytes: int = 0
+
+
+def stock_party(
+    party: int,
+    config: Path,
+    job_path: Path,
+    observer: Observer,
+    *,
+    ports: Sequence[int] | None = None,
+    link: net.Link | None = None,
+) -> Stocked | None:
+    """Fill this party's store, or deal for the others. None if the protocol needs no material."""
+    own, endpoint = runner.locate(party, config, ports)
+    with contextlib.ExitStack() as held:
+        with runner.withdrawing(endpoint, observer):
+            job = load_job(job_path)
+            job.check(own)
+            if job.preprocessing is None:
+                return None
+            settings, attempts = Settings.of(job), Attempts(job.workers, observer)
+            if party != job.dealer:
+                held.enter_context(outputs.claimed(own.output, party))
+                store = held.enter_context(stock.open_store(own, endpoint, settings, job.workers))
+                task, inputs = load_task(job, own)
+
+        def body(lanes: "Lanes | None", channel: net.Channel) -> Stocked:
+            from mpcnet.plan import steering
+            from mpcnet.runtime import stocking
+
+            began = time.perf_counter()
+            with lanes.watched(channel) if lanes else contextlib.nullcontext():
+                if party == job.dealer:
+                    observer.stage("dealing")
+                    parts = stocking.deal(channel, lanes)
+                else:
+                    needs = runner.rehearse_quietly(
+                        channel, settings, task, inputs, observer, job.workers
+                    )
+                    remote = own.cluster is not None
+                    if steered := steering.places(job):
+                        observer.notice(
+                            f"{steering.cause(steered)}, and this stock is for the course in "
+                            "which every opened value is zero; a run that takes another may miss "
+                            "its stock, so start such a run with --no-stock"
+                        )
+                    parts = stocking.make(
+                        channel, lanes, store, needs, job.dealer, attempts, observer, remote
+                    )
+            count, made, size = map(sum, zip(*(dataclasses.astuple(x) for x in parts), strict=True))
+            folder = None if party == job.dealer else store.folder
+            seconds = time.perf_counter() - began
+            return Stocked(made, seconds, channel.bytes_sent, folder, count, size)
+
+        def attempt() -> Stocked:
+            with contextlib.ExitStack() as running:
+                with runner.withdrawing(endpoint, observer):
+                    lanes = start_lanes(running, job, own, endpoint, settings, link, observer)
+                terms, work = {"command": "offline", **job.terms()}, functools.partial(body, lanes)
+                return meet(
+                    endpoint,
+                    terms,
+                    settings,
+                    work,
+                    threads=own.threads,
+                    observer=observer,
+                    link=link,
+                )
+
+        return attempts.run(attempt)

@@ -1,0 +1,236 @@
+"""One party of a study, from its two files to its outputs.
+
+All that can fail locally is tried before connecting. No result is written until every party has
+passed the closing barrier, so outputs never stem from a run that another party saw fail. The
+checkpoints stay until a second barrier has shown that all have written theirs.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mpcnet import net
+from mpcnet.config.job_file import Job, load_job
+from mpcnet.config.party_file import PartyFile, load_party
+from mpcnet.errors import (
+    BusyError,
+    ConfigError,
+    Error,
+    ExcusedError,
+    LostWorkerError,
+    PeerError,
+    Terminated,
+)
+from mpcnet.observer import Observer
+from mpcnet.runtime import outputs
+from mpcnet.runtime.checkpoints.keeper import Keeper
+from mpcnet.runtime.processes import LOOPBACK
+from mpcnet.runtime.session import take_part
+from mpcnet.runtime.stock import Stock
+from mpcnet.runtime.workers.attempts import Attempts, forget, start_lanes
+from mpcnet.tasks.loading import Task, load_task
+from mpcnet.tasks.settings import Settings
+
+if TYPE_CHECKING:
+    from mpcnet.online import Party
+    from mpcnet.plan import Needs
+
+Result = tuple[dict[str, bytes], dict[str, Any]]
+
+PATIENCE = 5.0  # seconds that a party with a bad file stays, to tell its peers
+HASTE = 1.0  # and one that is told to stop
+
+
+@dataclasses.dataclass(frozen=True)
+class Finished:
+    """What a party has written, and where the run before it went, if there was one."""
+
+    report: dict[str, Any]
+    folder: Path
+    files: list[str]
+    earlier: Path | None
+
+
+def run_party(
+    party: int,
+    config: Path,
+    job_path: Path,
+    observer: Observer,
+    *,
+    emulate: bool = False,
+    use_stock: bool = True,
+    restart: bool = False,
+    ports: Sequence[int] | None = None,
+    link: net.Link | None = None,
+) -> Finished | None:
+    """Run one party. A dealer returns None if the others run from a stock."""
+    own, endpoint = locate(party, config, ports)
+
+    def attempt() -> Finished | None:
+        try:
+            return _attempt(job, own, endpoint, settings, observer, attempts, use_stock, link)
+        except LostWorkerError as error:
+            if settings.protocol != "fantastic4":
+                raise
+            raise PeerError(
+                f"{str(error).rstrip('.')}. A cheat could feign that for a second result, so "
+                "fantastic4 does not try again by itself; start the job again to go on",
+                error.party,
+            ) from None
+
+    with contextlib.ExitStack() as held:
+        with withdrawing(endpoint, observer):
+            job = load_job(job_path)
+            job.check(own)
+            held.enter_context(outputs.claimed(own.output, party))
+        settings, attempts = Settings.of(job, emulate), Attempts(job.workers, observer, restart)
+        return attempts.run(attempt)
+
+
+def _attempt(
+    job: Job,
+    own: PartyFile,
+    endpoint: net.Endpoint,
+    settings: Settings,
+    observer: Observer,
+    attempts: Attempts,
+    use_stock: bool,
+    link: net.Link | None,
+) -> Finished | None:
+    """Like a new start, it takes nothing from an earlier attempt but what that left on disk."""
+    finished: Finished | None = None
+    task: Task
+    inputs: dict[str, Any] = {}
+
+    def load() -> None:
+        nonlocal task
+        task, given = load_task(job, own)
+        inputs.update(given)
+        keeper.open(endpoint, settings.protocol)
+
+    def rehearse(channel: net.Channel) -> "Needs":
+        # A user's program may change its inputs or its module, so the rehearsal has its own.
+        loaded = (task, inputs) if job.program is None else load_task(job, own)
+        return rehearse_quietly(channel, settings, *loaded, observer, job.workers)
+
+    def opening(channel: net.Channel) -> None:
+        if attempts.count > 1:  # on the mesh, so that no peer's `timeout` runs out meanwhile
+            observer.stage("reading the inputs again")
+            forget()
+            channel.offload(load)
+        keeper.agree(channel, stock.ready)
+        if keeper.facts:  # a dealer has none, and is told by the others when to give up
+            attempts.agreed(keeper.facts["resumed_from"], keeper.facts["restarted_by"])
+        if (
+            (keeper.resuming or job.workers > 1)
+            and own.id != job.dealer
+            and settings.protocol == "additive"
+            and (remark := stock.resume(channel, keeper.resuming or attempts.count > 1))
+        ):
+            observer.notice(remark)
+
+    def work(party: "Party") -> Result:
+        with keeper.at_hand():
+            return task(party, observer)
+
+    def closing(outcome: Result | None, report: dict[str, Any]) -> None:
+        nonlocal finished
+        files, entries = outcome or ({}, {})
+        report = {**report, "task": job.task, **keeper.facts, **entries}
+        report |= attempts.facts() if lanes else {}
+        files = {**files, outputs.REPORT: json.dumps(report, indent=2).encode() + b"\n"}
+        earlier = outputs.write_outputs(own.output, files, outputs.KEPT.get(job.task, ()))
+        finished = Finished(report, own.output, sorted(files), earlier)
+
+    with Stock(rehearse, job.workers) as stock, contextlib.ExitStack() as held:
+        with withdrawing(endpoint, observer):
+            outputs.prepare(own.output)
+            lanes = start_lanes(held, job, own, endpoint, settings, link, observer)
+            if use_stock and settings.protocol == "additive" and own.id != job.dealer:
+                stock.open(own, endpoint, settings)
+            keeper = held.enter_context(Keeper(job, own, observer, attempts.restart))
+            if attempts.count == 1:
+                load()
+        if remark := stock.spent or stock.older:
+            observer.notice(remark)
+        try:
+            take_part(
+                endpoint,
+                {"command": "party", **job.terms(), "protocol": settings.protocol},
+                settings,
+                work,
+                inputs,
+                threads=own.threads,
+                observer=observer,
+                link=link,
+                stock=stock,
+                lanes=lanes,
+                opening=opening,
+                closing=closing,
+            )
+        except ExcusedError:
+            return None
+        except PeerError as error:
+            if finished is not None:
+                keeper.stay(error)
+                return finished
+            if stock.spent and job.dealer is not None and error.party == job.dealer:
+                error.args = (f"{str(error).rstrip('.')}. Note that {stock.spent}",)
+            raise
+        keeper.finish()
+    return finished
+
+
+def locate(party: int, config: Path, ports: Sequence[int] | None) -> tuple[PartyFile, net.Endpoint]:
+    """A party's file and its place on the mesh. Loopback `ports` replace the file's addresses."""
+    own = load_party(config, party)
+    if ports is None:
+        return own, own.endpoint()
+    here = own.model_copy(update={"cluster": None, "lane_ports": None})
+    return here, _on_loopback(own.endpoint(), ports)
+
+
+@contextlib.contextmanager
+def withdrawing(endpoint: net.Endpoint, observer: Observer) -> Iterator[None]:
+    """If the block fails, tell the peers that this party will not come."""
+    try:
+        yield
+    except BusyError:  # the peers belong to the process that came first
+        raise
+    except Error as error:
+        observer.failed(error)
+        net.withdraw(endpoint, error, min(PATIENCE, endpoint.timeout))
+        raise
+    except Terminated as stop:
+        net.withdraw(endpoint, stop, min(HASTE, endpoint.timeout))
+        raise
+
+
+def rehearse_quietly(
+    channel: net.Channel,
+    settings: Settings,
+    task: Task,
+    inputs: dict[str, Any],
+    observer: Observer,
+    workers: int,
+) -> "Needs":
+    """The task's material. Its progress and what it prints are not shown, as none of it is real."""
+    from mpcnet.plan import rehearse
+
+    observer.stage("planning")
+    with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
+        return rehearse(channel, settings, lambda party: task(party, Observer()), inputs, workers)
+
+
+def _on_loopback(endpoint: net.Endpoint, ports: Sequence[int]) -> net.Endpoint:
+    if len(ports) != len(endpoint.members):
+        raise ConfigError(
+            f"its party file lists {len(endpoint.members)} parties, and party 0's lists "
+            f"{len(ports)}; give all party files the same `parties`"
+        )
+    members = [dataclasses.replace(m, host=LOOPBACK, port=ports[m.id]) for m in endpoint.members]
+    return dataclasses.replace(endpoint, members=tuple(members), listen=None)

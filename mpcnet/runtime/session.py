@@ -1,0 +1,184 @@
+"""One party's time on the mesh, from connecting to the closing barrier, whatever its task."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mpcnet import net
+from mpcnet.observer import Observer
+from mpcnet.tasks.settings import Settings
+from mpcnet.version import VERSION
+
+if TYPE_CHECKING:
+    from mpcnet.online import Party
+    from mpcnet.online.protocols.base import Protocol
+    from mpcnet.runtime.stock import Stock
+    from mpcnet.runtime.workers.supervisor import Lanes
+
+T = TypeVar("T")
+
+REPORT_FORMAT = 1
+
+
+def take_part(
+    endpoint: net.Endpoint,
+    terms: Mapping[str, Any],
+    settings: Settings,
+    task: Callable[["Party"], T],
+    inputs: Mapping[str, Any],
+    *,
+    threads: int,
+    observer: Observer,
+    link: net.Link | None = None,
+    stock: "Stock | None" = None,
+    lanes: "Lanes | None" = None,
+    opening: Callable[[net.Channel], None] | None = None,
+    closing: Callable[[T | None, dict[str, Any]], None] | None = None,
+) -> tuple[T | None, dict[str, Any]]:
+    """Run `task`, or deal for those who do. Return its value and the report, once all are done.
+
+    All parties or none give a `stock`. A dealer that it makes needless raises ExcusedError.
+    With `lanes`, the task finds them as the current team, and the report counts them in.
+    `opening` comes before all that the report counts. `closing` gets the value and the report once
+    all are done, and this then returns only when it has succeeded at every party.
+    """
+    emulated, additive = settings.protocol == "emulated", settings.protocol == "additive"
+    material = {"source": "on the fly"} if additive else None
+
+    def start(channel: net.Channel, present: Collection[int], stocked: bool = False) -> None:
+        _wait_for_all(channel, present)
+        if lanes is not None:
+            observer.stage(f"starting {lanes.count} lanes")
+            lanes.join(channel, present, stock.supply if stock and stocked else None)
+            _wait_for_all(channel, present)
+
+    def deal(channel: net.Channel) -> tuple[T | None, dict[str, Any]]:
+        from mpcnet import preproc
+        from mpcnet.online.meter import Meter
+
+        start(channel, range(len(channel.members)))
+        meter = Meter(channel)
+        observer.stage("dealing")
+        with lanes.dealing(channel) if lanes else contextlib.nullcontext() as spent:
+            if not emulated:
+                preproc.serve(channel)
+        entries: dict[str, Any] = {"phases": {}, "revealed": [], "material": material}
+        return None, {**meter.read(), **entries, **({"lanes": spent} if lanes else {})}
+
+    def compute(channel: net.Channel) -> tuple[T | None, dict[str, Any]]:
+        from mpcnet.models.parallel.worker_group import using
+        from mpcnet.models.split.paillier.engines import NoShares
+        from mpcnet.online.meter import Meter
+        from mpcnet.online.protocols.additive import Additive
+
+        source = stock.draw(channel) if stock is not None and additive else None
+        start(channel, channel.group if source else range(len(channel.members)), bool(source))
+        meter = Meter(channel)
+        observer.stage("computing from the stock" if source else "computing")
+        protocol: Protocol | None = Additive(channel, source) if source else None
+        if settings.protocol == "paillier":
+            protocol = NoShares(channel)
+        party = settings.party(channel, inputs, protocol)
+        party.engine.stocked = source is not None
+        with using(team := lanes.team(party.engine) if lanes else None):
+            value = task(party)
+        if team:
+            team.finish()
+        if lanes and source:
+            source.include(lanes.ask(channel, "drawn", [()] * lanes.count))
+        party.finish()
+        return value, {
+            **meter.read(),
+            "phases": party.phases,
+            "revealed": party.revealed,
+            "material": source.facts() if source else material,
+            **({"lanes": list(map(dict, team.spent))} if team else {}),
+            **party.facts,
+        }
+
+    def body(channel: net.Channel) -> tuple[T | None, dict[str, Any]]:
+        if settings.protocol == "fantastic4":
+            from mpcnet.online.protocols.fantastic import Checks
+
+            Checks(channel)  # so that what `opening` publishes is the same at all parties too
+        if opening:
+            opening(channel)
+        with lanes.watched(channel) if lanes else contextlib.nullcontext():
+            value, measured = (deal if endpoint.id == settings.dealer else compute)(channel)
+        report = {
+            "format": REPORT_FORMAT,
+            "version": VERSION,
+            "party": endpoint.id,
+            "protocol": settings.protocol,
+            "preprocessing": settings.preprocessing,
+            "network": None if link is None else str(link),
+            "reconnections": channel.reconnections,
+            **measured,
+        }
+        if closing:
+            channel.finish()
+            closing(value, report)
+        return value, report
+
+    excuses = stock is not None and stock.ready
+    return meet(
+        endpoint,
+        terms,
+        settings,
+        body,
+        threads=threads,
+        observer=observer,
+        link=link,
+        without=[settings.dealer] if excuses and settings.dealer is not None else [],
+    )
+
+
+def meet(
+    endpoint: net.Endpoint,
+    terms: Mapping[str, Any],
+    settings: Settings,
+    body: Callable[[net.Channel], T],
+    *,
+    threads: int,
+    observer: Observer,
+    link: net.Link | None,
+    without: Collection[int] = (),
+) -> T:
+    """Join the mesh, load the kernels, and return what `body` does, once all parties are done."""
+
+    def prepared(channel: net.Channel) -> T:
+        observer.stage("loading kernels (slow on the first run)")
+        channel.offload(prepare, threads)
+        return body(channel)
+
+    group = [member.id for member in endpoint.members if member.id != settings.dealer]
+    return net.run(
+        endpoint,
+        terms,
+        prepared,
+        group=group,
+        on_wait=observer.waiting,
+        on_news=observer.notice,
+        link=link,
+        without=without,
+    )
+
+
+def prepare(threads: int) -> None:
+    """The slow part of starting, done on a thread so that a peer's failure is still noticed."""
+    from mpcnet import kernels
+    from mpcnet.kernels.threads import set_threads
+
+    set_threads(threads)
+    kernels.warm()
+    gc.freeze()  # what has been imported stays, so no collection need look at it again
+
+
+def _wait_for_all(channel: net.Channel, parties: Collection[int]) -> None:
+    """Return once every party is ready, so that no clock counts a slower party's start-up."""
+    peers = [party for party in parties if party != channel.id]
+    for peer in peers:
+        channel.tell(peer, "ready")
+    for peer in peers:
+        channel.hear(peer)

@@ -1,0 +1,158 @@
+"""A party's stock of material, as its files describe it.
+
+The store's package loads the kernels' compiler, so it is imported only where there is a store.
+"""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mpcnet import net
+from mpcnet.config.party_file import PartyFile
+from mpcnet.errors import ConfigError, Error
+from mpcnet.net import identity
+from mpcnet.version import VERSION
+
+if TYPE_CHECKING:
+    from mpcnet.plan import Needs
+    from mpcnet.preproc.store import State, StockSource, Store
+    from mpcnet.runtime.workers.worker import Supply
+    from mpcnet.tasks.settings import Settings
+
+_BOUND = "protocol", "preprocessing", "dealer", "precision", "rounding"
+
+
+def store_folder(own: PartyFile) -> Path:
+    return own.store or own.output / "store"
+
+
+def open_store(
+    own: PartyFile, endpoint: net.Endpoint, settings: "Settings", workers: int = 1
+) -> "Store":
+    """Make the store if need be, and lock it until it is closed."""
+    from mpcnet.preproc.store import Binding, Ledger, Store
+
+    roster = tuple(identity.fingerprint(member.certificate) for member in endpoint.members)
+    parameters = {key: getattr(settings, key) for key in _BOUND}
+    parameters |= {"workers": workers, "release": VERSION}
+    binding = Binding(party=own.id, roster=roster, parameters=parameters)
+    ledger = Ledger.of_user(own.path.parent, own.output, store_folder(own))
+    return Store(store_folder(own), binding, ledger)
+
+
+def has_stock(own: PartyFile) -> bool:
+    """Whether this party would run without the dealer. One with a faulty store does not run."""
+    try:
+        state = _peek(own)
+    except Error:
+        return False
+    return state is not None and not state.spent
+
+
+def _peek(own: PartyFile) -> "State | None":
+    try:
+        store_folder(own).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError:
+        pass  # `read_state` explains it
+    from mpcnet.preproc.store import read_state
+
+    return read_state(store_folder(own))
+
+
+class Stock(contextlib.ExitStack):
+    """What a computing party brings to a run: at first nothing. `rehearse` gives the job's plan.
+
+    It serves one attempt, as it does not follow what that uses.
+    """
+
+    def __init__(self, rehearse: Callable[[net.Channel], "Needs"], workers: int) -> None:
+        super().__init__()
+        self._rehearse, self._workers = rehearse, workers
+        self._needs: Needs | None = None
+        self._store: Store | None = None
+        self._state: State | None = None
+        self._remote = False  # the lanes run on a cluster
+        self._used = False  # in part, by an earlier attempt at the job
+        self.spent: str | None = None  # a remark on a stock that is spent
+        self.older: str | None = None  # and on one that another release made
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is a stock to run from, so that no dealer is awaited."""
+        return self._state is not None and not self._state.spent
+
+    def open(self, own: PartyFile, endpoint: net.Endpoint, settings: "Settings") -> None:
+        """Bring the party's stock, if it has one, and hold it until this is closed."""
+        self._state, self._remote = _peek(own), own.cluster is not None
+        if self.ready:
+            self._store = self.enter_context(open_store(own, endpoint, settings, self._workers))
+            self._state = state = self._store.load()
+            if state is not None and state.spent and state != _peek(own):
+                raise ConfigError(
+                    f"the stock in {store_folder(own)} is a copy of one that this host has already "
+                    "spent, and its masks must not be used twice; run `mpcnet offline` at every "
+                    "party to replace it, or give each --no-stock to leave it unused"
+                )
+            if state is not None and not state.spent:
+                self._store.require_fit(state)
+                if state.binding.parameters.get("release") != VERSION:
+                    self.older = (
+                        f"the stock in {store_folder(own)} was made by another release of mpcnet; "
+                        "the parties make what it lacks among themselves, which is slow, so for a "
+                        "large job run `mpcnet offline` at every party first"
+                    )
+        if self._state is not None and self._state.spent:
+            left = f"0 of its {self._state.count:,} items are left"
+            if self._state.binding.parameters.get("workers", 1) != 1:
+                left = "with those of its lanes"
+            self.spent = (
+                f"the stock in {store_folder(own)} is spent ({left}), so this run needs material "
+                "made on the fly"
+                f"{'' if settings.dealer is None else ' by the dealer'}; `mpcnet offline` at every "
+                "party makes a new stock"
+            )
+
+    def resume(self, channel: net.Channel, again: bool) -> str | None:
+        """Make do with what is left, if any party is at the job `again`. Returns a remark on that.
+
+        A party that was started anew between two attempts cannot know that by itself.
+        """
+        if True not in channel.publish(again).values():
+            return None
+        touched = self.ready and self._store is not None and self._store.touched(self._workers)
+        self._used = True in channel.publish(touched).values()
+        if not self.ready:
+            return None
+        if not self._used:
+            return "the stock was made for the whole job, and this run spends all of it"
+        return (
+            "an earlier attempt used a part of the stock, which is never used again; the parties "
+            "make what the rest lacks among themselves, which is slow, so for much of it run "
+            "`mpcnet offline` at every party first, or give each --no-stock"
+        )
+
+    def draw(self, channel: net.Channel) -> "StockSource | None":
+        """Agree with the other computing parties on a stock, or that there is none."""
+        from mpcnet.preproc.store import agree_on_stock
+
+        def plan() -> "Needs | None":
+            """What the stock must have."""
+            self._needs = None if self._used or self.older else self._rehearse(channel)
+            return self._needs
+
+        return agree_on_stock(channel, self._store, self._state, plan)
+
+    def supply(self, lane: int) -> "Supply":
+        """How a lane gets its part of the stock that was drawn."""
+        from mpcnet.runtime.workers import stocks
+
+        assert self._store is not None
+        assert self._state is not None
+        place = self._store.lane(lane, self._state, self._remote)
+        if self._remote:
+            self._store.lend(place)
+        return partial(stocks.draw, place, self._needs and self._needs.lanes[lane])

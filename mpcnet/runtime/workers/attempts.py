@@ -1,0 +1,101 @@
+"""A job's attempts: each has new lanes, and a lost worker leads to the next."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from mpcnet import net
+from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
+from mpcnet.errors import LanesError, LostWorkerError
+from mpcnet.observer import Observer
+from mpcnet.tasks.settings import Settings
+
+if TYPE_CHECKING:
+    from mpcnet.runtime.workers.supervisor import Lanes
+
+T = TypeVar("T")
+
+MAX_LOSSES = 4  # of workers, with no new checkpoint between them
+
+
+class Attempts:
+    """Counts a party's attempts, and says when to give up. Only the first may `restart`."""
+
+    def __init__(self, workers: int, observer: Observer, restart: bool = False) -> None:
+        self.count, self.restart = 1, restart
+        self._workers, self._observer = workers, observer
+        self._step = 0  # the furthest that an attempt has resumed from
+        self._losses: list[tuple[str, int | None]] = []  # since then: the message and the party
+        self._restarted: dict[str, Any] = {}
+
+    def run(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until no worker is lost in it. It calls `agreed` once on the mesh."""
+        while True:
+            try:
+                return attempt()
+            except LostWorkerError as error:
+                if self._workers == 1:
+                    raise
+                self._losses.append((str(error), error.party))
+            self.count, self.restart = self.count + 1, False
+            again = f"Trying again with new lanes (attempt {self.count})"
+            self._observer.notice(f"{self._losses[-1][0]}. {again}")
+
+    def agreed(self, resumed_from: int | None = None, restarted_by: Sequence[int] = ()) -> None:
+        """The parties know where this attempt starts, so all give up here, or none."""
+        if restarted_by:
+            self._restarted = {"restarted_by": restarted_by}
+        if (step := resumed_from or 0) > self._step:
+            self._step, self._losses = step, []
+        elif len(self._losses) >= MAX_LOSSES:
+            last, party = self._losses[-1]
+            raise LanesError(
+                f"workers were lost {len(self._losses)} times with no checkpoint in between, and "
+                f"last, {last}. Find the cause, and start the job again",
+                party,
+            )
+
+    def facts(self) -> dict[str, Any]:
+        """For the report."""
+        return {"attempts": self.count, **self._restarted}
+
+
+def forget() -> None:
+    """Free an earlier attempt's data once its threads have ended. `prepare` has frozen it."""
+    gc.unfreeze()
+    gc.collect()
+    gc.collect()  # the first pass may do no more than run finalizers
+    gc.freeze()
+
+
+def start_lanes(
+    held: contextlib.ExitStack,
+    job: Job,
+    own: PartyFile,
+    endpoint: net.Endpoint,
+    settings: Settings,
+    link: net.Link | None,
+    observer: Observer,
+) -> "Lanes | None":
+    """Start the job's lanes, if it has any, to run until `held` is closed. They start slowly."""
+    if job.workers == 1:
+        return None
+    from mpcnet.runtime.workers.pool import LocalPool, Pool
+
+    pool: Pool
+    if own.cluster is None:
+        pool = LocalPool(own.id, job.workers, own.threads)
+    else:
+        from mpcnet.runtime.workers.ray_pool import RayPool
+
+        pool = RayPool(own.cluster.ray, job.workers, own.threads, endpoint, observer.notice)
+    held.callback(pool.close)
+    modules = [] if own.id == job.dealer else [f"mpcnet.tasks.{job.task}"]
+    for lane in range(pool.count):
+        pool.submit(lane, "warm", own.threads, modules)  # a failure shows in `listen`
+    from mpcnet.runtime.workers.supervisor import Lanes  # which is slow, so the lanes start first
+
+    allowed = [entry.lane_hosts for entry in own.parties]
+    return Lanes(pool, endpoint, settings, link, own.lane_ports, allowed)

@@ -1,0 +1,223 @@
+"""The inside of a lane: its own key, port, mesh and engine, behind plain methods that block.
+
+Invariants:
+- The key is made here for one attempt. It never leaves, and is in a file only while TLS loads it.
+- The mesh runs on a thread of its own, so it keeps its connections alive between calls.
+"""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from queue import SimpleQueue
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from mpcnet import net, preproc
+from mpcnet.errors import ConfigError, LanesError, PeerError
+from mpcnet.models.parallel.worker_group import Desk, Reply
+from mpcnet.net import identity, sockets
+from mpcnet.net.handshake import BACKLOG, Door
+from mpcnet.net.transport import resolve
+from mpcnet.online.meter import Meter
+from mpcnet.online.protocols.additive import Additive
+from mpcnet.preproc.source import Source
+from mpcnet.preproc.store import StockSource
+from mpcnet.runtime.session import prepare
+from mpcnet.tasks.settings import Settings
+
+POLL = 0.5  # seconds after which a lane that is at work says so
+
+Supply = Callable[[net.Channel], AbstractContextManager[Source]]
+Errand = Callable[[net.Channel], Any]
+
+
+class Post(NamedTuple):
+    """Where a lane listens, and its certificate. With no `host`, it is at its party's address."""
+
+    host: str | None
+    port: int
+    certificate: bytes
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that a lane needs to join its mesh. `supply` gives its material, if that is a stock's.
+
+    A lane with an `errand` does that alone, and `finish` gives its value.
+    """
+
+    party: int
+    lane: int
+    members: tuple[net.Member, ...]
+    absent: tuple[int, ...]  # a dealer that is not needed
+    settings: Settings
+    timeout: float
+    link: net.Link | None
+    supply: Supply | None = None
+    errand: Errand | None = None
+
+
+class Lane:
+    """Its methods are called in the order in which they stand here, `install` and `call` often."""
+
+    def __init__(self) -> None:
+        self._tasks: SimpleQueue[tuple[Future[Reply], str, tuple[Any, ...]]] = SimpleQueue()
+        self._joined: Future[None] = Future()
+        self._source: Future[Source | None] = Future()
+
+    def begin(self, method: str, arguments: tuple[Any, ...]) -> tuple[Any] | None:
+        """Call one of the methods below on a thread, and `poll`."""
+        self._due = _aside(getattr(self, method), *arguments)
+        return self.poll()
+
+    def poll(self) -> tuple[Any] | None:
+        """That method's result, alone in a tuple. None shows that this process is still at work."""
+        return (self._due.result(),) if wait([self._due], POLL).done else None
+
+    def warm(self, threads: int, modules: Sequence[str]) -> None:
+        """Begin the slow part of starting."""
+
+        def load() -> None:
+            for module in modules:
+                import_module(module)
+            prepare(threads)
+
+        self._warm = _aside(load)
+
+    def listen(self, party: int, host: str, ports: Sequence[int]) -> Post:
+        """Take the first of these ports that is free, where 0 is any, and make a key."""
+        self._warm.result()
+        self._listener = _listener(host, ports)
+        with _key_files() as (key, certificate):
+            identity.generate(party, key, certificate)
+            self._identity = key.read_bytes(), certificate.read_bytes()
+            return Post(
+                None, self._listener.getsockname()[1], identity.read_certificate(certificate)
+            )
+
+    def join(self, orders: Orders) -> None:
+        """Return once the mesh is complete. A dealer's lane then serves it."""
+        with _key_files() as files:
+            for path, content in zip(files, self._identity, strict=True):
+                path.touch(0o600)
+                path.write_bytes(content)
+            endpoint = net.Endpoint(orders.party, orders.members, *files, timeout=orders.timeout)
+            door = Door(endpoint)
+        door.listen(self._listener)
+        began = time.monotonic()
+        self._ended = _aside(self._run, orders, endpoint, door)
+        try:
+            self._await(self._joined)
+        except PeerError as error:
+            if time.monotonic() - began < orders.timeout / 2:  # a peer's may run out first
+                raise
+            raise LanesError(
+                f"lane {orders.lane} did not meet its peers: {str(error).partition('. ')[0]}. "
+                "Behind a firewall or NAT, each party must set `lane_ports` and open those ports",
+                error.party,
+            ) from None
+        if orders.supply:
+            self._await(self._source)  # so that no item is used unless every stock is in order
+
+    def install(self, *arguments: Any) -> Reply:
+        return self._ask("install", arguments)
+
+    def call(self, *arguments: Any) -> Reply:
+        return self._ask("call", arguments)
+
+    def finish(self) -> Reply:
+        """Return once all lanes of the mesh have passed its closing barrier."""
+        return self._ask("finish", ())
+
+    def drawn(self) -> dict[str, int]:
+        """What it took of its stock."""
+        source = self._source.result()
+        return source.counts() if isinstance(source, StockSource) else {}
+
+    def _ask(self, name: str, arguments: tuple[Any, ...]) -> Reply:
+        answer: Future[Reply] = Future()
+        self._tasks.put((answer, name, arguments))
+        reply: Reply = self._await(answer)
+        return reply
+
+    def _await(self, answer: Future[Any]) -> Any:
+        wait([answer, self._ended], return_when=FIRST_COMPLETED)
+        return (answer if answer.done() else self._ended).result()
+
+    def _run(self, orders: Orders, endpoint: net.Endpoint, door: Door) -> Any:
+        settings = orders.settings
+
+        def body(channel: net.Channel) -> Any:
+            self._joined.set_result(None)
+            if orders.errand:
+                return orders.errand(channel)
+            if channel.id == settings.dealer:
+                return _deal(channel, settings)
+            with orders.supply(channel) if orders.supply else nullcontext() as source:
+                self._source.set_result(source)
+                return self._work(channel, orders, source)
+
+        return net.run(
+            endpoint,
+            {"command": "lane", "lane": orders.lane},
+            body,
+            group=[member.id for member in orders.members if member.id != settings.dealer],
+            link=orders.link,
+            without=orders.absent,
+            door=door,
+        )
+
+    def _work(self, channel: net.Channel, orders: Orders, source: Source | None) -> Reply:
+        meter = Meter(channel)
+        party = orders.settings.party(channel, {}, Additive(channel, source) if source else None)
+        desk = Desk(party.engine, meter)
+        while True:
+            answer, name, arguments = channel.offload(self._tasks.get)
+            if name == "finish":
+                return desk.finish()
+            try:
+                answer.set_result(getattr(desk, name)(*arguments))
+            except Exception as error:
+                answer.set_exception(error)  # so that the main hears before the peers do
+                raise
+
+
+def _aside(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """Unlike an executor's, this thread does not keep its process from ending."""
+    outcome: Future[Any] = Future()
+    call = partial(function, *arguments)
+    threading.Thread(target=resolve, args=(outcome, call), daemon=True).start()
+    return outcome
+
+
+def _deal(channel: net.Channel, settings: Settings) -> Reply:
+    meter = Meter(channel)
+    if settings.protocol != "emulated":
+        preproc.serve(channel)
+    return Reply(meter.read())
+
+
+def _listener(host: str, ports: Sequence[int]) -> socket.socket:
+    nobody = net.Endpoint(0, (net.Member(0, "", host, 0, b""),), Path(), Path())
+    for port in ports:
+        try:
+            return sockets.listen(replace(nobody, listen=(host, port)), BACKLOG)
+        except sockets.PortInUseError:
+            continue
+    raise ConfigError(
+        f"a lane finds no free port on {host} from {min(ports)} to {max(ports)}; "
+        "widen `lane_ports` in the party file"
+    )
+
+
+@contextmanager
+def _key_files() -> Iterator[tuple[Path, Path]]:
+    with TemporaryDirectory(prefix="mpcnet-lane-") as folder:
+        yield Path(folder, "lane.key"), Path(folder, "lane.pem")

@@ -1,0 +1,1 @@
+"""What a job can ask for: one module or package for each task."""

@@ -1,0 +1,153 @@
+"""What one party brings to an audit, checked against the receipts before any peer is met."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+from pydantic import AliasPath, BaseModel, Field, ValidationError
+
+from mpcnet.commitments import encoding, receipts
+from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.receipts import Receipt
+from mpcnet.commitments.store import Store
+from mpcnet.config.data_section import Data
+from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
+from mpcnet.config.sections import Kind, Loss, Model, PartyIds, Reveal, Train
+from mpcnet.data import arrays, own_data
+from mpcnet.data.own_data import Own
+from mpcnet.errors import InputError, IntegrityError
+from mpcnet.models import saved_model
+from mpcnet.models.architecture import Architecture
+from mpcnet.models.saved_model import Saved
+from mpcnet.tasks import predict
+
+_TRAINING_INPUTS = ("train", "train_labels", "test", "test_labels")
+
+
+class _Terms(BaseModel):
+    """What an audit reads of the job in a receipt."""
+
+    data: dict[str, Any]
+    kind: Kind = Field(validation_alias=AliasPath("model", "kind"))
+    seed: int = Field(validation_alias=AliasPath("train", "seed"))
+    loss: Loss = Field(validation_alias=AliasPath("train", "loss"))
+    recipients: PartyIds = Field(validation_alias=AliasPath("reveal", "predictions"))
+
+    @classmethod
+    def of(cls, receipt: Receipt) -> Self:
+        try:
+            return cls.model_validate(receipt.statement.job)
+        except ValidationError:
+            problem = f"the receipt {receipt.digest} holds no job that mpcnet ran; do not trust it"
+            raise IntegrityError(problem) from None
+
+
+@dataclass(frozen=True, repr=False)
+class Earlier:
+    """An audited run: its job as far as that shaped the examples, and this party's of those."""
+
+    receipt: Receipt
+    job: Job
+    own: Own | None
+
+    @property
+    def data(self) -> Data:
+        assert self.job.data is not None
+        return self.job.data
+
+
+@dataclass(frozen=True, repr=False)
+class Evidence:
+    saved: Saved
+    architecture: Architecture
+    prediction: Earlier
+    training: Earlier | None  # if the audit reads the training rows
+
+    def nbytes(self) -> int:
+        runs = filter(None, (self.prediction, self.training))
+        return sum(run.own.features.nbytes for run in runs if run.own)
+
+
+def read(job: Job, file: PartyFile) -> Evidence:
+    assert job.audit is not None
+    saved = saved_model.read(file.inputs["model"], job, file.id)
+    if not isinstance(architecture := saved.header.model, Architecture):
+        raise InputError(
+            f"{saved.path} holds a model that was imported, and an audit takes only those of kind "
+            "logistic, linear, network or split"
+        )
+    trained, receipt = saved_model.commitment(saved)[0], _prediction_receipt(file)
+    if receipt.statement.links.get("training") != trained.digest:
+        raise IntegrityError(
+            f"{file.inputs['receipt']} of party {file.id} is the receipt of a prediction by "
+            f"another model than {saved.path}; name two that belong together (older ones are in "
+            "earlier/N)"
+        )
+    predicting = predict.as_trained(_predicting(job, receipt), saved.header)
+    prediction = Earlier(receipt, predicting, predict.load(predicting, file).own)
+    training = _training(job, file, trained) if job.audit.reads_training else None
+    return Evidence(saved, architecture, prediction, training)
+
+
+def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
+    """Raises IntegrityError if this party's examples are not those that the receipts name."""
+    owner = Owner(job, file)
+    for run in (evidence.prediction, evidence.training):
+        if run is None or (own := run.own) is None:
+            continue
+        name = run.job.task
+        for record in (each.record for each in run.receipt.statement.inputs):
+            if (record.what, record.holders) == (name, (file.id,)):
+                opening = owner.store.own_opening(record.digest, file.id, f"input {name!r}")
+                owner.checked(name, opening, partial(encoding.encode, run.job, own, imported=False))
+
+
+def _prediction_receipt(file: PartyFile) -> Receipt:
+    """An audit's receipt takes the place of the prediction's in `output`, and so stands for it."""
+    path = file.inputs["receipt"]
+    with arrays.reading(path):
+        arrays.check_file(path)
+        with path.open("rb") as opened:
+            receipt = receipts.decode(opened.read(receipts.MAX_BYTES + 1), path)
+    if digest := receipt.statement.links.get("prediction"):
+        store = Store.of(file)
+        if kept := store.receipt(digest):
+            receipt = receipts.decode(kept, f"the receipt {digest} in {store.folder}")
+    if (task := receipt.statement.task) != "predict":
+        raise InputError(
+            f"{path} is the receipt of a run of task {task!r}; name that of a prediction with "
+            "`commit: true` (older ones are in earlier/N)"
+        )
+    return receipt
+
+
+def _predicting(job: Job, receipt: Receipt) -> Job:
+    """The prediction's job. A split that is not the model's is refused when the model is read."""
+    terms = _Terms.of(receipt)
+    for key, value in job.terms()["data"].items():
+        if key != "split" and (then := terms.data.get(key, value)) != value:
+            advice = "none; remove it" if then is None else f"{then!r}; set that"
+            raise job.error(("data", key), f"the prediction was made with {advice}")
+    reveal = Reveal(predictions=terms.recipients)
+    return job.model_copy(update={"task": "predict", "audit": None, "reveal": reveal})
+
+
+def _training(job: Job, file: PartyFile, receipt: Receipt) -> Earlier:
+    terms = _Terms.of(receipt)
+    data = Data(**{k: x for k, x in terms.data.items() if k not in ("max_tokens", "truncate")})
+    model, train = Model.model_construct(kind=terms.kind), Train(seed=terms.seed, loss=terms.loss)
+    data = data.repeated()
+    update = {"task": "train", "data": data, "model": model, "train": train, "reveal": Reveal()}
+    job, party = job.model_copy(update={**update, "audit": None}), f"party {file.id}"
+    if file.id not in data.owners:
+        for name in (name for name in _TRAINING_INPUTS if name in file.inputs):
+            problem = f"would not be read, as {party} brought no rows to the training; remove it"
+            raise file.error(("inputs", name), problem)
+        return Earlier(receipt, job, None)
+    records = (each.record for each in receipt.statement.inputs)
+    tested = any(record.about.get("test_rows") for record in records)
+    for name in (name for name in ("train", "test")[: 1 + tested] if name not in file.inputs):
+        problem = f"is missing; this audit needs the inputs that {party} brought to the training"
+        raise file.error(("inputs", name), problem)
+    return Earlier(receipt, job, own_data.read(job, file, data.label))

@@ -1,0 +1,155 @@
+"""`kind: kernel_shap`: what each column, or each patch of an array, adds to a prediction."""
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from mpcnet.config.audit_section import MAX_PLAYERS
+from mpcnet.config.job_file import Job
+from mpcnet.config.yaml_file import Fault
+from mpcnet.data.own_data import Rows
+from mpcnet.errors import PeerError
+from mpcnet.ml import nn, scaling
+from mpcnet.ml.scaling import Floats
+from mpcnet.ml.training import shuffled
+from mpcnet.models import clear_model, predictions_file
+from mpcnet.models.saved_model import Header
+from mpcnet.online import Tensor
+from mpcnet.online.fixed import Fixed
+from mpcnet.tasks.audit import chart, classes, coalitions, selection
+from mpcnet.tasks.audit.case import Answer, Case
+from mpcnet.tasks.audit.chart import MOST_BARS, Bars
+from mpcnet.tasks.audit.evidence import Evidence
+from mpcnet.tasks.audit.kernel_shap import Explainer
+
+Player = tuple[int | None, str]  # its owner, if it has one, and its name
+
+
+def check(job: Job, evidence: Evidence) -> None:
+    assert job.audit is not None
+    if evidence.architecture.form != "table":
+        _check_count(job, math.prod(_grid(evidence.saved.header, job.audit.patch)), "patches")
+    elif job.audit.patch != 1:
+        raise Fault(("audit", "patch"), "is for images, and the model takes a table; remove it")
+
+
+def _check_count(job: Job, count: int, what: str) -> None:
+    assert job.audit is not None
+    if count > MAX_PLAYERS:
+        problem = f"{count:,} {what} are over the limit of {MAX_PLAYERS} for kernel_shap"
+        if what == "patches":
+            raise Fault(("audit", "patch"), f"{problem}; give a patch a longer side, such as 4")
+        raise Fault(("audit", "kind"), f"{problem}; choose another kind")
+    if job.audit.budget < (least := coalitions.least_budget(count)):
+        raise Fault(("audit", "samples"), f"{count} {what} need {least} or more; raise it")
+
+
+def _shape(header: Header) -> tuple[int, ...]:
+    """Of an example as the owners saved it."""
+    first, *rest = (owner.shape for owner in header.owners)
+    return first[0] + sum(shape[0] for shape in rest if header.split == "columns"), *first[1:]
+
+
+def _grid(header: Header, side: int) -> tuple[int, ...]:
+    return tuple(-(-length // side) for length in _shape(header)[-2:])
+
+
+def _patches(header: Header, side: int) -> tuple[Rows, list[Player]]:
+    """Each value's patch, and the patches. They tile the last two axes, through all channels."""
+    shape, grid = _shape(header), _grid(header, side)
+    groups = np.ravel_multi_index(tuple(np.indices(shape[-2:]) // side), grid)
+    words = ("rows", "columns") if len(grid) == 2 else ("values",)
+
+    def name(patch: tuple[int, ...]) -> str:
+        spans = zip(words, patch, shape[-2:], strict=True)
+        return ", ".join(f"{x} {at * side + 1}-{min(at * side + side, n)}" for x, at, n in spans)
+
+    return np.broadcast_to(groups, shape), [(None, name(patch)) for patch in np.ndindex(grid)]
+
+
+def _columns(case: Case) -> tuple[Rows, list[Player]]:
+    """Each feature's column, and at a recipient the columns. Private names go to no other party."""
+    places = {column: place for place, column in enumerate(dict.fromkeys(case.columns))}
+    _check_count(case.job, len(places), "columns")
+    channel, coding, players = case.party.engine.channel, case.header.own_coding(), list[Player]()
+    for owner in dict.fromkeys(owner for owner, _ in places):
+        numbers = [number for whose, number in places if whose == owner]
+        names: object = []
+        if owner in (None, channel.id):
+            assert coding is not None
+            names = [coding.columns[number].name for number in numbers]
+            for recipient in (x for x in case.to if owner not in (None, x)):
+                channel.tell(recipient, names)
+        elif channel.id in case.to:
+            assert owner is not None
+            names = channel.hear(owner)
+            if not isinstance(names, list) or [type(x) for x in names] != [str] * len(numbers):
+                raise PeerError(f"{channel.members[owner]} sent no valid column names", owner)
+        assert isinstance(names, list)
+        players += [(owner, name) for name in names]
+    return np.array([places[column] for column in case.columns]), players
+
+
+def _background(case: Case) -> Tensor:
+    assert case.training is not None
+    rows, size = case.training.features.part(case.training.training), case.audit.background
+    if size != "mean":
+        return rows[shuffled(len(rows), case.audit.seed, "background", 0)[:size]]
+    size = case.architecture.rows_at_once
+    sums = (rows[at : at + size].fixed.sum((0,), True) for at in range(0, len(rows), size))
+    return Tensor(reduce(Fixed.__add__, sums).times(1 / len(rows)))
+
+
+def _score(module: nn.Module, chosen: Tensor | None, rows: Tensor) -> Tensor:
+    outputs: Tensor = module(rows)
+    return outputs[:, 0] if chosen is None else classes.probability(outputs, chosen)
+
+
+def answer(case: Case) -> Answer | None:
+    audit, architecture, model = case.audit, case.architecture, case.model
+    table = architecture.form == "table"
+    groups, players = _columns(case) if table else _patches(case.header, audit.patch)
+    channel, count = case.party.engine.channel, int(groups.max()) + 1
+    design = channel.offload(coalitions.design, count, audit.budget, audit.seed)
+    groups = groups.reshape(architecture.shape)
+    explainer = Explainer(design, groups, _background(case), architecture.rows_at_once)
+    tick, values = case.counter(len(case.examples) * explainer.steps), []
+    for at in range(len(case.examples)):
+        score = partial(_score, model.module, None if case.classes is None else case.classes[at])
+        values.append(explainer.explain(score, case.examples[at : at + 1][0], tick))
+    unit = model.label_scaling and scaling.label_unit(model.label_scaling)
+    what = f"audit: each {'column' if table else 'patch'}'s contribution"
+    stacked = values[0].stack(*values[1:])
+    stacked = stacked if unit is None else scaling.blurred(stacked)
+    opened = clear_model.open_scaled(stacked, unit, case.to, what)
+    if opened is None or case.party.engine.rehearsing:
+        return None
+    return _worded(case, players, opened, exact=len(design.members) == 2**count - 2)
+
+
+def _worded(case: Case, players: list[Player], values: Floats, exact: bool) -> Answer:
+    owners, names = zip(*players, strict=True)
+    whose = ["" if owner is None else str(owner) for owner in owners]
+    table = [
+        *selection.as_columns(case.named, len(players)),
+        ["owner", *whose * len(values)],
+        predictions_file.texts("feature", names * len(values)),
+        predictions_file.numbers("contribution", values.ravel()),
+    ]
+    target = "the prediction" if case.classes is None else "the predicted class's probability"
+    if len(values) == 1:
+        shown, axis = values[0], f"contribution to {target}"
+        title = f"What drove the prediction for {chart.short(selection.in_words(case.named, 0))}"
+    else:
+        shown, axis = np.abs(values).mean(0), f"mean size of the contribution to {target}"
+        title = f"What drove {len(values):,} predictions"
+    order = np.argsort(-np.abs(shown), kind="stable")[:MOST_BARS]
+    several = len(set(owners)) > 1
+    labels = [names[at] + f" (party {owners[at]})" * several for at in order]
+    some = f" (the largest {len(order)} of {len(players)})" * (len(order) < len(players))
+    summary = [
+        f"{title} ({axis}, {'exact' if exact else 'sampled'}):",
+        *(f"  {shown[at]:+10.4g}  {x}" for at, x in zip(order[:5], labels, strict=False)),
+    ]
+    return Answer(table, [Bars(title + some, axis, labels, shown[order].tolist())], summary)

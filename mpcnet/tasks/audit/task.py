@@ -1,0 +1,227 @@
+"""`task: audit`: check a model, its data and a prediction, and open nothing but the answer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mpcnet.commitments import examples, ledger
+from mpcnet.commitments.admission import Admission
+from mpcnet.commitments.ledger import Ledger
+from mpcnet.commitments.records import Record, canonical, digest_of
+from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
+from mpcnet.config.yaml_file import Fault
+from mpcnet.data import alignment
+from mpcnet.data.batches import Joint
+from mpcnet.data.own_data import Rows
+from mpcnet.errors import ConfigError, IntegrityError, PeerIntegrityError
+from mpcnet.models import predictions, predictions_file, saved_model
+from mpcnet.models.context import Outcome
+from mpcnet.observer import Observer
+from mpcnet.online import Party, Tensor
+from mpcnet.tasks.audit import chart, evidence, features, robustness, rows, selection
+from mpcnet.tasks.audit.case import Case
+from mpcnet.tasks.audit.classes import likeliest
+from mpcnet.tasks.audit.evidence import Earlier, Evidence
+
+_KINDS = {"kernel_shap": features, "knn_shapley": rows, "robustness": robustness}
+
+
+def load(job: Job, party_file: PartyFile) -> Evidence:
+    """Read this party's files, and check them against the receipts and the job."""
+    inputs = _read(job, party_file)
+    evidence.check_tables(job, party_file, inputs)
+    return inputs
+
+
+def _read(job: Job, file: PartyFile) -> Evidence:
+    assert job.audit is not None
+    inputs, owner = evidence.read(job, file), selection.owner_of(job)
+    data, got = inputs.prediction.data, set(inputs.prediction.job.reveal.predictions)
+    try:
+        _KINDS[job.audit.kind].check(job, inputs)
+    except Fault as fault:
+        raise job.error(fault.key, str(fault)) from None
+    if data.split == "rows" and owner not in got and got <= set(data.owners):
+        problem = f"the rows of party {owner} were not predicted; name the owner of some that were"
+        raise job.error(("audit", "owner"), problem)
+    unnamed = job.audit.rows == "all" and job.audit.kind != "knn_shapley"
+    blind = set(job.reveal.audit) - set(data.owners)
+    if unnamed and blind and data.id and data.split == "columns":
+        problem = f"party {min(blind)} has no ids to tell the predictions by; list the rows"
+        raise job.error(("audit", "rows"), problem)
+    if file.id == owner and inputs.prediction.own is not None:
+        selection.find(job, inputs.prediction.own)
+    return inputs
+
+
+def stand_ins(
+    job: Job, group: Sequence[int], files: Mapping[int, PartyFile]
+) -> dict[int, Evidence]:
+    """Every party's inputs for a plan, from the party files that are on this machine."""
+    here = (x for x in group if x in files and all(map(Path.exists, files[x].inputs.values())))
+    read = {party: _read(job, files[party]) for party in here}
+    assert job.data is not None
+    first, owners = next(iter(read.values()), None), set(job.data.owners)
+    owners |= set(first.training.data.owners if first and first.training else ())
+    if first is None or not owners <= read.keys():
+        raise ConfigError(
+            f"cannot plan, as the inputs of party {min(owners - read.keys())} are not on this "
+            "machine; an audit is planned from every owner's files, so plan it on a sample study"
+        )
+    return {party: read.get(party) or _as_helper(first, party) for party in group}
+
+
+def _as_helper(inputs: Evidence, party: int) -> Evidence:
+    """All parties' files have the same public side, and a rehearsal reads no share."""
+    header = inputs.saved.header.model_copy(update={"party": party})
+    return replace(
+        inputs,
+        saved=replace(inputs.saved, header=header),
+        prediction=replace(inputs.prediction, own=None),
+        training=inputs.training and replace(inputs.training, own=None),
+    )
+
+
+def run(party: Party, job: Job, inputs: Evidence, observer: Observer) -> Outcome:
+    assert job.audit is not None
+    draws = chart.available()
+    if party.id in job.reveal.audit and not draws:
+        observer.notice(
+            "there will be a table but no chart, which needs matplotlib: pip install 'mpcnet[plot]'"
+        )
+    case = _open_case(party, job, inputs, observer)
+    observer.stage("auditing")
+    try:
+        with party.phase("audit"):
+            answer = _KINDS[job.audit.kind].answer(case)
+    except Fault as fault:
+        party.engine.fail_together(job.error(fault.key, str(fault)))
+    entry: dict[str, Any] = {"kind": job.audit.kind, "prediction": inputs.prediction.receipt.digest}
+    files = {}
+    if answer is not None:
+        entry["summary"] = answer.summary
+        files["audit.csv"] = predictions_file.encode(answer.table)
+        if draws:
+            files["audit.png"] = party.engine.channel.offload(chart.draw, answer.panels)
+    return Outcome(files, {"rows": len(case.examples), "audit": entry})
+
+
+def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> Case:
+    """Share the model, the examples and the predictions, each checked against its commitment."""
+    book, prediction, architecture = ledger.of(party), inputs.prediction, inputs.architecture
+    assert book is not None
+    assert job.audit is not None
+    saved_model.check_together(party, inputs.saved)
+    model = saved_model.restore(party, inputs.saved, architecture)
+    _link(party, book, prediction)
+    then, wanted = _job_of(party, prediction), _wanted(prediction)
+    admission = Admission(
+        party, then, prediction.own, imported=False, coding=model.coding, wanted=wanted
+    )
+    made = examples.for_model(admission, model.architecture.shape, model.scaling, observer)
+    _check_matching(book, prediction)
+    joint = replace(made.features, shape=architecture.shape)
+    block = _rows_of(joint, selection.owner_of(job))
+    places = selection.agree(party, job, made.own, len(block))
+    selection.check(job, admission, places)
+    book.facts["audited"] = {
+        "rows": len(places),
+        "positions": digest_of(canonical(places.tolist())),
+    }
+    chosen = _recall(book, prediction, joint, block[places], architecture.classes is not None)
+    data = own = None
+    if (training := inputs.training) is not None:
+        data, own = examples.training(
+            party, _job_of(party, training), training.own, observer, _wanted(training)
+        )
+        _check_matching(book, training)
+        if data.classes != architecture.classes and not party.engine.rehearsing:
+            _mismatch(book, training, "names other classes")
+        data = replace(data, features=replace(data.features, shape=architecture.shape))
+    named = selection.names(
+        job.model_copy(update={"data": prediction.data}), party.id, made.own, places
+    )
+    return Case(
+        party=party,
+        job=job,
+        audit=job.audit,
+        observer=observer,
+        header=inputs.saved.header,
+        architecture=architecture,
+        model=model,
+        examples=joint.part(block[places]),
+        classes=chosen,
+        columns=made.columns,
+        named=named,
+        training=data,
+        own_training=own,
+    )
+
+
+def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
+    """All parties stop unless they hold the same receipt."""
+    channel, digest = party.engine.channel, prediction.receipt.digest
+    said = alignment.gather(party, channel.group, digest, str, "digest")
+    digests = list(said.values())
+    usual = max(said, key=lambda sender: digests.count(said[sender]))
+    for other in (sender for sender in said if said[sender] != said[usual]):
+        problem = (
+            f"{channel.members[other]} has the receipt of another prediction than "
+            f"{channel.members[usual]}; all name that of one run (older ones are in earlier/N)"
+        )
+        party.engine.fail_together(PeerIntegrityError(problem, other))
+    book.links["prediction"] = digest
+    if book.owner is not None:
+        book.owner.store.keep_receipt(prediction.receipt)
+
+
+def _wanted(run: Earlier) -> list[Record]:
+    return [signed.record for signed in run.receipt.statement.inputs]
+
+
+def _job_of(party: Party, run: Earlier) -> Job:
+    """A rehearsal matches nothing, and keeps as many rows as the receipt says were matched."""
+    facts: dict[str, Any] = run.receipt.statement.facts
+    matched = facts.get(f"matched {run.job.task}")
+    tested = any(record.about.get("test_rows") for record in _wanted(run))  # in an unknown part
+    if not party.engine.rehearsing or matched is None or tested:
+        return run.job
+    data = run.data.model_copy(update={"max_rows": matched["rows"]})
+    return run.job.model_copy(update={"data": data})
+
+
+def _check_matching(book: Ledger, run: Earlier) -> None:
+    key = f"matched {run.job.task}"
+    if book.facts.get(key) != run.receipt.statement.facts.get(key) and not book.engine.rehearsing:
+        _mismatch(book, run, "matches other rows")
+
+
+def _mismatch(book: Ledger, run: Earlier, deed: str) -> NoReturn:
+    """Which of the owners it is cannot be told."""
+    owners = " or ".join(str(book.engine.channel.members[owner]) for owner in run.data.owners)
+    problem = f"{owners} {deed} than in the run of task {run.job.task}; nothing was released"
+    book.engine.fail_together(IntegrityError(problem))
+
+
+def _rows_of(joint: Joint, owner: int) -> Rows:
+    if joint.starts is None:
+        return joint.rows
+    return np.split(joint.rows, joint.starts[1:])[list(joint.sources).index(owner)]
+
+
+def _recall(book: Ledger, run: Earlier, joint: Joint, rows: Rows, classes: bool) -> Tensor | None:
+    """The class that was predicted for each of these rows, from the commitment that has them."""
+    audiences = predictions.audiences(run.job, joint)
+    to = next(to for part, to in audiences if rows[0] in part.rows)
+    committed = np.concatenate([part.rows for part, others in audiences if others == to])
+    records = [x for x in run.receipt.statement.outputs if x.about.get("to") == to]
+    if not records or any(item.shape[0] != len(committed) for item in records[0].items):
+        _mismatch(book, run, "brings other rows")
+    values = book.recall(records[0])
+    if not classes:
+        return None
+    return likeliest(Tensor(values["predictions"][np.searchsorted(committed, rows)]), 0.5)

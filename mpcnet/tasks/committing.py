@@ -1,0 +1,65 @@
+"""`mpcnet commit`: one party's lasting commitments to its inputs."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpcnet.commitments import receipts
+from mpcnet.commitments.owning import Owner
+from mpcnet.config.job_file import load_job
+from mpcnet.config.party_file import load_party
+from mpcnet.errors import ConfigError, IntegrityError
+from mpcnet.observer import Observer
+from mpcnet.tasks import committed_inputs
+
+
+@dataclass(frozen=True)
+class Committed:
+    """An input's commitment, which is `new` unless the input is as it was."""
+
+    name: str
+    digest: str
+    values: int
+    path: Path
+    new: bool
+
+    @property
+    def key(self) -> str:
+        """The name, as a job file spells it."""
+        return self.name if re.fullmatch(r"[A-Za-z_]\w*", self.name) else json.dumps(self.name)
+
+
+def commit_party(party: int, config: Path, job_path: Path, observer: Observer) -> list[Committed]:
+    """Commit to each input of the party. One that has changed keeps its earlier opening too."""
+    file, job = load_party(config, party), load_job(job_path)
+    if job.protocol == "paillier":
+        raise job.error(("protocol",), "paillier has no shares to check a commitment on")
+    if job.task == "audit":
+        raise job.error(("task",), "an audit uses the commitments of its training and prediction")
+    job.check(file)
+    observer.stage("reading the inputs")
+    makers = committed_inputs.makers(job, file)
+    if not makers:
+        raise ConfigError(
+            f"party {party} brings no data or model to {job.path}, so it has nothing to commit to; "
+            "only owners run this command"
+        )
+    owner, made = Owner(job, file), []
+    for name, make in makers.items():
+        path = owner.store.standing_path(name)
+        try:
+            last = owner.store.standing(name)
+            opening = owner.store.own_opening(last.digest, party, repr(name)) if last else None
+        except IntegrityError as error:
+            observer.notice(f"the last commitment to {name!r} cannot be used: {error}")
+            opening = None
+        new = opening is None or owner.fitting(opening, make) is None
+        if new or opening is None:
+            opening, _ = owner.commit(name, make, observer)
+        record = opening.record
+        owner.store.stand(name, receipts.encode_commitment(owner.sign(record), owner.certificate))
+        made.append(Committed(name, record.digest, sum(x.size for x in record.items), path, new))
+    if not job.commit:
+        observer.notice(f"{job.path} lacks `commit: true`, without which no run checks commitments")
+    return made

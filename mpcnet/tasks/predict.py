@@ -1,0 +1,169 @@
+"""`task: predict`: run a saved or an imported model, and open nothing but its predictions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mpcnet.commitments import ledger
+from mpcnet.config.data_section import Data
+from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
+from mpcnet.data import alignment, dataset, own_data
+from mpcnet.data.batches import Joint
+from mpcnet.data.own_data import Own
+from mpcnet.ml import scaling
+from mpcnet.ml.scaling import Moments, Scaling
+from mpcnet.models import predictions, predictions_file, saved_model
+from mpcnet.models.architecture import Architecture, check_examples
+from mpcnet.models.clear_model import open_scaled
+from mpcnet.models.context import Outcome
+from mpcnet.models.imported.description import Brought, Imported, read_early
+from mpcnet.models.predictor import Predictor, open_probabilities
+from mpcnet.models.saved_model import Header, Saved, Trained
+from mpcnet.observer import Observer
+from mpcnet.online import Party
+from mpcnet.online.fixed import Fixed
+
+
+@dataclass(frozen=True, repr=False)
+class Inputs:
+    saved: Saved | None  # unless the model is imported
+    own: Own | None
+    brought: Brought | None = None
+    read_later: Callable[[Header], Own] | None = None  # a table that needs the categories' names
+
+
+def load(job: Job, party_file: PartyFile) -> Inputs:
+    """Read this party's model and examples, and check them against each other."""
+    assert job.data is not None
+    party, paths, own = party_file.id, party_file.inputs, None
+    if job.model.kind == "imported":
+        if party in job.data.owners:
+            own = own_data.read(job, party_file, job.data.label, imported=True)
+        owner = party == job.model.owner
+        return Inputs(None, own, read_early(party_file.source("model")) if owner else None)
+    saved = saved_model.read(paths["model"], job, party)
+    header, job = saved.header, as_trained(job, saved.header)
+    assert job.data is not None
+    if not isinstance(header.model, Imported):
+        _check_job(job, job.data, header)
+    if party not in job.data.owners:
+        return Inputs(saved, None)
+    read = partial(_read, job, party_file)
+    if not header.has_names and header.coding and header.coding.categories():
+        return Inputs(saved, None, read_later=read)
+    return Inputs(saved, read(header))
+
+
+def _read(job: Job, party_file: PartyFile, header: Header) -> Own:
+    """An owner's examples for a trained model."""
+    assert job.data is not None
+    label, imported = job.data.label or header.label, isinstance(header.model, Imported)
+    own = own_data.read(job, party_file, label, imported, header.own_coding())
+    if isinstance(header.model, Architecture):
+        owners = [x for x in header.owners if header.split == "rows" or x.id == party_file.id]
+        check_examples(own, header.model.form, owners[0].shape if owners else (0,))
+    return own
+
+
+def as_trained(job: Job, header: Header) -> Job:
+    """The job with the split of training, where a single owner has left it open."""
+    assert job.data is not None
+    if "split" in job.data.model_fields_set or isinstance(header.model, Imported):
+        return job
+    return job.model_copy(update={"data": job.data.model_copy(update={"split": header.split})})
+
+
+def _check_job(job: Job, data: Data, header: Header) -> None:
+    trained = [owner.id for owner in header.owners]
+    if data.split != header.split:
+        raise job.error(("data", "split"), f"the model was trained with {header.split}; set that")
+    if data.split == "columns" and not set(trained) <= set(data.owners):
+        problem = f"the model takes columns from each of the parties {trained}; list them all"
+        raise job.error(("data", "owners"), problem)
+    if data.text is not None:
+        raise job.error(("data", "text"), "the model takes no text; remove this key")
+    if job.predict.model_dump(exclude_defaults=True):
+        raise job.error(("predict",), "is for models that were imported; remove it")
+
+
+def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+    if inputs.saved and inputs.saved.header.commitment and not job.commit:
+        observer.notice(
+            f"{inputs.saved.path} has a commitment, but this run does not check it and leaves no "
+            "receipt; for both, add `commit: true` to the job"
+        )
+    return predictions.make(party, job, _start(party, job, inputs, observer), observer)
+
+
+def _start(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Predictor:
+    own, saved = inputs.own, inputs.saved
+    if saved is not None:
+        with party.phase("load"):
+            saved_model.check_together(party, saved)
+            saved = saved_model.with_names(party, job, saved)
+        if inputs.read_later:
+            own = party.engine.channel.offload(inputs.read_later, saved.header)
+    if saved is None or isinstance(architecture := saved.header.model, Imported):
+        from mpcnet.models.imported import predicting
+
+        if saved is None:
+            return predicting.start(party, job, inputs.brought, own, observer)
+        return predicting.resume(party, job, saved, own, observer)
+    job = as_trained(job, saved.header)
+    with party.phase("load"):
+        model = saved_model.restore(party, saved, architecture)
+        if book := ledger.of(party):
+            from mpcnet.commitments import examples
+            from mpcnet.commitments.admission import Admission
+
+            admission = Admission(party, job, own, imported=False, coding=model.coding)
+            features, own, _ = examples.for_model(
+                admission, architecture.shape, model.scaling, observer
+            )
+            book.facts["classes"] = [*architecture.classes] if architecture.classes else None
+        else:
+            own, layouts = alignment.agree(party, job, own, observer)
+            features = dataset.arrange(party, job, own, layouts, model.coding)
+            features = replace(features, shape=architecture.shape)
+            if model.scaling is not None:
+                features = _standardize(features, model.scaling, own)
+        unit = model.label_scaling and scaling.label_unit(model.label_scaling)
+    columns = partial(predictions_file.usual, architecture.classes)
+    size = architecture.rows_at_once
+    return Predictor(model.module, own, features, size, partial(_predict, model, unit), columns)
+
+
+def _standardize(features: Joint, saved: Scaling, own: Own | None) -> Joint:
+    """Each owner brings its table within ±1, and the saved scaling follows in secret."""
+    engine, values = features.engine, dataset.table(own)
+    moments = None if values is None else Moments.of_range(values)
+    take = dataset.standardized(values, moments)
+    sources, factors, shifts, start = {}, [], [], 0
+    for owner, source in features.sources.items():
+        mine = owner == engine.channel.id
+        part = Scaling(*(x[start : start + source.shape[0]] for x in saved))
+        if features.fills is not None:  # a column without any value must not count as far from 0
+            present = None if values is None else ~np.isnan(values).all(0)
+            flags = Fixed.input(engine, owner, part.center.shape, present, 0, 1)
+            part = part._replace(center=part.center.product(flags))
+        factor, shift, far = scaling.rejoin(part, owner, moments if mine else None)
+        dataset.refuse_far(far, owner, own)
+        sources[owner] = replace(source, scale=scaling.RANGE_SCALE, largest=1, take=take)
+        factors.append(factor if features.starts is None else factor[None])
+        shifts.append(shift if features.starts is None else shift[None])
+        start += source.shape[0] if features.starts is None else 0
+    affine = dataset.concatenated(*factors), dataset.concatenated(*shifts)
+    return replace(features, sources=sources, affine=affine)
+
+
+def _predict(model: Trained, unit: scaling.Unit | None, batch: Joint, to: list[int]) -> Any:
+    """Each class's probability, or the raw measurement, at the recipients."""
+    outputs = model.module(batch[:])
+    if model.label_scaling is not None:
+        raw = scaling.blurred(outputs.fixed + model.label_scaling.center)
+        return open_scaled(raw, unit, to, "predictions")
+    return open_probabilities(outputs, to)

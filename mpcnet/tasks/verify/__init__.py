@@ -1,0 +1,1 @@
+"""`mpcnet verify`: checking a receipt, and files against it."""
