@@ -1,4 +1,4 @@
-"""docs/deploying.md, followed word for word."""
+"""docs/getting-started/real-hosts.md, followed word for word."""
 
 import configparser
 import contextlib
@@ -22,7 +22,7 @@ from mpcnet.runtime.processes import reserved_ports
 from mpcnet.runtime.template import write_study
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/deploying.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/getting-started/real-hosts.md").read_text(encoding="utf-8")
 STEPS = {
     section.split("\n")[0]: blocks
     for section in PAGE.split("\n## ")

@@ -11,7 +11,7 @@ from support.processes import mpcnet, run
 from mpcnet.ml import functional, nn
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -19,7 +19,7 @@ def blocks(page, language):
 
 
 def test_the_shell_example(tmp_path):
-    (block,) = blocks(ROOT / "docs/commands.md", "sh")
+    (block,) = blocks(ROOT / "docs/reference/commands.md", "sh")
     for line in block.splitlines():
         ended = mpcnet(*shlex.split(line)[1:], cwd=tmp_path)
         assert (ended.status, ended.err) == (0, "")
@@ -53,7 +53,7 @@ def test_links(page):
 
 
 def test_the_layers_page_names_only_what_exists():
-    page = (ROOT / "docs/layers.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/layers.md").read_text(encoding="utf-8")
     modules = set(re.findall(r"`([A-Z]\w+)[`(]", page)) - {"MaxPool", "AvgPool", "AdaptiveAvgPool"}
     assert len(modules) > 40
     assert modules <= set(nn.__all__)

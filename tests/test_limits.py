@@ -1,11 +1,11 @@
-"""docs/limits.md gives every limit, at the value that the code has."""
+"""docs/reference/limits.md gives every limit, at the value that the code has."""
 
 import re
 from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/limits.md").read_text("utf-8")
+PAGE = (ROOT / "docs/reference/limits.md").read_text("utf-8")
 ROWS = re.findall(r"^\| .* \| (.*) \| (`.*`) \|$", PAGE, re.MULTILINE)
 STATED = {name: figure for figure, names in ROWS for name in re.findall("`(.*?)`", names)}
 

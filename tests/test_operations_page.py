@@ -1,4 +1,4 @@
-"""The table in docs/operations.md is true. To write it again, run this file:
+"""The table in docs/reference/operations.md is true. To write it again, run this file:
 
 cd tests && python test_operations_page.py
 """
@@ -13,7 +13,7 @@ from support.runs import cost, encoded, error, evaluate
 
 from mpcnet.ml import functional as F
 
-PAGE = Path(__file__).parents[1] / "docs/operations.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/operations.md"
 HEADER = "| operation | domain | outside it | error | rounds | bytes | `additive`: rounds | bytes |"
 COUNT, ROW = 4096, 128
 

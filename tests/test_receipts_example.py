@@ -1,4 +1,4 @@
-"""examples/receipts.py runs the whole way, and is what docs/commitments.md shows."""
+"""examples/receipts.py runs the whole way, and is what docs/how-to/receipts.md shows."""
 
 import re
 import runpy
@@ -58,7 +58,7 @@ def test_the_example_takes_the_steps_of_the_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(EXAMPLE))["main"]("study", mpcnet)
     check("".join(outs), tmp_path / "study")
-    page = (ROOT / "docs/commitments.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/how-to/receipts.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```(sh|yaml)\n(.*?)```", page, re.DOTALL)
     shown = {x for kind, text in blocks for x in (text.splitlines() if kind == "sh" else [text])}
     assert len(shown) == 9

@@ -23,7 +23,7 @@ from mpcnet.observer import Observer
 from mpcnet.preproc.lattice import cost
 from mpcnet.runtime.template import write_study
 
-PAGE = Path(__file__).parents[2] / "docs/bench.md"
+PAGE = Path(__file__).parents[2] / "docs/how-to/benchmarking.md"
 
 
 def run_in_memory(script, inputs, protocol, preprocessing, network):

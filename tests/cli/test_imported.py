@@ -11,7 +11,7 @@ from support import hub
 from support.imported import first_output, tokens
 from support.jobs import FEW
 
-PAGE = (Path(__file__).parents[2] / "docs/imported-jobs.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/how-to/pretrained-models.md").read_text(encoding="utf-8")
 PREDICTING, EXAMPLES, _, TRAINING = map(
     yaml.safe_load, re.findall(r"```yaml\n(.*?)```", PAGE, re.S)
 )

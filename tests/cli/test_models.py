@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_manuals_network_is_trained_and_run_without_being_opened(study):
-    page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/how-to/training.md").read_text(encoding="utf-8")
     training, predicting, inputs = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.S))
     study.edit("job.yaml", **training)
     ended = study.local()

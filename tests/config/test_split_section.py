@@ -17,7 +17,7 @@ from mpcnet.plan.study import plan_study
 from mpcnet.runtime.study import stock_study
 from mpcnet.runtime.template import write_study
 
-PAGE = (Path(__file__).parents[2] / "docs/split.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/how-to/split-networks.md").read_text(encoding="utf-8")
 JOB, SETTINGS, INPUTS, PREDICT = map(yaml.safe_load, re.findall("```yaml\n(.*?)```", PAGE, re.S))
 SHARED = {"protocol": "replicated", "reveal": None}
 

@@ -9,7 +9,7 @@ from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError
 
-DOCS = (Path(__file__).parents[2] / "docs" / "files.md").read_text(encoding="utf-8")
+DOCS = (Path(__file__).parents[2] / "docs/reference/input-data.md").read_text(encoding="utf-8")
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
 
 

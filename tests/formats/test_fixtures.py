@@ -1,4 +1,4 @@
-"""Files of every stored format stay readable, and mean what docs/formats.md says.
+"""Files of every stored format stay readable, and mean what docs/reference/formats.md says.
 
 The fixtures are never changed once released. `tools/record_fixtures.py` made them.
 """
@@ -48,7 +48,7 @@ from mpcnet.tasks.verify.verifying import Request, examine
 
 ROOT = FIXTURES.parents[2]
 STUDY, COMMITTED = FIXTURES / "replicated", FIXTURES / "committed"
-PAGE = (ROOT / "docs/formats.md").read_text("utf-8")
+PAGE = (ROOT / "docs/reference/formats.md").read_text("utf-8")
 
 
 def values(columns):

@@ -421,7 +421,7 @@ def test_bad_flags_are_refused(tmp_path, flags, message):
 
 
 def test_the_example_of_the_docs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/plan.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/planning.md").read_text()
     first, second = re.findall(r"```sh\n(.*?)```\s*```text\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
 

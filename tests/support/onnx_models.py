@@ -69,7 +69,7 @@ def in_secret(model, setup="emulated", options=None, **inputs):
 
 def documented_operators():
     """The names in the table of operators in the documentation."""
-    text = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/reference/onnx.md").read_text()
     table = text.partition("## Operators")[2].partition("\n## ")[0]
     rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("|")]
     return re.findall(r"`([\w.]+)`", " ".join(rows))

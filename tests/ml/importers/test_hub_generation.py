@@ -137,7 +137,7 @@ def test_a_dry_run_counts_every_step(tmp_path, setup):
 
 
 def test_the_example_in_the_docs(tmp_path, pytestconfig):
-    page = (pytestconfig.rootpath / "docs/huggingface.md").read_text("utf-8")
+    page = (pytestconfig.rootpath / "docs/reference/huggingface.md").read_text("utf-8")
     exec(page.split("```python")[2].split("```")[0], names := {"ml": ml})
     inputs = sample(hub.save(tmp_path, "llama", num_hidden_layers=1).config)
     tokens, unseen = run_program("emulated", names["write"], [inputs, {"model": tmp_path}]).results

@@ -172,7 +172,7 @@ def test_the_buckets_of_mpnet():
 
 
 def test_the_example_in_the_docs(tmp_path, pytestconfig):
-    page = (pytestconfig.rootpath / "docs/huggingface.md").read_text("utf-8")
+    page = (pytestconfig.rootpath / "docs/reference/huggingface.md").read_text("utf-8")
     exec(page.split("```python")[1].split("```")[0], names := {"ml": ml})
     twin = saved(tmp_path, "distilbert")
     inputs = sample(twin.config)

@@ -224,7 +224,7 @@ def test_a_diverged_training_names_the_learning_rate(setup, optimizer):
 @pytest.mark.parametrize("options", [{}, {"rounding": "nearest"}], ids=str)
 def test_each_option_costs_what_the_docs_say(options):
     rounds, sent = cost("replicated", lambda x: x[:] * x[:], np.ones(6400), **options)
-    page = (Path(__file__).parents[3] / "docs/tensors.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/tensors.md").read_text(encoding="utf-8")
     assert f"| {rounds} round{'s' * (rounds > 1)}, {round(sent / 6400)} bytes |" in page
 
 

@@ -1,4 +1,4 @@
-"""Linear algebra against NumPy and SciPy, and the tables in docs/linear-algebra.md."""
+"""Linear algebra against NumPy and SciPy, and the tables in docs/reference/linear-algebra.md."""
 
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from mpcnet.linalg import cg, cho_solve, solve_triangular
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.guard.guard import OPENED
 
-PAGE = Path(__file__).parents[3] / "docs" / "linear-algebra.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/linear-algebra.md"
 ERROR = 1e-5  # what the page states for the direct methods
 
 solve, inv, cholesky = np.linalg.solve, np.linalg.inv, np.linalg.cholesky

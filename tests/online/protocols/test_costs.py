@@ -1,4 +1,4 @@
-"""Each step's exact rounds and bytes, and the table of them in docs/protocols.md."""
+"""Each step's exact rounds and bytes, and the table of them in docs/design/protocols.md."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.online.protocols.base import Bits
 
 SIZE = 128
-PAGE = Path(__file__).parents[3] / "docs" / "protocols.md"
+PAGE = Path(__file__).parents[3] / "docs/design/protocols.md"
 
 secure_setups = pytest.mark.parametrize("setup", SECURE)
 

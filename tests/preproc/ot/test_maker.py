@@ -19,7 +19,7 @@ from mpcnet.preproc import lattice, ot
 from mpcnet.preproc.kinds import BitTriple, DaBits, EdaBits, SelectTriple, Triple, TruncationPair
 from mpcnet.preproc.ot import schedule
 
-PAGE = Path(__file__).parents[3] / "docs" / "ot.md"
+PAGE = Path(__file__).parents[3] / "docs/design/oblivious-transfer.md"
 
 SMALL = [
     Triple(MULTIPLY, (3, 1), (5,)),

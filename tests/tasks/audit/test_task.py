@@ -446,7 +446,7 @@ def test_a_class_is_found_among_several_owners_committed_predictions(clusters, t
 
 
 def test_the_pages_job_runs_as_it_is_planned(people, tmp_path):
-    page = (Path(__file__).parents[3] / "docs/audits.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/how-to/audits.md").read_text("utf-8")
     people.write(tmp_path, SHAP)
     (tmp_path / "job.yaml").write_text(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
     (tmp_path / "party2.yaml").rename(tmp_path / "elsewhere")
