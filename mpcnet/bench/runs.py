@@ -14,7 +14,7 @@ from mpcnet.bench import cases, generators
 from mpcnet.bench.figures import HOSTS, Result, rates, summarize
 from mpcnet.bench.trials import Script, Trial, inputs_of
 from mpcnet.config.job_file import load_job
-from mpcnet.config.protocols import EXACT_PARTIES, check_protocol
+from mpcnet.config.protocols import PROTOCOLS, check_protocol, protocol_named
 from mpcnet.errors import ConfigError
 from mpcnet.observer import Observer
 from mpcnet.runtime.local import run_local
@@ -44,7 +44,7 @@ class Setup:
     @property
     def source(self) -> str | None:
         """What makes its material. An emulation makes none."""
-        return self.preprocessing if self.protocol == "additive" else None
+        return self.preprocessing if PROTOCOLS[self.protocol].preprocessing else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,12 +101,12 @@ def setups(protocols: Sequence[str], preprocessing: str | None, parties: int | N
     """Checked setups. Beside another protocol, one with fixed settings keeps them."""
     found = []
     for protocol in protocols:
-        if protocol in EXACT_PARTIES and len(protocols) > 1:
-            setup = Setup(protocol, None, EXACT_PARTIES[protocol])
+        spec = protocol_named(protocol)
+        if spec.parties and len(protocols) > 1:
+            setup = Setup(protocol, None, spec.parties)
         else:
-            source = preprocessing or ("dealer" if protocol == "additive" else None)
-            usual = EXACT_PARTIES.get(protocol, 2)
-            setup = Setup(protocol, source, usual if parties is None else parties)
+            source = preprocessing or spec.usual_preprocessing
+            setup = Setup(protocol, source, spec.usual_parties if parties is None else parties)
         check_protocol(setup.protocol, setup.preprocessing, setup.parties)
         found.append(setup)
     return found

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from mpcnet.cli.display import complain, say
+from mpcnet.cli.flags import PARTIES_HELP, described
+from mpcnet.config.protocols import DEFAULT, FOR_PROGRAMS
 from mpcnet.errors import ConfigError, Error, IntegrityError
 from mpcnet.observer import Observer
 
@@ -40,18 +42,14 @@ def bench(
     ] = None,
     protocol: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="P", help="replicated (the default), additive, fantastic4 or emulated. Repeats."
-        ),
+        typer.Option(metavar="P", help=f"{described(FOR_PROGRAMS)}. Repeats."),
     ] = None,
     preprocessing: Annotated[
         str | None, typer.Option(metavar="S", help="For additive: dealer (the default) or ot.")
     ] = None,
     parties: Annotated[
         int | None,
-        typer.Option(
-            metavar="N", help="How many parties compute.  [default: 3; additive: 2; fantastic4: 4]"
-        ),
+        typer.Option(metavar="N", help=PARTIES_HELP),
     ] = None,
     network: Annotated[
         list[str] | None,
@@ -90,7 +88,7 @@ def bench(
     suite = runs.Suite(_once(workloads or ()), repeat, scale)
     if party is None:
         _refuse("needs --id; add that or leave it out", config=config, job=job)
-        setups = runs.setups(_once(protocol or ["replicated"]), preprocessing, parties)
+        setups = runs.setups(_once(protocol or [DEFAULT]), preprocessing, parties)
         links = runs.links(network or ["loopback"])
         measured = runs.locally(suite, setups, links, check_plot)
     else:

@@ -12,16 +12,17 @@ from mpcnet.cli.bench import bench
 from mpcnet.cli.check import check
 from mpcnet.cli.commit import commit
 from mpcnet.cli.display import Display, say
-from mpcnet.cli.flags import Config, Id, JobFile, Logging, NoStock, Restart
+from mpcnet.cli.flags import PARTIES_HELP, Config, Id, JobFile, Logging, NoStock, Restart, described
 from mpcnet.cli.offline import offline, summarize_stocks
 from mpcnet.cli.plan import plan
 from mpcnet.cli.summary import summarize
 from mpcnet.cli.verify import verify
+from mpcnet.config.protocols import DEFAULT, FOR_JOBS, PROTOCOLS
 from mpcnet.errors import ConfigError, OutputError
 from mpcnet.version import VERSION
 
 _NO_DEALER = "The dealer is not needed: the other parties have a stock of material to run from."
-_PROTOCOLS = "replicated (the default), additive, fantastic4 or paillier."
+_PROTOCOLS = f"{described(FOR_JOBS)}."
 
 # Typer's own tracebacks can show local variables, and those can hold secrets.
 app = typer.Typer(
@@ -53,7 +54,7 @@ def options(
 def demo(
     protocol: Annotated[
         str, typer.Option(metavar="P", help=_PROTOCOLS, show_default=False)
-    ] = "replicated",
+    ] = DEFAULT,
 ) -> None:
     """Train on a real table, with a process for each party, in a fresh folder."""
     from mpcnet.runtime.template import write_study
@@ -69,7 +70,7 @@ def demo(
     helped = f", with {others} no data" if names[2:] else ""
     secrecy = (
         "the lab learns the labels, and the clinic the lab's activations"
-        if protocol == "paillier"
+        if not PROTOCOLS[protocol].shares
         else "no party sees another's values"
     )
     say(
@@ -88,7 +89,7 @@ def init(
         int | None,
         typer.Option(
             metavar="N",
-            help="How many parties compute.  [default: 2; replicated: 3; fantastic4: 4]",
+            help=PARTIES_HELP,
         ),
     ] = None,
     protocol: Annotated[
@@ -106,13 +107,13 @@ def init(
     from mpcnet.runtime.template import explain_leaks, write_study
 
     if protocol is None:
-        protocol = "additive" if preprocessing else "replicated"
+        protocol = "additive" if preprocessing else DEFAULT
     names = write_study(folder, parties, protocol, preprocessing)
     roster = ", ".join(f"party {party} ({name})" for party, name in enumerate(names))
     say(f"Wrote a study under {protocol} to {folder}: {roster}.")
     if "dealer" in names:
         say("It uses `preprocessing: dealer`: safe only if the dealer colludes with nobody.")
-    if protocol == "paillier":
+    if not PROTOCOLS[protocol].shares:
         say(explain_leaks(names))
     say(f"Run it with: mpcnet local {shlex.quote(str(folder))}")
 

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from mpcnet.config.protocols import DEFAULT, PROTOCOLS, listed
+
 
 class LogFormat(enum.StrEnum):
     TEXT = "text"
@@ -25,3 +27,11 @@ Logging = Annotated[
     LogFormat | None,
     typer.Option("--log", help="Log lines of this kind.  [default: text; a bar on a terminal]"),
 ]
+
+_EXACT = "; ".join(f"{name}: {spec.parties}" for name, spec in PROTOCOLS.items() if spec.parties)
+PARTIES_HELP = f"How many parties compute.  [default: 2; {_EXACT}]"
+
+
+def described(protocols: list[str]) -> str:
+    """The protocols' names for a help text."""
+    return listed([name + " (the default)" * (name == DEFAULT) for name in protocols])

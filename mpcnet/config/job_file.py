@@ -15,40 +15,20 @@ from mpcnet.config import yaml_file
 from mpcnet.config.audit_section import Audit
 from mpcnet.config.data_section import Data
 from mpcnet.config.party_file import PartyFile
-from mpcnet.config.protocols import EXACT_PARTIES
-from mpcnet.config.sections import LINEAR_KINDS, Metrics, Model, Pins, Predict, Reveal, Train
-from mpcnet.config.yaml_file import Document, Fault, Key, PartyId, Section, one_of
+from mpcnet.config.protocols import EMULATED, FOR_JOBS, PROTOCOLS, ProtocolSpec
+from mpcnet.config.sections import Metrics, Model, Pins, Predict, Reveal, Train
+from mpcnet.config.tasks import TASKS, TaskSpec, foreign_keys
+from mpcnet.config.yaml_file import Document, Fault, Key, PartyId, Section, choices_in, one_of
 
 MAX_WORKERS = 64
 LEAST_STEPS = 400  # of a network that is left to the defaults
 MAX_PROGRAM_BYTES = 4 * 1024 * 1024
 
-Protocol = Literal["replicated", "additive", "fantastic4", "paillier"]
 Preprocessing = Literal["dealer", "ot"]
-Task = Literal["train", "predict", "program", "audit"]
 Range = Literal["normal", "wide"]
 Rounding = Literal["probabilistic", "nearest"]
 
 _SECTIONS = ("data", "model", "train", "predict", "metrics", "top_k", "audit", "reveal")
-_TRAINING: list[Key] = [
-    *((key,) for key in ("train", "metrics", "top_k")),
-    *(("data", key) for key in ("classes", "holdout")),
-    *(("model", key) for key in ("head", "freeze", "penalty", "C")),
-    *(("reveal", key) for key in ("model", "metrics", "learning_rate", "labels")),
-]
-_PREDICTING: list[Key] = [("predict",), ("reveal", "predictions")]
-_AUDITING: list[Key] = [("audit",), ("reveal", "audit")]
-_UNUSED: dict[str, list[Key]] = {
-    "train": [("program",), *_PREDICTING, ("data", "unseen"), *_AUDITING],
-    "predict": [("program",), *_TRAINING, *_AUDITING],
-    "audit": [("program",), *_TRAINING, *_PREDICTING, ("reveal", "stopping"), ("commitments",)],
-    "program": [(key,) for key in _SECTIONS],
-}
-_UNSPLIT = {
-    "paillier": "lanes work on shares, and paillier has none",
-    "program": "a program has no batches that could be handed to lanes",
-    "audit": "an audit is one computation on a few rows",
-}
 _EMULATED = "protects nothing, so it is not set in a job (try `mpcnet local --emulate`)"
 
 
@@ -63,10 +43,10 @@ class Program(Section):
 class Job(Document):
     """A job. `program` is set exactly when the task is program, and `data` otherwise."""
 
-    protocol: Annotated[Protocol, one_of(Protocol, {"emulated": _EMULATED})]
+    protocol: Annotated[str, one_of(FOR_JOBS, {EMULATED: _EMULATED}), choices_in(FOR_JOBS)]
     preprocessing: Annotated[Preprocessing, one_of(Preprocessing)] | None = None
     dealer: PartyId | None = None
-    task: Annotated[Task, one_of(Task)]
+    task: Annotated[str, one_of(TASKS), choices_in(TASKS)]
     precision: int = Field(default=20, ge=12, le=24)
     rounding: Annotated[Rounding, one_of(Rounding)] = "probabilistic"
     guard: bool = True
@@ -85,8 +65,32 @@ class Job(Document):
     reveal: Reveal = Field(default_factory=Reveal)
 
     @property
+    def protocol_spec(self) -> ProtocolSpec:
+        return PROTOCOLS[self.protocol]
+
+    @property
+    def task_spec(self) -> TaskSpec:
+        return TASKS[self.task]
+
+    @property
+    def trains(self) -> bool:
+        """Whether the task fits a model, and with it the examples' coding and scaling."""
+        return self.task_spec.trains
+
+    @property
+    def predicts(self) -> bool:
+        """Whether the task runs a finished model on new examples."""
+        return self.task_spec.predicts
+
+    @property
+    def audits(self) -> bool:
+        """Whether the task's inputs are those of earlier, committed runs."""
+        return self.task_spec.audits
+
+    @property
     def loss(self) -> str:
-        return self.train.loss or ("mse" if self.model.kind == "linear" else "cross_entropy")
+        measured = self.model.spec.labels == "measurements"
+        return self.train.loss or ("mse" if measured else "cross_entropy")
 
     @property
     def measured(self) -> bool:
@@ -96,13 +100,13 @@ class Job(Document):
     @property
     def pretrained(self) -> bool:
         """Whether the job runs a model of which each party has saved its shares."""
-        return self.task != "train" and self.model.kind in ("trained", "split")
+        return not self.trains and self.model.spec.saved
 
     @property
-    def _not_for_newton(self) -> Key | None:
+    def minibatch_key(self) -> Key | None:
         """The first key of a training that Newton's method cannot follow."""
         keys: list[tuple[object, Key]] = [
-            (self.model.kind not in LINEAR_KINDS, ("model", "kind")),
+            (not self.model.spec.convex, ("model", "kind")),
             *((True, ("train", key)) for key in self.train.minibatch_keys),
             (self.loss not in ("cross_entropy", "mse"), ("train", "loss")),
             (self.model.owner is not None, ("model", "owner")),
@@ -111,13 +115,13 @@ class Job(Document):
 
     @property
     def optimizer(self) -> str:
-        solvable = self.task == "train" and not self._not_for_newton
+        solvable = self.trains and not self.minibatch_key
         return self.train.optimizer or ("newton" if solvable else "adam")
 
     @property
     def automatic(self) -> bool:
         """Whether a model is trained anew on minibatches, in a way that the job leaves open."""
-        anew = self.task == "train" and self.model.owner is None
+        anew = self.trains and self.model.owner is None
         return anew and self.optimizer == "adam" and not self.train.minibatch_keys
 
     def epochs(self, rows: int) -> int:
@@ -128,7 +132,8 @@ class Job(Document):
     @field_validator("commit", mode="before")
     @classmethod
     def _implied(cls, given: object, info: ValidationInfo) -> object:
-        return info.data.get("task") == "audit" if given is None else given
+        task = TASKS.get(info.data.get("task", ""))
+        return bool(task and task.audits) if given is None else given
 
     @field_validator("program", mode="before")
     @classmethod
@@ -143,12 +148,12 @@ class Job(Document):
     @model_validator(mode="after")
     def _protocol_is_complete(self) -> Self:
         for key in ("preprocessing", "dealer"):
-            if self.protocol != "additive" and getattr(self, key) is not None:
+            if not self.protocol_spec.preprocessing and getattr(self, key) is not None:
                 raise Fault((key,), f"has no use with protocol {self.protocol}; remove it")
-        if self.protocol == "additive" and self.preprocessing is None:
+        if self.protocol_spec.preprocessing and self.preprocessing is None:
             raise Fault(
                 ("preprocessing",),
-                "is missing; protocol additive needs `preprocessing: ot`, or "
+                f"is missing; protocol {self.protocol} needs `preprocessing: ot`, or "
                 "`preprocessing: dealer` and `dealer: ID`",
             )
         if self.preprocessing == "ot" and self.dealer is not None:
@@ -159,20 +164,22 @@ class Job(Document):
 
     @model_validator(mode="after")
     def _can_commit(self) -> Self:
-        if self.task == "audit" and not self.commit:
+        if self.audits and not self.commit:
             raise Fault(("commit",), "cannot be false, as an audit checks commitments; remove it")
         if self.commitments and not self.commit:
             raise Fault(("commitments",), "are checked only with `commit: true`; add that")
         if self.model.receipt and not self.commit:
             raise Fault(("model", "receipt"), "is checked only with `commit: true`; add that")
-        if self.commit and self.protocol == "paillier":
-            key = "task" if self.task == "audit" else "commit"
-            raise Fault((key,), "needs shared data, and paillier has none; use replicated")
+        if self.commit and not self.protocol_spec.shares:
+            key = "task" if self.audits else "commit"
+            raise Fault((key,), f"needs shared data, and {self.protocol} has none; use replicated")
         return self
 
     @model_validator(mode="after")
     def _can_split(self) -> Self:
-        reason = _UNSPLIT.get(self.protocol) or _UNSPLIT.get(self.task)
+        reason = self.task_spec.one_worker
+        if not self.protocol_spec.shares:
+            reason = f"workers compute on shares, and {self.protocol} has none"
         if self.workers > 1 and reason:
             advice = "remove it, and raise `threads` in the party file to use more cores"
             raise Fault(("workers",), f"cannot be over 1, as {reason}; {advice}")
@@ -181,18 +188,19 @@ class Job(Document):
     @model_validator(mode="after")
     def _task_is_complete(self) -> Self:
         split_keys.check(self)
-        needed = "program" if self.task == "program" else "data"
+        task = self.task_spec
+        needed = "data" if task.table else "program"
         if getattr(self, needed) is None:
             raise Fault((needed,), f"is missing; task {self.task} needs it")
-        for key in _UNUSED[self.task]:
+        for key in foreign_keys(task):
             section = getattr(self, str(key[0])) if len(key) > 1 else self
-            if key[-1] in section.model_fields_set:
+            if section is not None and key[-1] in section.model_fields_set:
                 raise Fault(key, f"has no use with task {self.task}; remove it")
         if self.data is not None:
-            if self.data.text and self.model.kind not in ("imported", "trained"):
+            if self.data.text and self.model.spec.trainable and not self.model.imported:
                 raise Fault(("data", "text"), "needs a language model; set `model.kind: imported`")
-            checks = {"train": self._check_training, "predict": self._check_predicting}
-            checks.get(self.task, self._check_auditing)(self.data)
+            if task.check:
+                task.check(self, self.data)
             self._check_pins(self.data)
         return self
 
@@ -203,97 +211,6 @@ class Job(Document):
                 what = f"only to {' and '.join(brought)}" if brought else "to no input"
                 problem = f"party {party} commits {what} in this job; correct or remove this"
                 raise Fault(("commitments", str(party), name), problem)
-
-    def _check_training(self, data: Data) -> None:
-        train, reveal, metrics = self.train, self.reveal, set(self.metrics or ())
-        wrong = metrics - {"loss", "rmse"} if self.measured else metrics & {"rmse"}
-        labels = "measurements" if self.measured else "classes"
-        rules: list[tuple[object, Key, str]] = [
-            (self.model.kind == "trained", ("model", "kind"), "trained needs `task: predict`"),
-            (
-                self.model.kind == ("logistic" if self.measured else "linear"),
-                ("train", "loss"),
-                f"is for {labels}, and `kind: {self.model.kind}` is not; change one of the two",
-            ),
-            (self.measured and data.classes, ("data", "classes"), f"has no use with {labels}"),
-            (self.measured and train.balanced, ("train", "balanced"), f"has no use with {labels}"),
-            (
-                wrong,
-                ("metrics",),
-                f"{min(wrong, default='')} does not apply to {labels}; remove it",
-            ),
-            (
-                metrics and not reveal.metrics,
-                ("metrics",),
-                "needs reveal.metrics; name who gets them",
-            ),
-            (
-                "top_k" in self.model_fields_set and "top_k_accuracy" not in metrics,
-                ("top_k",),
-                "needs top_k_accuracy among `metrics`; add that or remove this key",
-            ),
-            (
-                train.stops and not reveal.stopping,
-                ("train", "stop_below" if train.stop_below else "stop_on_divergence"),
-                "shows every party whether the loss passed a threshold, after each epoch; allow "
-                "that with `stopping: true` under `reveal`",
-            ),
-            (
-                reveal.stopping and not train.stops,
-                ("reveal", "stopping"),
-                "has no use without train.stop_below or train.stop_on_divergence; remove it",
-            ),
-            (
-                reveal.learning_rate and not train.sweeps,
-                ("reveal", "learning_rate"),
-                "has no use unless train.learning_rate is a list; remove it",
-            ),
-        ]
-        if other := self._not_for_newton:
-            problem = (
-                f"is for Newton's method, and {'.'.join(map(str, other))} asks for minibatches"
-            )
-            rules += [
-                (given, key, f"{problem}; keep one of the two")
-                for given, key in (
-                    (train.optimizer == "newton", ("train", "optimizer")),
-                    (train.max_iter, ("train", "max_iter")),
-                    (self.model.penalty, ("model", "penalty")),
-                    (self.model.C, ("model", "C")),
-                )
-            ]
-        for broken, key, problem in rules:
-            if broken:
-                raise Fault(key, problem)
-
-    def _check_predicting(self, data: Data) -> None:
-        key, recipients = ("reveal", "predictions"), set(self.reveal.predictions)
-        if self.model.kind not in ("trained", "imported", "split"):
-            problem = "task predict needs `model: {kind: trained}` or `kind: imported`; set one"
-            raise Fault(("model", "kind"), problem)
-        if self.reveal.stopping and self.model.kind != "imported":
-            problem = "has no use unless an imported model writes text; remove it"
-            raise Fault(("reveal", "stopping"), problem)
-        if not recipients:
-            raise Fault(key, "is missing; list the parties that get the predictions")
-        if data.id and data.split == "columns" and (blind := recipients - set(data.owners)):
-            problem = f"party {min(blind)} has no ids to tell the rows by; add it to data.owners"
-            raise Fault(key, problem)
-
-    def _check_auditing(self, data: Data) -> None:
-        audit = self.audit
-        if audit is None:
-            problem = "is missing; task audit needs it, as in {kind: kernel_shap, rows: [1]}"
-            raise Fault(("audit",), problem)
-        if self.model.kind != "trained":
-            problem = "task audit needs `model: {kind: trained}`, and no imported model; set that"
-            raise Fault(("model", "kind"), problem)
-        if not self.reveal.audit:
-            raise Fault(("reveal", "audit"), "is missing; list the parties that get the answer")
-        if audit.ids and data.id is None:
-            raise Fault(("audit", "ids"), "needs data.id; without ids, use audit.rows")
-        if audit.owner not in (None, *data.owners):
-            raise Fault(("audit", "owner"), "is not among data.owners; name one of those")
 
     def terms(self) -> dict[str, Any]:
         """The job's meaning as plain data: equal for two files exactly when they mean the same."""
@@ -342,7 +259,7 @@ class Job(Document):
     def check_roster(self, party_file: PartyFile) -> None:
         count = len(party_file.parties)
         listed = f"{party_file.path} lists {count}"
-        if (needed := EXACT_PARTIES.get(self.protocol, count)) != count:
+        if (needed := self.protocol_spec.parties or count) != count:
             raise self.error(
                 ("protocol",),
                 f"{self.protocol} needs exactly {needed} parties, but {listed}; list {needed} or "
@@ -366,16 +283,17 @@ class Job(Document):
                     f"party {self.dealer} is the dealer, which neither brings data nor learns "
                     "results; remove it here or choose another dealer",
                 )
-        if self.protocol == "paillier" and self.data and len(self.data.owners) < count:
+        if not self.protocol_spec.shares and self.data and len(self.data.owners) < count:
             raise self.error(
                 ("data", "owners"),
-                f"under paillier every party is the guest or a host, and {listed}; list them all "
-                "here, or remove those with no data from `parties`",
+                f"under {self.protocol} every party is the guest or a host, and {listed}; list "
+                "them all here, or remove those with no data from `parties`",
             )
         if len(self.group(count)) < 2:
             raise self.error(
                 ("protocol",),
-                f"additive needs at least 2 parties and the dealer, but {listed}; add a party",
+                f"{self.protocol} needs at least 2 parties and the dealer, but {listed}; "
+                "add a party",
             )
 
     def _check_inputs(self, party_file: PartyFile, data: Data) -> None:
@@ -383,18 +301,18 @@ class Job(Document):
         needed, optional = {}, []
         training = ["train_labels", "test", *(["test_labels"] if "test" in inputs else [])]
         if party_file.id in data.owners:
-            table = "train" if self.task == "train" else "predict"
+            table = str(self.task_spec.table)
             needed[table] = f"{party} is among data.owners of {self.path}, so name its table"
-            optional = training if self.task == "train" else []
+            optional = training if self.trains else []
         if self.audit is not None:  # who has training rows stands in the training's receipt
             needed["receipt"] = "task audit needs the prediction's receipt.json, so name it"
             optional = ["train", *training] if self.audit.reads_training else []
-        if self.protocol == "paillier" and self.task == "train":
+        if not self.protocol_spec.shares and self.trains:
             optional.append("model")
         elif self.pretrained:
             needed["model"] = f"task {self.task} needs each party's own model.shares, so name it"
         elif party_file.id == self.model.owner:
-            what = "model" if self.model.kind == "imported" else "weights"
+            what = "model" if self.model.imported else "weights"
             needed["model"] = f"{party} is model.owner of {self.path}, so name its {what}"
         for name in (name for name in inputs if name not in (*needed, *optional)):
             read = ", ".join([*needed, *optional])

@@ -1,32 +1,101 @@
-"""The protocols, and the parties and preprocessing that each needs."""
+"""The table of protocols: what each needs, whom it protects against, and what implements it.
+
+Code is named as "module:attribute" and imported on first use, so that reading a job stays quick.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
 from mpcnet.errors import ConfigError
 
 MAX_PROCESSES = 32  # of a run on one machine, the dealer included
-EXACT_PARTIES = {"replicated": 3, "fantastic4": 4}  # these need no preprocessing
+
+
+@dataclass(frozen=True)
+class ProtocolSpec:
+    """What the rest of mpcnet knows about a protocol."""
+
+    factory: str  # takes the channel and, with preprocessing, a source of correlated randomness
+    threat_model: Literal["semi-honest", "malicious"] | None  # None if it protects nothing
+    parties: int | None = None  # the exact number, unless any number from two will do
+    preprocessing: bool = False  # whether it uses correlated randomness
+    shares: bool = True  # whether it has secret-shared tensors
+    on_connect: str | None = None  # takes the channel, before anything else is sent
+    tasks: Mapping[str, str] = field(default_factory=dict)  # modules that replace the tasks' own
+
+    @property
+    def malicious(self) -> bool:
+        return self.threat_model == "malicious"
+
+    @property
+    def emulated(self) -> bool:
+        return self.threat_model is None
+
+    @property
+    def usual_parties(self) -> int:
+        return self.parties or 2
+
+    @property
+    def usual_preprocessing(self) -> str | None:
+        return "dealer" if self.preprocessing else None
+
+
+_ONLINE, _SPLIT = "mpcnet.online.protocols", "mpcnet.models.split"
+
+DEFAULT, EMULATED = "replicated", "emulated"
+PROTOCOLS = {
+    "replicated": ProtocolSpec(f"{_ONLINE}.replicated:Replicated", "semi-honest", parties=3),
+    "additive": ProtocolSpec(f"{_ONLINE}.additive:Additive", "semi-honest", preprocessing=True),
+    "fantastic4": ProtocolSpec(
+        f"{_ONLINE}.fantastic:Fantastic",
+        "malicious",
+        parties=4,
+        on_connect=f"{_ONLINE}.fantastic:Checks",
+    ),
+    "paillier": ProtocolSpec(
+        f"{_SPLIT}.paillier.engines:NoShares",
+        "semi-honest",
+        shares=False,
+        tasks={"train": f"{_SPLIT}.training", "predict": f"{_SPLIT}.predicting"},
+    ),
+    "emulated": ProtocolSpec(f"{_ONLINE}.emulated:Emulated", None),
+}
+FOR_JOBS = [name for name, spec in PROTOCOLS.items() if not spec.emulated]
+FOR_PROGRAMS = [name for name, spec in PROTOCOLS.items() if spec.shares]
+
+
+def protocol_named(protocol: str) -> ProtocolSpec:
+    """The protocol of this name, if it can run programs."""
+    if protocol not in [*PROTOCOLS]:
+        raise ConfigError(f"the protocol is {listed(FOR_PROGRAMS)}, not {protocol!r}")
+    if not (spec := PROTOCOLS[protocol]).shares:
+        raise ConfigError(
+            f"{protocol} has no shared tensors, so it runs no program or workload; use replicated "
+            f"or additive, or see `mpcnet init DIR --protocol {protocol}` for its split network"
+        )
+    return spec
 
 
 def check_protocol(protocol: str, preprocessing: str | None, parties: int) -> None:
-    """Refuse a protocol that cannot run with this preprocessing and so many computing parties."""
-    if protocol == "paillier":
-        raise ConfigError(
-            "paillier has no shared tensors, so it runs no program or workload; use replicated or "
-            "additive, or see `mpcnet init DIR --protocol paillier` for its split network"
-        )
-    if protocol not in (*EXACT_PARTIES, "additive", "emulated"):
-        raise ConfigError(
-            f"the protocol is replicated, additive, fantastic4 or emulated, not {protocol!r}"
-        )
+    """Refuse a protocol that cannot run programs with this preprocessing and number of parties."""
+    spec = protocol_named(protocol)
     if preprocessing not in (None, "dealer", "ot"):
         raise ConfigError(f"the preprocessing is dealer or ot, not {preprocessing!r}")
-    if protocol in EXACT_PARTIES and preprocessing:
+    if preprocessing and not (spec.preprocessing or spec.emulated):
         raise ConfigError(f"{protocol} uses no preprocessing; leave it out, or use additive")
-    if (needed := EXACT_PARTIES.get(protocol, parties)) != parties:
+    if (needed := spec.parties or parties) != parties:
         raise ConfigError(
             f"{protocol} needs exactly {needed} parties, not {parties}; use {needed}, or additive"
         )
-    if protocol == "additive" and not preprocessing:
-        raise ConfigError("additive needs preprocessing='ot', or 'dealer', which adds a dealer")
+    if spec.preprocessing and not preprocessing:
+        raise ConfigError(f"{protocol} needs preprocessing='ot', or 'dealer', which adds a dealer")
     most = MAX_PROCESSES - (preprocessing == "dealer")
     if not 2 <= parties <= most:
         raise ConfigError(f"{protocol} needs 2 to {most} computing parties, not {parties}")
+
+
+def listed(words: Collection[str]) -> str:
+    """The words as in "a, b or c"."""
+    *others, last = words
+    return f"{', '.join(others)} or {last}" if others else last

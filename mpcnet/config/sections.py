@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from mpcnet.config.layers import MAX_LAYERS, Layers, walk
+from mpcnet.config.model_kinds import MODEL_KINDS, KindSpec
 from mpcnet.config.split_section import Networks, by_party
-from mpcnet.config.yaml_file import Fault, PartyId, Section, one_of
+from mpcnet.config.yaml_file import Fault, PartyId, Section, choices_in, one_of
 
-LINEAR_KINDS = ("logistic", "linear")
 MAX_RATES = 64
 MAX_TOKENS = 8192
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 100
 
-Kind = Literal["logistic", "linear", "network", "imported", "trained", "split"]
+Kind = Annotated[str, one_of(MODEL_KINDS), choices_in(MODEL_KINDS)]
 Head = Literal["keep", "new"]
 Output = Literal["probabilities", "multi_label", "logits", "embedding"]
 Optimizer = Literal["newton", "adam", "sgd"]
@@ -80,7 +80,7 @@ Pins = Annotated[
 
 
 class Model(Networks):
-    kind: Annotated[Kind, one_of(Kind)] = "logistic"
+    kind: Kind = "logistic"
     layers: Layers | None = None
     owner: PartyId | None = None  # who gives the model, or the starting weights
     receipt: Digest | None = None  # of the training that a trained model must stem from
@@ -88,6 +88,15 @@ class Model(Networks):
     freeze: Prefixes = ()  # of parameters' names, or "trunk"
     penalty: Annotated[Penalty, one_of(Penalty)] | None = None
     C: float | None = Field(default=None, ge=1e-6, le=1e12)  # the inverse of the penalty's strength
+
+    @property
+    def spec(self) -> KindSpec:
+        return MODEL_KINDS[self.kind]
+
+    @property
+    def imported(self) -> bool:
+        """Whether the owner brings a whole model, which says how examples are read and scaled."""
+        return self.spec.imported
 
     @property
     def penalized(self) -> bool:
@@ -106,13 +115,13 @@ class Model(Networks):
             raise Fault(("owner",), "has no use with `kind: trained`, where each party has shares")
         if self.kind != "trained" and self.receipt is not None:
             raise Fault(("receipt",), "needs `kind: trained`; set that or remove this key")
-        if self.kind == "imported" and self.owner is None:
+        if self.imported and self.owner is None:
             raise Fault(("owner",), "is missing; give the id of the party that has the model")
         for key in ("head", "freeze"):
-            if self.kind != "imported" and key in self.model_fields_set:
+            if not self.imported and key in self.model_fields_set:
                 raise Fault((key,), "needs `kind: imported`; set that or remove this key")
         for key in ("penalty", "C"):
-            if self.kind not in LINEAR_KINDS and getattr(self, key) is not None:
+            if not self.spec.convex and getattr(self, key) is not None:
                 raise Fault((key,), "needs `kind: logistic` or `linear`; use train.weight_decay")
         if self.C is not None and not self.penalized:
             raise Fault(("C",), "needs `penalty: l2`; set that or remove this key")

@@ -74,7 +74,7 @@ class Networks(Section):
 
 def unused(job: "Job") -> dict[str, Any]:
     """The keys of a split network that are no part of this job's terms, by section."""
-    if job.protocol == "paillier":
+    if not job.protocol_spec.shares:
         return {}
     shared = job.model.kind == "split"
     return {
@@ -96,8 +96,8 @@ def check(job: "Job") -> None:
         for key in Networks.model_fields
         if model.kind != "split"
     ]
-    encrypted = job.protocol == "paillier"
-    if encrypted and job.task == "program":
+    encrypted = not job.protocol_spec.shares
+    if encrypted and job.task_spec.table is None:
         raise Fault(("task",), f"paillier trains and runs split networks, no programs; {_SHARING}")
     if job.data is not None and (encrypted or model.kind == "split"):
         rules += _network_rules(job, job.data)
@@ -111,7 +111,7 @@ def check(job: "Job") -> None:
 
 
 def _network_rules(job: "Job", data: "Data") -> list[_Rule]:
-    model, training = job.model, job.task == "train"
+    model, training = job.model, job.trains
     idle = model.interactive.model_fields_set & {"dropout", "learning_rate"}
     strangers = set(model.bottoms) - set(data.owners)
     return [
@@ -202,7 +202,7 @@ WITHOUT_LEAKS = (
 
 def _unnamed(job: "Job") -> str:
     """What is wrong with a job that has no `reveal.activations`, whoever its guest is."""
-    training = job.task == "train"
+    training = job.trains
     labels = ", and each host with layers to train learns the labels" * training
     hosts = ", and those hosts under reveal.labels" * training
     return (

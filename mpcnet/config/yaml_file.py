@@ -8,7 +8,7 @@ an object, and no message quotes a line of the file, which may be a private key 
 import difflib
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -119,8 +119,11 @@ class Document(Section):
 
 
 def one_of(choices: Any, unavailable: Mapping[str, str] | None = None) -> BeforeValidator:
-    """Matches a `Literal` of words in any letter case; `unavailable` words get their own reason."""
-    words = typing.get_args(choices)
+    """Matches a word of a `Literal` or a table, in any letter case.
+
+    `unavailable` words get their own reason.
+    """
+    words = typing.get_args(choices) or choices
 
     def match(given: object) -> str:
         if not isinstance(given, str):
@@ -129,10 +132,15 @@ def one_of(choices: Any, unavailable: Mapping[str, str] | None = None) -> Before
         if unavailable and word in unavailable:
             raise _Unavailable(f"{word} {unavailable[word]}; use {' or '.join(words)}")
         if word not in words:
-            raise ValueError(f"unknown value; {suggest(word, words)}")
+            raise ValueError(f"unknown value; {suggest(word, [*words])}")
         return word
 
     return BeforeValidator(match)
+
+
+def choices_in(table: Collection[str]) -> Any:
+    """Gives a field's JSON schema the names in a table, as a `Literal` would."""
+    return Field(json_schema_extra=lambda schema: schema.update(enum=[*table]))
 
 
 def resolve(given: object, info: ValidationInfo) -> Path:

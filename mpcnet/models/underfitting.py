@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from mpcnet.config.job_file import Job
-from mpcnet.config.sections import LINEAR_KINDS
 from mpcnet.data.own_data import Rows
 from mpcnet.ml import functional as F
 from mpcnet.ml import metrics, nn, no_grad
@@ -127,7 +126,7 @@ def verdicts(
 def warnings(job: Job, bits: Any) -> list[str]:
     """What the two bits, once opened, tell the user."""
     exact = ", or remove the minibatch keys of `train` to reach the optimum"
-    exact *= job.model.kind in LINEAR_KINDS and not job.automatic and job.model.owner is None
+    exact *= job.model.spec.convex and not job.automatic and job.model.owner is None
     longer = "train.max_steps" if job.train.max_steps else "train.epochs"
     texts = (
         f"The loss was still falling when training ended; raise {longer}{exact}.",

@@ -16,16 +16,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from mpcnet.config.tasks import TASKS
 from mpcnet.data.atomic import sync
 from mpcnet.errors import OutputError
 
 REPORT = "report.json"
-MODEL_NAMES = ("model.shares", "model.safetensors", "features.json")
-PREDICTIONS, RECEIPT = "predictions.csv", "receipt.json"
-RESULT_NAMES = (REPORT, *MODEL_NAMES, PREDICTIONS, RECEIPT, "result.npz", "audit.csv", "audit.png")
+RESULT_NAMES = (REPORT, *(name for task in TASKS.values() for name in task.files), "receipt.json")
 EARLIER, CHECKPOINTS = "earlier", "checkpoints"
-# By task: the results of earlier runs that it builds on, which stay unless it writes that name.
-KEPT = {"predict": MODEL_NAMES, "audit": (*MODEL_NAMES, PREDICTIONS, RECEIPT)}
 
 _PARTIAL, _CLAIM = ".partial-", ".in-use-by-party"
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError)
@@ -73,7 +70,7 @@ def require_own(folder: Path, party: int) -> None:
                 f"party {other} is using the folder {folder}; {advice}. If that party was killed "
                 f"and now has another folder, remove {claim}"
             )
-    for path in (folder / REPORT, folder / MODEL_NAMES[0]):
+    for path in (folder / REPORT, folder / "model.shares"):
         if (writer := _writer(path)) not in (None, party):
             raise OutputError(
                 f"the folder {folder} holds the {path.name} of party {writer}; {advice}, or move "

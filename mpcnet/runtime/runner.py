@@ -74,11 +74,12 @@ def run_party(
         try:
             return _attempt(job, own, endpoint, settings, observer, attempts, use_stock, link)
         except LostWorkerError as error:
-            if settings.protocol != "fantastic4":
+            if not settings.spec.malicious:
                 raise
             raise PeerError(
-                f"{str(error).rstrip('.')}. A cheat could feign that for a second result, so "
-                "fantastic4 does not try again by itself; start the job again to go on",
+                f"{str(error).rstrip('.')}. A malicious party could feign that for a second "
+                f"result, so {settings.protocol} does not try again by itself; start the job again "
+                "to go on",
                 error.party,
             ) from None
 
@@ -128,7 +129,7 @@ def _attempt(
         if (
             (keeper.resuming or job.workers > 1)
             and own.id != job.dealer
-            and settings.protocol == "additive"
+            and settings.spec.preprocessing
             and (remark := stock.resume(channel, keeper.resuming or attempts.count > 1))
         ):
             observer.notice(remark)
@@ -143,14 +144,14 @@ def _attempt(
         report = {**report, "task": job.task, **keeper.facts, **entries}
         report |= attempts.facts() if lanes else {}
         files = {**files, outputs.REPORT: json.dumps(report, indent=2).encode() + b"\n"}
-        earlier = outputs.write_outputs(own.output, files, outputs.KEPT.get(job.task, ()))
+        earlier = outputs.write_outputs(own.output, files, job.task_spec.keeps)
         finished = Finished(report, own.output, sorted(files), earlier)
 
     with Stock(rehearse, job.workers) as stock, contextlib.ExitStack() as held:
         with withdrawing(endpoint, observer):
             outputs.prepare(own.output)
             lanes = start_lanes(held, job, own, endpoint, settings, link, observer)
-            if use_stock and settings.protocol == "additive" and own.id != job.dealer:
+            if use_stock and settings.spec.preprocessing and own.id != job.dealer:
                 stock.open(own, endpoint, settings)
             keeper = held.enter_context(Keeper(job, own, observer, attempts.restart))
             if attempts.count == 1:

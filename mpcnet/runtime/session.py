@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Callable, Collection, Mapping
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mpcnet import net
@@ -12,7 +13,6 @@ from mpcnet.version import VERSION
 
 if TYPE_CHECKING:
     from mpcnet.online import Party
-    from mpcnet.online.protocols.base import Protocol
     from mpcnet.runtime.stock import Stock
     from mpcnet.runtime.workers.supervisor import Lanes
 
@@ -43,8 +43,8 @@ def take_part(
     `opening` comes before all that the report counts. `closing` gets the value and the report once
     all are done, and this then returns only when it has succeeded at every party.
     """
-    emulated, additive = settings.protocol == "emulated", settings.protocol == "additive"
-    material = {"source": "on the fly"} if additive else None
+    spec = settings.spec
+    material = {"source": "on the fly"} if spec.preprocessing else None
 
     def start(channel: net.Channel, present: Collection[int], stocked: bool = False) -> None:
         _wait_for_all(channel, present)
@@ -61,25 +61,20 @@ def take_part(
         meter = Meter(channel)
         observer.stage("dealing")
         with lanes.dealing(channel) if lanes else contextlib.nullcontext() as spent:
-            if not emulated:
+            if not spec.emulated:
                 preproc.serve(channel)
         entries: dict[str, Any] = {"phases": {}, "revealed": [], "material": material}
         return None, {**meter.read(), **entries, **({"lanes": spent} if lanes else {})}
 
     def compute(channel: net.Channel) -> tuple[T | None, dict[str, Any]]:
         from mpcnet.models.parallel.worker_group import using
-        from mpcnet.models.split.paillier.engines import NoShares
         from mpcnet.online.meter import Meter
-        from mpcnet.online.protocols.additive import Additive
 
-        source = stock.draw(channel) if stock is not None and additive else None
+        source = stock.draw(channel) if stock is not None and spec.preprocessing else None
         start(channel, channel.group if source else range(len(channel.members)), bool(source))
         meter = Meter(channel)
         observer.stage("computing from the stock" if source else "computing")
-        protocol: Protocol | None = Additive(channel, source) if source else None
-        if settings.protocol == "paillier":
-            protocol = NoShares(channel)
-        party = settings.party(channel, inputs, protocol)
+        party = settings.party(channel, inputs, settings.start(channel, source))
         party.engine.stocked = source is not None
         with using(team := lanes.team(party.engine) if lanes else None):
             value = task(party)
@@ -98,10 +93,8 @@ def take_part(
         }
 
     def body(channel: net.Channel) -> tuple[T | None, dict[str, Any]]:
-        if settings.protocol == "fantastic4":
-            from mpcnet.online.protocols.fantastic import Checks
-
-            Checks(channel)  # so that what `opening` publishes is the same at all parties too
+        if spec.on_connect:  # first, so that its checks cover what `opening` publishes
+            resolve_name(spec.on_connect)(channel)
         if opening:
             opening(channel)
         with lanes.watched(channel) if lanes else contextlib.nullcontext():

@@ -7,7 +7,7 @@ import socket
 from importlib import resources
 from pathlib import Path
 
-from mpcnet.config.protocols import EXACT_PARTIES, check_protocol
+from mpcnet.config.protocols import FOR_JOBS, PROTOCOLS, check_protocol, listed
 from mpcnet.config.split_section import WITHOUT_LEAKS
 from mpcnet.errors import ConfigError, OutputError
 from mpcnet.net import identity
@@ -130,20 +130,18 @@ def write_study(
     folder: Path, parties: int | None, protocol: str, preprocessing: str | None
 ) -> list[str]:
     """Write the study, or nothing if one of its files exists. Return the parties' names."""
-    if protocol not in (*EXACT_PARTIES, "additive", "paillier"):
-        raise ConfigError(
-            f"--protocol is replicated, additive, fantastic4 or paillier, not {protocol!r}"
-        )
-    if protocol == "additive":
-        preprocessing = preprocessing or "dealer"
+    if protocol not in FOR_JOBS:
+        raise ConfigError(f"--protocol is {listed(FOR_JOBS)}, not {protocol!r}")
+    spec = PROTOCOLS[protocol]
+    preprocessing = preprocessing or spec.usual_preprocessing
     if parties is None:
-        parties = EXACT_PARTIES.get(protocol, 2)
-    if protocol == "paillier":
+        parties = spec.usual_parties
+    if not spec.shares:
         if preprocessing:
-            raise ConfigError("paillier uses no preprocessing; leave it out, or use additive")
+            raise ConfigError(f"{protocol} uses no preprocessing; leave it out, or use additive")
         if not 2 <= parties <= 1 + len(_LAB_COLUMNS):
             most = 1 + len(_LAB_COLUMNS)
-            raise ConfigError(f"paillier's example has 2 to {most} parties, not {parties}")
+            raise ConfigError(f"{protocol}'s example has 2 to {most} parties, not {parties}")
         owners = names = ["clinic", "lab", *(f"lab{party}" for party in range(2, parties))]
         job = _SPLIT_JOB.format(owners=list(range(parties)), hosts=list(range(1, parties)))
     else:

@@ -27,12 +27,12 @@ from mpcnet.tasks import predict, train
 
 def makers(job: Job, file: PartyFile) -> dict[str, Make]:
     """Read this party's files. What makes each input is yet to be given a salt."""
-    if file.id == job.dealer or job.task == "audit":
+    if file.id == job.dealer or job.audits:
         return {}
     if job.program is not None:
         inputs = {name: read_input(file.source(name), file.reading(name)) for name in file.inputs}
         return _of_program(job, file, inputs)
-    return _of_task(job, (train if job.task == "train" else predict).load(job, file))
+    return _of_task(job, (train if job.trains else predict).load(job, file))
 
 
 def at_hand(job: Job, file: PartyFile, loaded: Any) -> dict[str, Make]:
@@ -40,7 +40,7 @@ def at_hand(job: Job, file: PartyFile, loaded: Any) -> dict[str, Make]:
     if job.program is not None:
         arrays = {name: x for name, x in loaded.items() if isinstance(x, np.ndarray)}
         return _of_program(job, file, arrays)
-    return {} if job.task == "audit" else _of_task(job, replace(loaded, brought=None))
+    return {} if job.audits else _of_task(job, replace(loaded, brought=None))
 
 
 def _of_program(job: Job, file: PartyFile, inputs: Mapping[str, object]) -> dict[str, Make]:
@@ -53,7 +53,7 @@ def _of_program(job: Job, file: PartyFile, inputs: Mapping[str, object]) -> dict
 
 def _of_task(job: Job, loaded: train.Inputs | predict.Inputs) -> dict[str, Make]:
     found: dict[str, Make] = {}
-    imported = job.model.kind == "imported"
+    imported = job.model.imported
     if isinstance(loaded, predict.Inputs) and loaded.saved is not None:
         imported = isinstance(loaded.saved.header.model, Imported)
     if (own := loaded.own) is not None:

@@ -33,9 +33,9 @@ class Committed:
 def commit_party(party: int, config: Path, job_path: Path, observer: Observer) -> list[Committed]:
     """Commit to each input of the party. One that has changed keeps its earlier opening too."""
     file, job = load_party(config, party), load_job(job_path)
-    if job.protocol == "paillier":
-        raise job.error(("protocol",), "paillier has no shares to check a commitment on")
-    if job.task == "audit":
+    if not job.protocol_spec.shares:
+        raise job.error(("protocol",), f"{job.protocol} has no shares to check a commitment on")
+    if job.audits:
         raise job.error(("task",), "an audit uses the commitments of its training and prediction")
     job.check(file)
     observer.stage("reading the inputs")

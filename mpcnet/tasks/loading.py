@@ -60,10 +60,10 @@ def _load_program(given: Program, own: PartyFile) -> tuple[Task, dict[str, Any]]
 def _load(job: Job, own: PartyFile) -> tuple[Task, Any]:
     """The task, and what it has read."""
     module: Any
-    if job.protocol == "paillier":
+    if not job.protocol_spec.shares:
         from mpcnet.models.split import examples, predicting, training
 
-        module, loaded = training if job.task == "train" else predicting, examples.load(job, own)
+        module, loaded = training if job.trains else predicting, examples.load(job, own)
     else:
         module = import_module(f"{__package__}.{_MODULES[job.task]}")
         loaded = module.load(job, own)

@@ -40,7 +40,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     """Read this party's model and examples, and check them against each other."""
     assert job.data is not None
     party, paths, own = party_file.id, party_file.inputs, None
-    if job.model.kind == "imported":
+    if job.model.imported:
         if party in job.data.owners:
             own = own_data.read(job, party_file, job.data.label, imported=True)
         owner = party == job.model.owner

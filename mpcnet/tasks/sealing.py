@@ -18,14 +18,6 @@ from mpcnet.online import Party
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.witness import Opened
 
-# By task: the name of its revealed result, and how the names of the reveals in that start.
-_RESULTS = {
-    "train": ("revealed model", "model "),
-    "predict": ("predictions", "predictions"),
-    "audit": ("answer", "audit"),
-    "program": ("results", ""),
-}
-
 
 def run(
     task: Callable[[Party, Observer], tuple[dict[str, bytes], dict[str, Any]]],
@@ -64,10 +56,10 @@ def run(
 
 def _commit_revealed(ledger: Ledger) -> Iterator[Opening]:
     """One commitment for each set of recipients. Reveals that are alike are joined, in order."""
-    engine, (result, start) = ledger.engine, _RESULTS[ledger.job.task]
+    engine, task = ledger.engine, ledger.job.task_spec
     audiences = defaultdict[tuple[int, ...], dict[Any, list[Opened]]](lambda: defaultdict(list))
     for each in _all_opened(ledger):
-        if each.what.startswith(start) and each.to:
+        if each.what.startswith(task.reveals) and each.to:
             audiences[each.to][each.what, each.value.shape[1:], each.value.scale].append(each)
     for to, groups in audiences.items():
         values: dict[str, Fixed] = {}
@@ -78,7 +70,7 @@ def _commit_revealed(ledger: Ledger) -> Iterator[Opening]:
             values[name] = first.linear(_joined, *rest)
             if engine.channel.id in to and not engine.rehearsing:
                 words[name] = _joined(*(each.words for each in group))
-        opening = results.commit(engine, result, values, {"to": list(to)})
+        opening = results.commit(engine, task.result, values, {"to": list(to)})
         yield results.hand_over(engine, opening, to, words or None)
 
 

@@ -1,15 +1,18 @@
 """How the parties of a run compute."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from mpcnet import net
+from mpcnet.config.protocols import EMULATED, PROTOCOLS, ProtocolSpec
 
 if TYPE_CHECKING:
     from mpcnet.config.job_file import Job
     from mpcnet.online import Party
     from mpcnet.online.protocols.base import Protocol
+    from mpcnet.preproc.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +30,22 @@ class Settings:
 
     @classmethod
     def of(cls, job: "Job", emulate: bool = False) -> "Settings":
-        protocol = "emulated" if emulate else job.protocol
+        protocol = EMULATED if emulate else job.protocol
         arithmetic = job.precision, job.rounding, job.guard, job.range
         return cls(protocol, job.preprocessing, job.dealer, *arithmetic, job.commit)
+
+    @property
+    def spec(self) -> ProtocolSpec:
+        return PROTOCOLS[self.protocol]
+
+    def start(self, channel: net.Channel, source: "Source | None" = None) -> "Protocol":
+        """Set the protocol up. Without a `source`, correlated randomness is made on the fly."""
+        factory: Callable[..., Protocol] = resolve_name(self.spec.factory)
+        if not self.spec.preprocessing:
+            return factory(channel)
+        from mpcnet.online import protocols
+
+        return factory(channel, source or protocols.on_the_fly(channel, self.dealer))
 
     def party(
         self, channel: net.Channel, inputs: Mapping[str, Any], protocol: "Protocol | None" = None
@@ -39,9 +55,8 @@ class Settings:
 
         return Party(
             channel,
-            protocol or self.protocol,
+            protocol or self.start(channel),
             inputs,
-            dealer=None if self.protocol == "emulated" else self.dealer,
             precision=self.precision,
             rounding=self.rounding,
             guard=self.guard,

@@ -35,7 +35,7 @@ class Inputs:
 def load(job: Job, party_file: PartyFile) -> Inputs:
     """Read and check this party's files. It needs no peer."""
     assert job.data is not None
-    party, paths, imported = party_file.id, party_file.inputs, job.model.kind == "imported"
+    party, paths, imported = party_file.id, party_file.inputs, job.model.imported
     own = None
     if party in job.data.owners:
         own = own_data.read(job, party_file, job.data.label, imported)
@@ -49,7 +49,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
 def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
     assert job.data is not None
     try:
-        if job.model.kind == "imported":
+        if job.model.imported:
             from mpcnet.models.imported import training
 
             model, data, own, report = training.start(

@@ -11,7 +11,6 @@ import json
 import re
 import shutil
 import struct
-import typing
 import zlib
 from hashlib import sha256
 from types import SimpleNamespace
@@ -35,8 +34,9 @@ from support.processes import mpcnet
 from support.runs import run_program
 
 from mpcnet.commitments.signatures import Signer, verifies
-from mpcnet.config.job_file import Job, load_job
+from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
+from mpcnet.config.protocols import FOR_JOBS
 from mpcnet.crypto.vectors import ORDER
 from mpcnet.kernels import bits
 from mpcnet.ml.importers import loading
@@ -364,5 +364,5 @@ def test_every_format_has_a_section_and_a_fixture():
     containers = re.findall(r'Format\(\s*"(.*?)"', sources)
     assert containers
     assert [name for name in containers if f"`{name}`" not in PAGE] == []
-    for protocol in typing.get_args(Job.model_fields["protocol"].annotation):
+    for protocol in FOR_JOBS:
         assert (FIXTURES / protocol / "model0.shares").exists()

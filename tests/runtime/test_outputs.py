@@ -7,9 +7,10 @@ import pytest
 from support.formats import FIXTURES
 from support.resuming import Small
 
+from mpcnet.config.tasks import TASKS
 from mpcnet.errors import OutputError, PeerError
 from mpcnet.runtime import runner
-from mpcnet.runtime.outputs import KEPT, claimed, prepare, write_outputs
+from mpcnet.runtime.outputs import claimed, prepare, write_outputs
 
 FIRST = {"report.json": b"1", "model.shares": b"shares 1", "model.safetensors": b"model 1"}
 SECOND = {"report.json": b"2", "result.npz": b"result 2"}
@@ -40,7 +41,7 @@ def test_an_audit_keeps_what_it_explains_and_goes_with_the_next_run(tmp_path):
     used = dict.fromkeys(["model.shares", "predictions.csv", "receipt.json"], b"1")
     write_outputs(tmp_path, {**used, "report.json": b"1"})
     audit = dict.fromkeys(["report.json", "audit.csv", "audit.png"], b"2")
-    write_outputs(tmp_path, audit, KEPT["audit"])
+    write_outputs(tmp_path, audit, TASKS["audit"].keeps)
     assert content(tmp_path) == {**used, **audit, "earlier/1/report.json": b"1"}
     assert content(write_outputs(tmp_path, SECOND)) == {**used, **audit}
 

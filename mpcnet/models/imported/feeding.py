@@ -128,7 +128,7 @@ def _length(job: Job, model: Imported) -> int:
         if job.data.max_tokens not in (fixed, USUAL_TOKENS):
             raise Fault(key, f"the model takes exactly {fixed:,} tokens; set that")
         return fixed
-    new = job.predict.max_new_tokens if model.gives == "tokens" and job.task == "predict" else 0
+    new = job.predict.max_new_tokens if model.gives == "tokens" and job.predicts else 0
     positions: int = getattr(model.blueprint, "positions", None) or length + new
     if new >= positions:
         raise Fault(("predict", "max_new_tokens"), f"must be below the model's {positions:,}")
@@ -151,7 +151,7 @@ def _prepared(
         fit = padding.Fit(int(tokens[:, 1].sum(1).max()), length, length)
         if fit.wasteful and not (model.blueprint.use().shape or (None,))[-1]:
             observer.notice(fit.describe(job.data))
-        if model.gives in spans.KINDS and job.task == "predict":
+        if model.gives in spans.KINDS and job.predicts:
             tokens = spans.with_marks(model.tokenizer, examples, tokens, own.place)
         shape, take = tokens.shape[1:], tokens.__getitem__
     elif model.takes_integers and form != "images":

@@ -41,9 +41,9 @@ class Fit(NamedTuple):
     def of(cls, job: Job, tokenizer: Tokenizer, own: Own, model: Blueprint | None = None) -> "Fit":
         assert job.data is not None
         smallest = max(map(len, tokenizer.tokenize(texts_of(own), own.place)))
-        most = tokenizer.longest if tokenizer.longest and job.task == "predict" else MAX_TOKENS
+        most = tokenizer.longest if tokenizer.longest and job.predicts else MAX_TOKENS
         if model is not None and (positions := getattr(model, "positions", None)):
-            writes = model.use().gives == "tokens" and job.task == "predict"
+            writes = model.use().gives == "tokens" and job.predicts
             most = min(most, positions - writes * job.predict.max_new_tokens)
         return cls(smallest, min(job.data.max_tokens, most), most)
 

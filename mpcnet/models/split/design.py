@@ -161,7 +161,7 @@ def bottoms_of(job: Job, layouts: Mapping[int, Layout]) -> dict[int, Bottom]:
 def _bottom(job: Job, given: tuple[Layer, ...], layout: Layout) -> Bottom:
     shape = layout.shape
     if given is _USUAL_BOTTOM:
-        whitens = job.protocol == "paillier" and layout.form == "table"
+        whitens = not job.protocol_spec.shares and layout.form == "table"
         return Bottom.model_construct(
             shape=(math.prod(shape),), layers=given, whitens=whitens and shape[0] <= _MOST_WHITENED
         )

@@ -40,12 +40,12 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     part = parts.read(paths["model"], job, party_file.id)
     header, design = part.header, part.header.model
     leaks.check_design(job, design)
-    if job.task == "train":
+    if job.trains:
         job = _with_classes(job, design.classes)
     assert job.data is not None
     own = own_data.read(job, party_file, job.data.label or header.label, coding=header.own_coding)
     architecture.check_examples(own, design.form, header.own_shape)
-    if job.task == "train" and own.layout.labelled != (party_file.id == design.guest):
+    if job.trains and own.layout.labelled != (party_file.id == design.guest):
         raise InputError(
             f"{own.path}: party {design.guest} is the guest of the saved model, so it has the "
             "labels, and no other party has"

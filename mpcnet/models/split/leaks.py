@@ -30,7 +30,7 @@ def check(job: "Job", guests: Collection[int], learners: Collection[int], premis
             f"allow that, list the guest here",
         )
     missing = [sorted(set(learners) - {guest, *job.reveal.labels}) for guest in named]
-    if job.task == "train" and all(missing):
+    if job.trains and all(missing):
         hosts = ", ".join(f"party {host}" for host in min(missing, key=len))
         raise _refusal(
             job,
@@ -57,7 +57,7 @@ def learnt(job: "Job", design: "Design", members: Sequence["Member"]) -> Iterato
             f"The guest, {members[design.guest]}, learnt for each row a linear image of the "
             f"activations of {members[host]}{fixed}."
         )
-        if feed.learns and job.task == "train":
+        if feed.learns and job.trains:
             yield (
                 f"The host {members[host]} learnt the training rows' labels: it got each row's "
                 "gradient, which shows its label."

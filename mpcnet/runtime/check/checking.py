@@ -201,7 +201,7 @@ def _check_texts(
 def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -> bool:
     """Whether the party would run from a stock."""
     readable = all(member.certificate for member in endpoint.members)
-    if job.protocol != "additive" or own.id == job.dealer or not readable:
+    if not job.protocol_spec.preprocessing or own.id == job.dealer or not readable:
         return False
     with report.trying("stock"), stock.Stock(NotImplemented, job.workers) as held:
         with contextlib.suppress(BusyError):  # this party's run has it

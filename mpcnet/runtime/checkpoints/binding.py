@@ -45,7 +45,7 @@ class Binding(BaseModel):
     def of(cls, job: Job, own: PartyFile, endpoint: net.Endpoint, protocol: str) -> Self:
         """It reads all inputs, and needs no peer."""
         settings = job.model_dump(mode="json", exclude_defaults=True, exclude=_FREE)
-        if job.task == "train":
+        if job.trains:
             epochs = "automatic" if job.automatic else job.train.epochs
             settings.setdefault("train", {}).update(optimizer=job.optimizer, epochs=epochs)
         return cls(
@@ -81,7 +81,7 @@ class Binding(BaseModel):
 
 def revision(job: Job, own: PartyFile) -> str | None:
     """Of the model that this party fetches by its name. That may need the network."""
-    imports = job.model.kind == "imported" and own.id == job.model.owner
+    imports = job.model.imported and own.id == job.model.owner
     if imports and isinstance(name := own.source("model"), str):
         from mpcnet.ml.importers.hub.files import Files
 
@@ -110,7 +110,7 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 def _digest(job: Job, own: PartyFile, name: str) -> str:
     """It does not depend on where the input lies."""
-    imported = name == "model" and job.model.kind == "imported"
+    imported = name == "model" and job.model.imported
     source = own.source(name) if imported else own.inputs[name]
     stated = own.reading(name).model_dump_json(
         exclude={"path", "numeric", *_MARKS}, exclude_defaults=True
@@ -132,7 +132,7 @@ def _digest(job: Job, own: PartyFile, name: str) -> str:
 
 def _modules(job: Job, folder: Path) -> list[Path]:
     """The files of sentence-transformers' modules, which only a prediction runs."""
-    if job.task != "predict" or not (listed := folder / "modules.json").is_file():
+    if not job.predicts or not (listed := folder / "modules.json").is_file():
         return []
     return [listed, *sorted(x for x in folder.glob("[0-9]*_*/*") if x.suffix in _OF_A_MODEL)]
 

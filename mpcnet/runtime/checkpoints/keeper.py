@@ -32,8 +32,6 @@ from mpcnet.runtime.outputs import CHECKPOINTS, alone_in
 
 MAX_OFFERED = 100_000  # checkpoints that a party names to its peers
 
-_TASKS = ("train", "predict")
-
 
 class _Offer(BaseModel):
     restart: bool
@@ -84,7 +82,7 @@ class Keeper(contextlib.ExitStack):
 
     def open(self, endpoint: net.Endpoint, protocol: str) -> None:
         """Note what the inputs are, and take hold of what may be this job's checkpoints."""
-        if self._job.task not in _TASKS or self._own.id == self._job.dealer:
+        if not self._job.task_spec.checkpoints or self._own.id == self._job.dealer:
             return
         self.facts = {"resumed_from": None, "restarted_by": []}
         self._binding = binding = Binding.of(self._job, self._own, endpoint, protocol)
@@ -140,7 +138,7 @@ class Keeper(contextlib.ExitStack):
                     others[header.mark.step] = reason
                 else:
                     # Release 0.1.0 wrote no marks, and converted a model for that version.
-                    older = header.binding.marks is None and self._job.model.kind == "imported"
+                    older = header.binding.marks is None and self._job.model.imported
                     kept = header.carried | ({"blueprint version": 1} if older else {})
                     whole[header.mark] = _Held(folder, path, header.extends, kept)
             if others:
@@ -153,7 +151,7 @@ class Keeper(contextlib.ExitStack):
     def agree(self, channel: net.Channel, stocked: bool) -> None:
         """Find the newest checkpoint that all hold. The dealer only says whether to start over."""
         dealer = self._job.dealer
-        if self._job.task not in _TASKS:
+        if not self._job.task_spec.checkpoints:
             return
         if channel.id == dealer:
             for party in channel.group:

@@ -92,7 +92,7 @@ def start_lanes(
 
         pool = RayPool(own.cluster.ray, job.workers, own.threads, endpoint, observer.notice)
     held.callback(pool.close)
-    modules = [] if own.id == job.dealer else [f"mpcnet.tasks.{job.task}"]
+    modules = [] if own.id == job.dealer else [job.task_spec.module]
     for lane in range(pool.count):
         pool.submit(lane, "warm", own.threads, modules)  # a failure shows in `listen`
     from mpcnet.runtime.workers.supervisor import Lanes  # which is slow, so the lanes start first

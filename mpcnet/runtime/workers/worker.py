@@ -199,7 +199,7 @@ def _aside(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
 
 def _deal(channel: net.Channel, settings: Settings) -> Reply:
     meter = Meter(channel)
-    if settings.protocol != "emulated":
+    if not settings.spec.emulated:
         preproc.serve(channel)
     return Reply(meter.read())
 

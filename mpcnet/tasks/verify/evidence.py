@@ -240,7 +240,7 @@ def _brought(found: Found, party: int) -> list[Record]:
 
 def narrowed(found: Found, job: Job, file: PartyFile, others: Mapping[str, Path]) -> PartyFile:
     """The party file with the inputs of that run alone, and `others` in place of its own."""
-    if job.task == "audit":
+    if job.audits:
         raise ConfigError(
             "an audit has the inputs of its training and its prediction; name the job of one of "
             "those with --job"
@@ -252,7 +252,7 @@ def narrowed(found: Found, job: Job, file: PartyFile, others: Mapping[str, Path]
             "without --id"
         )
     needed += ["model"] * job.pretrained
-    read = [*needed, *_WITH_TRAIN * (job.task == "train")]
+    read = [*needed, *_WITH_TRAIN * (job.trains)]
     for name, path in others.items():
         if name not in read:
             brought = printable(", ".join(needed))
@@ -274,7 +274,7 @@ def check_inputs(chain: Chain, found: Found, job: Job, file: PartyFile) -> Itera
         plain = makers[name](pedersen.salt(seed))
         if plain.about != record.about:
             plain = committed_inputs.in_version_1(makers[name])(pedersen.salt(seed))
-        parts = [name, *_WITH_TRAIN * (job.task == name == "train")]
+        parts = [name, *_WITH_TRAIN * (job.trains and name == job.task)]
         shown = " with ".join(str(file.source(x)) for x in parts if x in file.inputs)
         words = {key: array.integers for key, array in plain.arrays.items()}
         # The run went by the record's scales and layout, and nobody could check its `content`.

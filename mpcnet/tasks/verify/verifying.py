@@ -90,7 +90,7 @@ def _of_receipt(
         if own and job and found:
             own = evidence.narrowed(found, job, own, request.inputs)
             checked += evidence.check_inputs(chain, found, job, own)
-            owner = (job, own) if job.task == "predict" else None
+            owner = (job, own) if job.predicts else None
         if request.model:
             checked.append(evidence.check_model(chain, request.model))
         if request.predictions:
@@ -259,7 +259,7 @@ def _as_meant(job: "Job", stated: Any) -> "Job":
     if "range" in stated:
         return job
     then: dict[str, Any] = {"guard": job.guard and "guard" in job.model_fields_set}
-    if job.task == "train":
+    if job.trains:
         then["train"] = job.train.model_copy(update={"optimizer": job.train.optimizer or "adam"})
     return job.model_copy(update=then)
 

@@ -1,0 +1,102 @@
+"""The rules that a job's keys must follow for each task. A broken rule raises a Fault."""
+
+from typing import TYPE_CHECKING
+
+from mpcnet.config.yaml_file import Fault, Key
+
+if TYPE_CHECKING:
+    from mpcnet.config.data_section import Data
+    from mpcnet.config.job_file import Job
+
+
+def check_training(job: "Job", data: "Data") -> None:
+    train, reveal, metrics = job.train, job.reveal, set(job.metrics or ())
+    kind = job.model.spec
+    wrong = metrics - {"loss", "rmse"} if job.measured else metrics & {"rmse"}
+    labels = "measurements" if job.measured else "classes"
+    rules: list[tuple[object, Key, str]] = [
+        (not kind.trainable, ("model", "kind"), f"{job.model.kind} needs `task: predict`"),
+        (
+            kind.labels not in (None, labels),
+            ("train", "loss"),
+            f"is for {labels}, and `kind: {job.model.kind}` is not; change one of the two",
+        ),
+        (job.measured and data.classes, ("data", "classes"), f"has no use with {labels}"),
+        (job.measured and train.balanced, ("train", "balanced"), f"has no use with {labels}"),
+        (
+            wrong,
+            ("metrics",),
+            f"{min(wrong, default='')} does not apply to {labels}; remove it",
+        ),
+        (
+            metrics and not reveal.metrics,
+            ("metrics",),
+            "needs reveal.metrics; name who gets them",
+        ),
+        (
+            "top_k" in job.model_fields_set and "top_k_accuracy" not in metrics,
+            ("top_k",),
+            "needs top_k_accuracy among `metrics`; add that or remove this key",
+        ),
+        (
+            train.stops and not reveal.stopping,
+            ("train", "stop_below" if train.stop_below else "stop_on_divergence"),
+            "shows every party whether the loss passed a threshold, after each epoch; allow "
+            "that with `stopping: true` under `reveal`",
+        ),
+        (
+            reveal.stopping and not train.stops,
+            ("reveal", "stopping"),
+            "has no use without train.stop_below or train.stop_on_divergence; remove it",
+        ),
+        (
+            reveal.learning_rate and not train.sweeps,
+            ("reveal", "learning_rate"),
+            "has no use unless train.learning_rate is a list; remove it",
+        ),
+    ]
+    if other := job.minibatch_key:
+        problem = f"is for Newton's method, and {'.'.join(map(str, other))} asks for minibatches"
+        rules += [
+            (given, key, f"{problem}; keep one of the two")
+            for given, key in (
+                (train.optimizer == "newton", ("train", "optimizer")),
+                (train.max_iter, ("train", "max_iter")),
+                (job.model.penalty, ("model", "penalty")),
+                (job.model.C, ("model", "C")),
+            )
+        ]
+    for broken, key, problem in rules:
+        if broken:
+            raise Fault(key, problem)
+
+
+def check_predicting(job: "Job", data: "Data") -> None:
+    key, recipients = ("reveal", "predictions"), set(job.reveal.predictions)
+    if not (job.model.spec.saved or job.model.imported):
+        problem = "task predict needs `model: {kind: trained}` or `kind: imported`; set one"
+        raise Fault(("model", "kind"), problem)
+    if job.reveal.stopping and not job.model.imported:
+        problem = "has no use unless an imported model writes text; remove it"
+        raise Fault(("reveal", "stopping"), problem)
+    if not recipients:
+        raise Fault(key, "is missing; list the parties that get the predictions")
+    if data.id and data.split == "columns" and (blind := recipients - set(data.owners)):
+        problem = f"party {min(blind)} has no ids to tell the rows by; add it to data.owners"
+        raise Fault(key, problem)
+
+
+def check_auditing(job: "Job", data: "Data") -> None:
+    audit = job.audit
+    if audit is None:
+        problem = "is missing; task audit needs it, as in {kind: kernel_shap, rows: [1]}"
+        raise Fault(("audit",), problem)
+    if job.model.spec.trainable:
+        problem = "task audit needs `model: {kind: trained}`, and no imported model; set that"
+        raise Fault(("model", "kind"), problem)
+    if not job.reveal.audit:
+        raise Fault(("reveal", "audit"), "is missing; list the parties that get the answer")
+    if audit.ids and data.id is None:
+        raise Fault(("audit", "ids"), "needs data.id; without ids, use audit.rows")
+    if audit.owner not in (None, *data.owners):
+        raise Fault(("audit", "owner"), "is not among data.owners; name one of those")
