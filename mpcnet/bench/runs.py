@@ -20,7 +20,7 @@ from mpcnet.observer import Observer
 from mpcnet.runtime.local import run_local
 from mpcnet.runtime.processes import run_children
 from mpcnet.runtime.runner import locate, withdrawing
-from mpcnet.runtime.session import take_part
+from mpcnet.runtime.session import Session
 from mpcnet.tasks.settings import Settings
 
 MAX_REPEAT = 1000
@@ -216,7 +216,5 @@ def _one_party(
     relay: Observer,
 ) -> list[Trial] | None:
     terms = {**terms, "workload": script.workload}
-    trials, _ = take_part(
-        endpoint, terms, settings, script, inputs, threads=threads, observer=_Waiting(relay)
-    )
-    return trials
+    session = Session(endpoint, terms, settings, threads, _Waiting(relay))
+    return session.run(lambda party, _: script(party), inputs)[0]

@@ -5,7 +5,6 @@ all that is public. State that is kept anywhere else must not change what a step
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -35,9 +34,6 @@ class Elsewhere(Protocol):
 
     def backward(self, batch: list[Any], weights: Tensor | None, valued: bool) -> Tensor | None:
         """Set each `grad`, under these weights of the classes. If `valued`, give the mean loss."""
-
-
-elsewhere: ContextVar[Elsewhere | None] = ContextVar("elsewhere", default=None)
 
 
 def pattern(table: Any, rows: Rows) -> Hashable:

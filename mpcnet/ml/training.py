@@ -256,6 +256,52 @@ def _split(x: Any, y: Any, share: float) -> tuple[Any, Any, tuple[Any, Any]]:
     return part(x, first), part(y, first), (part(x, last), part(y, last))
 
 
+class Epochs:
+    """The loop over epochs and their batches, with its checkpoints and its reason for stopping."""
+
+    def __init__(self, rows: int, batch_size: int, epochs: int, max_steps: int | None) -> None:
+        self.history, self._batch_size = History(), _whole("batch_size", batch_size)
+        self._per_epoch = -(-rows // self._batch_size)
+        self.total = self._planned = _whole("epochs", epochs, 0) * self._per_epoch
+        if max_steps is not None:
+            self.total = min(self._planned, _whole("max_steps", max_steps, 0))
+        self._checkpoint: Callable[[], None] = lambda: None
+
+    def resume(self, checkpoints: resuming.Checkpoints, state: resuming.Whole) -> None:
+        """Load the last checkpoint, and keep new ones. `state` must restore `history` too."""
+        history = self.history
+
+        def load(saved: resuming.State) -> None:
+            state.load_state_dict(saved)
+            resuming.check_position(history.steps, history.epochs, self._per_epoch, self.total)
+
+        checkpoints.resume(load)
+        self._checkpoint = lambda: checkpoints.reach(history.steps, state.state_dict)
+
+    def run(
+        self,
+        order: Callable[[int], Rows],
+        step: Callable[[Rows], None],
+        end_epoch: Callable[[], str | None],
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        """`order` gives an epoch's rows, and `end_epoch` returns the reason to stop, if any."""
+        history, total = self.history, self.total
+        while history.steps < total and not history.stopped:
+            first = history.epochs * self._per_epoch
+            batches = batches_of(order(history.epochs), self._batch_size)
+            for rows in batches[history.steps - first : total - first]:
+                self._checkpoint()
+                step(rows)
+                history.steps += 1
+                if progress:
+                    progress(history.steps, total)
+            history.epochs += 1
+            history.stopped = end_epoch()
+        if not history.stopped and total < self._planned:
+            history.stopped = "max_steps"
+
+
 def fit(
     model: Module,
     x: Any,
@@ -279,6 +325,7 @@ def fit(
     stop_on_divergence: bool | float = False,
     progress: Callable[[int, int], None] | None = None,
     checkpoints: resuming.Checkpoints | None = None,
+    workers: steps.Elsewhere | None = None,
 ) -> History:
     """Train a model. `docs/ml.md` describes the options.
 
@@ -304,14 +351,12 @@ def fit(
         raise ConfigError("optimizer must be one of mpcnet.ml.optim, or a list of them")
     if not callable(loss):
         raise ConfigError("loss must be a function or a module, such as nn.CrossEntropyLoss()")
-    per_epoch = -(-len(x) // _whole("batch_size", batch_size))
-    planned = _whole("epochs", epochs, 0) * per_epoch
-    total = planned if max_steps is None else min(planned, _whole("max_steps", max_steps, 0))
+    loop = Epochs(len(x), batch_size, epochs, max_steps)
     watch = watch_for(reveal_loss, stop_below, stop_on_divergence)
     resample = balanced and isinstance(y, np.ndarray)
     balance = _Balance(y) if balanced and not resample else None
 
-    batches, lanes = steps.Steps(model, [x, y], optimizers, loss), steps.elsewhere.get()
+    batches = steps.Steps(model, [x, y], optimizers, loss)
 
     def step(batch: Tensor, labels: Tensor) -> Any:
         outputs = model(batch)
@@ -343,7 +388,30 @@ def fit(
         for each in schedulers if moment == schedule_by else ():
             each.step()
 
-    history = History()
+    def order(epoch: int) -> Rows:
+        if resample:
+            return _resampled(y, seed, epoch)
+        return shuffled(len(x), seed, "epoch", epoch) if shuffle else np.arange(len(x))
+
+    def learn(rows: Rows) -> None:
+        if workers is None:
+            losses = batches.run(rows, step)
+        else:
+            batch = workers.fetch(x, y, rows)
+            losses = batches.turn(batch, partial(step_on, workers, batch))
+        if watch:
+            watch.add(losses, len(rows))
+        schedule("step")
+
+    def end_epoch() -> str | None:
+        schedule("epoch")
+        if validation_data is not None:
+            history.validation.append(
+                evaluate(model, *validation_data, loss=loss, metrics=names, batch_size=batch_size)
+            )
+        return watch.close(history) if watch else None
+
+    history = loop.history
     state = resuming.Whole(
         history=[history],
         model=[resuming.Learnt(model)],
@@ -352,48 +420,9 @@ def fit(
         watch=[watch] if watch else [],
         balance=[balance] if balance else [],
     )
-
-    def load(saved: resuming.State) -> None:
-        state.load_state_dict(saved)
-        resuming.check_position(history.steps, history.epochs, per_epoch, total)
-
     if checkpoints is not None:
-        checkpoints.resume(load)
+        loop.resume(checkpoints, state)
     forget()
     with mode(model, True), enable_grad():
-        while history.steps < total and not history.stopped:
-            if resample:
-                order = _resampled(y, seed, history.epochs)
-            else:
-                order = (
-                    shuffled(len(x), seed, "epoch", history.epochs)
-                    if shuffle
-                    else np.arange(len(x))
-                )
-            first = history.epochs * per_epoch
-            for rows in batches_of(order, batch_size)[history.steps - first : total - first]:
-                if checkpoints is not None:
-                    checkpoints.reach(history.steps, state.state_dict)
-                if lanes is None:
-                    losses = batches.run(rows, step)
-                else:
-                    batch = lanes.fetch(x, y, rows)
-                    losses = batches.turn(batch, partial(step_on, lanes, batch))
-                if watch:
-                    watch.add(losses, len(rows))
-                schedule("step")
-                history.steps += 1
-                if progress:
-                    progress(history.steps, total)
-            schedule("epoch")
-            history.epochs += 1
-            if validation_data is not None:
-                history.validation.append(
-                    evaluate(
-                        model, *validation_data, loss=loss, metrics=names, batch_size=batch_size
-                    )
-                )
-            history.stopped = watch.close(history) if watch else None
-    if not history.stopped and total < planned:
-        history.stopped = "max_steps"
+        loop.run(order, learn, end_epoch, progress)
     return history

@@ -1,11 +1,16 @@
-"""What a task has of the run that it is part of, and what it gives back."""
+"""What a task gets from the run that it is part of, and what it gives back."""
 
 from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import numpy as np
+from mpcnet.observer import Observer
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from mpcnet.models.parallel.worker_group import Team
 
 
 class Outcome(NamedTuple):
@@ -26,16 +31,22 @@ class CheckpointStore(Protocol):
     def states(self) -> Iterator[tuple[Path, Any]]:
         """The files to go on from, in order, each with its header and tensors."""
 
-    def save(self, step: int, state: Any, tensors: Mapping[str, np.ndarray], adds: bool) -> None:
+    def save(self, step: int, state: Any, tensors: "Mapping[str, np.ndarray]", adds: bool) -> None:
         """Write a checkpoint. If it only `adds`, it needs the one before it."""
 
     def confirm(self) -> None:
         """Every party has been heard from since it wrote the last checkpoint."""
 
 
-current: ContextVar[CheckpointStore | None] = ContextVar("checkpoints", default=None)
+@dataclass(frozen=True)
+class RunContext:
+    """The services of one party's run. By default there is one worker, and nothing is kept."""
 
+    observer: Observer = field(default_factory=Observer)
+    workers: "Team | None" = None
+    checkpoints: CheckpointStore | None = None
 
-def carried() -> dict[str, Any]:
-    """Public JSON that goes into each checkpoint, and at first is that of the one resumed."""
-    return {} if (store := current.get()) is None else store.carried
+    @property
+    def carried(self) -> dict[str, Any]:
+        """Public JSON that goes into each checkpoint. It starts as that of the resumed one."""
+        return {} if self.checkpoints is None else self.checkpoints.carried

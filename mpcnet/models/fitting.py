@@ -14,10 +14,10 @@ from mpcnet.ml.summary import Costs
 from mpcnet.models import underfitting
 from mpcnet.models.architecture import IDLE, layer_costs
 from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.context import RunContext
 from mpcnet.models.parallel import predicting
-from mpcnet.models.parallel.training import spreading
+from mpcnet.models.parallel.training import ParallelGradients
 from mpcnet.models.saved_model import Trained
-from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import CAPACITY, Fixed
@@ -31,10 +31,9 @@ class Fitted(NamedTuple):
     snapshot: Mapping[str, Tensor] | None  # of the module, for `underfitting`
 
 
-def steps_of(job: Job, rows: int) -> tuple[int, int]:
-    """The steps of all epochs over so many rows, and those that `max_steps` leaves."""
-    planned = job.epochs(rows) * -(-rows // job.train.batch_size)
-    return planned, min(planned, job.train.max_steps or planned)
+def epochs_of(job: Job, rows: int) -> training.Epochs:
+    """The job's loop over so many training rows."""
+    return training.Epochs(rows, job.train.batch_size, job.epochs(rows), job.train.max_steps)
 
 
 def start_at_mean(job: Job, network: Any, labels: Any) -> None:
@@ -55,7 +54,7 @@ def start_at_mean(job: Job, network: Any, labels: Any) -> None:
         last.bias[...] = bias
 
 
-def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Observer) -> Fitted:
+def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunContext) -> Fitted:
     """Train the module in place."""
     settings, rates = job.train, job.train.learning_rate
     architecture, module = trained.architecture, trained.module
@@ -73,14 +72,12 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Obser
     products = sum(p.size for p in model.parameters()) * min(
         settings.batch_size, len(data.training)
     )
-    pace = Pace(party.engine, products, settings.checkpoint_every)
-    step = underfitting.step_to_compare(steps_of(job, len(labels))[1])
+    pace = Pace(party.engine, context.checkpoints, products, settings.checkpoint_every)
+    step = underfitting.step_to_compare(epochs_of(job, len(labels)).total)
     earlier = underfitting.Snapshot(pace, model, step)
-    with (
-        party.phase("train"),
-        Costs(model) as costs,
-        spreading(model, loss, architecture.outputs or 1, costs),
-    ):
+    workers = context.workers
+    parallel = workers and ParallelGradients(workers, model, loss, architecture.outputs or 1)
+    with party.phase("train"), Costs(model) as costs:
         history = training.fit(
             model,
             data.features.part(data.training),
@@ -96,9 +93,12 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Obser
             reveal_loss=[] if job.reveal.stopping else None,
             stop_below=settings.stop_below,
             stop_on_divergence=settings.stop_on_divergence,
-            progress=observer.progress,
+            progress=context.observer.progress,
             checkpoints=earlier if job.reveal.metrics else pace,
+            workers=parallel,
         )
+        if parallel:
+            parallel.work.charge(costs)
     report: dict[str, Any] = {
         "steps": history.steps,
         "stopped": history.stopped,
@@ -106,10 +106,10 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Obser
     }
     snapshot = earlier.tensors
     if replicas is not None:
-        observer.stage("choosing the learning rate")
+        context.observer.stage("choosing the learning rate")
         with party.phase("choose"):
             size = max(architecture.rows_at_once // len(rates), 1)
-            outputs = predicting.outputs(replicas, data.features.part(data.held_out), size)
+            outputs = predicting.outputs(replicas, data.features.part(data.held_out), size, workers)
             best = _best(outputs, data.labels[data.held_out], loss)
             chosen: Fixed = call("one_hot", best, len(rates)).fixed
             module.load_state_dict(_pick(chosen, replicas.state_dict()))

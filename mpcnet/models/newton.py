@@ -13,15 +13,15 @@ from mpcnet.errors import ConvergenceError
 from mpcnet.ml import glm, nn
 from mpcnet.ml.resuming import State
 from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.context import RunContext
 from mpcnet.models.parallel import chunks
-from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 
 CONVERGED = "whether the fit has converged"
 
 
 def fit(
-    party: Party, job: Job, module: nn.Module, data: Dataset, observer: Observer
+    party: Party, job: Job, module: nn.Module, data: Dataset, context: RunContext
 ) -> dict[str, Any]:
     """Give the linear layer its optimal weights, and return the entries for the report."""
     engine = party.engine
@@ -38,10 +38,12 @@ def fit(
             problem,
             [data.features.part(data.training), data.labels.part(data.training)],
             balanced=job.train.balanced,
-            workers=chunks.workers(),
+            workers=context.workers and chunks.SolverWorkers(context.workers),
         )
-        pace = Pace(engine, problem.rows * problem.size, job.train.checkpoint_every)
-        coefficients, failed = solver.solve(iterations, _Migrating(pace), observer.progress)
+        pace = Pace(
+            engine, context.checkpoints, problem.rows * problem.size, job.train.checkpoint_every
+        )
+        coefficients, failed = solver.solve(iterations, _Migrating(pace), context.observer.progress)
         if failed.reveal(engine.channel.group, CONVERGED):
             engine.fail_together(ConvergenceError(_advice(job, iterations)))
         found = Tensor(coefficients.rescale(engine.precision))

@@ -16,12 +16,10 @@ from mpcnet.ml.summary import Costs
 from mpcnet.models import predictions_file
 from mpcnet.models.architecture import layer_costs
 from mpcnet.models.checkpoints.pace import Pace
-from mpcnet.models.context import Outcome
-from mpcnet.models.parallel import worker_group
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.parallel.predicting import spread
 from mpcnet.models.parallel.work import Work
 from mpcnet.models.predictor import Predictor
-from mpcnet.observer import Observer
 from mpcnet.online import Party
 
 
@@ -59,18 +57,19 @@ class Results:
         require(sum(map(len, self._parts)) == sum(counts[: self.steps]))
 
 
-def make(party: Party, job: Job, predictor: Predictor, observer: Observer) -> Outcome:
+def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> Outcome:
     products = predictor.rows_at_once * sum(p.size for p in predictor.module.parameters())
-    results, pace = Results(predictor.rows_at_once), Pace(party.engine, products, adds=True)
+    results = Results(predictor.rows_at_once)
+    pace = Pace(party.engine, context.checkpoints, products, adds=True)
     pace.resume(results.load)
     size, batches, loop = results.size, [], party.engine.loop()
     for part, to in audiences(job, predictor.features):
         batches += [(part.part(slice(at, at + size)), to) for at in range(0, len(part), size)]
     with pace.checking():
         results.check([len(batch) * (party.id in to) for batch, to in batches])
-    observer.stage("predicting")
+    context.observer.stage("predicting")
     with party.phase("predict"), Costs(predictor.module) as costs:
-        lanes = worker_group.current()
+        lanes = context.workers
         work = lanes and Work(lanes, predictor.module, predictor.open)
         while results.steps < len(batches):
             pace.reach(results.steps, results.news)
@@ -82,7 +81,7 @@ def make(party: Party, job: Job, predictor: Predictor, observer: Observer) -> Ou
                 batch, to = batches[results.steps]
                 step = partial(predictor.open, batch, to)
                 results.add(loop.turn(partial(_pattern, batch, to), step))
-            observer.progress(results.steps, len(batches), "predicting")
+            context.observer.progress(results.steps, len(batches), "predicting")
         if work:
             work.charge(costs)
     report = {

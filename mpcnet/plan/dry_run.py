@@ -5,7 +5,7 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from mpcnet.errors import ConfigError
-from mpcnet.models.parallel.worker_group import using
+from mpcnet.models.context import RunContext
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned import RULES, Post, Stage
 from mpcnet.plan.needs import Needs
@@ -14,7 +14,7 @@ from mpcnet.plan.worker_group import RehearsedTeam
 if TYPE_CHECKING:
     from mpcnet.tasks.settings import Settings
 
-Task = Callable[[Party], object]
+Task = Callable[[Party, RunContext], object]
 
 
 def rehearse(
@@ -44,8 +44,7 @@ def play(
         party, team = start(stage), None
         if workers > 1:
             team = RehearsedTeam(party.engine, workers, lambda lane: start(lane).engine)
-        with using(team):
-            task(party)
+        task(party, RunContext(workers=team))
         if team:
             team.finish()
         party.finish()

@@ -141,7 +141,11 @@ def _with_workers(job: Job, workers: int) -> Job:
 def _play(job: Job, role: tasks.Role, post: Post) -> _Played:
     stage, entries = Stage(post), dict[str, Any]()
     party = play(
-        stage, Settings.of(job), lambda x: entries.update(role.task(x)), role.inputs, job.workers
+        stage,
+        Settings.of(job),
+        lambda party, context: entries.update(role.task(party, context).report),
+        role.inputs,
+        job.workers,
     )
     return _Played(stage, entries, party.revealed)
 

@@ -15,25 +15,24 @@ from mpcnet.data.own_data import Own
 from mpcnet.errors import ConfigError, ProgramError, RangeError
 from mpcnet.ml.importers.blueprint import Array, Blueprint, Clear
 from mpcnet.models import saved_model
-from mpcnet.models.context import Outcome
 from mpcnet.models.imported import description, padding
 from mpcnet.models.imported.description import Accessories, Found, Imported
 from mpcnet.models.saved_model import Header, Saved
-from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.plan.examples import Example, stand_ins
 from mpcnet.plan.sizes import Sizes
-from mpcnet.tasks import predict, program, sealing, train
+from mpcnet.tasks import predict, program, train
+from mpcnet.tasks.loading import Run, bind
 
 Files = Mapping[int, PartyFile]
 
 
 @dataclass(frozen=True)
 class Role:
-    """`task` returns entries for the report. `data_bytes` is what the party holds in the clear."""
+    """`data_bytes` is what the party holds in the clear."""
 
-    task: Callable[[Party], Mapping[str, Any]]
+    task: Run
     inputs: Mapping[str, Any]
     data_bytes: Callable[[], int]
     fit: padding.Fit | None = None  # of the party's texts, if they are on this machine
@@ -47,7 +46,7 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
         from mpcnet.tasks.audit import task as audit
 
         return {
-            party: Role(partial(_entries, job, partial(audit.run, job=job, inputs=x)), {}, x.nbytes)
+            party: Role(bind(job, x), {}, x.nbytes)
             for party, x in audit.stand_ins(job, group, files).items()
         }
     assert job.data is not None
@@ -57,22 +56,12 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
     result = {}
     for party in group:
         own, brought = owners.get(party), found if party == job.model.owner else None
-        run: Callable[..., Any]
-        if job.task == "train":
-            run = partial(train.run, job=job, inputs=train.Inputs(own, brought=brought))
-        else:
+        inputs: object = train.Inputs(own, brought=brought)
+        if not job.trains:
             inputs = predict.Inputs(saved and _as_of(saved, party), own, brought)
-            run = partial(predict.run, job=job, inputs=inputs)
         size = own.features.nbytes if own else 0
-        result[party] = Role(partial(_entries, job, run), {}, partial(int, size), fits.get(party))
+        result[party] = Role(bind(job, inputs), {}, partial(int, size), fits.get(party))
     return result
-
-
-def _entries(job: Job, run: Callable[..., Any], party: Party) -> Any:
-    def task(party: Party, observer: Observer) -> Any:
-        return run(party, observer=observer)
-
-    return (partial(sealing.run, task, job, None) if job.commit else task)(party, Observer())[1]
 
 
 def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
@@ -142,9 +131,9 @@ class _Inputs(Mapping[str, Any]):
 
 def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role:
     assert job.program is not None
-    function = program.load(job.program.file, job.program.source, job.program.function)
+    function = program.load_function(job.program.file, job.program.source, job.program.function)
 
-    def run(party: Party, observer: Observer) -> Outcome:
+    def run(party: Party) -> None:
         try:
             with program.blaming_program():
                 function(party)
@@ -154,10 +143,9 @@ def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role
                     f"{error}. Note that a plan shows a program zeros for what it reveals",
                 )
             raise
-        return Outcome({}, {})
 
     inputs = _Inputs(party, file, sizes)
-    return Role(partial(_entries, job, run), inputs, inputs.nbytes)
+    return Role(bind(job, program.Inputs(run, inputs)), inputs, inputs.nbytes)
 
 
 class _Weightless(Clear):

@@ -18,11 +18,12 @@ from typing import TYPE_CHECKING, Any
 from mpcnet import net
 from mpcnet.config.protocols import check_protocol
 from mpcnet.errors import ConfigError, Error, InputError, ProgramError
+from mpcnet.models.context import RunContext
 from mpcnet.net import identity
 from mpcnet.observer import Observer
 from mpcnet.runtime import pickling
 from mpcnet.runtime.processes import LOOPBACK, reserved_ports, run_children
-from mpcnet.runtime.session import take_part
+from mpcnet.runtime.session import Session
 from mpcnet.tasks import program as programs
 from mpcnet.tasks.settings import Settings
 
@@ -161,7 +162,7 @@ def _one_party(
     with programs.blaming_program():
         program, inputs = map(pickle.loads, own) if own else (None, {})
 
-    def task(party: "Party") -> bytes:
+    def task(party: "Party", _: RunContext) -> bytes:
         with programs.blaming_program():
             result = program(party)
         try:
@@ -174,6 +175,4 @@ def _one_party(
             ) from error
 
     terms = dataclasses.asdict(settings)
-    return take_part(
-        endpoint, terms, settings, task, inputs, threads=threads, observer=observer, link=link
-    )
+    return Session(endpoint, terms, settings, threads, observer, link).run(task, inputs)

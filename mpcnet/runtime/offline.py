@@ -12,7 +12,7 @@ from mpcnet import net
 from mpcnet.config.job_file import load_job
 from mpcnet.observer import Observer
 from mpcnet.runtime import outputs, runner, stock
-from mpcnet.runtime.session import meet
+from mpcnet.runtime.session import Session
 from mpcnet.runtime.workers.attempts import Attempts, start_lanes
 from mpcnet.tasks.loading import load_task
 from mpcnet.tasks.settings import Settings
@@ -54,7 +54,7 @@ def stock_party(
             if party != job.dealer:
                 held.enter_context(outputs.claimed(own.output, party))
                 store = held.enter_context(stock.open_store(own, endpoint, settings, job.workers))
-                task, inputs = load_task(job, own)
+                task = load_task(job, own)
 
         def body(lanes: "Lanes | None", channel: net.Channel) -> Stocked:
             from mpcnet.plan import steering
@@ -66,9 +66,7 @@ def stock_party(
                     observer.stage("dealing")
                     parts = stocking.deal(channel, lanes)
                 else:
-                    needs = runner.rehearse_quietly(
-                        channel, settings, task, inputs, observer, job.workers
-                    )
+                    needs = runner.rehearse_quietly(channel, settings, task, observer, job.workers)
                     remote = own.cluster is not None
                     if steered := steering.places(job):
                         observer.notice(
@@ -89,14 +87,6 @@ def stock_party(
                 with runner.withdrawing(endpoint, observer):
                     lanes = start_lanes(running, job, own, endpoint, settings, link, observer)
                 terms, work = {"command": "offline", **job.terms()}, functools.partial(body, lanes)
-                return meet(
-                    endpoint,
-                    terms,
-                    settings,
-                    work,
-                    threads=own.threads,
-                    observer=observer,
-                    link=link,
-                )
+                return Session(endpoint, terms, settings, own.threads, observer, link).meet(work)
 
         return attempts.run(attempt)

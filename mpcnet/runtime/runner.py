@@ -25,21 +25,20 @@ from mpcnet.errors import (
     PeerError,
     Terminated,
 )
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.observer import Observer
 from mpcnet.runtime import outputs
 from mpcnet.runtime.checkpoints.keeper import Keeper
 from mpcnet.runtime.processes import LOOPBACK
-from mpcnet.runtime.session import take_part
+from mpcnet.runtime.session import Session
 from mpcnet.runtime.stock import Stock
 from mpcnet.runtime.workers.attempts import Attempts, forget, start_lanes
-from mpcnet.tasks.loading import Task, load_task
+from mpcnet.tasks.loading import LoadedTask, load_task
 from mpcnet.tasks.settings import Settings
 
 if TYPE_CHECKING:
     from mpcnet.online import Party
     from mpcnet.plan import Needs
-
-Result = tuple[dict[str, bytes], dict[str, Any]]
 
 PATIENCE = 5.0  # seconds that a party with a bad file stays, to tell its peers
 HASTE = 1.0  # and one that is told to stop
@@ -104,19 +103,19 @@ def _attempt(
 ) -> Finished | None:
     """Like a new start, it takes nothing from an earlier attempt but what that left on disk."""
     finished: Finished | None = None
-    task: Task
+    task: LoadedTask
     inputs: dict[str, Any] = {}
 
     def load() -> None:
         nonlocal task
-        task, given = load_task(job, own)
-        inputs.update(given)
+        task = load_task(job, own)
+        inputs.update(task.inputs)
         keeper.open(endpoint, settings.protocol)
 
     def rehearse(channel: net.Channel) -> "Needs":
         # A user's program may change its inputs or its module, so the rehearsal has its own.
-        loaded = (task, inputs) if job.program is None else load_task(job, own)
-        return rehearse_quietly(channel, settings, *loaded, observer, job.workers)
+        loaded = task if job.program is None else load_task(job, own)
+        return rehearse_quietly(channel, settings, loaded, observer, job.workers)
 
     def opening(channel: net.Channel) -> None:
         if attempts.count > 1:  # on the mesh, so that no peer's `timeout` runs out meanwhile
@@ -134,11 +133,10 @@ def _attempt(
         ):
             observer.notice(remark)
 
-    def work(party: "Party") -> Result:
-        with keeper.at_hand():
-            return task(party, observer)
+    def work(party: "Party", context: RunContext) -> Outcome:
+        return task.run(party, dataclasses.replace(context, checkpoints=keeper.store))
 
-    def closing(outcome: Result | None, report: dict[str, Any]) -> None:
+    def closing(outcome: Outcome | None, report: dict[str, Any]) -> None:
         nonlocal finished
         files, entries = outcome or ({}, {})
         report = {**report, "task": job.task, **keeper.facts, **entries}
@@ -158,21 +156,10 @@ def _attempt(
                 load()
         if remark := stock.spent or stock.older:
             observer.notice(remark)
+        terms = {"command": "party", **job.terms(), "protocol": settings.protocol}
+        session = Session(endpoint, terms, settings, own.threads, observer, link, stock, lanes)
         try:
-            take_part(
-                endpoint,
-                {"command": "party", **job.terms(), "protocol": settings.protocol},
-                settings,
-                work,
-                inputs,
-                threads=own.threads,
-                observer=observer,
-                link=link,
-                stock=stock,
-                lanes=lanes,
-                opening=opening,
-                closing=closing,
-            )
+            session.run(work, inputs, opening, closing)
         except ExcusedError:
             return None
         except PeerError as error:
@@ -214,8 +201,7 @@ def withdrawing(endpoint: net.Endpoint, observer: Observer) -> Iterator[None]:
 def rehearse_quietly(
     channel: net.Channel,
     settings: Settings,
-    task: Task,
-    inputs: dict[str, Any],
+    task: LoadedTask,
     observer: Observer,
     workers: int,
 ) -> "Needs":
@@ -224,7 +210,7 @@ def rehearse_quietly(
 
     observer.stage("planning")
     with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
-        return rehearse(channel, settings, lambda party: task(party, Observer()), inputs, workers)
+        return rehearse(channel, settings, task.run, task.inputs, workers)
 
 
 def _on_loopback(endpoint: net.Endpoint, ports: Sequence[int]) -> net.Endpoint:

@@ -3,10 +3,12 @@
 import contextlib
 import gc
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mpcnet import net
+from mpcnet.models.context import RunContext
 from mpcnet.observer import Observer
 from mpcnet.tasks.settings import Settings
 from mpcnet.version import VERSION
@@ -21,63 +23,133 @@ T = TypeVar("T")
 REPORT_FORMAT = 1
 
 
-def take_part(
-    endpoint: net.Endpoint,
-    terms: Mapping[str, Any],
-    settings: Settings,
-    task: Callable[["Party"], T],
-    inputs: Mapping[str, Any],
-    *,
-    threads: int,
-    observer: Observer,
-    link: net.Link | None = None,
-    stock: "Stock | None" = None,
-    lanes: "Lanes | None" = None,
-    opening: Callable[[net.Channel], None] | None = None,
-    closing: Callable[[T | None, dict[str, Any]], None] | None = None,
-) -> tuple[T | None, dict[str, Any]]:
-    """Run `task`, or deal for those who do. Return its value and the report, once all are done.
+Result = tuple[T | None, dict[str, Any]]  # a task's value, which the dealer lacks, and the report
 
-    All parties or none give a `stock`. A dealer that it makes needless raises ExcusedError.
-    With `lanes`, the task finds them as the current team, and the report counts them in.
-    `opening` comes before all that the report counts. `closing` gets the value and the report once
-    all are done, and this then returns only when it has succeeded at every party.
+
+@dataclass(frozen=True)
+class Session:
+    """One party's connection to its peers. All must give the same `terms`.
+
+    All parties or none have a `stock`. The report counts in what the `lanes` spend.
     """
-    spec = settings.spec
-    material = {"source": "on the fly"} if spec.preprocessing else None
 
-    def start(channel: net.Channel, present: Collection[int], stocked: bool = False) -> None:
+    endpoint: net.Endpoint
+    terms: Mapping[str, Any]
+    settings: Settings
+    threads: int
+    observer: Observer
+    link: net.Link | None = None
+    stock: "Stock | None" = None
+    lanes: "Lanes | None" = None
+
+    def meet(self, body: Callable[[net.Channel], T]) -> T:
+        """Join the mesh, load the kernels, and return what `body` does, once all are done.
+
+        A dealer that the stock makes unnecessary raises ExcusedError.
+        """
+        dealer, observer = self.settings.dealer, self.observer
+
+        def prepared(channel: net.Channel) -> T:
+            observer.stage("loading kernels (slow on the first run)")
+            channel.offload(prepare, self.threads)
+            return body(channel)
+
+        stocked = self.stock is not None and self.stock.ready
+        return net.run(
+            self.endpoint,
+            self.terms,
+            prepared,
+            group=[member.id for member in self.endpoint.members if member.id != dealer],
+            on_wait=observer.waiting,
+            on_news=observer.notice,
+            link=self.link,
+            without=[dealer] if stocked and dealer is not None else [],
+        )
+
+    def run(
+        self,
+        task: Callable[["Party", RunContext], T],
+        inputs: Mapping[str, Any],
+        opening: Callable[[net.Channel], None] | None = None,
+        closing: Callable[[T | None, dict[str, Any]], None] | None = None,
+    ) -> Result[T]:
+        """Run `task`, or deal for the parties that do.
+
+        `opening` comes before all that the report counts. `closing` gets the value and the report
+        once all are done, and this then returns only when it has succeeded at every party.
+        """
+        settings = self.settings
+
+        def body(channel: net.Channel) -> Result[T]:
+            if settings.spec.on_connect:  # first, so that its checks cover what `opening` publishes
+                resolve_name(settings.spec.on_connect)(channel)
+            if opening:
+                opening(channel)
+            with self.lanes.watched(channel) if self.lanes else contextlib.nullcontext():
+                if channel.id == settings.dealer:
+                    value, measured = None, self._deal(channel)
+                else:
+                    value, measured = self._compute(channel, task, inputs)
+            report = {
+                "format": REPORT_FORMAT,
+                "version": VERSION,
+                "party": channel.id,
+                "protocol": settings.protocol,
+                "preprocessing": settings.preprocessing,
+                "network": None if self.link is None else str(self.link),
+                "reconnections": channel.reconnections,
+                **measured,
+            }
+            if closing:
+                channel.finish()
+                closing(value, report)
+            return value, report
+
+        return self.meet(body)
+
+    @property
+    def _on_the_fly(self) -> dict[str, str] | None:
+        return {"source": "on the fly"} if self.settings.spec.preprocessing else None
+
+    def _start(self, channel: net.Channel, stock: "Stock | None" = None) -> None:
+        """Wait for all parties, and start the workers. With a `stock` the dealer is absent."""
+        present = channel.group if stock else range(len(channel.members))
         _wait_for_all(channel, present)
-        if lanes is not None:
-            observer.stage(f"starting {lanes.count} lanes")
-            lanes.join(channel, present, stock.supply if stock and stocked else None)
+        if self.lanes is not None:
+            self.observer.stage(f"starting {self.lanes.count} lanes")
+            self.lanes.join(channel, present, stock.supply if stock else None)
             _wait_for_all(channel, present)
 
-    def deal(channel: net.Channel) -> tuple[T | None, dict[str, Any]]:
+    def _deal(self, channel: net.Channel) -> dict[str, Any]:
         from mpcnet import preproc
         from mpcnet.online.meter import Meter
 
-        start(channel, range(len(channel.members)))
-        meter = Meter(channel)
-        observer.stage("dealing")
+        self._start(channel)
+        meter, lanes = Meter(channel), self.lanes
+        self.observer.stage("dealing")
         with lanes.dealing(channel) if lanes else contextlib.nullcontext() as spent:
-            if not spec.emulated:
+            if not self.settings.spec.emulated:
                 preproc.serve(channel)
-        entries: dict[str, Any] = {"phases": {}, "revealed": [], "material": material}
-        return None, {**meter.read(), **entries, **({"lanes": spent} if lanes else {})}
+        entries: dict[str, Any] = {"phases": {}, "revealed": [], "material": self._on_the_fly}
+        return {**meter.read(), **entries, **({"lanes": spent} if lanes else {})}
 
-    def compute(channel: net.Channel) -> tuple[T | None, dict[str, Any]]:
-        from mpcnet.models.parallel.worker_group import using
+    def _compute(
+        self,
+        channel: net.Channel,
+        task: Callable[["Party", RunContext], T],
+        inputs: Mapping[str, Any],
+    ) -> Result[T]:
         from mpcnet.online.meter import Meter
 
-        source = stock.draw(channel) if stock is not None and spec.preprocessing else None
-        start(channel, channel.group if source else range(len(channel.members)), bool(source))
+        settings, stock, lanes = self.settings, self.stock, self.lanes
+        source = stock.draw(channel) if stock is not None and settings.spec.preprocessing else None
+        self._start(channel, stock if source else None)
         meter = Meter(channel)
-        observer.stage("computing from the stock" if source else "computing")
+        self.observer.stage("computing from the stock" if source else "computing")
         party = settings.party(channel, inputs, settings.start(channel, source))
         party.engine.stocked = source is not None
-        with using(team := lanes.team(party.engine) if lanes else None):
-            value = task(party)
+        team = lanes.team(party.engine) if lanes else None
+        value = task(party, RunContext(self.observer, team))
         if team:
             team.finish()
         if lanes and source:
@@ -87,75 +159,10 @@ def take_part(
             **meter.read(),
             "phases": party.phases,
             "revealed": party.revealed,
-            "material": source.facts() if source else material,
+            "material": source.facts() if source else self._on_the_fly,
             **({"lanes": list(map(dict, team.spent))} if team else {}),
             **party.facts,
         }
-
-    def body(channel: net.Channel) -> tuple[T | None, dict[str, Any]]:
-        if spec.on_connect:  # first, so that its checks cover what `opening` publishes
-            resolve_name(spec.on_connect)(channel)
-        if opening:
-            opening(channel)
-        with lanes.watched(channel) if lanes else contextlib.nullcontext():
-            value, measured = (deal if endpoint.id == settings.dealer else compute)(channel)
-        report = {
-            "format": REPORT_FORMAT,
-            "version": VERSION,
-            "party": endpoint.id,
-            "protocol": settings.protocol,
-            "preprocessing": settings.preprocessing,
-            "network": None if link is None else str(link),
-            "reconnections": channel.reconnections,
-            **measured,
-        }
-        if closing:
-            channel.finish()
-            closing(value, report)
-        return value, report
-
-    excuses = stock is not None and stock.ready
-    return meet(
-        endpoint,
-        terms,
-        settings,
-        body,
-        threads=threads,
-        observer=observer,
-        link=link,
-        without=[settings.dealer] if excuses and settings.dealer is not None else [],
-    )
-
-
-def meet(
-    endpoint: net.Endpoint,
-    terms: Mapping[str, Any],
-    settings: Settings,
-    body: Callable[[net.Channel], T],
-    *,
-    threads: int,
-    observer: Observer,
-    link: net.Link | None,
-    without: Collection[int] = (),
-) -> T:
-    """Join the mesh, load the kernels, and return what `body` does, once all parties are done."""
-
-    def prepared(channel: net.Channel) -> T:
-        observer.stage("loading kernels (slow on the first run)")
-        channel.offload(prepare, threads)
-        return body(channel)
-
-    group = [member.id for member in endpoint.members if member.id != settings.dealer]
-    return net.run(
-        endpoint,
-        terms,
-        prepared,
-        group=group,
-        on_wait=observer.waiting,
-        on_news=observer.notice,
-        link=link,
-        without=without,
-    )
 
 
 def prepare(threads: int) -> None:

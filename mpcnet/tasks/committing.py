@@ -11,7 +11,7 @@ from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError, IntegrityError
 from mpcnet.observer import Observer
-from mpcnet.tasks import committed_inputs
+from mpcnet.tasks.loading import task_of
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def commit_party(party: int, config: Path, job_path: Path, observer: Observer) -
         raise job.error(("task",), "an audit uses the commitments of its training and prediction")
     job.check(file)
     observer.stage("reading the inputs")
-    makers = committed_inputs.makers(job, file)
+    makers = {} if party == job.dealer else task_of(job).makers(job, file)
     if not makers:
         raise ConfigError(
             f"party {party} brings no data or model to {job.path}, so it has nothing to commit to; "

@@ -1,82 +1,86 @@
-"""From a job and a party's files to what that party runs."""
+"""The interface of a task, and the way from a job and a party's files to what that party runs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from mpcnet.config.job_file import Job, Program
+from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
-from mpcnet.observer import Observer
-from mpcnet.tasks import program
+from mpcnet.models.context import Outcome, RunContext
 
 if TYPE_CHECKING:
+    from mpcnet.commitments.owning import Make, Owner
     from mpcnet.data.own_data import Own
     from mpcnet.online import Party
 
-# A task returns the files to write, and its entries for the report.
-Task = Callable[["Party", Observer], tuple[dict[str, bytes], dict[str, Any]]]
+Run = Callable[["Party", RunContext], Outcome]
 
-_MODULES = {"train": "train", "predict": "predict", "audit": "audit.task"}
+
+class Task(Protocol):
+    """The functions of a task's module, which `config.tasks.TASKS` names."""
+
+    def load(self, job: Job, party_file: PartyFile) -> Any:
+        """Read and check this party's files, before any peer is met.
+
+        The result may have the attributes `own`, which is the party's examples, and `named`, which
+        is what `Party.input` shares by name.
+        """
+
+    def run(self, party: "Party", job: Job, inputs: Any, context: RunContext) -> Outcome:
+        """Compute, with what `load` returned. Every computing party calls it."""
+
+    def makers(self, job: Job, party_file: PartyFile, inputs: Any = None) -> dict[str, "Make"]:
+        """For each input that the party commits to, the function that encodes it.
+
+        With `inputs` it covers what is already in memory, and without it reads all the files.
+        A task that brings no inputs of its own to a commitment need not have this.
+        """
+
+
+def task_of(job: Job) -> Task:
+    return cast(Task, import_module(job.protocol_spec.tasks.get(job.task, job.task_spec.module)))
 
 
 @dataclass(frozen=True, repr=False)
 class LoadedTask:
-    """A task, and the party's examples as they were read for it."""
+    """A task that is ready to run, with the party's examples and its inputs for `Party`."""
 
-    run: Task
+    run: Run
     examples: "Own | None" = None
-
-    def __call__(
-        self, party: "Party", observer: Observer
-    ) -> tuple[dict[str, bytes], dict[str, Any]]:
-        return self.run(party, observer)
+    inputs: Mapping[str, Any] = field(default_factory=dict)
 
 
-def load_task(job: Job, own: PartyFile) -> tuple[LoadedTask, dict[str, Any]]:
-    """This party's task and the inputs for `Party`. The dealer reads no data and runs no code."""
+def load_task(job: Job, own: PartyFile) -> LoadedTask:
+    """This party's task. The dealer reads no data and runs no code."""
     if own.id == job.dealer:
-        return LoadedTask(lambda party, observer: ({}, {})), {}
-    task, loaded = _load(job, own) if job.program is None else _load_program(job.program, own)
-    inputs, examples = {} if job.program is None else loaded, getattr(loaded, "own", None)
-    task = _committed(job, own, task, loaded) if job.commit else task
-    return LoadedTask(task, examples), inputs
+        return LoadedTask(lambda party, context: Outcome({}, {}))
+    inputs = task_of(job).load(job, own)
+    run = bind(job, inputs, _checked_owner(job, own, inputs) if job.commit else None)
+    return LoadedTask(run, getattr(inputs, "own", None), getattr(inputs, "named", {}))
 
 
-def _load_program(given: Program, own: PartyFile) -> tuple[Task, dict[str, Any]]:
-    from mpcnet.data.arrays import read_input
+def bind(job: Job, inputs: Any, owner: "Owner | None" = None) -> Run:
+    """The job's task on these inputs, under a ledger if the job commits. A plan has no `owner`."""
+    task = task_of(job)
 
-    function = program.load(given.file, given.source, given.function)
+    def run(party: "Party", context: RunContext) -> Outcome:
+        return task.run(party, job, inputs, context)
 
-    def run(party: "Party", _: Observer) -> tuple[dict[str, bytes], dict[str, Any]]:
-        with program.blaming_program():
-            returned = function(party)
-        return program.result_files(returned), {}
+    if not job.commit:
+        return run
+    from mpcnet.tasks import sealing
 
-    return run, {name: read_input(own.source(name), own.reading(name)) for name in own.inputs}
-
-
-def _load(job: Job, own: PartyFile) -> tuple[Task, Any]:
-    """The task, and what it has read."""
-    module: Any
-    if not job.protocol_spec.shares:
-        from mpcnet.models.split import examples, predicting, training
-
-        module, loaded = training if job.trains else predicting, examples.load(job, own)
-    else:
-        module = import_module(f"{__package__}.{_MODULES[job.task]}")
-        loaded = module.load(job, own)
-    return lambda party, observer: module.run(party, job, loaded, observer), loaded
+    return partial(sealing.run, run, job, owner)
 
 
-def _committed(job: Job, own: PartyFile, task: Task, loaded: Any) -> Task:
-    """The task under a ledger, once this party's files are found to match their commitments."""
+def _checked_owner(job: Job, own: PartyFile, inputs: Any) -> "Owner":
+    """This party's commitments, once its files are found to match them."""
     from mpcnet.commitments.owning import Owner
-    from mpcnet.tasks import committed_inputs, sealing
 
-    owner = Owner(job, own)
-    for name, make in committed_inputs.at_hand(job, own, loaded).items():
+    owner, makers = Owner(job, own), {} if job.audits else task_of(job).makers(job, own, inputs)
+    for name, make in makers.items():
         if opening := owner.bound(name):
             owner.checked(name, opening, make)
-    return partial(sealing.run, task, job, owner)
+    return owner

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.commitments import ledger
+from mpcnet.commitments.owning import Make
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
@@ -19,13 +20,13 @@ from mpcnet.ml.scaling import Moments, Scaling
 from mpcnet.models import predictions, predictions_file, saved_model
 from mpcnet.models.architecture import Architecture, check_examples
 from mpcnet.models.clear_model import open_scaled
-from mpcnet.models.context import Outcome
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.imported.description import Brought, Imported, read_early
 from mpcnet.models.predictor import Predictor, open_probabilities
 from mpcnet.models.saved_model import Header, Saved, Trained
-from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.online.fixed import Fixed
+from mpcnet.tasks import committed_inputs
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,17 +91,24 @@ def _check_job(job: Job, data: Data, header: Header) -> None:
         raise job.error(("predict",), "is for models that were imported; remove it")
 
 
-def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+def makers(job: Job, party_file: PartyFile, inputs: Inputs | None = None) -> dict[str, Make]:
+    loaded = inputs or load(job, party_file)
+    imported = loaded.saved is None or isinstance(loaded.saved.header.model, Imported)
+    found = committed_inputs.of_examples(job, loaded.own, imported)
+    return found if inputs else found | committed_inputs.of_model(job, loaded.brought)
+
+
+def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     if inputs.saved and inputs.saved.header.commitment and not job.commit:
-        observer.notice(
+        context.observer.notice(
             f"{inputs.saved.path} has a commitment, but this run does not check it and leaves no "
             "receipt; for both, add `commit: true` to the job"
         )
-    return predictions.make(party, job, _start(party, job, inputs, observer), observer)
+    return predictions.make(party, job, _start(party, job, inputs, context), context)
 
 
-def _start(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Predictor:
-    own, saved = inputs.own, inputs.saved
+def _start(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Predictor:
+    own, saved, observer = inputs.own, inputs.saved, context.observer
     if saved is not None:
         with party.phase("load"):
             saved_model.check_together(party, saved)
@@ -111,7 +119,7 @@ def _start(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Predic
         from mpcnet.models.imported import predicting
 
         if saved is None:
-            return predicting.start(party, job, inputs.brought, own, observer)
+            return predicting.start(party, job, inputs.brought, own, context)
         return predicting.resume(party, job, saved, own, observer)
     job = as_trained(job, saved.header)
     with party.phase("load"):

@@ -1,4 +1,4 @@
-"""Users' programs: loading one, calling it, and storing what it returns."""
+"""`task: program`: load a user's function, call it, and store what it returns."""
 
 import contextlib
 import inspect
@@ -10,11 +10,18 @@ import sysconfig
 import traceback
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpcnet.errors import ConfigError, Error, PeerError, ProgramError
+from mpcnet.models.context import Outcome, RunContext
+
+if TYPE_CHECKING:
+    from mpcnet.commitments.owning import Make
+    from mpcnet.config.job_file import Job
+    from mpcnet.config.party_file import PartyFile
 
 Program = Callable[[Any], Any]
 
@@ -22,7 +29,46 @@ _MODULE = "mpcnet_program"
 _PACKAGE = os.path.join(Path(__file__).parents[1], "")
 
 
-def load(file: Path, source: bytes, function: str) -> Program:
+@dataclass(frozen=True, repr=False)
+class Inputs:
+    function: Program
+    named: Mapping[str, Any]
+
+
+def load(job: "Job", party_file: "PartyFile") -> Inputs:
+    """Run the top level of the program's file, and read this party's inputs."""
+    assert job.program is not None
+    function = load_function(job.program.file, job.program.source, job.program.function)
+    return Inputs(function, _read(party_file))
+
+
+def _read(file: "PartyFile") -> dict[str, Any]:
+    from mpcnet.data.arrays import read_input
+
+    return {name: read_input(file.source(name), file.reading(name)) for name in file.inputs}
+
+
+def run(party: Any, job: "Job", inputs: Inputs, context: RunContext) -> Outcome:
+    with blaming_program():
+        returned = inputs.function(party)
+    return Outcome(result_files(returned), {})
+
+
+def makers(job: "Job", party_file: "PartyFile", inputs: Inputs | None = None) -> dict[str, "Make"]:
+    """None of the program's code is run."""
+    import numpy as np
+
+    from mpcnet.tasks.committed_inputs import of_named
+
+    named = _read(party_file) if inputs is None else inputs.named
+    return {
+        name: of_named(job, name, source, party_file.bound(name))
+        for name, source in named.items()
+        if inputs is None or isinstance(source, np.ndarray)
+    }
+
+
+def load_function(file: Path, source: bytes, function: str) -> Program:
     """The named function of `source`, the very bytes whose hash the parties compare."""
     module = sys.modules[_MODULE] = ModuleType(_MODULE)
     module.__file__ = str(file)

@@ -11,30 +11,29 @@ from mpcnet.commitments.ledger import Ledger
 from mpcnet.commitments.owning import Owner
 from mpcnet.commitments.records import Opening
 from mpcnet.config.job_file import Job
-from mpcnet.models import context, saved_model
-from mpcnet.models.context import Outcome
-from mpcnet.observer import Observer
+from mpcnet.models import saved_model
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.online import Party
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.witness import Opened
 
 
 def run(
-    task: Callable[[Party, Observer], tuple[dict[str, bytes], dict[str, Any]]],
+    task: Callable[[Party, RunContext], Outcome],
     job: Job,
     owner: Owner | None,
     party: Party,
-    observer: Observer,
+    context: RunContext,
 ) -> Outcome:
     """The task's outcome, with `receipt.json`. A rehearsal needs no `owner`."""
-    ledger = Ledger(party, job, owner, observer, context.carried())
-    files, report = task(party, observer)
+    ledger = Ledger(party, job, owner, context.observer, context.carried)
+    files, report = task(party, context)
     ledger.settle()
     party.engine.monitor.settle()  # nobody signs for a run that the guard is yet to stop
     done = ledger.meter.read()
     party.phases["load and check"] = ledger.loaded
     party.phases.setdefault("compute", {k: done[k] - x for k, x in ledger.loaded.items()})
-    observer.stage("committing to the results")
+    context.observer.stage("committing to the results")
     with party.phase("commit"):
         model = None
         if ledger.model is not None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mpcnet.commitments.owning import Make
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.yaml_file import Fault
@@ -15,7 +16,7 @@ from mpcnet.ml import metrics, scaling
 from mpcnet.models import clear_model, fitting, newton, saved_model, underfitting
 from mpcnet.models.architecture import Architecture, check_batches
 from mpcnet.models.clear_model import Weights
-from mpcnet.models.context import Outcome
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.evaluation import metric_names, problem_of, reported
 from mpcnet.models.imported.description import Brought, read_early
 from mpcnet.models.parallel import predicting
@@ -23,6 +24,7 @@ from mpcnet.models.saved_model import Trained
 from mpcnet.models.split.on_shares import SplitArchitecture
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
+from mpcnet.tasks import committed_inputs
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,17 +48,25 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     return Inputs(own, clear_model.read(paths["model"]))
 
 
-def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+def makers(job: Job, party_file: PartyFile, inputs: Inputs | None = None) -> dict[str, Make]:
+    loaded = inputs or load(job, party_file)
+    found = committed_inputs.of_examples(job, loaded.own, job.model.imported)
+    if (weights := loaded.weights) is not None:
+        found["model"] = lambda _: clear_model.plain(weights, job.precision)
+    return found if inputs else found | committed_inputs.of_model(job, loaded.brought)
+
+
+def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     assert job.data is not None
     try:
         if job.model.imported:
             from mpcnet.models.imported import training
 
             model, data, own, report = training.start(
-                party, job, inputs.brought, inputs.own, observer
+                party, job, inputs.brought, inputs.own, context
             )
         else:
-            model, data, own, report = *_start(party, job, inputs, observer), {}
+            model, data, own, report = *_start(party, job, inputs, context.observer), {}
         names = metric_names(job, data.classes)
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
@@ -65,14 +75,14 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
     report = {"rows": len(data.features), **classes, **report}
     report["optimizer"], snapshot = job.optimizer, None
     if job.optimizer == "newton":
-        report |= newton.fit(party, job, model.module, data, observer)
+        report |= newton.fit(party, job, model.module, data, context)
     else:
-        entries, snapshot = fitting.fit(party, job, model, data, observer)
+        entries, snapshot = fitting.fit(party, job, model, data, context)
         report |= entries
     if job.reveal.metrics:
-        observer.stage("evaluating")
+        context.observer.stage("evaluating")
         with party.phase("evaluate"):
-            report |= _evaluate(job, model, data, names, snapshot)
+            report |= _evaluate(job, model, data, names, snapshot, context)
     with party.phase("save"):
         files = {"model.shares": saved_model.encode(party, job, model, data, own)}
         if job.reveal.model:
@@ -110,6 +120,7 @@ def _evaluate(
     data: Dataset,
     names: tuple[str, ...],
     snapshot: Mapping[str, Tensor] | None,
+    context: RunContext,
 ) -> dict[str, Any]:
     assert job.data is not None
     rows, source, to = data.training, "train", job.reveal.metrics
@@ -120,16 +131,16 @@ def _evaluate(
         data.features.part(rows),
         model.architecture.rows_at_once,
     )
-    outputs = predicting.outputs(model.module, features, size)
+    outputs = predicting.outputs(model.module, features, size, context.workers)
     values = reported(_scores(job, model, outputs, targets, names, problem_of(data.classes)))
     report = {"metrics": values, "metrics_on": source} if values else {}
     if job.optimizer == "newton":
         return report
-    steps, earlier = fitting.steps_of(job, len(data.training))[1], None
+    steps, earlier = fitting.epochs_of(job, len(data.training)).total, None
     places = underfitting.sample(len(rows), steps * job.train.batch_size)
     if snapshot is not None:
         with underfitting.rewound(model.module, snapshot):
-            earlier = predicting.outputs(model.module, features.part(places), size)
+            earlier = predicting.outputs(model.module, features.part(places), size, context.workers)
     bits = underfitting.verdicts(job, outputs, targets, places, earlier)
     opened = bits.reveal(to, name=underfitting.WHAT)
     return report if opened is None else report | {"warnings": underfitting.warnings(job, opened)}

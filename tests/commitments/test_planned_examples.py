@@ -7,9 +7,9 @@ import pytest
 from support.committed import write_study
 from support.examples import QUICK, people, with_gaps
 from support.plans import planned, real
+from support.runs import context_of
 
 from mpcnet.net import Link
-from mpcnet.observer import Observer
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
 from mpcnet.runtime.study import load_study
@@ -24,13 +24,13 @@ def run_as_planned(folder, setup, inputs, tolerance=0, **job):
     """Each party's files. The plan has stand-ins, and the rehearsal for a stock the real rows."""
     write_study(folder, setup, inputs, **job)
     job, files = load_study(folder)
-    tasks, written = [load_task(job, own)[0] for own in files], {}
+    tasks, written = [load_task(job, own) for own in files], {}
 
     def program(party):
         party.engine.channel.members = tuple(
             replace(x, host="memory") for x in files[party.id].endpoint().members
         )
-        written[party.id] = tasks[party.id](party, Observer())[0]
+        written[party.id] = tasks[party.id].run(party, context_of(party))[0]
 
     rehearsal = planned(setup, program, (), job.workers, guard=job.guard)
     plan, ran = (

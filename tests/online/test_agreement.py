@@ -8,13 +8,12 @@ import numpy as np
 import polars as pl
 import pytest
 from support.lanes import laned
-from support.runs import cost, run_program
+from support.runs import context_of, cost, run_program
 
 from mpcnet import DisagreementError
 from mpcnet.crypto import equality
 from mpcnet.ml import nn, optim
 from mpcnet.models.checkpoints.pace import Pace
-from mpcnet.models.parallel import worker_group
 from mpcnet.net import frames
 from mpcnet.online.protocols.fantastic import circle
 
@@ -120,7 +119,7 @@ def test_reveals_in_shared_rounds_wait_for_the_test():
 def test_no_checkpoint_is_due_before_the_test():
     def program(party):
         party.input("x", 0) + party.id
-        Pace(party.engine, 1, every=1).reach(1, dict)
+        Pace(party.engine, None, 1, every=1).reach(1, dict)
         pytest.fail("the poll has passed")
 
     with pytest.raises(DisagreementError):
@@ -138,7 +137,7 @@ class Worker:
 @pytest.mark.parametrize("where", ["lane", "main"])
 def test_operands_pass_between_a_main_and_its_lanes(where):
     def program(party):
-        x, lanes = party.input("x", 0), worker_group.current()
+        x, lanes = party.input("x", 0), context_of(party).workers
         lanes.install(Worker())
         if where == "main":
             lanes.call("open", [(x + party.id,), None])

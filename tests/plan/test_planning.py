@@ -13,7 +13,7 @@ from support.jobs import FEW
 from support.memory import run_in_memory
 from support.plans import assert_planned_exactly, real
 from support.processes import Study
-from support.runs import SETUPS
+from support.runs import SETUPS, context_of
 from typer.testing import CliRunner
 
 from mpcnet.cli.commands import app
@@ -21,7 +21,6 @@ from mpcnet.cli.plan import _title
 from mpcnet.errors import ConfigError, DisagreementError, ProgramError
 from mpcnet.ml.glm import problem
 from mpcnet.models import underfitting
-from mpcnet.models.parallel import worker_group
 from mpcnet.observer import Observer
 from mpcnet.plan import rehearse
 from mpcnet.plan.worker_group import RehearsedTeam
@@ -63,11 +62,12 @@ def plan(study, flags=""):
 def run(study):
     """A real run, with the files that each party would write."""
     job, files = load_study(study.folder)
-    tasks, inputs = zip(*(runner.load_task(job, own) for own in files), strict=True)
+    tasks = [runner.load_task(job, own) for own in files]
+    inputs = [task.inputs for task in tasks]
     written = {}
 
     def program(party):
-        written[party.id] = tasks[party.id](party, Observer())[0]
+        written[party.id] = tasks[party.id].run(party, context_of(party))[0]
 
     outcome = real(study.setup, program, inputs, job.workers, guard=job.guard)
     outcome.files = written
@@ -147,8 +147,8 @@ def test_owners_of_rows_under_the_guard_are_rehearsed_exactly(tmp_path):
     job, files = load_study(study.folder)
 
     def body(channel):
-        task, inputs = runner.load_task(job, files[channel.id])
-        return rehearse(channel, Settings.of(job), lambda party: task(party, Observer()), inputs)
+        task = runner.load_task(job, files[channel.id])
+        return rehearse(channel, Settings.of(job), task.run, task.inputs)
 
     needs, (_, ran) = run_in_memory([body] * 2).results[0], assert_plan_is_the_run(study)
     assert (list(needs.kinds()), needs.count) == (ran.kinds, len(ran.kinds))
@@ -167,7 +167,7 @@ def test_turns_in_lanes_are_counted_with_the_openings_that_they_keep(setup):
 
     def program(party):
         x, w = party.input("x", 0), party.input("w", 1)
-        lanes, loop = worker_group.current(), party.engine.loop()
+        lanes, loop = context_of(party).workers, party.engine.loop()
 
         def step():
             calls[party.engine.rehearsing] += party.id == 0
@@ -468,8 +468,8 @@ def test_a_rehearsal_among_peers_names_no_class_or_category_of_unmatched_rows(tm
     job, files = load_study(study.folder)
 
     def body(channel):
-        task, inputs = runner.load_task(job, files[channel.id])
-        return rehearse(channel, Settings.of(job), lambda party: task(party, Observer()), inputs)
+        task = runner.load_task(job, files[channel.id])
+        return rehearse(channel, Settings.of(job), task.run, task.inputs)
 
     outcome = run_in_memory([body] * 2)
     told = b"".join(message for log in outcome.heard for _, message in log)

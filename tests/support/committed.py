@@ -5,12 +5,11 @@ from types import SimpleNamespace
 
 import yaml
 from support.jobs import FEW, Stated, write
-from support.runs import SETUPS, run_program
+from support.runs import SETUPS, context_of, run_program
 
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
 from mpcnet.net import identity
-from mpcnet.observer import Observer
 from mpcnet.tasks.loading import load_task
 
 
@@ -55,14 +54,15 @@ def run_study(folder, setup, options=(), before=None):
     files = [load_party(folder / f"party{i}.yaml", i) for i in range(SETUPS[setup][1])]
     for file in files:
         job.check(file)
-    tasks, inputs = zip(*(load_task(job, file) for file in files), strict=True)
+    tasks = [load_task(job, file) for file in files]
+    inputs = [task.inputs for task in tasks]
 
     def program(party):
         members = files[party.id].endpoint().members
         party.engine.channel.members = tuple(replace(x, host="memory") for x in members)
         if before:
             before(party)
-        written, report = tasks[party.id](party, Observer())
+        written, report = tasks[party.id].run(party, context_of(party))
         return SimpleNamespace(
             files=written, report=report, revealed=party.revealed, phases=party.phases
         )

@@ -10,13 +10,12 @@ import numpy as np
 import safetensors.torch
 import torch
 import yaml
-from support.runs import run_program
+from support.runs import context_of, run_program
 
 from mpcnet.config.job_file import load_job
 from mpcnet.config.table_options import Reading
 from mpcnet.ml.training import shuffled
-from mpcnet.observer import Observer
-from mpcnet.tasks import predict, train
+from mpcnet.tasks.loading import task_of
 
 FEW = {"min_rows": 1, "min_group": 1}  # keys of `data` that admit tiny tables
 
@@ -67,12 +66,12 @@ def watch_job(folder, setup, inputs, options=(), **job):
         job["data"] = FEW | job["data"]
     (folder / "job.yaml").write_text(yaml.safe_dump({"protocol": "replicated", **job}))
     job = load_job(folder / "job.yaml")
-    task = train if job.task == "train" else predict
+    task = task_of(job)
 
     def program(party):
         own = inputs[party.id] if party.id < len(inputs) else {}
         loaded = task.load(job, party_file(folder, party.id, own))
-        outcome = task.run(party, job, loaded, Observer())
+        outcome = task.run(party, job, loaded, context_of(party))
         return SimpleNamespace(**outcome._asdict(), revealed=party.revealed, phases=party.phases)
 
     return run_program(setup, program, **dict(options))

@@ -8,9 +8,10 @@ from unittest.mock import patch
 from greenlet import getcurrent, greenlet
 from support import committed, jobs
 from support.memory import run_in_memory
-from support.runs import run_program
+from support.runs import run_program, with_context
 
-from mpcnet.models.parallel.worker_group import Desk, Team, using
+from mpcnet.models.context import RunContext
+from mpcnet.models.parallel.worker_group import Desk, Team
 from mpcnet.online import Party
 from mpcnet.online.guard import Guard
 from mpcnet.online.meter import Meter
@@ -77,8 +78,7 @@ class Laned:
         if not self.meshes or self.meshes[0].strand.dead:
             self.meshes = [Mesh(party.engine) for _ in range(self.count)]
         team = self.teams[party.id] = MemoryTeam(party.engine, self)
-        with using(team):
-            result = self.program(party)
+        result = with_context(self.program)(party, RunContext(workers=team))
         team.finish()
         return result
 

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from support import lanes as support
 from support.memory import run_in_memory
-from support.runs import SETUPS
+from support.runs import SETUPS, with_context
 from support.transfers import quick_base_transfers
 
 from mpcnet.models.parallel.worker_group import Desk
@@ -113,7 +113,9 @@ def planned(setup, program, inputs=(), workers=1, **options):
 
     def body(channel):
         stage = Stage(channel)
-        return stage, play(stage, settings, program, _own(inputs, channel.id), workers)
+        return stage, play(
+            stage, settings, with_context(program), _own(inputs, channel.id), workers
+        )
 
     outcome = run_in_memory([body] * count)
     stage, party = outcome.results[0]

@@ -7,6 +7,7 @@ import pytest
 from support.memory import run_in_memory
 from support.transfers import quick_base_transfers
 
+from mpcnet.models.context import RunContext
 from mpcnet.online import Party, protocols
 from mpcnet.preproc import serve
 
@@ -112,3 +113,18 @@ def error(result, expected):
     """The largest error, relative to the true value or to 1, whichever is larger."""
     assert np.shape(result) == np.shape(expected)
     return np.max(np.abs(result - expected) / np.maximum(1, np.abs(expected)), initial=0)
+
+
+def context_of(party):
+    """The `RunContext` that a test's harness has given this party, or else a plain one."""
+    return getattr(party, "context", RunContext())
+
+
+def with_context(program):
+    """A test's program as a task. It finds its context with `context_of`."""
+
+    def task(party, context):
+        party.context = context
+        return program(party)
+
+    return task

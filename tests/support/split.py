@@ -8,13 +8,13 @@ import torch
 import yaml
 from support.jobs import FEW, party_file
 from support.memory import run_in_memory
+from support.runs import context_of
 
 from mpcnet.config.job_file import load_job
 from mpcnet.data import shares_file
-from mpcnet.models.split import examples, predicting, training
 from mpcnet.models.split.paillier.engines import NoShares
-from mpcnet.observer import Observer
 from mpcnet.online import Party
+from mpcnet.tasks.loading import task_of
 
 SMALL_KEY = 512
 
@@ -43,11 +43,10 @@ def run_split(folder, inputs, *, emulate=True, data=(), **sections):
     def body(own, channel):
         file = party_file(folder, channel.id, own)
         file.threads, file.model_fields_set = 1, {"threads"}
-        loaded = examples.load(job, file)
+        task = task_of(job)
+        loaded = task.load(job, file)
         party = Party(channel, "emulated" if emulate else NoShares(channel), {})
-        outcome = (training if job.task == "train" else predicting).run(
-            party, job, loaded, Observer()
-        )
+        outcome = task.run(party, job, loaded, context_of(party))
         party.finish()
         return SimpleNamespace(**outcome._asdict(), revealed=party.revealed, phases=party.phases)
 

@@ -48,7 +48,7 @@ def test_only_plain_named_arrays_are_stored(returned):
 )
 def test_a_bad_program_is_explained(source, kind, phrase):
     with pytest.raises(kind, match=phrase):
-        program.load(FILE, source, "main")
+        program.load_function(FILE, source, "main")
 
 
 def test_a_file_loads_as_a_module_and_not_as_a_script():
@@ -62,19 +62,19 @@ def main(party):
     return party * Setting().scale
 assert __name__ != "__main__"
 """
-    assert program.load(FILE, source, "main")(2) == 6
+    assert program.load_function(FILE, source, "main")(2) == 6
 
 
 def test_the_blamed_line_is_the_users_innermost():
     source = b"import json\ndef parse():\n    json.loads('{')\ndef main(party):\n    parse()"
-    main = program.load(FILE, source, "main")
+    main = program.load_function(FILE, source, "main")
     expected = r"^study/score.py, line 3: JSONDecodeError"
     with pytest.raises(ProgramError, match=expected), program.blaming_program():
         main(None)
 
 
 def test_mpcnets_errors_keep_their_class():
-    main = program.load(FILE, b"def main(error): raise error", "main")
+    main = program.load_function(FILE, b"def main(error): raise error", "main")
     with (
         pytest.raises(ShapeError, match=r"^study/score.py, line 1: odd$"),
         program.blaming_program(),

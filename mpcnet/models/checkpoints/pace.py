@@ -43,10 +43,16 @@ class Pace:
     """
 
     def __init__(
-        self, engine: Engine, products: int, every: int | None = None, *, adds: bool = False
+        self,
+        engine: Engine,
+        store: context.CheckpointStore | None,
+        products: int,
+        every: int | None = None,
+        *,
+        adds: bool = False,
     ) -> None:
         self._engine, self._channel, self._every, self._adds = engine, engine.channel, every, adds
-        self._keeper = None if engine.rehearsing else context.current.get()
+        self._keeper = store
         self._patience = min(max(POLL_PRODUCTS // max(products, 1), 1), POLL_STEPS)
         self._step, self._rounds = 0, self._channel.rounds  # at the last poll
         self._opened = len(engine.witness.opened or ())  # those before are in no state to come

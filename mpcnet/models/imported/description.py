@@ -16,7 +16,7 @@ from mpcnet.ml.importers.hub import inputs
 from mpcnet.ml.importers.hub.config_files import read_json
 from mpcnet.ml.importers.hub.pictures import ImageSettings, read_settings
 from mpcnet.ml.importers.hub.text import Tokenizer, read_tokenizer
-from mpcnet.models.context import carried
+from mpcnet.models.context import RunContext
 from mpcnet.online import Party
 
 MAX_LABELS = 100_000
@@ -144,7 +144,9 @@ def _named_outputs(folder: Path) -> dict[str, object] | None:
     }
 
 
-def agree(party: Party, owner: int, brought: Brought | None) -> tuple[Imported, Clear | None]:
+def agree(
+    party: Party, owner: int, brought: Brought | None, context: RunContext
+) -> tuple[Imported, Clear | None]:
     """The owner's model as all see it, and in the clear at the owner. Nothing secret moves."""
     found: Found | Error | None
     try:
@@ -153,7 +155,7 @@ def agree(party: Party, owner: int, brought: Brought | None) -> tuple[Imported, 
         )
     except Error as error:
         found = error
-    resumed = carried().get("blueprint version") == 1
+    resumed = context.carried.get("blueprint version") == 1
     if isinstance(found, Found) and resumed and found.accessories.gives != "embedding":
         found = replace(found, clear=party.engine.channel.offload(found.clear.in_version_1))
     clear = found.clear if isinstance(found, Found) else None

@@ -20,6 +20,7 @@ from mpcnet.ml.importers.blueprint import Weight
 from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.models import predictions_file as file
 from mpcnet.models import saved_model
+from mpcnet.models.context import RunContext
 from mpcnet.models.imported import description, feeding, running, spans
 from mpcnet.models.imported.description import Brought, Imported
 from mpcnet.models.imported.meaning import EMBEDDINGS, Meaning
@@ -31,17 +32,17 @@ from mpcnet.online import Party, Tensor
 
 
 def start(
-    party: Party, job: Job, brought: Brought | None, own: Own | None, observer: Observer
+    party: Party, job: Job, brought: Brought | None, own: Own | None, context: RunContext
 ) -> Predictor:
     """Agree on the owner's model, check the examples, and only then share the weights."""
     assert job.model.owner is not None
-    observer.stage("reading the model and the examples")
+    context.observer.stage("reading the model and the examples")
     with party.phase("load"):
-        model, clear = description.agree(party, job.model.owner, brought)
+        model, clear = description.agree(party, job.model.owner, brought, context)
         _check(party, job, model)
-        model, features, own, _, _ = feeding.feed(party, job, model, own, observer)
+        model, features, own, _, _ = feeding.feed(party, job, model, own, context.observer)
         _check_recipients(party, job, model, features)
-    observer.stage("sharing the weights")
+    context.observer.stage("sharing the weights")
     with party.phase("weights"):
         inner = loading.fill(party, job.model.owner, model.blueprint, clear)
     module = Fed(inner, model.tokenizer is not None).requires_grad_(False).eval()

@@ -27,18 +27,18 @@ from mpcnet.ml.importers import loading
 from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.ml.layers import init
 from mpcnet.ml.layers.module import secret
+from mpcnet.models.context import RunContext
 from mpcnet.models.imported import description, feeding, running, spans
 from mpcnet.models.imported.description import Brought, Imported
 from mpcnet.models.imported.running import Fed
 from mpcnet.models.saved_model import Trained
-from mpcnet.observer import Observer
 from mpcnet.online import Party
 
 _NEW = "set `head: new` under model for a head with other classes"
 
 
 def start(
-    party: Party, job: Job, brought: Brought | None, own: Own | None, observer: Observer
+    party: Party, job: Job, brought: Brought | None, own: Own | None, context: RunContext
 ) -> tuple[Trained, Dataset, Own | None, dict[str, Any]]:
     """The model as training finds it, the joint examples, this party's, and report entries.
 
@@ -47,9 +47,9 @@ def start(
     owner = job.model.owner
     assert job.data is not None
     assert owner is not None
-    observer.stage("reading the model and the examples")
+    context.observer.stage("reading the model and the examples")
     with party.phase("load"):
-        model, clear = description.agree(party, owner, brought)
+        model, clear = description.agree(party, owner, brought, context)
         fresh = job.model.head == "new" or model.gives in description.HEADLESS
         if model.gives in spans.KINDS and not fresh:
             problem = f"the model gives {model.gives}, and training takes one label for each text"
@@ -64,7 +64,9 @@ def start(
         if model.gives == "probabilities" and not (fresh or job.measured):
             problem = "the model ends in softmax or sigmoid, which the loss applies itself"
             raise Fault(("model", "head"), f"{problem}; export it without that, or set new")
-        model, features, own, layouts, admission = feeding.feed(party, job, model, own, observer)
+        model, features, own, layouts, admission = feeding.feed(
+            party, job, model, own, context.observer
+        )
         classes: list[str] | None = None
         outputs, places = len(model.labels or ()), None
         if fresh and not job.measured:
@@ -72,7 +74,7 @@ def start(
             classes = alignment.agree_on_classes(party, job, own, layouts)
         elif outputs and not fresh:
             own, classes, places = _matched(party, job, own, model.labels, outputs)
-    observer.stage("sharing the weights")
+    context.observer.stage("sharing the weights")
     with party.phase("weights"):
         module = Fed(loading.fill(party, owner, model.blueprint, clear), bool(model.tokenizer))
     report = running.compare(party, model, module.eval(), clear, features)

@@ -5,19 +5,15 @@ from typing import Any
 
 from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Rows
-from mpcnet.ml import glm, nn
+from mpcnet.ml import nn
 from mpcnet.models.parallel import worker_group
 from mpcnet.models.parallel.rows import portable
 from mpcnet.models.parallel.work import Work, shared
 
 
-def workers() -> glm.Workers | None:
-    """The lanes, if there are any."""
-    lanes = worker_group.current()
-    return None if lanes is None else _Lanes(lanes)
+class SolverWorkers:
+    """A party's workers as a `glm.Workers`."""
 
-
-class _Lanes:
     def __init__(self, lanes: worker_group.Team) -> None:
         self.count, self._work = lanes.count, Work(lanes, nn.Identity(), _on_shares)
 

@@ -25,9 +25,11 @@ def spread(work: Work, loop: Loop, batch: Joint, *arguments: object) -> list[Any
     return loop.turn(lambda: (*map(batch.pattern, runs), repr(arguments)), step)
 
 
-def outputs(model: nn.Module, features: Joint, batch_size: int) -> Tensor:
+def outputs(
+    model: nn.Module, features: Joint, batch_size: int, lanes: worker_group.Team | None
+) -> Tensor:
     """`ml.predict`, in the lanes if there are any."""
-    if (lanes := worker_group.current()) is None:
+    if lanes is None:
         return training.predict(model, features, batch_size=batch_size)
     work, loop, parts = Work(lanes, model, partial(_outputs, model)), features.engine.loop(), []
     for rows in training.batches_of(np.arange(len(features)), lanes.count * batch_size):

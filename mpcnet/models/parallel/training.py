@@ -7,8 +7,7 @@ Invariants:
 """
 
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
@@ -16,10 +15,9 @@ import numpy as np
 
 from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Rows
-from mpcnet.ml import nn, no_grad, steps, training
+from mpcnet.ml import nn, no_grad, training
 from mpcnet.ml.layers.module import around
 from mpcnet.ml.layers.replicas import summed
-from mpcnet.ml.summary import Costs
 from mpcnet.models.parallel import worker_group
 from mpcnet.models.parallel.rows import portable
 from mpcnet.models.parallel.work import Work, shared
@@ -33,23 +31,6 @@ from mpcnet.online.unfinished import Unfinished
 NORMALIZED_ROWS = 8  # the fewest that a lane gets, if the model normalizes by its batch
 
 Gradient = tuple[Fixed | Unfinished, float]  # and its public factor
-
-
-@contextmanager
-def spreading(model: nn.Module, loss: training.Loss, outputs: int, costs: Costs) -> Iterator[None]:
-    """A block in which `fit` uses the lanes, if there are any, on tables that are `Joint`.
-
-    The model has so many `outputs`, and the loss is the mean of one term for each row.
-    """
-    lanes = worker_group.current()
-    spread = None if lanes is None else _Spread(lanes, model, loss, max(outputs, 2))
-    token = steps.elsewhere.set(spread)
-    try:
-        yield
-    finally:
-        steps.elsewhere.reset(token)
-    if spread:
-        spread.work.charge(costs)
 
 
 class _Step(NamedTuple):
@@ -68,13 +49,16 @@ class _Found(NamedTuple):
     losses: Tensor | None  # the sum over the rows, for each replica
 
 
-class _Spread:
-    """The main's side: a `steps.Elsewhere`."""
+class ParallelGradients:
+    """The main process's side, which `ml.fit` takes as `workers` for tables that are `Joint`.
+
+    The model has so many `outputs`, and the loss is the mean of one term for each row.
+    """
 
     def __init__(
-        self, lanes: worker_group.Team, model: nn.Module, loss: training.Loss, classes: int
+        self, lanes: worker_group.Team, model: nn.Module, loss: training.Loss, outputs: int
     ):
-        self._team, self._model, self._loss, self.classes = lanes, model, loss, classes
+        self._team, self._model, self._loss, self.classes = lanes, model, loss, max(outputs, 2)
         self._fetching = lanes.engine.loop()
         self._trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
         self._buffers: dict[str, Tensor] = {}  # those that a step has changed

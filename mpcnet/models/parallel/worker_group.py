@@ -10,9 +10,7 @@ Invariants:
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpcnet.kernels.jit import Words
@@ -26,22 +24,6 @@ from mpcnet.online.witness import Opened, Witness
 
 Arguments = Sequence[tuple[Any, ...] | None]  # for each lane; None leaves it idle
 Spent = dict[str, float]  # as a Meter reads
-
-_current: ContextVar["Team | None"] = ContextVar("team", default=None)
-
-
-def current() -> "Team | None":
-    """The team of the task that is running. None with `workers: 1`."""
-    return _current.get()
-
-
-@contextmanager
-def using(team: "Team | None") -> Iterator[None]:
-    token = _current.set(team)
-    try:
-        yield
-    finally:
-        _current.reset(token)
 
 
 def charge(channel: Channel, spent: Sequence[Spent]) -> None:

@@ -8,14 +8,15 @@ from mpcnet.config.job_file import Job
 from mpcnet.data import alignment
 from mpcnet.ml.scaling import Floats, Moments
 from mpcnet.models import predictions, predictions_file
-from mpcnet.models.context import Outcome
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.split import leaks, parts, running
 from mpcnet.models.split.examples import Examples, Inputs
-from mpcnet.observer import Observer
+from mpcnet.models.split.examples import load as load  # this module is a `Task`
 from mpcnet.online import Party
 
 
-def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
+    observer = context.observer
     part, to = inputs.part, job.reveal.predictions
     assert part is not None
     design = part.header.model
@@ -28,7 +29,7 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
         assert own is not None
         rows = layouts[design.guest].rows
         examples = Examples(own, design, party.id, part)
-    with running.started(party, job, design, inputs, examples, observer) as model:
+    with running.started(party, job, design, inputs, examples, context) as model:
         shape = rows, len(design.classes or [0])
         with party.phase("predict"):
             outputs = model.outputs(np.arange(rows), observer, "predicting", model.pace(adds=True))

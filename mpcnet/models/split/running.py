@@ -11,6 +11,7 @@ from mpcnet.data.own_data import Rows
 from mpcnet.ml.scaling import Floats
 from mpcnet.ml.training import batches_of, mode
 from mpcnet.models.checkpoints.pace import POLL_PRODUCTS, Pace
+from mpcnet.models.context import CheckpointStore, RunContext
 from mpcnet.models.predictions import Results
 from mpcnet.models.split.design import Design
 from mpcnet.models.split.examples import Examples, Inputs
@@ -30,6 +31,7 @@ class Running:
     design: Design
     role: Guest | Host
     examples: Examples
+    checkpoints: CheckpointStore | None
 
     def shown(self, what: str, shape: tuple[int, ...], to: Sequence[int]) -> None:
         """List something in the report's `revealed`. Every party lists the same."""
@@ -50,7 +52,8 @@ class Running:
 
     def pace(self, every: int | None = None, *, adds: bool = False) -> Pace:
         """A step's encryption outweighs any poll."""
-        return Pace(self.party.engine, POLL_PRODUCTS // _STEPS_PER_POLL, every, adds=adds)
+        products = POLL_PRODUCTS // _STEPS_PER_POLL
+        return Pace(self.party.engine, self.checkpoints, products, every, adds=adds)
 
     def outputs(
         self, rows: Rows, observer: Observer, activity: str, pace: Pace | None = None
@@ -89,7 +92,7 @@ class Running:
 
 @contextlib.contextmanager
 def started(
-    party: Party, job: Job, design: Design, inputs: Inputs, examples: Examples, observer: Observer
+    party: Party, job: Job, design: Design, inputs: Inputs, examples: Examples, context: RunContext
 ) -> Iterator[Running]:
     """Make the keys, and draw the weights or take the saved ones."""
     channel, layer, part = party.engine.channel, job.model.interactive, inputs.part
@@ -97,7 +100,7 @@ def started(
     terms = Terms(design.guest, design.hosts, design.size, layer.key_bits, encrypted)
     role: Guest | Host
     with Workers(inputs.threads if encrypted else 1) as workers:
-        observer.stage("making keys")
+        context.observer.stage("making keys")
         with party.phase("keys"):
             work_alone(channel, job.precision)
             if party.id == design.guest:
@@ -115,4 +118,4 @@ def started(
                 role.side.start(design.deviation)
             else:
                 role.side.start()
-        yield Running(party, design, role, examples)
+        yield Running(party, design, role, examples, context.checkpoints)

@@ -13,12 +13,13 @@ from mpcnet.ml import metrics, optim, resuming
 from mpcnet.ml.layers.module import secret
 from mpcnet.ml.scaling import Floats
 from mpcnet.ml.stopping import DIVERGENCE
-from mpcnet.ml.training import batches_of, shuffled
+from mpcnet.ml.training import shuffled
 from mpcnet.models import architecture, evaluation, fitting, saved_model, underfitting
-from mpcnet.models.context import Outcome
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.split import leaks, parts, running
 from mpcnet.models.split.design import Design
 from mpcnet.models.split.examples import Examples, Inputs
+from mpcnet.models.split.examples import load as load  # this module is a `Task`
 from mpcnet.models.split.paillier.engines import values_of
 from mpcnet.models.split.paillier.network import Guest
 from mpcnet.models.split.running import Running
@@ -28,9 +29,9 @@ from mpcnet.online import Party, Tensor
 _Reason: Any = Literal["low loss", "divergence"] | None
 
 
-def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     assert job.data is not None
-    part = inputs.part
+    part, observer = inputs.part, context.observer
     with party.phase("load"):
         parts.check_together(party, part)
         own, layouts = alignment.agree(party, job, inputs.own, observer)
@@ -56,7 +57,7 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
     report: dict[str, Any] = {"rows": layout.rows, "classes": design.classes}
     report["optimizer"] = job.optimizer
     report["learnt"] = list(leaks.learnt(job, design, party.engine.channel.members))
-    with running.started(party, job, design, inputs, examples, observer) as model:
+    with running.started(party, job, design, inputs, examples, context) as model:
         if part is None and isinstance(model.role, Guest):
             fitting.start_at_mean(job, model.role.network.top, examples.targets[seen])
         source = "test" if job.data.holdout is None else "holdout"
@@ -80,9 +81,10 @@ class _Trainer:
     """
 
     def __init__(self, job: Job, model: Running, rows: Rows, measured: Rows, epochs: int) -> None:
-        self._job, self._model, self._rows, self.epochs = job, model, rows, epochs
-        self._planned, self._total = fitting.steps_of(job, len(rows))
-        self.places = underfitting.sample(len(measured), self._total * job.train.batch_size)
+        self._job, self._model, self._rows, self._earlier_epochs = job, model, rows, epochs
+        self._loop = fitting.epochs_of(job, len(rows))
+        self._history = self._loop.history
+        self.places = underfitting.sample(len(measured), self._loop.total * job.train.batch_size)
         self._compared = measured[self.places]
         self.earlier: Floats | None = None
         named = dict(model.role.network.named_parameters())
@@ -100,46 +102,44 @@ class _Trainer:
             counts = np.bincount(model.examples.targets[rows])
             self._weights = len(rows) / (np.count_nonzero(counts) * np.maximum(counts, 1))
         self._first_loss: float | None = None
-        self._steps = 0
         self._seen: list[float] = []  # this epoch's losses
 
+    @property
+    def epochs(self) -> int:
+        return self._earlier_epochs + self._history.epochs
+
     def fit(self, observer: Observer) -> dict[str, Any]:
-        settings, earlier = self._job.train, self.epochs
-        per_epoch = -(-len(self._rows) // settings.batch_size)
-        total, stopped = self._total, None
         state = resuming.Whole(
             trainer=[self],
             model=[resuming.Learnt(self._model.role.network)],
             optimizers=self._optimizers,
             schedulers=self._schedulers,
         )
-        pace = self._model.pace(settings.checkpoint_every)
-        pace.resume(state.load_state_dict)
-        with pace.checking():
-            resuming.check_position(self._steps, self.epochs - earlier, per_epoch, total)
-        while self._steps < total and not stopped:
-            order = self._rows[shuffled(len(self._rows), settings.seed, "epoch", self.epochs)]
-            first = (self.epochs - earlier) * per_epoch
-            for rows in batches_of(order, settings.batch_size)[self._steps - first : total - first]:
-                pace.reach(self._steps, state.state_dict)
-                if self._job.reveal.metrics and self._steps == underfitting.step_to_compare(total):
-                    self.earlier = self._model.outputs(self._compared, Observer(), "evaluating")
-                self._seen += self._step(rows)
-                self._steps += 1
-                observer.progress(self._steps, total)
-            self.epochs += 1
-            for scheduler in self._schedulers:
-                scheduler.step()
-            losses, self._seen = self._seen, []
-            stopped = self._stop(losses) if settings.stops else None
-        stopped = stopped or ("max_steps" if total < self._planned else None)
-        return {"steps": self._steps, "stopped": stopped}
+        self._loop.resume(self._model.pace(self._job.train.checkpoint_every), state)
+        self._loop.run(self._order, self._learn, self._end_epoch, observer.progress)
+        return {"steps": self._history.steps, "stopped": self._history.stopped}
+
+    def _order(self, epoch: int) -> Rows:
+        seed = self._job.train.seed
+        return self._rows[shuffled(len(self._rows), seed, "epoch", self._earlier_epochs + epoch)]
+
+    def _learn(self, rows: Rows) -> None:
+        compares = self._history.steps == underfitting.step_to_compare(self._loop.total)
+        if self._job.reveal.metrics and compares:
+            self.earlier = self._model.outputs(self._compared, Observer(), "evaluating")
+        self._seen += self._step(rows)
+
+    def _end_epoch(self) -> str | None:
+        for scheduler in self._schedulers:
+            scheduler.step()
+        losses, self._seen = self._seen, []
+        return self._stop(losses) if self._job.train.stops else None
 
     def state_dict(self) -> resuming.State:
         """It holds no key and no mask that is yet to be used: a run that resumes has new ones."""
         side = self._model.role.side
         return {
-            "steps": self._steps,
+            "steps": self._history.steps,
             "epochs": self.epochs,
             "losses": np.array(self._seen),
             "first_loss": self._first_loss,
@@ -150,14 +150,11 @@ class _Trainer:
 
     def load_state_dict(self, state: resuming.State) -> None:
         side = self._model.role.side
-        self._steps, self.epochs, self.earlier = (
-            state["steps"],
-            state["epochs"],
-            state.get("earlier"),
-        )
+        self._history.steps, self.earlier = state["steps"], state.get("earlier")
+        self._history.epochs = state["epochs"] - self._earlier_epochs
         self._seen, self._first_loss = list(map(float, state["losses"])), state["first_loss"]
         resuming.require(isinstance(self._first_loss, float | None), type(state["updates"]) is int)
-        resuming.require(state["updates"] == side.scales.updates + self._steps)
+        resuming.require(state["updates"] == side.scales.updates + self._history.steps)
         shares = {
             host: parts.unpacked(state["shares"][host]).reshape(x.shape)
             for host, x in side.shares.items()

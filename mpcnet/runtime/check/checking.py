@@ -62,7 +62,7 @@ def check_party(
         with report.trying("data"):
             job.check(own)
             needless = job.dealer if _check_stock(job, own, endpoint, report) else None
-            examples = load_task(job, own)[0].examples
+            examples = load_task(job, own).examples
             for notice in examples.notices if examples else ():
                 report.warn("data", notice)
             names = ", ".join(map(repr, own.inputs))

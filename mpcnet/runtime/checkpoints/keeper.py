@@ -23,7 +23,7 @@ from mpcnet import net
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.errors import BusyError, DisagreementError, Error, InputError, IntegrityError, PeerError
-from mpcnet.models.context import current
+from mpcnet.models.context import CheckpointStore
 from mpcnet.observer import Observer
 from mpcnet.runtime.checkpoints import files
 from mpcnet.runtime.checkpoints.binding import Binding, revision, stamps
@@ -71,14 +71,10 @@ class Keeper(contextlib.ExitStack):
     def resuming(self) -> bool:
         return bool(self._common)
 
-    @contextlib.contextmanager
-    def at_hand(self) -> Iterator[None]:
-        """A block in which the task's loop finds this keeper."""
-        token = current.set(self if self._binding else None)
-        try:
-            yield
-        finally:
-            current.reset(token)
+    @property
+    def store(self) -> CheckpointStore | None:
+        """This keeper as the task's `RunContext` holds it, if the task keeps checkpoints."""
+        return self if self._binding else None
 
     def open(self, endpoint: net.Endpoint, protocol: str) -> None:
         """Note what the inputs are, and take hold of what may be this job's checkpoints."""

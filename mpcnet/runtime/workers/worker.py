@@ -26,7 +26,6 @@ from mpcnet.net import identity, sockets
 from mpcnet.net.handshake import BACKLOG, Door
 from mpcnet.net.transport import resolve
 from mpcnet.online.meter import Meter
-from mpcnet.online.protocols.additive import Additive
 from mpcnet.preproc.source import Source
 from mpcnet.preproc.store import StockSource
 from mpcnet.runtime.session import prepare
@@ -176,7 +175,7 @@ class Lane:
 
     def _work(self, channel: net.Channel, orders: Orders, source: Source | None) -> Reply:
         meter = Meter(channel)
-        party = orders.settings.party(channel, {}, Additive(channel, source) if source else None)
+        party = orders.settings.party(channel, {}, orders.settings.start(channel, source))
         desk = Desk(party.engine, meter)
         while True:
             answer, name, arguments = channel.offload(self._tasks.get)

@@ -19,7 +19,7 @@ from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Rows
 from mpcnet.errors import ConfigError, IntegrityError, PeerIntegrityError
 from mpcnet.models import predictions, predictions_file, saved_model
-from mpcnet.models.context import Outcome
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 from mpcnet.tasks.audit import chart, evidence, features, robustness, rows, selection
@@ -86,9 +86,9 @@ def _as_helper(inputs: Evidence, party: int) -> Evidence:
     )
 
 
-def run(party: Party, job: Job, inputs: Evidence, observer: Observer) -> Outcome:
+def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcome:
     assert job.audit is not None
-    draws = chart.available()
+    observer, draws = context.observer, chart.available()
     if party.id in job.reveal.audit and not draws:
         observer.notice(
             "there will be a table but no chart, which needs matplotlib: pip install 'mpcnet[plot]'"

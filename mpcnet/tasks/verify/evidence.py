@@ -19,6 +19,7 @@ from mpcnet.commitments.records import Opening, Record
 from mpcnet.commitments.store import Store, read_opening
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
+from mpcnet.config.tasks import TASKS
 from mpcnet.data import arrays
 from mpcnet.data.own_data import Classes
 from mpcnet.errors import ConfigError, InputError, IntegrityError
@@ -27,6 +28,7 @@ from mpcnet.models.clear_model import Layout, Opened
 from mpcnet.models.imported.meaning import Meaning
 from mpcnet.net.control import printable
 from mpcnet.tasks import committed_inputs, predict
+from mpcnet.tasks.loading import task_of
 
 Table = list[list[str]]
 
@@ -234,8 +236,9 @@ def _repeated(job: Job) -> Job:
 def _brought(found: Found, party: int) -> list[Record]:
     """A party's commitments to files. A task makes others as it runs, such as `categories`."""
     task = found.statement.task
+    any_name = task in TASKS and TASKS[task].table is None  # a program names its own inputs
     own = (x.record for x in found.statement.inputs if x.record.holders == (party,))
-    return [record for record in own if task == "program" or record.what in (task, "model")]
+    return [record for record in own if any_name or record.what in (task, "model")]
 
 
 def narrowed(found: Found, job: Job, file: PartyFile, others: Mapping[str, Path]) -> PartyFile:
@@ -267,7 +270,7 @@ def narrowed(found: Found, job: Job, file: PartyFile, others: Mapping[str, Path]
 
 def check_inputs(chain: Chain, found: Found, job: Job, file: PartyFile) -> Iterator[str]:
     """An owner's files, as the receipt's job reads them."""
-    makers = committed_inputs.makers(_repeated(job), file)
+    makers = task_of(job).makers(_repeated(job), file)
     for record in _brought(found, file.id):
         opening = _own_opening(chain, record)
         seed, name = opening.seeds[file.id], record.what

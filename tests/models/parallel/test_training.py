@@ -25,14 +25,13 @@ from support.jobs import (
 )
 from support.lanes import lane_bytes, workers
 from support.plans import assert_planned_exactly
-from support.runs import setups
+from support.runs import context_of, setups
 from torch import nn
 
 from mpcnet.config.job_file import load_job
 from mpcnet.errors import RangeError
 from mpcnet.ml.training import shuffled
 from mpcnet.models.parallel import training
-from mpcnet.observer import Observer
 from mpcnet.online.engine import Engine
 from mpcnet.tasks import train as task
 
@@ -348,17 +347,17 @@ def test_a_rehearsal_counts_the_steps_that_repeat(tmp_path, monkeypatch, setup, 
         "reveal": {"stopping": case == "stopping"},
     }
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
-    job, learn, rehearsed = load_job(tmp_path / "job.yaml"), training._Spread.backward, []
+    job, learn, rehearsed = load_job(tmp_path / "job.yaml"), training.ParallelGradients.backward, []
 
     def program(party):
         own = {"train": (x[party.id :: 2], y[:200])} if party.id < 2 else {}
-        task.run(party, job, task.load(job, party_file(tmp_path, party.id, own)), Observer())
+        task.run(party, job, task.load(job, party_file(tmp_path, party.id, own)), context_of(party))
 
     def counted(spread, *arguments):
         engine = Engine.current()
         rehearsed.append(engine.rehearsing and engine.channel.id == 0)
         return learn(spread, *arguments)
 
-    monkeypatch.setattr(training._Spread, "backward", counted)
+    monkeypatch.setattr(training.ParallelGradients, "backward", counted)
     assert_planned_exactly(setup, program, workers=2)
     assert 0 < sum(rehearsed) <= (4 if case == "plain" else 11)

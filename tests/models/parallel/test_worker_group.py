@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support.lanes import laned
-from support.runs import error, run_program, setups
+from support.runs import context_of, error, run_program, setups
 
 from mpcnet.errors import RangeError
 from mpcnet.ml import nn
@@ -38,8 +38,8 @@ def test_shares_mean_the_same_in_every_lane(setup):
     def program(party):
         x, w = _secrets(party)
         before = x @ w  # which masks both in the main engine
-        worker_group.current().install(Layer(w))
-        first, idle, last = worker_group.current().call("apply", [(x[:2],), None, (x[2:],)])
+        context_of(party).workers.install(Layer(w))
+        first, idle, last = context_of(party).workers.call("apply", [(x[:2],), None, (x[2:],)])
         assert idle is None
         return (np.concatenate([first, last]) @ w.T + before @ w.T).reveal()
 
@@ -51,9 +51,9 @@ def test_the_main_engine_learns_what_lanes_opened_and_spent():
     def program(party):
         x, w = _secrets(party)
         party.engine.witness.opened = []
-        worker_group.current().install(Layer(w))
+        context_of(party).workers.install(Layer(w))
         with party.phase("lanes"):
-            parts = worker_group.current().call("open", [(x[:2],), (x[2:],)])
+            parts = context_of(party).workers.call("open", [(x[:2],), (x[2:],)])
         return parts, party.revealed, party.engine.witness.opened, party.phases["lanes"]
 
     outcome, run = _run("replicated", program)
@@ -75,8 +75,8 @@ def test_the_main_engine_learns_what_lanes_opened_and_spent():
 def test_an_overflow_in_a_lane_stops_the_main_engine_from_revealing():
     def program(party):
         x, w = _secrets(party)
-        worker_group.current().install(Layer(w))
-        worker_group.current().call("apply", [(x[:2] * 0,), (x[2:],)])
+        context_of(party).workers.install(Layer(w))
+        context_of(party).workers.call("apply", [(x[:2] * 0,), (x[2:],)])
         return w.reveal()
 
     assert _run("replicated", program, guard=True)[0].results[0].shape == W.shape
@@ -87,8 +87,8 @@ def test_an_overflow_in_a_lane_stops_the_main_engine_from_revealing():
 def test_a_lane_reveals_nothing_before_the_main_guard_has_settled():
     def program(party):
         x, w = _secrets(party)
-        worker_group.current().install(Layer(w))
-        worker_group.current().call("open", [(x @ w @ w.T,), None])
+        context_of(party).workers.install(Layer(w))
+        context_of(party).workers.call("open", [(x @ w @ w.T,), None])
 
     with pytest.raises(AssertionError, match="only once the main"):
         _run("replicated", program, guard=True)
@@ -97,8 +97,8 @@ def test_a_lane_reveals_nothing_before_the_main_guard_has_settled():
 def test_an_emulated_run_has_the_headroom_of_its_tightest_lane():
     def program(party):
         x, w = _secrets(party)
-        worker_group.current().install(Layer(w))
-        worker_group.current().call("apply", [(x[:2],), (x[2:],)])
+        context_of(party).workers.install(Layer(w))
+        context_of(party).workers.call("apply", [(x[:2],), (x[2:],)])
         return party.facts["headroom"]
 
     assert _run("emulated", program)[0].results[0] == pytest.approx(2**21 / abs(X @ W).max(), 1e-3)

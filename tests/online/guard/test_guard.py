@@ -8,12 +8,20 @@ import pytest
 from scipy.special import softmax
 from support.lanes import laned
 from support.plans import assert_planned_exactly
-from support.runs import cost, encoded, error, evaluate, run_program, secure_protocols, setups
+from support.runs import (
+    context_of,
+    cost,
+    encoded,
+    error,
+    evaluate,
+    run_program,
+    secure_protocols,
+    setups,
+)
 
 import mpcnet
 from mpcnet.ml import functional as F
 from mpcnet.ml import nn, optim
-from mpcnet.models.parallel import worker_group
 from mpcnet.online import fixed
 from mpcnet.online.guard import guard
 from mpcnet.online.party import share_array
@@ -278,7 +286,7 @@ class Lane:
 
 def test_the_coins_follow_the_inputs_of_the_main_process_and_of_its_lanes():
     def program(party):
-        monitor, lanes = party.engine.monitor, worker_group.current()
+        monitor, lanes = party.engine.monitor, context_of(party).workers
         lanes.install(Lane(party.engine))
         party.input("x", 0)
         first = monitor.coins.seed

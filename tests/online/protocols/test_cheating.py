@@ -29,7 +29,7 @@ from mpcnet.online.protocols.fantastic import checks, circle
 from mpcnet.online.protocols.fantastic.checks import Checks
 from mpcnet.runtime.local import _endpoints
 from mpcnet.runtime.processes import reserved_ports
-from mpcnet.runtime.session import take_part
+from mpcnet.runtime.session import Session
 from mpcnet.tasks.settings import Settings
 
 PARTIES = range(4)
@@ -356,8 +356,7 @@ def test_what_is_published_before_the_protocol_starts_is_compared_too(tmp_path):
         channel.publish("the newest checkpoint")
 
     def party(endpoint):
-        options = {"threads": 1, "observer": Observer(), "opening": opening}
-        take_part(endpoint, {}, settings, lambda party: None, {}, **options)
+        Session(endpoint, {}, settings, 1, Observer()).run(lambda *_: None, {}, opening)
 
     with reserved_ports(4) as ports, ThreadPoolExecutor(4) as pool:
         ends = [pool.submit(party, x) for x in _endpoints(tmp_path, [""] * 4, ports, 60)]

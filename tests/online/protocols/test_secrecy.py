@@ -34,6 +34,7 @@ from support.runs import (
     BY_TRANSFER,
     SECURE,
     SETUPS,
+    context_of,
     run_program,
     run_protocol,
     setups,
@@ -45,7 +46,6 @@ from mpcnet.config.party_file import PartyFile
 from mpcnet.crypto.streams import Stream
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.net import control
-from mpcnet.observer import Observer
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.protocols import Additive, Fantastic, Replicated, circuits, masking
 from mpcnet.online.protocols.base import Bits
@@ -710,7 +710,7 @@ def test_training_opens_only_what_the_job_names(streams, monkeypatch, setup, spl
         tables[owner] = train.load(job, own)
 
     def program(party):
-        train.run(party, job, tables[party.id], Observer())
+        train.run(party, job, tables[party.id], context_of(party))
 
     listed = check_openings(streams, monkeypatch, setup, program)
     model = ["model weights (mantissas)", "model weights (exponents)", "model bias"]

@@ -193,7 +193,7 @@ def test_a_program_that_keeps_an_opening_runs_from_its_rehearsals_stock(stores):
         return weights.reveal()
 
     def plan(channel):
-        return rehearse(channel, settings, task, inputs[channel.id])
+        return rehearse(channel, settings, lambda party, _: task(party), inputs[channel.id])
 
     def program(source, channel):
         party = Party(channel, Additive(channel, source), inputs[channel.id])

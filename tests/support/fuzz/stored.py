@@ -25,6 +25,7 @@ from mpcnet.config.party_file import load_party
 from mpcnet.data import shares_file
 from mpcnet.errors import Error
 from mpcnet.models import saved_model
+from mpcnet.models.context import RunContext
 from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.preproc.kinds import TruncationPair
@@ -178,11 +179,10 @@ def checkpoints(choose):
             load_party(folder / f"{channel.id}.yaml", channel.id),
         )
         with Keeper(job, own, Observer(), False) as keeper:
-            task, _ = load_task(job, own)
+            task = load_task(job, own)
             keeper.open(channel, protocol)
             keeper.agree(channel, False)
-            with keeper.at_hand():
-                task(Party(channel, protocol, {}), Observer())
+            task.run(Party(channel, protocol, {}), RunContext(checkpoints=keeper.store))
             return keeper.facts["resumed_from"] is not None
 
     with tempfile.TemporaryDirectory() as temporary:
