@@ -25,21 +25,20 @@ from mpcnet.errors import (
     PeerError,
     Terminated,
 )
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.observer import Observer
 from mpcnet.runtime import outputs
 from mpcnet.runtime.checkpoints.keeper import Keeper
 from mpcnet.runtime.processes import LOOPBACK
-from mpcnet.runtime.session import take_part
+from mpcnet.runtime.session import Session
 from mpcnet.runtime.stock import Stock
 from mpcnet.runtime.workers.attempts import Attempts, forget, start_lanes
-from mpcnet.tasks.loading import Task, load_task
+from mpcnet.tasks.loading import LoadedTask, load_task
 from mpcnet.tasks.settings import Settings
 
 if TYPE_CHECKING:
     from mpcnet.online import Party
     from mpcnet.plan import Needs
-
-Result = tuple[dict[str, bytes], dict[str, Any]]
 
 PATIENCE = 5.0  # seconds that a party with a bad file stays, to tell its peers
 HASTE = 1.0  # and one that is told to stop
@@ -74,11 +73,12 @@ def run_party(
         try:
             return _attempt(job, own, endpoint, settings, observer, attempts, use_stock, link)
         except LostWorkerError as error:
-            if settings.protocol != "fantastic4":
+            if not settings.spec.malicious:
                 raise
             raise PeerError(
-                f"{str(error).rstrip('.')}. A cheat could feign that for a second result, so "
-                "fantastic4 does not try again by itself; start the job again to go on",
+                f"{str(error).rstrip('.')}. A malicious party could feign that for a second "
+                f"result, so {settings.protocol} does not try again by itself; start the job again "
+                "to go on",
                 error.party,
             ) from None
 
@@ -103,19 +103,19 @@ def _attempt(
 ) -> Finished | None:
     """Like a new start, it takes nothing from an earlier attempt but what that left on disk."""
     finished: Finished | None = None
-    task: Task
+    task: LoadedTask
     inputs: dict[str, Any] = {}
 
     def load() -> None:
         nonlocal task
-        task, given = load_task(job, own)
-        inputs.update(given)
+        task = load_task(job, own)
+        inputs.update(task.inputs)
         keeper.open(endpoint, settings.protocol)
 
     def rehearse(channel: net.Channel) -> "Needs":
         # A user's program may change its inputs or its module, so the rehearsal has its own.
-        loaded = (task, inputs) if job.program is None else load_task(job, own)
-        return rehearse_quietly(channel, settings, *loaded, observer, job.workers)
+        loaded = task if job.program is None else load_task(job, own)
+        return rehearse_quietly(channel, settings, loaded, observer, job.workers)
 
     def opening(channel: net.Channel) -> None:
         if attempts.count > 1:  # on the mesh, so that no peer's `timeout` runs out meanwhile
@@ -128,50 +128,38 @@ def _attempt(
         if (
             (keeper.resuming or job.workers > 1)
             and own.id != job.dealer
-            and settings.protocol == "additive"
+            and settings.spec.preprocessing
             and (remark := stock.resume(channel, keeper.resuming or attempts.count > 1))
         ):
             observer.notice(remark)
 
-    def work(party: "Party") -> Result:
-        with keeper.at_hand():
-            return task(party, observer)
+    def work(party: "Party", context: RunContext) -> Outcome:
+        return task.run(party, dataclasses.replace(context, checkpoints=keeper.store))
 
-    def closing(outcome: Result | None, report: dict[str, Any]) -> None:
+    def closing(outcome: Outcome | None, report: dict[str, Any]) -> None:
         nonlocal finished
         files, entries = outcome or ({}, {})
         report = {**report, "task": job.task, **keeper.facts, **entries}
         report |= attempts.facts() if lanes else {}
         files = {**files, outputs.REPORT: json.dumps(report, indent=2).encode() + b"\n"}
-        earlier = outputs.write_outputs(own.output, files, outputs.KEPT.get(job.task, ()))
+        earlier = outputs.write_outputs(own.output, files, job.task_spec.keeps)
         finished = Finished(report, own.output, sorted(files), earlier)
 
     with Stock(rehearse, job.workers) as stock, contextlib.ExitStack() as held:
         with withdrawing(endpoint, observer):
             outputs.prepare(own.output)
             lanes = start_lanes(held, job, own, endpoint, settings, link, observer)
-            if use_stock and settings.protocol == "additive" and own.id != job.dealer:
+            if use_stock and settings.spec.preprocessing and own.id != job.dealer:
                 stock.open(own, endpoint, settings)
             keeper = held.enter_context(Keeper(job, own, observer, attempts.restart))
             if attempts.count == 1:
                 load()
         if remark := stock.spent or stock.older:
             observer.notice(remark)
+        terms = {"command": "party", **job.terms(), "protocol": settings.protocol}
+        session = Session(endpoint, terms, settings, own.threads, observer, link, stock, lanes)
         try:
-            take_part(
-                endpoint,
-                {"command": "party", **job.terms(), "protocol": settings.protocol},
-                settings,
-                work,
-                inputs,
-                threads=own.threads,
-                observer=observer,
-                link=link,
-                stock=stock,
-                lanes=lanes,
-                opening=opening,
-                closing=closing,
-            )
+            session.run(work, inputs, opening, closing)
         except ExcusedError:
             return None
         except PeerError as error:
@@ -213,8 +201,7 @@ def withdrawing(endpoint: net.Endpoint, observer: Observer) -> Iterator[None]:
 def rehearse_quietly(
     channel: net.Channel,
     settings: Settings,
-    task: Task,
-    inputs: dict[str, Any],
+    task: LoadedTask,
     observer: Observer,
     workers: int,
 ) -> "Needs":
@@ -223,7 +210,7 @@ def rehearse_quietly(
 
     observer.stage("planning")
     with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
-        return rehearse(channel, settings, lambda party: task(party, Observer()), inputs, workers)
+        return rehearse(channel, settings, task.run, task.inputs, workers)
 
 
 def _on_loopback(endpoint: net.Endpoint, ports: Sequence[int]) -> net.Endpoint:
