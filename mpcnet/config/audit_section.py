@@ -82,17 +82,29 @@ class Audit(Section):
     """`rows` and `ids` are those of the `predict` table of `owner`, or of the first owner."""
 
     kind: Annotated[Kind, one_of(Kind)]
+    """The question that is asked."""
     rows: Annotated[Literal["all"] | tuple[int, ...], BeforeValidator(_rows)] | None = None
+    """The predictions to audit: `all`, or a list of rows of `predictions.csv`, from 1."""
     ids: Ids | None = None
+    """In place of `rows`, a list of values of `data.id`."""
     owner: PartyId | None = None
+    """Whose table `rows` and `ids` refer to. By default it is the first of `data.owners`."""
     samples: int | None = Field(default=None, ge=2, le=MAX_NOISY_COPIES)
+    """The most coalitions of `kernel_shap` (1024), or the copies of `robustness` (1000)."""
     background: Annotated[Literal["mean"] | int, BeforeValidator(_background)] = 16
+    """For `kernel_shap`: how many training rows to compare with, or `mean` for their mean."""
     patch: int = Field(default=1, ge=1, le=1_000_000)
+    """For `kernel_shap` on arrays: the side of the squares that count as one feature."""
     seed: int = Field(default=0, ge=0, le=2**63 - 1)
+    """For `kernel_shap`: fixes the coalitions and the background rows."""
     neighbours: int = Field(default=5, ge=1, le=1_000_000)
+    """For `knn_shapley`: the number of nearest neighbours."""
     detail: Annotated[Detail, one_of(Detail)] = "owners"
+    """For `knn_shapley`: whether single rows' values are opened, or only owners' sums."""
     sigma: float | None = Field(default=None, ge=0.001, le=50)
+    """The standard deviation of the noise. `robustness` requires it."""
     confidence: float = Field(default=0.999, ge=0.5, le=0.999999999)
+    """For `robustness`: the confidence of each prediction's certificate."""
 
     @property
     def budget(self) -> int:

@@ -56,20 +56,35 @@ def _rule(given: object) -> str | float:
 
 class Data(Section):
     owners: PartyIds
+    """The ids of the parties that bring examples."""
     split: Annotated[Split, one_of(Split)] = "columns"
+    """Whether owners have different columns or different rows. Several owners must say."""
     id: Annotated[str | tuple[str, ...], BeforeValidator(_id)] | None = None
+    """The column, or list of columns, that identifies a row and by which rows are matched."""
     match: Annotated[Match, one_of(Match)] | None = None
+    """States that row n is the same person in every table, in a job with no `data.id`."""
     label: ColumnName | None = None
+    """The column to predict. Training on tables requires it."""
     text: TextColumns | None = None
+    """The column of texts for a language model, or two columns for pairs of texts."""
     max_tokens: int = Field(default=USUAL_TOKENS, ge=1, le=MAX_TOKENS)
+    """The length to which texts are padded."""
     truncate: bool = False
+    """Whether a longer text is cut, and not refused."""
     classes: Classes | None = None
+    """The classes, in order. By default they are the labels that the owners have."""
     holdout: float | None = Field(default=None, gt=0, lt=1)
+    """The fraction of the rows that is kept out of training, for the metrics."""
     max_rows: int | None = Field(default=None, ge=1, le=100_000_000)
-    min_rows: int = Field(default=50, ge=1)  # that several owners train on
-    min_group: int = Field(default=10, ge=1)  # rows behind a metric
+    """The most rows that the job may use. It also bounds the plan and the preprocessing."""
+    min_rows: int = Field(default=50, ge=1)
+    """The fewest rows that several owners may train on. `holdout` must leave half as many."""
+    min_group: int = Field(default=10, ge=1)
+    """The fewest rows behind a revealed metric or best learning rate."""
     missing: Annotated[Literal["refuse", "mean"] | float, BeforeValidator(_rule)] = "refuse"
-    unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"  # categories, when predicting
+    """What to do with a missing value. A number is filled in as it is."""
+    unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"
+    """What to do, in predicting, with a category that training did not have."""
 
     @property
     def matches(self) -> bool:

@@ -44,23 +44,37 @@ class Job(Document):
     """A job. `program` is set exactly when the task is program, and `data` otherwise."""
 
     protocol: Annotated[str, one_of(FOR_JOBS, {EMULATED: _EMULATED}), choices_in(FOR_JOBS)]
+    """The protocol, which decides how many parties there are and whom they trust."""
     preprocessing: Annotated[Preprocessing, one_of(Preprocessing)] | None = None
+    """Where correlated randomness comes from. `additive` requires it."""
     dealer: PartyId | None = None
+    """The id of a party with no input and no result. `preprocessing: dealer` requires it."""
     task: Annotated[str, one_of(TASKS), choices_in(TASKS)]
+    """What the parties compute."""
     precision: int = Field(default=20, ge=12, le=24)
+    """The fractional bits of a fixed-point number."""
     rounding: Annotated[Rounding, one_of(Rounding)] = "probabilistic"
+    """How products are rounded."""
     guard: bool = True
+    """Whether overflow is detected, in secret, before anything is released."""
     range: Annotated[Range, one_of(Range)] = "normal"
+    """With `wide`, matrix products and convolutions hold results up to 4 · 10¹² too."""
     workers: int = Field(default=1, ge=1, le=MAX_WORKERS)
+    """The processes over which each party spreads its batches."""
     commit: bool = Field(default=None, validate_default=True)
+    """Whether inputs are committed and a receipt is signed. By default, only in an audit."""
     commitments: Pins = Field(default_factory=dict)
+    """The commitment that a party must bring for an input, as `{PARTY: {INPUT: DIGEST}}`."""
     program: Program | None = None
+    """The function to run, as `file.py:function`. `task: program` requires it."""
     data: Data | None = None
     model: Model = Field(default_factory=Model)
     train: Train = Field(default_factory=Train)
     predict: Predict = Field(default_factory=Predict)
     metrics: Metrics | None = None
+    """A list of the metrics to compute. The default depends on the labels."""
     top_k: int = Field(default=5, ge=1, le=1000)
+    """The k of `top_k_accuracy`."""
     audit: Audit | None = None
     reveal: Reveal = Field(default_factory=Reveal)
 

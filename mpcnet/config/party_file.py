@@ -108,10 +108,15 @@ class Entry(Section):
     """One party of the roster."""
 
     id: PartyId
+    """The party's id."""
     name: str = Field(min_length=1, max_length=64)
+    """Its name in messages and receipts."""
     address: HostAndPort
+    """The `host:port` that the others dial."""
     certificate: LocalPath
+    """The path of its certificate."""
     lane_hosts: tuple[Annotated[Network, PlainValidator(_parse_network)], ...] = ()
+    """Further IP addresses or networks at which its workers may be dialled."""
 
     @field_validator("name")
     @classmethod
@@ -125,23 +130,35 @@ class Cluster(Section):
     """Where this party's lanes run, if not on its own machine."""
 
     ray: Annotated[Address, BeforeValidator(_parse_head)]
+    """The `host:port` of the head node of this party's own Ray cluster."""
 
 
 class PartyFile(Document):
     """One party's settings. Paths are absolute, and `parties[n]` is the party with id n."""
 
     id: PartyId
+    """This party's id, which must equal `--id`."""
     key: LocalPath
+    """The path of the private key from `mpcnet keygen`."""
     listen: HostAndPort | None = None
+    """The `host:port` to listen at, as behind NAT. By default it is this party's `address`."""
     parties: tuple[Entry, ...] = Field(min_length=2, max_length=MAX_PARTIES)
+    """All parties, this one and any dealer included."""
     inputs: dict[str, InputPath] = Field(default_factory=dict)
+    """This party's files, under the names that the job uses."""
     output: LocalPath
+    """The folder for results. No other party may use it."""
     store: LocalPath | None = None
+    """The folder of the preprocessing store. By default it is `store` in `output`."""
     commitments: LocalPath | None = None
+    """The folder for commitments and receipts. By default it is `commitments` in `output`."""
     timeout: float = Field(default=60.0, gt=0, le=1_000_000)
+    """The seconds to wait for a peer that is absent, frozen or cut off."""
     threads: int = Field(default=1, ge=1, le=1024)
+    """The threads for arithmetic on shares, in the main process and in each worker."""
     cluster: Cluster | None = None
     lane_ports: Annotated[range, PlainValidator(_parse_ports)] | None = None
+    """The ports for workers, such as `9200-9215`. By default they take any free ones."""
     _as_typed: dict[str, Input] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="wrap")

@@ -81,13 +81,21 @@ Pins = Annotated[
 
 class Model(Networks):
     kind: Kind = "logistic"
+    """The kind of model. `trained` runs the model that each party's `model.shares` holds."""
     layers: Layers | None = None
-    owner: PartyId | None = None  # who gives the model, or the starting weights
-    receipt: Digest | None = None  # of the training that a trained model must stem from
+    """The list of layers. `kind: network` requires it."""
+    owner: PartyId | None = None
+    """The party whose input `model` is the imported model, or has the starting weights."""
+    receipt: Digest | None = None
+    """The digest of the receipt of the training that a `trained` model must come from."""
     head: Annotated[Head, one_of(Head)] = "keep"
-    freeze: Prefixes = ()  # of parameters' names, or "trunk"
+    """Whether an imported model is trained with its own last layer or with a new one."""
+    freeze: Prefixes = ()
+    """What is not trained in an imported model: `trunk`, or prefixes of parameters' names."""
     penalty: Annotated[Penalty, one_of(Penalty)] | None = None
-    C: float | None = Field(default=None, ge=1e-6, le=1e12)  # the inverse of the penalty's strength
+    """The penalty under `newton`. By default it is `l2` for `logistic`, and else `none`."""
+    C: float | None = Field(default=None, ge=1e-6, le=1e12)
+    """The inverse of the penalty's strength, by default 1."""
 
     @property
     def spec(self) -> KindSpec:
@@ -134,8 +142,11 @@ class Schedule(Section):
     """How the learning rate falls from epoch to epoch."""
 
     kind: Annotated[Decay, one_of(Decay)]
+    """How the learning rate falls. `schedule: cosine` is short for `{kind: cosine}`."""
     gamma: float | None = Field(default=None, gt=0, le=1)
+    """The factor by which it falls. `step` and `exponential` require it."""
     step_size: int | None = Field(default=None, ge=1, le=1_000_000)
+    """The epochs between two falls. `step` requires it."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -149,28 +160,47 @@ class Schedule(Section):
 
 class Train(Section):
     epochs: int = Field(default=10, ge=1, le=1_000_000)
+    """Passes over the rows. A network with no minibatch key may get more."""
     max_steps: int | None = Field(default=None, ge=1, le=10**12)
+    """Ends training after this many steps."""
     batch_size: int = Field(default=64, ge=1, le=100_000_000)
+    """The rows in one step."""
     checkpoint_every: int | None = Field(default=None, ge=1, le=10**12)
+    """The steps between checkpoints. By default they are written by the clock."""
     balanced: bool = False
-    selective: float | None = Field(default=None, gt=0, le=1)  # the part that goes backward
+    """Whether all classes get the same total weight."""
+    selective: float | None = Field(default=None, gt=0, le=1)
+    """Under `paillier`, the fraction of each batch, by highest loss, that goes backward."""
     loss: Annotated[Loss, one_of(Loss)] | None = None
+    """By default `cross_entropy`, or `mse` for `linear`. The others predict a number."""
     optimizer: Annotated[Optimizer, one_of(Optimizer)] | None = None
+    """By default `newton` for `logistic` and `linear` with no minibatch key, else `adam`."""
     max_iter: int | None = Field(default=None, ge=1, le=100_000)
+    """The iterations of `newton`. By default their number follows from the sizes."""
     learning_rate: Rates = (0.01,)
+    """The learning rate. A list of rates is a sweep, which needs held-out rows."""
     schedule: (
         Annotated[Schedule, BeforeValidator(lambda x: {"kind": x} if isinstance(x, str) else x)]
         | None
     ) = None
     momentum: float = Field(default=0.0, ge=0, lt=1)
+    """The momentum of `sgd`."""
     amsgrad: bool = False
+    """Whether `adam` is the AMSGrad variant."""
     weight_decay: float = Field(default=0.0, ge=0, le=100)
+    """The L2 penalty on minibatches."""
     clip_value: float | None = Field(default=None, ge=1e-4, le=1000)
+    """The limit on each element of the gradient."""
     clip_norm: float | None = Field(default=None, ge=1e-4, le=1000)
+    """The limit on the gradient's norm."""
     normalize: bool = False
+    """Whether the gradient is scaled to norm 1."""
     stop_below: float | None = Field(default=None, gt=0, le=1000)
+    """Ends training once an epoch's mean loss is below this. Not with a sweep."""
     stop_on_divergence: bool = False
+    """Whether training ends once the loss has tripled. Not with a sweep."""
     seed: int = Field(default=0, ge=0, le=2**63 - 1)
+    """Fixes the holdout and the order of batches, which are public. No mask depends on it."""
 
     @property
     def minibatch_keys(self) -> list[str]:
@@ -203,9 +233,13 @@ class Predict(Section):
     """How an imported model is run. What is left open follows from the model."""
 
     output: Annotated[Output, one_of(Output)] | None = None
+    """What to write, and how to read the model's outputs. By default the model decides."""
     max_new_tokens: int = Field(default=10, ge=1, le=MAX_TOKENS)
+    """The tokens that a language model writes."""
     temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
+    """0 takes the likeliest token. From 0.01 on, tokens are sampled in secret."""
     batch_size: int | None = Field(default=None, ge=1, le=1_000_000)
+    """The rows that run together. More take fewer rounds and more memory."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -216,10 +250,18 @@ class Predict(Section):
 
 class Reveal(Section):
     model: PartyIds = ()
+    """The parties that learn the model."""
     metrics: PartyIds = ()
-    learning_rate: PartyIds = ()  # which of a sweep's was kept
-    stopping: bool = False  # every party sees whether training or generation goes on
+    """The parties that learn its metrics."""
+    learning_rate: PartyIds = ()
+    """The parties that learn which rate of a sweep was kept."""
+    stopping: bool = False
+    """Whether all parties may see that training, or the generation of text, ends early."""
     predictions: PartyIds = ()
+    """The parties that get `predictions.csv`. `task: predict` requires some."""
     audit: PartyIds = ()
-    labels: PartyIds = ()  # under paillier, the hosts that may learn them
-    activations: PartyIds = ()  # under paillier, the guest, which may learn those of the hosts
+    """The parties that get an audit's answer. `task: audit` requires some."""
+    labels: PartyIds = ()
+    """Under `paillier`, the hosts that may learn the labels."""
+    activations: PartyIds = ()
+    """Under `paillier`, the guest, which may learn the hosts' activations."""

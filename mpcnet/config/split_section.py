@@ -57,19 +57,27 @@ Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
 class Interactive(Section):
     size: Width = 16
+    """The number of the layer's outputs."""
     activation: Activation = (Layer(kind="ReLU"),)
+    """`relu`, `leaky_relu`, `gelu`, `silu`, `tanh`, `sigmoid`, `square` or `identity`."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The rate of dropout after the activation."""
     learning_rate: float = Field(default=0.1, gt=0, le=100)
+    """Under `paillier`, the layer's own learning rate."""
     key_bits: Annotated[int, AfterValidator(_key_bits)] = _KEY_BITS[0]
+    """Under `paillier`, the key's length: 2048, 3072 or 4096."""
 
 
 class Networks(Section):
     """The keys of `model` that belong to `kind: split`."""
 
     bottom: Layers | None = None
-    bottoms: Bottoms = Field(default_factory=dict)  # for these parties, instead
+    """Each owner's layers in a split network, by default `[{linear: 64}, relu, {linear: 8}]`."""
+    bottoms: Bottoms = Field(default_factory=dict)
+    """Other bottom layers for some owners, by their ids."""
     interactive: Interactive = Field(default_factory=Interactive)
     top: Layers | None = None
+    """A split network's last layers, by default one linear layer."""
 
 
 def unused(job: "Job") -> dict[str, Any]:

@@ -33,15 +33,25 @@ def table_suffix(path: Path) -> str:
 
 class Reading(Section):
     encoding: str | None = None
+    """A text file's encoding by its Python name, such as `cp1252`. By default UTF-8."""
     sheet: str | None = Field(default=None, min_length=1)
+    """The name of a workbook's sheet."""
     categorical: Names = ()
+    """Columns that hold categories, however they look."""
     ignore: Names = ()
+    """Columns that are left out."""
     numeric: Names = ()
+    """Columns that are features, although they look like ids."""
     columns: Names = ()
-    rename: dict[Name, Name] = Field(default_factory=dict)  # from the file's names to the job's
+    """The names of all columns of a file that has no header."""
+    rename: dict[Name, Name] = Field(default_factory=dict)
+    """A mapping from this file's column names to the job's, as in `{cust_no: customer}`."""
     dates: str | None = Field(default=None, max_length=100)
+    """The format of dates, in the codes of `strftime`, as in `"%d/%m/%Y"`."""
     decimal: Annotated[Mark, one_of(Mark)] | None = None
+    """The decimal mark. By default the cells settle it."""
     na_values: Names = ()
+    """Further cells that mark a missing value, spelt exactly, as in `[NA, "-999"]`."""
 
     def renamed(self, names: Iterable[str]) -> list[str]:
         """The job's names for these columns of the file."""
@@ -91,8 +101,9 @@ class Input(Reading):
     """An entry under `inputs` that is more than a path."""
 
     path: str
-    # What a program gives `party.input`. A commitment is made without running the program.
+    """The file."""
     bound: float | None = Field(default=None, ge=1e-12, le=1e12)
+    """The `bound` that a program gives `party.input`. Only `mpcnet commit` needs it."""
 
     @model_validator(mode="after")
     def _applies(self) -> Self:
