@@ -1,4 +1,4 @@
-"""docs/getting-started/real-hosts.md, followed word for word."""
+"""The pages on deploying and operating a party, followed word for word."""
 
 import configparser
 import contextlib
@@ -22,7 +22,8 @@ from mpcnet.runtime.processes import reserved_ports
 from mpcnet.runtime.template import write_study
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/getting-started/real-hosts.md").read_text(encoding="utf-8")
+PAGES = "docs/getting-started/real-hosts.md", "docs/how-to/operating.md"
+PAGE = "".join((ROOT / name).read_text("utf-8") for name in PAGES)
 STEPS = {
     section.split("\n")[0]: blocks
     for section in PAGE.split("\n## ")

@@ -1,17 +1,29 @@
 """The examples in the docs run, and their links lead somewhere."""
 
+import contextlib
+import csv
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support.processes import mpcnet, run
+import yaml
+from support.manual import local_on_threads
+from support.processes import Study, mpcnet, run
+from support.receipts import command
 
+from mpcnet.config.job_file import Job, load_job
+from mpcnet.config.party_file import PartyFile
+from mpcnet.config.table_options import Input
 from mpcnet.ml import functional, nn
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+DOCS = ROOT / "docs"
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md"), *ROOT.glob("[bce]*/**/README.md")])
+REFERENCE = runpy.run_path(str(ROOT / "tools/write_reference.py"))
 
 
 def blocks(page, language):
@@ -42,14 +54,113 @@ def test_a_script_prints_what_its_last_comment_says(tmp_path, script):
     assert ended.status == 0
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("threads", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_first_study(tmp_path, threads):
+    page = DOCS / "getting-started/first-study.md"
+    assert blocks(page, "sh") == ["mpcnet init study\ncd study\n", *["mpcnet local\n"] * 2]
+    training, predicting, *inputs = blocks(page, "yaml")
+    study = tmp_path / "study"
+    assert command("init", study).status == 0
+    assert yaml.safe_load(training) == yaml.safe_load((study / "job.yaml").read_text())
+
+    if threads:
+        local_on_threads(study)
+    else:
+        printed = mpcnet("local", cwd=study).out
+        assert re.sub(r"[\d.,]+", "", printed).endswith(
+            re.sub(r"[\d.,]+", "", *blocks(page, "text"))
+        )
+
+    (study / "job.yaml").write_text(predicting)
+    for block in inputs:
+        file = study / re.match(r"# (\S+)", block)[1]
+        file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | yaml.safe_load(block)))
+    local_on_threads(study)
+    truth, predicted = (
+        [row[column] for row in csv.DictReader((study / name).read_text().splitlines())]
+        for name, column in [
+            ("data/clinic.csv", "malignant"),
+            ("out/party0/predictions.csv", "prediction"),
+        ]
+    )
+    assert np.mean(np.array(truth) == np.array(predicted)) > 0.95
+
+
+def test_the_first_program_as_a_job(tmp_path):
+    page = DOCS / "getting-started/first-program.md"
+    job, inputs = blocks(page, "yaml")
+    with Study(tmp_path) as study:
+        (tmp_path / "pay.py").write_text(*blocks(page, "python"))
+        (tmp_path / "job.yaml").write_text(job)
+        for party, pay in enumerate([[100.0, 200.0], [900.0]]):
+            np.save(tmp_path / f"pay{party}.npy", pay)
+            study.edit(f"party{party}.yaml", **yaml.safe_load(inputs.replace("0", str(party))))
+    local_on_threads(tmp_path)
+    results = [list(np.load(tmp_path / f"out/party{n}/result.npz").values()) for n in range(2)]
+    assert results == [pytest.approx([400, 1], abs=0.01), pytest.approx([400], abs=0.01)]
+
+
+def test_each_protocol_to_choose_from_gives_a_study(tmp_path):
+    (block,) = blocks(DOCS / "how-to/choosing-a-protocol.md", "sh")
+    with contextlib.chdir(tmp_path):
+        for _, *arguments in map(shlex.split, block.splitlines()):
+            assert command(*arguments).status == 0
+            assert load_job(Path(arguments[1], "job.yaml")).protocol == arguments[3]
+
+
+@pytest.mark.parametrize("page", REFERENCE["PAGES"], ids=lambda page: page.name)
+def test_the_generated_tables_are_current(page):
+    assert page.read_text("utf-8") == REFERENCE["written"](page), "run tools/write_reference.py"
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "model"),
+    [("job", "", Job), ("party", "", PartyFile), ("party", "inputs.NAME.", Input)],
+)
+def test_the_reference_has_every_key(name, prefix, model):
+    def keys(properties, prefix):
+        for key, value in properties.items():
+            yield prefix + key
+            for inner in set(re.findall(r"#/\$defs/(\w+)", str(value))) - {"Layer", "Program"}:
+                yield from keys(schema["$defs"][inner].get("properties", {}), f"{prefix}{key}.")
+
+    schema = model.model_json_schema()
+    page = (DOCS / f"reference/{name}-file.md").read_text("utf-8")
+    assert [key for key in keys(schema["properties"], prefix) if f"| `{key}` |" not in page] == []
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        target = page.parent / path if path else page
-        assert target.exists(), path
+    for target, anchor in links(page):
+        assert target.exists()
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            titles = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_index_lists_every_page():
+    assert set(DOCS.resolve().glob("*/*.md")) <= {page for page, _ in links(DOCS / "README.md")}
+
+
+def test_the_paths_that_pages_and_source_name_exist():
+    sources = [path for name in ("mpcnet", "examples") for path in (ROOT / name).rglob("*.py")]
+    named = {
+        name for path in sources for name in re.findall(r"docs/\S+?\.md", path.read_text("utf-8"))
+    }
+    for page in PAGES:
+        named |= set(
+            re.findall(r"(?<=[` ])(?:mpcnet|tests|tools|benchmarks)/[\w/]+\.py", prose(page))
+        )
+    assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
 
 
 def test_the_layers_page_names_only_what_exists():

@@ -3,16 +3,12 @@
 import re
 import runpy
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.manual import local_on_threads
 from support.processes import run
 from support.receipts import command
-
-from mpcnet.observer import Observer
-from mpcnet.runtime.processes import reserved_ports
-from mpcnet.runtime.runner import run_party
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples/receipts.py"
@@ -32,16 +28,6 @@ def check(out, study):
     assert len((study / "out/party0/audit.csv").read_text().splitlines()) == 1 + 30
 
 
-def local():
-    """`mpcnet local`, with threads for processes."""
-
-    def one(party):
-        run_party(party, Path(f"party{party}.yaml"), Path("job.yaml"), Observer(), ports=ports)
-
-    with reserved_ports(3) as ports, ThreadPoolExecutor(3) as pool:
-        list(pool.map(one, range(3)))
-
-
 def test_the_example_takes_the_steps_of_the_page(tmp_path, monkeypatch):
     steps, outs = set(), []
 
@@ -49,7 +35,7 @@ def test_the_example_takes_the_steps_of_the_page(tmp_path, monkeypatch):
         steps.add(" ".join(["mpcnet", *arguments]))
         if arguments == ("local",):
             steps.add(Path("job.yaml").read_text())
-            local()
+            local_on_threads(Path())
         else:
             ended = command(*arguments)
             assert (ended.status, ended.err) == (0, "")

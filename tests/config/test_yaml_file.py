@@ -4,12 +4,11 @@ from pathlib import Path
 import pytest
 from support.settings import JOB, write
 
-from mpcnet.config import data_section, job_file, party_file, sections
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError
 
-DOCS = (Path(__file__).parents[2] / "docs/reference/input-data.md").read_text(encoding="utf-8")
+REFERENCE = Path(__file__).parents[2] / "docs/reference"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
 
 
@@ -90,7 +89,9 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 def test_the_examples_in_the_docs_load_and_fit_together(tmp_path, load):
-    party, train, program, stated = re.findall(r"```yaml\n(.*?)```", DOCS, re.DOTALL)
+    names = "party-file.md", "job-file.md", "input-data.md"
+    pages = "".join((REFERENCE / name).read_text("utf-8") for name in names)
+    party, train, program, stated = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
     write(tmp_path / "score.py", "def score(party): ...")
     stated = re.sub(r"inputs:\n.*\n", stated, party)
     assert load_party(write(tmp_path / "party0.yaml", stated), 0).reading("train").ignore
@@ -98,13 +99,3 @@ def test_the_examples_in_the_docs_load_and_fit_together(tmp_path, load):
     load(train).check(party)
     load(program).check(party)
     assert (load(train).data.label, load(program).program.function) == ("malignant", "score")
-
-
-def test_the_docs_name_every_key():
-    nested = {name: getattr(sections, name.title()) for name in ("model", "train", "reveal")} | {
-        "data": data_section.Data,
-        "cluster": party_file.Cluster,
-    }
-    keys = {*party_file.PartyFile.model_fields, *job_file.Job.model_fields} - nested.keys()
-    keys |= {f"{name}.{key}" for name, model in nested.items() for key in model.model_fields}
-    assert {key for key in keys if f"`{key}`" not in DOCS} == set()

@@ -15,7 +15,8 @@ from support.split import run_split, with_models
 from mpcnet.data import dataset
 from mpcnet.net import Channel
 
-# Where a message is heard that may differ, though not in its length. docs/design/security.md has the list.
+# Where a message is heard that may differ, though not in its length.
+# docs/design/security.md has the list.
 RANDOM = {
     "saved_model.name_run",  # a random name of the run
     "saved_model.check_one_run",  # a digest of what is public of a model, that name included
