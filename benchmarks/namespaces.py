@@ -31,7 +31,7 @@ def body(channel):
         start, message = time.perf_counter(), np.ones(size, np.uint8)
         for _ in range(count):
             channel.pull(0, [size]) if channel.id else channel.push(1, [message])
-        channel.tell(0, None) if channel.id else channel.hear(1)
+        channel.send_public(0, None) if channel.id else channel.receive_public(1)
         return time.perf_counter() - start
 
     ping = statistics.median(trip(1024, 1) for _ in range(PINGS))

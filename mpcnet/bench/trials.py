@@ -167,20 +167,20 @@ def _common_instant(channel: Channel) -> float:
     heard: Any
     if channel.id != first:
         for _ in range(_PINGS):
-            channel.hear(first)
-            channel.tell(first, time.perf_counter())
-        heard = channel.hear(first)
+            channel.receive_public(first)
+            channel.send_public(first, time.perf_counter())
+        heard = channel.receive_public(first)
         return float(heard)
 
     def ping(peer: int) -> tuple[float, float]:
         sent = time.perf_counter()
-        channel.tell(peer, None)
-        theirs: Any = channel.hear(peer)
+        channel.send_public(peer, None)
+        theirs: Any = channel.receive_public(peer)
         trip = time.perf_counter() - sent
         return trip, theirs - sent - trip / 2
 
     clocks = {peer: min(ping(peer) for _ in range(_PINGS)) for peer in others}
     instant = time.perf_counter() + max(trip for trip, _ in clocks.values()) + _NOTICE
     for peer, (_, ahead) in clocks.items():
-        channel.tell(peer, instant + ahead)
+        channel.send_public(peer, instant + ahead)
     return instant

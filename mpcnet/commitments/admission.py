@@ -113,7 +113,7 @@ class Admission:
         self.engine.fail_together(PeerIntegrityError(f"{who} {deed}; nothing was released", owner))
 
     def make_room(self, values: int, owner: int) -> None:
-        if not self.engine.rehearsing:
+        if not self.engine.dry_run:
             memory.require(
                 _SHARE_BYTES * values, f"holding the examples of party {owner} as shares"
             )
@@ -135,7 +135,7 @@ class Admission:
     def _make(self, salt: bytes) -> Plain:
         own, me = self.read, self.party.id
         assert own is not None
-        if not self.engine.rehearsing:
+        if not self.engine.dry_run:
             return encoding.encode(self.job, own, salt, self._imported)
         about = encoding.describe(self.job, own, self._imported)
         if self.coding and own.coding is None and own.columns:  # a plan has the model's features
@@ -230,7 +230,7 @@ class Admission:
         """A rehearsal matches nothing, and so must not show the place of any real row."""
         layout, me = next(iter(self.layouts.values())), self.party.id
         mine = np.arange(layout.rows)
-        if self.engine.rehearsing and me in self.parts:
+        if self.engine.dry_run and me in self.parts:
             mine[layout.train_rows :] += self.parts[me].about.train_rows - layout.train_rows
         elif self.read is not None and self.own is not None and self._salt is not None:
             mine = np.argsort(encoding.row_order(self.read, self._salt))

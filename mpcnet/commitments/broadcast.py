@@ -11,7 +11,7 @@ from blake3 import blake3
 from mpcnet.crypto.streams import SEED_BYTES, Stream, new_seed
 from mpcnet.errors import IntegrityError
 from mpcnet.online.engine import Engine
-from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned import PlannedChannel
 
 _PRODUCTS_PER_TERM = 16_000  # multiply-adds that take as long as a term of 64 bits in the group
 
@@ -21,7 +21,7 @@ def send(
 ) -> dict[int, bytes]:
     """One round in which each sender gives `size` bytes to each receiver."""
     channel, me = engine.channel, engine.channel.id
-    if isinstance(channel, Stage):
+    if isinstance(channel, PlannedChannel):
         channel.turn({(a, b): size for a in senders for b in receivers if a != b})
         return dict.fromkeys(senders, b"")
     buffer = np.frombuffer(mine, np.uint8)
@@ -70,5 +70,5 @@ def _promise(party: int, seed: bytes) -> bytes:
 
 def count_terms(engine: Engine, parties: Sequence[int], terms: int) -> None:
     """Let a plan count these parties' work in the group."""
-    if isinstance(engine.channel, Stage):
+    if isinstance(engine.channel, PlannedChannel):
         engine.channel.trace.work(tuple(parties), 1, 0, terms * _PRODUCTS_PER_TERM)

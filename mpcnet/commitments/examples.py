@@ -235,7 +235,7 @@ def _prepared(admission: Admission, joint: Joint) -> dict[int, Pick]:
         item, take, size = items[me], joint.sources[me].take, _PREPARED_AT_ONCE
         assert take is not None
         integers = blank(item.shape, np.int8)
-        if not admission.engine.rehearsing:
+        if not admission.engine.dry_run:
             batches = np.split(np.arange(item.shape[0]), range(size, item.shape[0], size))
             integers = np.concatenate([encoding.fixed_point(take(x), item) for x in batches])
         return Plain({item.name: Array(integers, item.scale, item.top)})

@@ -198,7 +198,7 @@ def _of_flags(flags: Fixed) -> Columns:
 def check_spreads(admission: Admission, training: Rows) -> None:
     """At an owner whose training rows would lose their digits beside a value in another row."""
     read, own = admission.read, admission.own
-    if read is None or own is None or admission.engine.rehearsing:
+    if read is None or own is None or admission.engine.dry_run:
         return
     found: list[tuple[str, Floats, Floats]] = []
     if own.coding is not None:

@@ -72,7 +72,7 @@ class Ledger(Collector):
         carried: dict[str, Any],
     ) -> None:
         self.engine = engine = party.engine
-        self.job, self.owner = job, None if engine.rehearsing else owner
+        self.job, self.owner = job, None if engine.dry_run else owner
         self.opened: list[Opened] = []
         self.inputs: dict[str, SignedRecord] = {}  # by owner and name
         self.facts: dict[str, JsonValue] = {}
@@ -112,12 +112,12 @@ class Ledger(Collector):
         for owner, claim in self._claims(name, owners, make, wanted or {}).items():
             record, plain = claim.signed.record, claim.plain
             values = {}
-            if not self.engine.rehearsing:
+            if not self.engine.dry_run:
                 size = 32 * sum(item.size for item in record.items)
                 memory.require(size, f"sharing input {name!r} of party {owner}")
             for item in record.items:
                 words = None
-                if plain is not None and not self.engine.rehearsing:
+                if plain is not None and not self.engine.dry_run:
                     words = pedersen.as_words(plain.arrays[item.name].integers)
                 values[item.name] = Fixed.of_words(
                     self.engine, owner, item.shape, words, item.scale, item.top
@@ -153,7 +153,7 @@ class Ledger(Collector):
             size = POINT_BYTES * sum(pedersen.block_counts(record.items, record.width))
             own = mine.points if mine else b""
             points = broadcast.broadcast(engine, [owner], own, size)[owner]
-            if not engine.rehearsing and digest_of(points) != record.points:
+            if not engine.dry_run and digest_of(points) != record.points:
                 self._refuse(owner, f"sent other points than its commitment to {name!r} has")
             behind = (plain, mine.seeds[me]) if mine else (None, None)
             claims[owner] = _Claim(signed, points, *behind)
@@ -187,7 +187,7 @@ class Ledger(Collector):
             or sum(pedersen.block_counts(record.items, record.width)) > MAX_BLOCKS
         ):
             self._refuse(owner, f"has committed to over the limit of {MAX_VALUES:,} values")
-        if self.engine.rehearsing:
+        if self.engine.dry_run:
             return signed
         if not signed.signed_by(self.engine.channel.members[owner].certificate):
             self._refuse(owner, f"has not signed its commitment to {name!r}")

@@ -48,7 +48,7 @@ def holds(
     All parties get the same answer. `what` names it in the report.
     """
     protocol, offload, width = engine.protocol, engine.channel.offload, record.width
-    real, me, shape = not engine.rehearsing, engine.channel.id, (SUBSETS, width)
+    real, me, shape = not engine.dry_run, engine.channel.id, (SUBSETS, width)
     blocks = sum(pedersen.block_counts(record.items, width))
     count_terms(engine, record.holders, 2 * SUBSETS * width)
     count_terms(engine, engine.channel.group, 16 * blocks + 32 * width)

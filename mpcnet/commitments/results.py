@@ -35,7 +35,7 @@ def commit(
     protocol, channel = engine.protocol, engine.channel
     holders, items, seed = channel.group, items_of(values), new_seed()
     first, width = channel.id == holders[0], pedersen.width_for(items)
-    own = {} if first or engine.rehearsing else pedersen.summand(seed, items)
+    own = {} if first or engine.dry_run else pedersen.summand(seed, items)
     for item, x in zip(items, values.values(), strict=True):
         drawn = _sum(engine, holders[1:], item, own)
         rest = protocol.open(protocol.linear(np.subtract, _flat(engine, x), drawn), holders[:1])
@@ -45,7 +45,7 @@ def commit(
     blocks = sum(pedersen.block_counts(items, width))
     count_terms(engine, holders, sum(item.size for item in items) + 32 * len(holders) * blocks)
     mine = b""
-    if not engine.rehearsing:
+    if not engine.dry_run:
         mine = vectors.pack(channel.offload(pedersen.points, list(own.values()), width, seed))
     each = broadcast(engine, holders, mine, blocks * vectors.POINT_BYTES)
     try:
@@ -85,7 +85,7 @@ def _sum(engine: Engine, holders: Sequence[int], item: Item, own: Mapping[str, W
 
 def _summand(engine: Engine, opening: Opening) -> Mapping[str, Words]:
     items = opening.record.items
-    if engine.rehearsing:
+    if engine.dry_run:
         return {item.name: zeros(item.shape) for item in items}
     return opening.summand or pedersen.summand(opening.seeds[engine.channel.id], items)
 
@@ -118,7 +118,7 @@ def hand_over(
     """Give those to whom the result was revealed, and who have its `values`, all that opens it."""
     channel, record = engine.channel, opening.record
     seeds = send(engine, record.holders, to, opening.seeds[channel.id], SEED_BYTES)
-    if values is None or engine.rehearsing:
+    if values is None or engine.dry_run:
         return opening
     if not channel.offload(pedersen.opens, record, values, seeds, opening.points):
         raise _spoilt(record.what)

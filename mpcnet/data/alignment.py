@@ -28,7 +28,7 @@ from mpcnet.ml.training import shuffled
 from mpcnet.net import Channel
 from mpcnet.observer import Observer
 from mpcnet.online import Party
-from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned import PlannedChannel
 
 T = TypeVar("T")
 
@@ -146,7 +146,7 @@ def _hides_kinds(job: Job) -> bool:
 def keeps_names(party: Party, job: Job) -> bool:
     """Whether peers hear a rehearsal of rows that may find no match, and so get no name of them."""
     channel, matches = party.engine.channel, job.data is not None and job.data.matches
-    return matches and isinstance(channel, Stage) and isinstance(channel.post, Channel)
+    return matches and isinstance(channel, PlannedChannel) and isinstance(channel.public, Channel)
 
 
 def _layouts(party: Party, job: Job, own: Own | None, unmatched: bool) -> dict[int, Layout]:
@@ -162,7 +162,7 @@ def _layouts(party: Party, job: Job, own: Own | None, unmatched: bool) -> dict[i
     for owner, layout in layouts.items():
         if layout.rows * (math.prod(layout.shape) + 1) > MAX_VALUES:
             raise PeerError(f"{members[owner]} declared too large a table", owner)
-    if not party.engine.rehearsing:
+    if not party.engine.dry_run:
         memory.require(64 * sum(x.rows for x in layouts.values()), "ordering the owners' rows")
     if error := _misfit(job, layouts, members, unmatched):
         party.engine.fail_together(error)
@@ -203,7 +203,7 @@ def _match(
         if not count:
             found.append(np.arange(0))
             continue
-        if isinstance(engine.channel, Stage):
+        if isinstance(engine.channel, PlannedChannel):
             count = count if at else _most_matches(job, layouts)
             matching.rehearse(engine.channel, sizes, count)
             # Rows from all over a real table are the likeliest to have all its categories.
@@ -228,7 +228,7 @@ def _match(
         found.append(np.array(matched, np.intp))
         counts[at] = count
     _require_rows(party, job, [(counts[0], counts[1])])
-    if engine.rehearsing and own is not None and isinstance(own.labels, Labels):
+    if engine.dry_run and own is not None and isinstance(own.labels, Labels):
         own = replace(own, labels=replace(own.labels, texts=None))  # so that it keeps all classes
     return own and own_rows.cut(own, *found)
 
@@ -253,7 +253,7 @@ def _encode(
     dates = [columns[at] for at in places(own.dates, columns)]
     wanted = Coding.of(columns, categories, data.missing, fits_joint_means(job), dates)
     used = own.coding or own_rows.fitted(own, wanted, training)
-    unseen = job.task == "train" or data.unseen == "ignore" or party.engine.rehearsing
+    unseen = job.task == "train" or data.unseen == "ignore" or party.engine.dry_run
     for remark in own_rows.remarks(own, used, training):
         observer.notice(remark)
     own = channel.offload(own_rows.encoded, own, used, unseen)
@@ -316,10 +316,10 @@ def agree_on_classes(
     if job.data.classes is not None:
         return list(job.data.classes)
     senders = [owner for owner, layout in layouts.items() if layout.labelled]
-    channel, rehearsing = party.engine.channel, party.engine.rehearsing
+    channel, dry_run = party.engine.channel, party.engine.dry_run
     found: list[str] | None = []
     if own is not None and isinstance(own.labels, Labels):
-        whole = rehearsing and len(senders) == 1  # its rows may not be those that will match
+        whole = dry_run and len(senders) == 1  # its rows may not be those that will match
         trained = own.labels if whole else own.labels.first(own.layout.train_rows)
         pair, spelt = trained.pair(), labels.ordered(trained.names)
         if len(senders) > 1:
@@ -350,7 +350,7 @@ def agree_on_classes(
         classes = names.handed(channel, senders[0], to, classes, Classes) or names.numbered(count)
     if len(classes := labels.ordered(classes)) != count:
         raise PeerError(f"{channel.members[senders[0]]} sent no valid classes", senders[0])
-    if own is not None and isinstance(own.labels, Labels) and not rehearsing:
+    if own is not None and isinstance(own.labels, Labels) and not dry_run:
         own.labels.check_among(classes, own.place)
     return classes
 

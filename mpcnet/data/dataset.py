@@ -150,7 +150,7 @@ def share(
     else:
         classes = classes or alignment.agree_on_classes(party, job, own, layouts)
         take = None
-        if isinstance(labels, Labels) and not engine.rehearsing:
+        if isinstance(labels, Labels) and not engine.dry_run:
             take = labels.among(classes).__getitem__
         source = Source((), 0, len(classes) - 1, take)
     sources = {owner: source for owner, layout in layouts.items() if layout.labelled}

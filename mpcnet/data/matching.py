@@ -27,7 +27,7 @@ from mpcnet.crypto.bands import KEY_BYTES, VALUE_BYTES, Bytes
 from mpcnet.crypto.groups import POINT_BYTES
 from mpcnet.errors import PeerError
 from mpcnet.net import Channel
-from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Way
 
 CHUNK = 4096  # ids in one step
@@ -110,7 +110,7 @@ def match(
     return Match(count, sorted(found))
 
 
-def rehearse(stage: Stage, sizes: Mapping[int, int], count: int) -> None:
+def rehearse(stage: PlannedChannel, sizes: Mapping[int, int], count: int) -> None:
     """Write down the rounds, bytes and work of a matching that finds `count` ids."""
     course = _Course(sizes)
     asker = course.asker

@@ -33,9 +33,9 @@ def handed(channel: Channel, sender: int, to: Iterable[int], names: Any, kind: t
     others = [party for party in to if party != sender]
     if channel.id == sender:
         for party in others:
-            channel.tell(party, names)
+            channel.send_public(party, names)
     elif channel.id in others:
-        names = channel.hear(sender)
+        names = channel.receive_public(sender)
     else:
         return None
     try:

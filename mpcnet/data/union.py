@@ -148,8 +148,8 @@ class _Joint:
         size, lists = POINT_BYTES * each * len(entries), []
         for sender in senders:  # in turn, as two that wrote at once could block each other
             for peer in (x for x in self._owners if x != sender == channel.id):
-                channel.tell(peer, own)
-            given = own if sender == channel.id else channel.hear(sender)
+                channel.send_public(peer, own)
+            given = own if sender == channel.id else channel.receive_public(sender)
             joined = given if isinstance(given, bytes) else b""
             lists.append([joined[at : at + POINT_BYTES] for at in range(0, size, POINT_BYTES)])
             if len(joined) != size or not all(map(points.is_point, lists[-1])):

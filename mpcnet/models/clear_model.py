@@ -218,10 +218,10 @@ def _features(party: Party, data: Dataset, job: Job, own: Own | None) -> list[di
             named = [(column, None) for column, _ in named]
         if owner == party.id:
             for recipient in sorted(set(job.reveal.model) - {owner}):
-                channel.tell(recipient, named)
+                channel.send_public(recipient, named)
         elif party.id in job.reveal.model:
             try:
-                named = _FEATURES.validate_python(channel.hear(owner))
+                named = _FEATURES.validate_python(channel.receive_public(owner))
             except ValidationError:
                 named = []
             if len(named) != layout.width:

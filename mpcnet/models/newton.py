@@ -26,7 +26,7 @@ def fit(
     """Give the linear layer its optimal weights, and return the entries for the report."""
     engine = party.engine
     problem = glm.Problem(
-        rows=max(len(data.training), _planned_rows(job, data) * engine.stocked),
+        rows=max(len(data.training), _planned_rows(job, data) * engine.from_store),
         features=math.prod(data.features.shape),
         classes=len(data.classes) if data.classes else None,
         C=(job.model.C or 1.0) if job.model.penalized else math.inf,

@@ -92,7 +92,7 @@ def make(party: Party, job: Job, predictor: Predictor, observer: Observer) -> Ou
     }
     with pace.checking():
         values = results.whole()
-    if values is None or party.engine.rehearsing:  # whose zeros need not be valid predictions
+    if values is None or party.engine.dry_run:  # whose zeros need not be valid predictions
         return Outcome({}, report)
     text = written(job, predictor.own, values, predictor.columns)
     return Outcome({"predictions.csv": text}, report)

@@ -172,7 +172,7 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
     spelt = header.model_dump(mode="json", exclude={"commitment"})
     if book := ledger.of(party):
         book.model = values, _digest(spelt)
-    if party.engine.rehearsing:
+    if party.engine.dry_run:
         return b""
     return shares_file.encode(spelt, {name: x.export() for name, x in values.items()})
 

@@ -162,12 +162,12 @@ class Channel:
         """Send all that is held. Every call that can wait does this first."""
         self._transfer({})
 
-    def tell(self, peer: int, message: object) -> None:
-        """Send a public msgpack value for one `hear`. It is held like a `push`."""
+    def send_public(self, peer: int, message: object) -> None:
+        """Send a public msgpack value for one `receive_public`. It is held like a `push`."""
         self._hold(peer, frames.CONTROL, [np.frombuffer(control.pack(message), np.uint8)])
 
-    def hear(self, peer: int) -> object:
-        """The value of the peer's next `tell`."""
+    def receive_public(self, peer: int) -> object:
+        """The value of the peer's next `send_public`."""
         return self._unpack(peer, self._hear([peer])[peer])
 
     def publish(self, value: object) -> dict[int, object]:

@@ -45,7 +45,7 @@ _FAULTS = {
 }
 
 
-class Door:
+class Handshaker:
     """This party's listening socket and TLS contexts. Raises ConfigError for its own faults."""
 
     def __init__(self, endpoint: Endpoint) -> None:

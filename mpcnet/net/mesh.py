@@ -20,7 +20,7 @@ from typing import Any, Protocol
 from mpcnet.errors import DisagreementError, PeerError
 from mpcnet.net import peer_connection, terms
 from mpcnet.net.control import Malformed
-from mpcnet.net.handshake import Door
+from mpcnet.net.handshake import Handshaker
 from mpcnet.net.line import Line
 from mpcnet.net.notices import Notice, twins
 from mpcnet.net.roster import Endpoint
@@ -48,7 +48,7 @@ class Mesh:
     def __init__(
         self,
         endpoint: Endpoint,
-        door: Door,
+        handshaker: Handshaker,
         agenda: list[Any] | None,
         keeper: Keeper,
         group: Collection[int],
@@ -60,10 +60,16 @@ class Mesh:
         self.data: dict[int, Connection] = {}
         self.told: set[int] = set()  # peers known to be stopping
         self.complete = False
-        self._endpoint, self._door, self._agenda, self._keeper = endpoint, door, agenda, keeper
+        self._endpoint, self._handshaker, self._agenda, self._keeper = (
+            endpoint,
+            handshaker,
+            agenda,
+            keeper,
+        )
         self._process = secrets.token_bytes(16)
         self.ties = {
-            p: peer_connection.Tie(endpoint, p, self._process, door, keeper) for p in self.peers
+            p: peer_connection.Tie(endpoint, p, self._process, handshaker, keeper)
+            for p in self.peers
         }
         self._greetings: dict[int, list[asyncio.Task[Any]]] = {}
         self._arrived = {peer: asyncio.Event() for peer in self.peers}
@@ -78,7 +84,7 @@ class Mesh:
         member, pause = self._endpoint.members[peer], 0.02
         while not self.complete and peer not in self.told and peer in self.missing():
             self._arrived[peer].clear()
-            if refusal := await self._door.call(member, partial(self._greet, peer)):
+            if refusal := await self._handshaker.call(member, partial(self._greet, peer)):
                 self.told.add(peer)
                 error = PeerError(f"{member} {refusal}", peer)
                 self._keeper.stop(Notice(self._endpoint.id, "refused"), self._endpoint.id, error)
@@ -139,16 +145,18 @@ class Mesh:
         if self.complete:
             return
         if "probe" in theirs:
-            self._door.obstacles[target] = "it runs `mpcnet check`, not the job"
+            self._handshaker.obstacles[target] = "it runs `mpcnet check`, not the job"
             return
         if theirs.get("running") and self._endpoint.id not in self._excusing(theirs, peer):
-            self._door.obstacles[target] = f"it is in another run, so {twins(self._endpoint.id)}"
+            self._handshaker.obstacles[target] = (
+                f"it is in another run, so {twins(self._endpoint.id)}"
+            )
             return
         self._judge(theirs, peer)
         if peer != target:
-            self._door.obstacles[target] = f"{self._endpoint.members[peer]} answers there"
+            self._handshaker.obstacles[target] = f"{self._endpoint.members[peer]} answers there"
             return
-        self._door.obstacles[target] = "it answered, but must also be able to call this party"
+        self._handshaker.obstacles[target] = "it answered, but must also be able to call this party"
         # The callee keeps a connection that it agreed to, and would take its closing for a crash.
         agreed = theirs.get("use") == ours["use"]
         await self._settle(line, peer, ours, ours["use"] if agreed else None)

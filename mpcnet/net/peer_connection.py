@@ -57,7 +57,12 @@ class Tie:
     """`process` is the random number by which peers know this process."""
 
     def __init__(
-        self, endpoint: Endpoint, peer: int, process: bytes, caller: handshake.Door, keeper: Keeper
+        self,
+        endpoint: Endpoint,
+        peer: int,
+        process: bytes,
+        caller: handshake.Handshaker,
+        keeper: Keeper,
     ) -> None:
         self.line: Line | None = None
         self.data: Connection | None = None
@@ -68,7 +73,7 @@ class Tie:
         self.reconnections = 0
         self.patience = min(QUIET, endpoint.timeout / 3)
         self._member, self._leads = endpoint.members[peer], endpoint.id < peer
-        self._process, self._door, self._keeper = process, caller, keeper
+        self._process, self._handshaker, self._keeper = process, caller, keeper
         self._theirs: bytes | None = None
         self._own_key = _DATA_KEYS[not self._leads]
         self._epochs = dict.fromkeys((*_USES, *_DATA_KEYS), 0)
@@ -221,12 +226,12 @@ class Tie:
 
     async def _call(self, began: float) -> None:
         peer = self._member.id
-        await self._door.call(self._member, self._greet)
+        await self._handshaker.call(self._member, self._greet)
         self._next_call = min(self._next_call, began + _RETRY)
-        if peer in self._door.shut and "watch" in self._complain():
+        if peer in self._handshaker.shut and "watch" in self._complain():
             signs = self._signs
             await asyncio.sleep(GONE)
-            if peer in self._door.shut and self._signs == signs:
+            if peer in self._handshaker.shut and self._signs == signs:
                 self._keeper.lose(peer, "closed")
 
     async def _greet(self, line: Line, peer: int) -> None:

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from mpcnet.errors import ConfigError, LostWorkerError
 from mpcnet.net.channel import Channel
-from mpcnet.net.handshake import Door
+from mpcnet.net.control_thread import LINGER, REGROUP, ControlThread
+from mpcnet.net.handshake import Handshaker
 from mpcnet.net.link import Link, Links, directions
 from mpcnet.net.notices import Notice
 from mpcnet.net.roster import Endpoint
 from mpcnet.net.terms import agenda
 from mpcnet.net.transport import LoopTransport
-from mpcnet.net.watch import LINGER, REGROUP, Watch
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def run(
     on_news: Callable[[str], None] | None = None,
     link: Links = None,
     without: Collection[int] = (),
-    door: Door | None = None,
+    handshaker: Handshaker | None = None,
 ) -> T:
     """Join the other parties, check that all have the same `terms`, and return `body(channel)`.
 
@@ -43,16 +43,16 @@ def run(
     `without` names parties outside the group. If any member names one, the run has no stream to
     it, and if it is started all the same, it raises ExcusedError on meeting that member.
 
-    With the endpoint's `door` made beforehand, its key file need not exist any more.
+    With the endpoint's `handshaker` made beforehand, its key file need not exist any more.
     """
     links = _links(endpoint, link)
     lockstep = tuple(range(len(endpoint.members)) if group is None else group)
     if not set(without).isdisjoint([*lockstep, endpoint.id]):
         raise ValueError("only another party, outside the group, can be excused")
-    door = door or Door(endpoint)
+    handshaker = handshaker or Handshaker(endpoint)
     sections = agenda(endpoint, lockstep, terms, links)
-    door.listen()
-    watch = Watch(endpoint, door, sections, lockstep, without)
+    handshaker.listen()
+    watch = ControlThread(endpoint, handshaker, sections, lockstep, without)
 
     def pass_news() -> None:
         while watch.news:
@@ -81,7 +81,7 @@ def run(
     return result
 
 
-def _stop(endpoint: Endpoint, watch: Watch, error: BaseException) -> None:
+def _stop(endpoint: Endpoint, watch: ControlThread, error: BaseException) -> None:
     """Tell the peers. After a lost worker they meet again, so all must know who will not come."""
     lost = isinstance(error, LostWorkerError)
     watch.end(Notice.of(endpoint.id, error), REGROUP if lost else LINGER / 2)
@@ -103,7 +103,7 @@ def _links(endpoint: Endpoint, link: Links) -> dict[tuple[int, int], Link]:
     return links
 
 
-def _join(endpoint: Endpoint, watch: Watch, pass_news: Callable[[], None]) -> None:
+def _join(endpoint: Endpoint, watch: ControlThread, pass_news: Callable[[], None]) -> None:
     announced = set()
     while not watch.settled.wait(0.2):
         for peer in watch.mesh.missing():
@@ -122,10 +122,10 @@ def withdraw(endpoint: Endpoint, error: BaseException, patience: float) -> None:
     They learn only the error's `told` phrase. This never raises: the caller has an error already.
     """
     with suppress(Exception, KeyboardInterrupt):
-        door = Door(endpoint)
+        handshaker = Handshaker(endpoint)
         with suppress(ConfigError):  # peers can still be called
-            door.listen()
-        watch = Watch(endpoint, door, None, ())
+            handshaker.listen()
+        watch = ControlThread(endpoint, handshaker, None, ())
         watch.withdraw(Notice.of(endpoint.id, error), patience)
         watch.start()
         try:

@@ -25,11 +25,11 @@ from greenlet import getcurrent, greenlet
 
 from mpcnet.errors import PeerError
 from mpcnet.net.channel import Stream
+from mpcnet.net.control_thread import ControlThread
 from mpcnet.net.link import LOOPBACK, Link
 from mpcnet.net.shaper import Shaped, pause
 from mpcnet.net.stalls import Flow
 from mpcnet.net.tls import Connection
-from mpcnet.net.watch import Watch
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class LoopTransport:
     `meanwhile` is called every TICK for which the program waits.
     """
 
-    def __init__(self, me: int, watch: Watch, meanwhile: Callable[[], None]) -> None:
+    def __init__(self, me: int, watch: ControlThread, meanwhile: Callable[[], None]) -> None:
         self.streams: Mapping[int, Stream] = watch.mesh.data
         self.history = watch.history
         self.failure: PeerError | None = None

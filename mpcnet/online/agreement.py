@@ -15,7 +15,7 @@ from mpcnet.crypto.equality import MESSAGE_BYTES, EqualityTest
 from mpcnet.errors import PeerError
 from mpcnet.net import Channel
 from mpcnet.net.divergence import Entry
-from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned import PlannedChannel
 
 
 class Agreement:
@@ -71,7 +71,7 @@ class Agreement:
 
     def _differing(self, digest: bytes) -> list[int]:
         """Two rounds that find the peers with another hash."""
-        if isinstance(stage := self._channel, Stage):
+        if isinstance(stage := self._channel, PlannedChannel):
             for _ in range(2):
                 stage.turn(dict.fromkeys(permutations(stage.group, 2), MESSAGE_BYTES))
             return []

@@ -51,8 +51,8 @@ class Engine:
         self.top = (1 << 61 - precision) - 1
         self.tensors_made = 0
         self.records = False  # whether any tensor has required a gradient
-        self.rehearsing = isinstance(protocol, Planned)  # then no value is read, and all are 0
-        self.stocked = False  # whether its material was made ahead, for the shapes of a plan
+        self.dry_run = isinstance(protocol, Planned)  # then no value is read, and all are 0
+        self.from_store = False  # whether its material was made ahead, for the shapes of a plan
         self.revealed: Counter[tuple[str, tuple[int, ...], tuple[int, ...]]] = Counter()
         _current.set(self)
 
@@ -107,7 +107,7 @@ class Engine:
         """Raise an error that every party has found, once each is sure to report it as its own."""
         with suppress(PeerError):
             if isinstance(self.protocol, Planned):
-                self.protocol.stage.post.publish(None)
+                self.protocol.stage.public.publish(None)
             else:
                 self.channel.exchange(
                     dict.fromkeys(self._peers, (np.zeros(1, np.uint8),)),

@@ -109,7 +109,7 @@ class Fixed:
     ) -> "Fixed":
         """The owner's values, whose integers are within ±top. The other parties pass None."""
         words = None
-        if engine.channel.id == owner and not engine.rehearsing:
+        if engine.channel.id == owner and not engine.dry_run:
             integers, largest = encode(values, scale)
             if largest > top or integers.shape != shape:
                 raise RangeError("an input does not fit its declared shape and range")
@@ -130,7 +130,7 @@ class Fixed:
     @classmethod
     def from_bits(cls, engine: Engine, bits: Bits) -> "Fixed":
         """Each row of bits as 0 or 1, along a new first axis."""
-        return cls(engine, engine.protocol.lift(bits), 0, 1)
+        return cls(engine, engine.protocol.b2a(bits), 0, 1)
 
     @classmethod
     def look_up(
@@ -139,7 +139,7 @@ class Fixed:
         """For each (entries, scale), the entry of the one row that is set, or 0 if none is."""
         encoded = [encode(entries, scale) for entries, scale in tables]
         matrix = np.stack([integers for integers, _ in encoded]).view(np.uint64)
-        rows = cls(engine, engine.protocol.lift(one_hot, matrix), 0, 0)
+        rows = cls(engine, engine.protocol.b2a(one_hot, matrix), 0, 0)
         return [
             cls(engine, rows[index].share, scale, top)
             for index, ((_, scale), (_, top)) in enumerate(zip(tables, encoded, strict=True))
@@ -210,7 +210,7 @@ class Fixed:
         scaled = protocol.linear(partial(np.multiply, np.uint64(2 * half)), rounded.share)
         rest = protocol.linear(np.subtract, self.share, scaled)
         below = protocol.sign(rest, shift + 2, 0, np.array([half, -half]).view(np.uint64))
-        down = protocol.lift(below[:1].above(protocol.invert(below[1:])), _DOWN_OR_UP)
+        down = protocol.b2a(below[:1].above(protocol.invert(below[1:])), _DOWN_OR_UP)
         share = protocol.linear(lambda a, b: np.subtract(a, b[0]), rounded.share, down)
         return Fixed(self.engine, share, scale, top)
 

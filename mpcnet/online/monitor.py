@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
         return (1 << self.modulus - 2) - 1
 
 
-class Briefing(NamedTuple):
+class MonitorContext(NamedTuple):
     """What the monitor of a party's main process tells those of its lanes, with each call."""
 
     phase: str | None
@@ -43,7 +43,7 @@ class Briefing(NamedTuple):
 
 
 class Monitor:
-    """Is told of every claim. This one takes them on trust, and `Watch` and `Guard` check them."""
+    """Receives every claim and takes it on trust. `PlaintextMonitor` and `Guard` check them."""
 
     claims: Sequence[Any] = ()  # those that wait to be checked
     checks = 0  # how often `check` or `settle` was called
@@ -117,10 +117,10 @@ class Monitor:
 
     # Between a party's main process and its lanes
 
-    def briefing(self) -> Briefing:
-        return Briefing(self.phase, self.activities)
+    def worker_context(self) -> MonitorContext:
+        return MonitorContext(self.phase, self.activities)
 
-    def follow(self, briefing: Briefing) -> None:
+    def follow(self, briefing: MonitorContext) -> None:
         self.phase = briefing.phase
         self.activities |= briefing.activities
 

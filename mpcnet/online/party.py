@@ -18,10 +18,10 @@ from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.guard import Guard, Refusals
 from mpcnet.online.meter import Meter
+from mpcnet.online.plaintext_monitor import PlaintextMonitor
 from mpcnet.online.protocols.base import Protocol
 from mpcnet.online.randomness import Random
 from mpcnet.online.tensor import BOOL, FLOAT, INT, DType, Tensor
-from mpcnet.online.watch import Watch
 
 MAX_ELEMENTS = 1 << 31  # of one input
 MAX_AXES = 16
@@ -59,7 +59,7 @@ class Party:
             protocol = protocols.start(channel, protocol, dealer)
         self.engine = Engine(protocol, precision, rounding, range)
         if protocol.name == "emulated":
-            self.engine.monitor = Watch(self.engine)
+            self.engine.monitor = PlaintextMonitor(self.engine)
         elif protocol.name == "paillier":
             pass  # it has no shared tensors
         elif guard:

@@ -16,7 +16,7 @@ _BYTES = 32  # for each element while it is made: a share's parts, and a message
 
 
 def room_for_input(engine: Engine, shape: Shape) -> None:
-    if not engine.rehearsing:
+    if not engine.dry_run:
         memory.require(_BYTES * math.prod(shape), "sharing an input")
 
 
@@ -29,5 +29,5 @@ def room_for_product(engine: Engine, operation: Bilinear, left: Shape, right: Sh
             f"a product of shape {shape} is over the limit of {MAX_PRODUCT:,} elements: "
             "use a smaller batch"
         )
-    if not engine.rehearsing:
+    if not engine.dry_run:
         memory.require(_BYTES * size, "a product")

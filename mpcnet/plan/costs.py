@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mpcnet.net import Link
 from mpcnet.net.link import MIN_BANDWIDTH
-from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Fork, Trace, Way
 from mpcnet.plan import supplies
 from mpcnet.plan.needs import Needs
@@ -34,7 +34,9 @@ class Run(NamedTuple):
 class Costs:
     """Of the rehearsal on these `stages`, one for each computing party."""
 
-    def __init__(self, stages: Sequence[Stage], link: Link, dealer: int | None, ot: bool) -> None:
+    def __init__(
+        self, stages: Sequence[PlannedChannel], link: Link, dealer: int | None, ot: bool
+    ) -> None:
         self._group, self._dealer, self._ot = stages[0].group, dealer, ot
         meshes = list(zip(*([x, *(lane.stage for lane in x.lanes)] for x in stages), strict=True))
         self.traces = [mesh[0].trace for mesh in meshes]

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from mpcnet.net import control
-from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Stretch, Trace
 from mpcnet.preproc.kinds import EdaBits, Kind, Triple
 
@@ -35,7 +35,7 @@ class Needs:
         self.count = trace.items
 
     @classmethod
-    def of(cls, stage: Stage) -> "Needs":
+    def of(cls, stage: PlannedChannel) -> "Needs":
         return cls(stage.trace, [cls(lane.stage.trace) for lane in stage.lanes])
 
     def kinds(self) -> Iterator[Kind]:

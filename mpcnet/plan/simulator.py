@@ -8,14 +8,14 @@ from greenlet import getcurrent, greenlet
 
 from mpcnet.errors import DisagreementError, Error, PeerError
 from mpcnet.net import Member, control
-from mpcnet.online.protocols.planned import Post
+from mpcnet.online.protocols.planned import PublicChannel
 from mpcnet.online.protocols.planned.trace import Way
 
 T = TypeVar("T")
 
 
 class _Local:
-    """A `Post` on queues. A party that has to wait gives way, and says where it will go on."""
+    """A `PublicChannel` on queues. A party that has to wait yields to the others."""
 
     def __init__(
         self,
@@ -29,13 +29,13 @@ class _Local:
 
     def publish(self, value: object) -> dict[int, object]:
         for party in self.group:
-            self.tell(party, value)
-        return {party: self.hear(party) for party in self.group}
+            self.send_public(party, value)
+        return {party: self.receive_public(party) for party in self.group}
 
-    def tell(self, peer: int, message: object) -> None:
+    def send_public(self, peer: int, message: object) -> None:
         self._queues[self.id, peer].append(control.pack(message))
 
-    def hear(self, peer: int) -> object:
+    def receive_public(self, peer: int) -> object:
         if not (queue := self._queues[peer, self.id]):
             self._director.switch((getcurrent(), queue))
         return control.unpack(queue.popleft())
@@ -48,14 +48,14 @@ class _Local:
 
 
 def perform(
-    members: tuple[Member, ...], group: tuple[int, ...], body: Callable[[Post], T]
+    members: tuple[Member, ...], group: tuple[int, ...], body: Callable[[PublicChannel], T]
 ) -> dict[int, T]:
     """What `body` returns at each party. If some fail, the error of one that is at fault."""
     queues: defaultdict[Way, deque[bytes]] = defaultdict(deque)
     results: dict[int, T] = {}
     errors: list[Error] = []
 
-    def act(post: Post) -> None:
+    def act(post: PublicChannel) -> None:
         try:
             results[post.id] = body(post)
         except Error as error:

@@ -12,7 +12,7 @@ from mpcnet.config.party_file import MAX_PARTIES, PartyFile, load_party
 from mpcnet.config.yaml_file import Fault
 from mpcnet.errors import ConfigError
 from mpcnet.net import Link, Member
-from mpcnet.online.protocols.planned import Post, Stage
+from mpcnet.online.protocols.planned import PlannedChannel, PublicChannel
 from mpcnet.online.protocols.planned.trace import Way
 from mpcnet.plan import disclosure, simulator, steering, tasks
 from mpcnet.plan.costs import Costs, Run
@@ -26,7 +26,7 @@ FORMAT = 1
 
 
 class _Played(NamedTuple):
-    stage: Stage
+    stage: PlannedChannel
     entries: Mapping[str, Any]
     revealed: list[dict[str, Any]]
 
@@ -138,8 +138,8 @@ def _with_workers(job: Job, workers: int) -> Job:
     return changed
 
 
-def _play(job: Job, role: tasks.Role, post: Post) -> _Played:
-    stage, entries = Stage(post), dict[str, Any]()
+def _play(job: Job, role: tasks.Role, post: PublicChannel) -> _Played:
+    stage, entries = PlannedChannel(post), dict[str, Any]()
     party = play(
         stage, Settings.of(job), lambda x: entries.update(role.task(x)), role.inputs, job.workers
     )

@@ -15,20 +15,22 @@ from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
 from mpcnet.online.meter import Meter
 from mpcnet.online.protocols.base import Protocol, Share
-from mpcnet.online.protocols.planned import Planned, Stage
+from mpcnet.online.protocols.planned import Planned, PlannedChannel
 from mpcnet.online.protocols.planned.trace import Fork
 
 
 class RehearsedTeam(Team):
     """`start` makes a lane's engine. Each call becomes a `Fork` in the main's trace."""
 
-    def __init__(self, engine: Engine, count: int, start: Callable[[Stage], Engine]) -> None:
+    def __init__(
+        self, engine: Engine, count: int, start: Callable[[PlannedChannel], Engine]
+    ) -> None:
         super().__init__(engine, count)
         assert isinstance(engine.protocol, Planned)
         self._stage = engine.protocol.stage
 
         def desk() -> Desk:
-            meter = Meter(stage := Stage(self._stage.post))
+            meter = Meter(stage := PlannedChannel(self._stage.public))
             own = start(stage)
             assert isinstance(own.protocol, Planned)
             self._stage.lanes.append(own.protocol)

@@ -80,9 +80,9 @@ def send_items(channel: Channel, streams: list[Stream], kind: Kind, serials: ran
 def hear_from_all(channel: Channel) -> object:
     """The next message, which every computing party must have sent alike."""
     first, *others = channel.group
-    order = channel.hear(first)
+    order = channel.receive_public(first)
     for party in others:
-        if channel.hear(party) != order:
+        if channel.receive_public(party) != order:
             raise DisagreementError(
                 f"{channel.members[party]} and {channel.members[first]} asked the dealer for "
                 "different material, so their programs differ",
@@ -152,7 +152,7 @@ class DealerSource:
     def take(self, kind: Kind) -> Item:
         turn = self._ordering.take(kind)
         if turn.ordered:
-            self._channel.tell(self._dealer, [kind.encode(), len(turn.ordered)])
+            self._channel.send_public(self._dealer, [kind.encode(), len(turn.ordered)])
             if self._corrected:
                 self._due.extend((serial, turn.derived) for serial in turn.ordered)
         masks = [_mask(self._stream, kind, turn.serial, *place) for place in enumerate(turn.masks)]
@@ -160,7 +160,7 @@ class DealerSource:
 
     def close(self) -> None:
         """Dismiss the dealer, and drop the spares."""
-        self._channel.tell(self._dealer, None)
+        self._channel.send_public(self._dealer, None)
         self._drop_spares()
 
     def mark(self) -> dict[str, float]:
@@ -168,7 +168,7 @@ class DealerSource:
 
         Spares are dropped, so what is taken between two marks is also dealt between them.
         """
-        self._channel.tell(self._dealer, _MARK)
+        self._channel.send_public(self._dealer, _MARK)
         self._drop_spares()
         (costs,) = self._channel.pull(self._dealer, [8 * len(_COSTS)])
         return dict(zip(_COSTS, costs.view(np.float64).tolist(), strict=True))

@@ -80,7 +80,7 @@ def take_part(
         if settings.protocol == "paillier":
             protocol = NoShares(channel)
         party = settings.party(channel, inputs, protocol)
-        party.engine.stocked = source is not None
+        party.engine.from_store = source is not None
         with using(team := lanes.team(party.engine) if lanes else None):
             value = task(party)
         if team:
@@ -179,6 +179,6 @@ def _wait_for_all(channel: net.Channel, parties: Collection[int]) -> None:
     """Return once every party is ready, so that no clock counts a slower party's start-up."""
     peers = [party for party in parties if party != channel.id]
     for peer in peers:
-        channel.tell(peer, "ready")
+        channel.send_public(peer, "ready")
     for peer in peers:
-        channel.hear(peer)
+        channel.receive_public(peer)

@@ -17,7 +17,7 @@ from mpcnet.version import VERSION
 
 if TYPE_CHECKING:
     from mpcnet.plan import Needs
-    from mpcnet.preproc.store import State, StockSource, Store
+    from mpcnet.preproc.store import State, Store, StoreSource
     from mpcnet.runtime.workers.worker import Supply
     from mpcnet.tasks.settings import Settings
 
@@ -135,16 +135,16 @@ class Stock(contextlib.ExitStack):
             "`mpcnet offline` at every party first, or give each --no-stock"
         )
 
-    def draw(self, channel: net.Channel) -> "StockSource | None":
+    def draw(self, channel: net.Channel) -> "StoreSource | None":
         """Agree with the other computing parties on a stock, or that there is none."""
-        from mpcnet.preproc.store import agree_on_stock
+        from mpcnet.preproc.store import agree_on_store
 
         def plan() -> "Needs | None":
             """What the stock must have."""
             self._needs = None if self._used or self.older else self._rehearse(channel)
             return self._needs
 
-        return agree_on_stock(channel, self._store, self._state, plan)
+        return agree_on_store(channel, self._store, self._state, plan)
 
     def supply(self, lane: int) -> "Supply":
         """How a lane gets its part of the stock that was drawn."""

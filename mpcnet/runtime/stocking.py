@@ -9,7 +9,7 @@ from mpcnet.errors import PeerError
 from mpcnet.observer import Observer
 from mpcnet.plan import Needs
 from mpcnet.plan.supplies import stock_bytes
-from mpcnet.preproc.store import Filled, Store, fill, serve_stock
+from mpcnet.preproc.store import Filled, Store, fill, serve_store
 from mpcnet.runtime.workers import stocks
 from mpcnet.runtime.workers.attempts import Attempts
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def deal(channel: net.Channel, lanes: "Lanes | None") -> list[Filled]:
-    own = Filled(0, serve_stock(channel), 0)
+    own = Filled(0, serve_store(channel), 0)
     if lanes is None:
         return [own]
     return [own, *_in_lanes(channel, lanes, [stocks.deal] * lanes.count, lambda: None, Observer())]

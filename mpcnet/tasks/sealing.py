@@ -76,7 +76,7 @@ def _commit_revealed(ledger: Ledger) -> Iterator[Opening]:
             name = f"{what[:900]} #{len(values)}" if what in values or len(what) > 900 else what
             first, *rest = (each.value for each in group)
             values[name] = first.linear(_joined, *rest)
-            if engine.channel.id in to and not engine.rehearsing:
+            if engine.channel.id in to and not engine.dry_run:
                 words[name] = _joined(*(each.words for each in group))
         opening = results.commit(engine, result, values, {"to": list(to)})
         yield results.hand_over(engine, opening, to, words or None)
@@ -88,7 +88,7 @@ def _joined(*parts: Any) -> Any:
 
 def _all_opened(ledger: Ledger) -> list[Opened]:
     """A rehearsal has counted most turns of a loop without running them."""
-    if not ledger.engine.rehearsing:
+    if not ledger.engine.dry_run:
         return ledger.opened
     seen = {(each.what, each.value.shape, each.to): each for each in ledger.opened}
     counted = ledger.engine.revealed.items()

@@ -12,7 +12,7 @@ from mpcnet.tasks.committing import commit_party
 PROGRAM = """
 def scale(party):
     result = (party.input("x", owner=0, bound=1e-6) * 1e7).reveal()
-    assert party.engine.rehearsing or abs(result - [1, 4]).max() < 1e-4
+    assert party.engine.dry_run or abs(result - [1, 4]).max() < 1e-4
 """
 
 

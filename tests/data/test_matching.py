@@ -8,7 +8,7 @@ from support.memory import run_in_memory
 from mpcnet.crypto import groups, points
 from mpcnet.data import matching
 from mpcnet.errors import PeerError
-from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.plan import simulator
 
 
@@ -111,7 +111,7 @@ def test_a_rehearsal_has_the_bytes_and_rounds_of_a_run():
     counts, rounds, sent = zip(*outcome.results, strict=True)
 
     def rehearsed(post):
-        matching.rehearse(stage := Stage(post), sizes, counts[0])
+        matching.rehearse(stage := PlannedChannel(post), sizes, counts[0])
         stage.trace.cut()
         return stage.trace
 

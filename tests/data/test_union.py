@@ -69,4 +69,9 @@ def test_a_union_over_the_limit_is_given_up():
 @pytest.mark.parametrize("bad", [None, b"", b"\xff" * 32, "text"])
 def test_bad_points_are_their_senders_fault(bad):
     with pytest.raises(PeerError, match=r"party 1.* sent no valid points"):
-        run_in_memory([lambda x: union(x, [0, 1], ["a"], 9), lambda x: x.tell(0, bad) or x.hear(0)])
+        run_in_memory(
+            [
+                lambda x: union(x, [0, 1], ["a"], 9),
+                lambda x: x.send_public(0, bad) or x.receive_public(0),
+            ]
+        )

@@ -27,7 +27,7 @@ def train(party, model, optimizer, schedule=None, calls=None, **options):
 
     def loss(outputs, targets):
         if calls is not None:
-            calls[party.id, party.engine.rehearsing] += 1
+            calls[party.id, party.engine.dry_run] += 1
         return nn.MSELoss()(outputs, targets)
 
     scheduler = schedule and schedule(optimizer)

@@ -10,14 +10,14 @@ from support.certificates import DAY, FLAWED, issue
 from support.processes import wait_until
 
 from mpcnet.errors import ConfigError, PeerError
-from mpcnet.net import identity, run, tls, watch
+from mpcnet.net import control_thread, identity, run, tls
 
 
 @pytest.fixture(autouse=True)
 def _brisk(monkeypatch):
-    monkeypatch.setattr(watch, "HEARTBEAT", 0.03)
-    monkeypatch.setitem(watch._LONGER, "invalid", 0.05)
-    monkeypatch.setitem(watch._LONGER, "refused", 0.05)
+    monkeypatch.setattr(control_thread, "HEARTBEAT", 0.03)
+    monkeypatch.setitem(control_thread._LONGER, "invalid", 0.05)
+    monkeypatch.setitem(control_thread._LONGER, "refused", 0.05)
 
 
 def reissued(parties, **options):

@@ -123,12 +123,12 @@ def test_tasks_inherit_the_context_and_leave_nothing_behind():
 def test_a_dealer_stands_outside_the_rounds():
     def party(channel):
         channel.note("add")
-        channel.tell(2, {"size": (3,)})
+        channel.send_public(2, {"size": (3,)})
         values = channel.publish((channel.id, {1: b"x"}))
         return values, channel.pull(2, [3])[0].tolist() if channel.id else None
 
     def dealer(channel):
-        orders = [channel.hear(0), channel.hear(1)]
+        orders = [channel.receive_public(0), channel.receive_public(1)]
         channel.push(1, [np.ones(3, np.uint8)])
         return orders
 
@@ -139,7 +139,10 @@ def test_a_dealer_stands_outside_the_rounds():
 
 def test_a_public_message_may_span_frames():
     text = "x" * (2 * frames.MAX_FRAME + 5)
-    assert run_in_memory([lambda c: c.tell(1, text), lambda c: c.hear(0)]).results[1] == text
+    assert (
+        run_in_memory([lambda c: c.send_public(1, text), lambda c: c.receive_public(0)]).results[1]
+        == text
+    )
 
 
 def nested(depth):
@@ -199,7 +202,7 @@ def test_unread_data_fails_the_barrier():
 
 def test_waiting_for_each_other_is_an_error():
     with pytest.raises(DisagreementError, match="party 0 waits for party 1"):
-        run_in_memory([lambda c: c.hear(1), lambda c: c.hear(0)])
+        run_in_memory([lambda c: c.receive_public(1), lambda c: c.receive_public(0)])
 
 
 def test_a_difference_older_than_the_history_is_not_blamed_on_a_later_operation():

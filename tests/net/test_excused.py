@@ -75,7 +75,7 @@ def test_no_member_of_the_group_can_be_excused(endpoints):
 
 def test_a_deadlock_is_found_without_it(endpoints, start):
     def stuck(channel):
-        channel.hear(1 - channel.id)
+        channel.receive_public(1 - channel.id)
 
     parties = endpoints()
     for wait in [start(run, parties[i], {}, stuck, group=(0, 1), without=[2]) for i in (0, 1)]:

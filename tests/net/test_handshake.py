@@ -1,4 +1,4 @@
-"""Crowds at the door, peers that break the limits, and the forms that an address can take."""
+"""Crowds at the handshaker, peers that break the limits, and the forms that an address can take."""
 
 import os
 import socket

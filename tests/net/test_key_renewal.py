@@ -13,7 +13,7 @@ from support.processes import wait_until
 from support.relay import Network
 
 from mpcnet.errors import PeerError
-from mpcnet.net import Link, line, peer_connection, run, tls, watch
+from mpcnet.net import Link, control_thread, line, peer_connection, run, tls
 
 LIMIT = 40  # records
 
@@ -22,7 +22,7 @@ LIMIT = 40  # records
 def records(monkeypatch):
     """The records that each session has encrypted, counted from their headers."""
     monkeypatch.setattr(tls, "MAX_RECORDS", LIMIT, raising=False)
-    monkeypatch.setattr(watch, "HEARTBEAT", 0.05)
+    monkeypatch.setattr(control_thread, "HEARTBEAT", 0.05)
     monkeypatch.setattr(peer_connection, "_RETRY", 0.04)
     counts, wrap = Counter(), ssl.SSLContext.wrap_bio
 
@@ -94,7 +94,7 @@ def test_keys_change_with_no_trace_in_results_counts_or_news(endpoints, start, s
 
 
 def test_heartbeats_get_new_keys_too(endpoints, start, records, monkeypatch):
-    monkeypatch.setattr(watch, "HEARTBEAT", 0.02)
+    monkeypatch.setattr(control_thread, "HEARTBEAT", 0.02)
 
     def body(channel):
         wait_until(lambda: sum(list(records.values())) > 3 * LIMIT)

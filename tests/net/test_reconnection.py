@@ -13,13 +13,13 @@ from support.processes import wait_until
 from support.relay import Network
 
 from mpcnet.errors import InputError, PeerError
-from mpcnet.net import Link, mesh, peer_connection, run, tls, watch
+from mpcnet.net import Link, control_thread, mesh, peer_connection, run, tls
 
 
 @pytest.fixture
 def network(endpoints, monkeypatch):
     """Makes a network in which breaks are found five times sooner than usual."""
-    monkeypatch.setattr(watch, "HEARTBEAT", 0.05)
+    monkeypatch.setattr(control_thread, "HEARTBEAT", 0.05)
     monkeypatch.setattr(peer_connection, "QUIET", 0.6)
     monkeypatch.setattr(peer_connection, "_RETRY", 0.04)
     monkeypatch.setattr(peer_connection, "_OVERLAP", 0.2)
@@ -109,13 +109,13 @@ def test_drops_at_random_bytes_also_of_reconnections(network, play, seed, link):
 
     def body(channel, spoil=True):
         if channel.id == 2:
-            channel.hear(0)
+            channel.receive_public(0)
             for step, size in enumerate(SIZES):
                 channel.push(step % 2, [words(2, step, size)])
             return channel.bytes_sent, channel.reconnections
         talk(channel, [1])
         if channel.id == 0:
-            channel.tell(2, None)
+            channel.send_public(2, None)
             for relay in net.relays * spoil:
                 relay.budget = lambda: int(2 ** draw.uniform(10, 21))
             for passage in net.open * spoil:

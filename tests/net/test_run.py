@@ -81,13 +81,13 @@ def test_a_sender_runs_ahead_only_as_far_as_the_buffers_go(play):
             pushed.append(i)
 
     def receiver(channel):
-        channel.hear(2)
+        channel.receive_public(2)
         ahead = len(pushed)
         return ahead, sum(int(channel.pull(0, [1 << 20])[0][-1]) for _ in range(128))
 
     def slow(channel):
         time.sleep(1.5)
-        channel.tell(1, None)
+        channel.send_public(1, None)
 
     ahead, total = play(sender, receiver, slow)[1]
     assert total == 128
@@ -250,7 +250,9 @@ def test_waiting_for_each_other_shows_both_operations_to_all(play):
 
 
 def test_a_deadlock_with_the_dealer_is_an_error(play):
-    errors = play(lambda c: c.pull(2, [8]), lambda c: None, lambda c: c.hear(0), group=[0, 1])
+    errors = play(
+        lambda c: c.pull(2, [8]), lambda c: None, lambda c: c.receive_public(0), group=[0, 1]
+    )
     assert all(isinstance(error, DisagreementError) for error in errors)
     assert all("party 0 (clinic) waits for party 2 (helper)" in str(error) for error in errors)
 

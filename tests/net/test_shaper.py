@@ -181,7 +181,7 @@ def test_a_failure_does_not_queue_behind_the_data(play):
 def test_a_real_deadlock_is_still_found(play):
     def body(channel):
         channel.publish(None)
-        channel.hear(1 - channel.id)
+        channel.receive_public(1 - channel.id)
 
     assert all("deadlock" in str(error) for error in play("wan", body, body))
 

@@ -38,7 +38,7 @@ def body(channel):
         channel.offload(time.sleep, 600)
     if sys.argv[2] == "answering":
         return channel.publish(None)
-    channel.together(lambda: channel.hear(0), lambda: None)
+    channel.together(lambda: channel.receive_public(0), lambda: None)
 
 def on_wait(line):
     if sys.argv[2] == "joining" and "party 1" in line:

@@ -170,7 +170,7 @@ def test_turns_in_lanes_are_counted_with_the_openings_that_they_keep(setup):
         lanes, loop = worker_group.current(), party.engine.loop()
 
         def step():
-            calls[party.engine.rehearsing] += party.id == 0
+            calls[party.engine.dry_run] += party.id == 0
             return lanes.call("apply", [(x,), None, (x[:1],)])
 
         for _ in range(2):

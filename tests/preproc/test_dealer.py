@@ -72,7 +72,7 @@ def test_nothing_is_served_until_every_party_has_ordered_it():
 )
 def test_a_bad_order_is_refused(order):
     def party(_, channel):
-        channel.tell(2, order)
+        channel.send_public(2, order)
 
     with pytest.raises(PeerError, match="sent a bad order"):
         run(party, party)
@@ -87,13 +87,13 @@ def test_in_a_loop_material_is_ordered_turns_before_its_use():
     loop = [SMALL, DaBits(2, 8)]
 
     def party(source, channel):
-        ordered, tell, leads = [], channel.tell, []
+        ordered, tell, leads = [], channel.send_public, []
 
         def noting(peer, order):
             ordered.extend([turn] * order[1] if order else [])
             tell(peer, order)
 
-        channel.tell = noting
+        channel.send_public = noting
         for turn in range(200):
             for kind in loop:
                 item = source.take(kind)

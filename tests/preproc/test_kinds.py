@@ -195,7 +195,7 @@ def test_the_dealer_refuses_an_order_beyond_its_memory():
     kind = Triple(Bilinear("multiply", (0, 1)), (2**22, 1), (1, 2**22))
 
     def party(channel):
-        channel.tell(2, [kind.encode(), 1])
+        channel.send_public(2, [kind.encode(), 1])
 
     with pytest.raises(OutOfMemoryError, match="dealing an item that the parties ordered needs"):
         run_in_memory([party, party, serve], range(2))

@@ -14,8 +14,8 @@ import numpy as np
 import yaml
 
 from mpcnet.net import Channel, Endpoint, Member, control, terms
+from mpcnet.net.control_thread import ControlThread
 from mpcnet.net.divergence import explain
-from mpcnet.net.watch import Watch
 
 FIXTURES = Path(__file__).parents[1] / "formats/fixtures"
 
@@ -58,8 +58,8 @@ def conversation(channel):
     got = channel.exchange({peer: [words, words[:1]]}, {peer: [16, 8]})[peer]
     channel.push(peer, [np.full(2**20 + 3, me + 1, np.uint8)])
     got += channel.pull(peer, [2**20 + 3])
-    channel.tell(peer, {"from": me, "sizes": [1.5, None, b"\xff"]})
-    return [bytes(x) for x in got], channel.hear(peer), channel.publish(f"größe {me}")
+    channel.send_public(peer, {"from": me, "sizes": [1.5, None, b"\xff"]})
+    return [bytes(x) for x in got], channel.receive_public(peer), channel.publish(f"größe {me}")
 
 
 class Starved(Exception):
@@ -127,7 +127,7 @@ def answered(messages):
     members = tuple(Member(i, f"site{i}", "memory", 0, b"%d" % i) for i in range(3))
     endpoint, call = Endpoint(1, members, None, None), Call(messages)
     agenda = terms.agenda(endpoint, (0, 1), {"task": "train"}, {})
-    watch = Watch(endpoint, SimpleNamespace(absence=str, refusals=()), agenda, (0, 1))
+    watch = ControlThread(endpoint, SimpleNamespace(absence=str, refusals=()), agenda, (0, 1))
     with closing(watch._loop) as loop, suppress(ConnectionResetError, control.Malformed):
         loop.run_until_complete(watch.mesh.answer(call, 0))
     return call.sent, watch.error

@@ -12,7 +12,7 @@ from support.transfers import quick_base_transfers
 from mpcnet.models.parallel.worker_group import Desk
 from mpcnet.net import Link
 from mpcnet.online import Party
-from mpcnet.online.protocols.planned import Stage
+from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.plan import Needs
 from mpcnet.plan.costs import Costs
 from mpcnet.plan.dry_run import play
@@ -112,7 +112,7 @@ def planned(setup, program, inputs=(), workers=1, **options):
     settings = Settings(name, None, None, **options)
 
     def body(channel):
-        stage = Stage(channel)
+        stage = PlannedChannel(channel)
         return stage, play(stage, settings, program, _own(inputs, channel.id), workers)
 
     outcome = run_in_memory([body] * count)

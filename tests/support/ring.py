@@ -50,7 +50,7 @@ def secret_bits(protocol, rows, owner=0):
 
 
 def opened_bits(protocol, bits):
-    return opened(protocol, protocol.lift(bits))
+    return opened(protocol, protocol.b2a(bits))
 
 
 def same(result, expected):

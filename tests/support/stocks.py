@@ -14,10 +14,10 @@ from mpcnet.preproc.store import (
     Binding,
     Ledger,
     Store,
-    agree_on_stock,
+    agree_on_store,
     fill,
     read_state,
-    serve_stock,
+    serve_store,
 )
 
 
@@ -105,7 +105,7 @@ class Stores:
                 )
 
         count = len(self.folders)
-        bodies = [body] * count + [serve_stock] * (self.dealer is not None)
+        bodies = [body] * count + [serve_store] * (self.dealer is not None)
         return run_in_memory(bodies, range(count)).results[:count]
 
     def run(self, plan, program):
@@ -116,7 +116,7 @@ class Stores:
             with contextlib.ExitStack() as stack:
                 store = own and not own.spent and stack.enter_context(self.open(channel.id))
                 own = store.load() if store else own
-                source = agree_on_stock(channel, store or None, own, lambda: plan(channel))
+                source = agree_on_store(channel, store or None, own, lambda: plan(channel))
                 return source and program(source, channel)
 
         return run_in_memory([body] * len(self.folders)).results

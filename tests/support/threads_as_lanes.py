@@ -5,31 +5,31 @@ from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from mpcnet.net import session
+from mpcnet.net.control_thread import ControlThread
 from mpcnet.net.notices import Notice
-from mpcnet.net.watch import Watch
 from mpcnet.runtime.workers import pool, supervisor
 from mpcnet.runtime.workers.worker import Lane
 
 KILL, FREEZE = "kill", "freeze"
 
 
-class _Watch(Watch):
-    def __init__(self, endpoint, door, *arguments):
-        super().__init__(endpoint, door, *arguments)
-        door.cut = lambda: self.post(self.stop, Notice(endpoint.id, "closed"), endpoint.id)
+class _ControlThread(ControlThread):
+    def __init__(self, endpoint, handshaker, *arguments):
+        super().__init__(endpoint, handshaker, *arguments)
+        handshaker.cut = lambda: self.post(self.stop, Notice(endpoint.id, "closed"), endpoint.id)
 
 
 class _Lane(Lane):
-    door = None
+    handshaker = None
 
-    def _run(self, orders, endpoint, door):
-        self.door = door
-        return super()._run(orders, endpoint, door)
+    def _run(self, orders, endpoint, handshaker):
+        self.handshaker = handshaker
+        return super()._run(orders, endpoint, handshaker)
 
     def die(self):
-        getattr(self.door, "cut", int)()
+        getattr(self.handshaker, "cut", int)()
         self._tasks.put((Future(), "no such method", ()))  # ends the thread that waits for tasks
-        if self.door is None and hasattr(self, "_listener"):
+        if self.handshaker is None and hasattr(self, "_listener"):
             self._listener.close()
 
 
@@ -84,6 +84,6 @@ def on_threads(monkeypatch, faults=None):
         return pools[-1]
 
     monkeypatch.setattr(pool, "LocalPool", make)
-    monkeypatch.setattr(session, "Watch", _Watch)
+    monkeypatch.setattr(session, "ControlThread", _ControlThread)
     monkeypatch.setattr(supervisor, "MOMENT", 0.05)
     return pools

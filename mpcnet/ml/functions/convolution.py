@@ -155,7 +155,7 @@ def _convolve_volumes(
     """One convolution of images, whose channels are the slices that a window spans in depth."""
     *leading, channels, _, rows, columns = x.shape
     shape = math.prod(leading) * depth.output, channels * depth.kernel, rows, columns
-    if not engine_of(x, w).rehearsing:
+    if not engine_of(x, w).dry_run:
         memory.require(_SLICE_BYTES * math.prod(shape), "conv3d")
     places = depth.positions().T
     if (outside := (places < 0) | (places >= depth.image)).any():

@@ -75,7 +75,7 @@ def load(party: Party, name: str, owner: int, sample: str | None = None) -> Modu
     def attempt() -> Clear | Error:
         try:
             clear = read(own_input(party, name))
-            if sample is not None and not party.engine.rehearsing:
+            if sample is not None and not party.engine.dry_run:
                 given = own_input(party, sample)
                 arrays = [np.asarray(x) for x in (given if isinstance(given, tuple) else [given])]
                 _fit(party.engine, clear)
@@ -89,7 +89,7 @@ def load(party: Party, name: str, owner: int, sample: str | None = None) -> Modu
     channel.note(f"model {name!r}")
     found = channel.offload(attempt) if party.id == owner else None
     module = share(party, owner, found, name)[1]
-    if isinstance(found, Clear) and not party.engine.rehearsing and found.likely_inputs():
+    if isinstance(found, Clear) and not party.engine.dry_run and found.likely_inputs():
         _check_calls(party.engine, found, module)
     return module
 
@@ -295,7 +295,7 @@ def _vet(engine: Engine, clear: Clear) -> str | Error:
     """That text, if the conversion is right too."""
     try:
         text = _fit(engine, clear)
-        if clear.checked is None and not engine.rehearsing:
+        if clear.checked is None and not engine.dry_run:
             likely = clear.likely_inputs()
             clear.checked = checking.on_made_up(engine, clear, _alone(clear), likely) or ()
     except Error as error:
@@ -313,7 +313,7 @@ def fill(
         """Share the weights that are new."""
         weights = {key: x for key, x in blueprint.weights().items() if key not in tensors}
         engine.channel.note(f"the weights of party {owner}")
-        if not engine.rehearsing:
+        if not engine.dry_run:
             size = 16 * sum(math.prod(weight.shape) for weight in weights.values())
             memory.require(size, f"sharing the weights of party {owner}")
         for names in _batches(weights):
@@ -324,7 +324,7 @@ def fill(
             tensors.update(zip(names, engine.together(*tasks), strict=True))
 
     def fetch(names: list[str]) -> dict[str, Array]:
-        if clear is None or engine.rehearsing:
+        if clear is None or engine.dry_run:
             return {}
         return {name: clear.fitted(engine, name) for name in names}
 

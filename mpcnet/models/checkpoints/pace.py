@@ -22,8 +22,8 @@ from mpcnet.ml.resuming import State
 from mpcnet.models import context
 from mpcnet.models.checkpoints import states
 from mpcnet.online.engine import Engine
-from mpcnet.online.protocols.planned import Stage
-from mpcnet.online.watch import Watch
+from mpcnet.online.plaintext_monitor import PlaintextMonitor
+from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.witness import Opened
 
 SECONDS = 180.0  # between checkpoints, unless the job gives a number of steps
@@ -46,7 +46,7 @@ class Pace:
         self, engine: Engine, products: int, every: int | None = None, *, adds: bool = False
     ) -> None:
         self._engine, self._channel, self._every, self._adds = engine, engine.channel, every, adds
-        self._keeper = None if engine.rehearsing else context.current.get()
+        self._keeper = None if engine.dry_run else context.current.get()
         self._patience = min(max(POLL_PRODUCTS // max(products, 1), 1), POLL_STEPS)
         self._step, self._rounds = 0, self._channel.rounds  # at the last poll
         self._opened = len(engine.witness.opened or ())  # those before are in no state to come
@@ -102,7 +102,7 @@ class Pace:
     def _poll(self, due: bool) -> bool:
         """Whether any party's time is up."""
         channel = self._channel
-        if isinstance(channel, Stage):
+        if isinstance(channel, PlannedChannel):
             channel.turn(dict.fromkeys(permutations(channel.group, 2), 1))
             return False
         peers = [party for party in channel.group if party != channel.id]
@@ -132,12 +132,12 @@ class Pace:
     def _monitor(self) -> Any:
         """An emulated run's headroom."""
         monitor = self._engine.monitor
-        return np.array(monitor.headroom) if isinstance(monitor, Watch) else None
+        return np.array(monitor.headroom) if isinstance(monitor, PlaintextMonitor) else None
 
     def _load_monitor(self, saved: Any) -> None:
         """Release 0.1.0 kept the guard's secret count of failures here."""
         monitor = self._engine.monitor
-        if isinstance(monitor, Watch):
+        if isinstance(monitor, PlaintextMonitor):
             monitor.headroom = min(monitor.headroom, float(saved))
         elif saved is not None:
             monitor.require(saved, "a value had left the range before the checkpoint")

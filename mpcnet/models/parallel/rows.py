@@ -31,7 +31,7 @@ def _narrowed(joint: Joint, owner: int, source: Source, rows: Rows) -> Source:
         return bare
     if source.held is not None:
         return replace(bare, held=partial(_pick, rows, source.held(rows)))
-    if source.take is None or owner != engine.channel.id or engine.rehearsing:
+    if source.take is None or owner != engine.channel.id or engine.dry_run:
         return bare
     return replace(bare, take=partial(_pick, rows, source.take(rows)))
 

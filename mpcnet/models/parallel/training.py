@@ -109,7 +109,7 @@ class _Spread:
         def packed() -> list[tuple[Joint, ...]]:
             return [tuple(map(portable, pair)) for pair in pairs]
 
-        if self._team.engine.rehearsing:
+        if self._team.engine.dry_run:
             patterns = tuple(table.pattern(slice(None)) for pair in pairs for table in pair)
             ready: Any = self._fetching.turn(lambda: patterns, lambda: work.fetch(packed()))
         else:

@@ -21,7 +21,7 @@ from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.meter import Meter, count_cpu
-from mpcnet.online.monitor import Briefing
+from mpcnet.online.monitor import MonitorContext
 from mpcnet.online.witness import Opened, Witness
 
 Arguments = Sequence[tuple[Any, ...] | None]  # for each lane; None leaves it idle
@@ -87,7 +87,7 @@ class Team(ABC):
             raise ValueError("there must be arguments, or None, for each lane")
         engine.channel.note(f"lanes {method} {[x is not None for x in arguments]}")
         parcels = [None if x is None else pack(x) for x in arguments]
-        state = engine.witness.opened is not None, engine.monitor.briefing()
+        state = engine.witness.opened is not None, engine.monitor.worker_context()
         operands = engine.agreement.unsettled()
         replies = self.ask("call", [x and (method, x, *state, operands) for x in parcels])
         self._account(replies)
@@ -137,7 +137,12 @@ class Desk:
         return self._reply(began)
 
     def call(
-        self, method: str, arguments: Parcel, keep: bool, briefing: Briefing, operands: bytes | None
+        self,
+        method: str,
+        arguments: Parcel,
+        keep: bool,
+        briefing: MonitorContext,
+        operands: bytes | None,
     ) -> Reply:
         """`keep` asks for what is opened."""
         began, engine, monitor = time.perf_counter(), self._engine, self._engine.monitor

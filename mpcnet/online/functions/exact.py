@@ -56,7 +56,7 @@ def size_of(x: Fixed) -> Fraction:
 def count_below(x: Fixed, thresholds: Sequence[int]) -> Fixed:
     """How many of these integers are above x's."""
     ones = np.ones((1, len(thresholds)), np.uint64)
-    count = x.engine.protocol.lift(units(x).below(thresholds), ones)
+    count = x.engine.protocol.b2a(units(x).below(thresholds), ones)
     return Fixed(x.engine, count, 0, len(thresholds))[0]
 
 

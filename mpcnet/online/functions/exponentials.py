@@ -92,7 +92,7 @@ def _short_segments(
         below = protocol.sign(x.share, width, 0 if engine.nearest else x.scale - SLACK, knots)
         rows = below[:1].above(below[:-1] ^ below[1:], protocol.invert(below[-1:]))
         matrix = np.stack([points, entries]).view(np.uint64)
-        return Fixed(engine, protocol.lift(rows, matrix), x.scale, WORD)
+        return Fixed(engine, protocol.b2a(rows, matrix), x.scale, WORD)
 
     below, found = engine.together(partial(x.below, ends, x.scale - SLACK), look_up)
     inside = _inside(x, below)

@@ -170,7 +170,7 @@ def piecewise(x: Fixed, name: str, finer: int = 0) -> Fixed:
 
     def choose() -> list[Any]:
         below = flat.below(pieces.knots, scale - SLACK)
-        tasks = [lambda: protocol.lift(below, pieces.steps)]
+        tasks = [lambda: protocol.b2a(below, pieces.steps)]
         if table["identity_tail"]:
             tasks.append(lambda: protocol.select(protocol.invert(below[-1:]), flat.share))
         return engine.together(*tasks)

@@ -149,7 +149,7 @@ def read_rows(table: Operand, index: Tensor, axis: int) -> Reading:
             return _picked_blocks(source.precise.rearrange(matrix), rows, hot_blocks)
         scale = scale_of(engine, dtype)
         integers, top = encode(_blocks(matrix(finite(engine, source)), rows), scale)
-        return Fixed(engine, protocol.lift(marks, integers.view(np.uint64)), scale, top)
+        return Fixed(engine, protocol.b2a(marks, integers.view(np.uint64)), scale, top)
 
     if low:
         picked, hot = engine.together(

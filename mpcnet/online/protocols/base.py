@@ -165,7 +165,7 @@ class Protocol(ABC):
         """Bits `low` to `width - 1` of x, lowest first. With `low`, perhaps those of x - 2^low."""
 
     @abstractmethod
-    def conjoin(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         """AND. x has rows, y layers of rows; row i of x meets row i // repeat of each layer."""
 
     @abstractmethod
@@ -173,7 +173,7 @@ class Protocol(ABC):
         """NOT, with no traffic."""
 
     @abstractmethod
-    def lift(self, x: Bits, table: Words | None = None) -> Share:
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
         """The rows as numbers, of shape (rows, *x.shape); or a public matrix times those rows."""
 
     @abstractmethod

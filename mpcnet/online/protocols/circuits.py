@@ -14,7 +14,7 @@ def carry_out(protocol: Protocol, digits: Bits) -> Bits:
     while (count := digits.parts[0].shape[1]) > 1:
         paired = count - count % 2
         layers = 2 if count > 2 else 1  # nothing asks whether the whole sum propagates
-        passed = protocol.conjoin(digits[1, 1:paired:2], digits[:layers, 0:paired:2])
+        passed = protocol.and_(digits[1, 1:paired:2], digits[:layers, 0:paired:2])
         digits = passed.map(_join_pairs, digits)
     return digits[0]
 
@@ -36,7 +36,7 @@ def scan(protocol: Protocol, layers: Bits, span: int = 1) -> Bits:
     while span < count:
         upper = rows[rows & span != 0]
         below = layers[:, span - 1 : count - 1 : 2 * span]
-        passed = protocol.conjoin(layers[-1, upper], below, span)
+        passed = protocol.and_(layers[-1, upper], below, span)
         for part, new in zip(layers.parts, passed.parts, strict=True):
             if depth == 2:
                 new[0] ^= part[0, upper]
@@ -47,7 +47,7 @@ def scan(protocol: Protocol, layers: Bits, span: int = 1) -> Bits:
 
 def both(protocol: Protocol, x: Bits, y: Bits) -> Bits:
     """x AND y, where y has as many rows as x, or one row that meets them all."""
-    return protocol.conjoin(x, y[None], len(x) // len(y))[0]
+    return protocol.and_(x, y[None], len(x) // len(y))[0]
 
 
 def every(protocol: Protocol, x: Bits) -> Bits:

@@ -64,17 +64,17 @@ class Emulated(Protocol):
     def decompose(self, x: Share, width: int, low: int = 0) -> Bits:
         return Bits((bits.slice_bits(x.parts[0], low, width, NO_OFFSET)[:, 0],), x.shape)
 
-    def conjoin(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         return x.map(lambda left, right: left & right.repeat(repeat, 1)[:, : len(left)], y)
 
     def invert(self, x: Bits) -> Bits:
         return x.map(np.invert)
 
-    def lift(self, x: Bits, table: Words | None = None) -> Share:
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
         rows = bits.spread(x.parts[0], math.prod(x.shape))
         if table is not None:
             rows = self.apply(MATMUL, table, rows)
         return Share(rows.reshape(len(rows), *x.shape))
 
     def select(self, condition: Bits, x: Share) -> Share:
-        return Share(np.asarray(np.multiply(self.lift(condition).parts[0][0], x.parts[0])))
+        return Share(np.asarray(np.multiply(self.b2a(condition).parts[0][0], x.parts[0])))

@@ -89,7 +89,7 @@ class Masking(Protocol):
     def invert(self, x: Bits) -> Bits:
         return x.map(np.invert) if self._first else x
 
-    def conjoin(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         (left,), (right,) = x.parts, y.parts
         kind = _bit_triple(len(right), len(left), repeat, left.shape[1])
         item = self._take(kind)
@@ -134,7 +134,7 @@ class Masking(Protocol):
         total[1:] ^= circuits.scan(self, Bits((planes,), x.shape), span=2).parts[0][0]
         return Bits((total,), x.shape)
 
-    def lift(self, x: Bits, table: Words | None = None) -> Share:
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
         size = math.prod(x.shape)
         rows = len(x if table is None else table)
         kind = DaBits(len(x), size)

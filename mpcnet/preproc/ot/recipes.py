@@ -106,7 +106,7 @@ class Conjunctions(Recipe):
         pads = yield from _transfer_all_ways(self, ends, x)
         payload = np.ascontiguousarray(y.T)
         shares = payload & x
-        yield from steps.conjoin(pads, payload, 64, shares)
+        yield from steps.and_(pads, payload, 64, shares)
         out[:] = shares.T
 
 
@@ -254,7 +254,7 @@ class Digits(_Conversion):
         tasks = [self._convert(ends.id, order, _part(pads, x, slice(None), 0), numbers)]
         if self._paired:
             partners = (own & _EVEN) << _ONE | (own >> _ONE) & _EVEN
-            tasks.append(steps.conjoin(_part(pads, own, paired, 1), partners, self._paired, cross))
+            tasks.append(steps.and_(_part(pads, own, paired, 1), partners, self._paired, cross))
         del pads
         yield from steps.interleave([tasks])
         top = np.uint64(self.high - 1)

@@ -120,7 +120,7 @@ def multiply(pads: Pads, payload: Words, widths: Words, out: Words) -> Steps[Non
         out += share
 
 
-def conjoin(pads: Pads, payload: Words, rows: int, out: Words) -> Steps[None]:
+def and_(pads: Pads, payload: Words, rows: int, out: Words) -> Steps[None]:
     """One trip: XOR into `out` a share of each chooser's word AND each of a sender's words.
 
     `out` and `payload` are (k, lane), and only their low `rows` bits count.

@@ -27,7 +27,7 @@ class DealerMaker:
         self._channel, self._dealer = channel, dealer
         self._corrected = channel.id == channel.group[-1]
         self._next = stream.firsts[-1]
-        channel.tell(dealer, stream.firsts)
+        channel.send_public(dealer, stream.firsts)
         channel.push(dealer, [np.frombuffer(b"".join(stream.seeds), np.uint8)])
 
     def recorded(self, kind: Kind) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ class DealerMaker:
         first, self._next = self._next, self._next + len(orders)
         if [serial for serial, _ in orders] != list(range(first, self._next)):
             raise ValueError("the orders do not count on")
-        self._channel.tell(self._dealer, [kind.encode() for _, kind in orders])
+        self._channel.send_public(self._dealer, [kind.encode() for _, kind in orders])
         self._channel.flush()
         return (self._receive(kind) if self._corrected else {} for _, kind in orders)
 
@@ -53,10 +53,10 @@ class DealerMaker:
 
 
 def dismiss(channel: Channel, dealer: int) -> None:
-    channel.tell(dealer, None)
+    channel.send_public(dealer, None)
 
 
-def serve_stock(channel: Channel) -> int:
+def serve_store(channel: Channel) -> int:
     """Be the dealer while the parties fill their stores. Return the number of items dealt."""
     keep_freed_memory()
     firsts = dealer.hear_from_all(channel)

@@ -35,9 +35,9 @@ def stride(count: int) -> int:
     return max(MIN_STRIDE, count // STRIDES)
 
 
-def agree_on_stock(
+def agree_on_store(
     channel: Channel, store: Store | None, own: State | None, rehearse: Callable[[], Plan | None]
-) -> "StockSource | None":
+) -> "StoreSource | None":
     """The source for this run, or None if no party has a stock that is not spent.
 
     All computing parties call this. `store` is the locked store of an `own` state that is not
@@ -62,7 +62,7 @@ def agree_on_stock(
     left = range(own.used, held_by_all(standings) or 0)
     if refusal := channel.offload(_refusal, store, own, left, rehearse()):
         _fail_together(channel, refusal)
-    return StockSource(channel, store, own)
+    return StoreSource(channel, store, own)
 
 
 def _fail_together(channel: Channel, error: Error) -> NoReturn:
@@ -132,7 +132,7 @@ def _by_kind(needed: Counter[str], found: Counter[str]) -> str:
     return ", ".join(f"{name} {found[name]:,} of {needed[name]:,}" for name in sorted(needed))
 
 
-class StockSource:
+class StoreSource:
     """Hands out a stock's items. One that it lacks is made by OT among the computing parties.
 
     Those are numbered on from the stock's end, in an epoch that lasts for this run alone.

@@ -46,7 +46,7 @@ def damaged(path: Path, fault: str = "is cut short or changed") -> IntegrityErro
     return IntegrityError(f"the stock is damaged: {path} {fault}; {WAYS_OUT}")
 
 
-def lane_folder(store: Path, lane: int) -> Path:
+def worker_folder(store: Path, lane: int) -> Path:
     return store / f"{_LANE}{lane}"
 
 
@@ -206,20 +206,20 @@ class Store(contextlib.ExitStack):
                 "party to replace it, or give each --no-stock to leave it unused"
             )
 
-    def lane(self, lane: int, state: State, remote: bool = False) -> "LaneStore":
+    def lane(self, lane: int, state: State, remote: bool = False) -> "WorkerStore":
         """Where a lane keeps the stock that goes with this one.
 
         A `remote` lane cannot read the ledger, so its state on disk is brought up to date here.
         """
         more = {"lane": lane, "generation": state.generation.hex()}
         binding = self.binding.model_copy(update={"parameters": self.binding.parameters | more})
-        place = LaneStore(self.folder.absolute(), lane, binding, None if remote else self._ledger)
+        place = WorkerStore(self.folder.absolute(), lane, binding, None if remote else self._ledger)
         if remote and (saved := place.peek()) and (known := self._updated(saved)) != saved:
             with place.open() as store:
                 store.save(known)
         return place
 
-    def lend(self, place: "LaneStore") -> None:
+    def lend(self, place: "WorkerStore") -> None:
         """Record a remote lane's whole stock as used, and its true position when this is closed.
 
         If this process is killed before that, the rest of the lane's stock is lost.
@@ -231,7 +231,7 @@ class Store(contextlib.ExitStack):
 
     def touched(self, lanes: int) -> bool:
         """Whether a run has used any of the stock, here or in a lane."""
-        folders = [self.folder, *(lane_folder(self.folder, lane) for lane in range(lanes))]
+        folders = [self.folder, *(worker_folder(self.folder, lane) for lane in range(lanes))]
         states = map(self._updated, filter(None, map(read_state, folders)))
         return any(state.used or state.spent for state in states)
 
@@ -333,7 +333,7 @@ class Store(contextlib.ExitStack):
             sync(self.folder)
 
 
-class LaneStore(NamedTuple):
+class WorkerStore(NamedTuple):
     """A lane's part of the store at `home`. The lane may run on another machine."""
 
     home: Path
@@ -348,7 +348,7 @@ class LaneStore(NamedTuple):
             with open(self.home / _LOCK, "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return Store(lane_folder(self.home, self.lane), self.binding, self.ledger)
+            return Store(worker_folder(self.home, self.lane), self.binding, self.ledger)
         except OSError as error:
             cause = str(error.strerror)
         raise ConfigError(
@@ -368,11 +368,11 @@ class LaneStore(NamedTuple):
     def peek(self) -> State | None:
         """The state as last saved, unless it is damaged, which is the lane's to report."""
         with contextlib.suppress(IntegrityError):
-            return read_state(lane_folder(self.home, self.lane))
+            return read_state(worker_folder(self.home, self.lane))
         return None
 
 
-def _take_back(ledger: Ledger, place: LaneStore, lent: State) -> None:
+def _take_back(ledger: Ledger, place: WorkerStore, lent: State) -> None:
     """A lane's position is final once its lock is free. On any failure its stock stays lent."""
     deadline = time.monotonic() + LANE_PATIENCE
     with contextlib.suppress(ConfigError, OutputError):

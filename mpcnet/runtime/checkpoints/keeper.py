@@ -157,7 +157,7 @@ class Keeper(contextlib.ExitStack):
             return
         if channel.id == dealer:
             for party in channel.group:
-                channel.tell(party, self._restart)
+                channel.send_public(party, self._restart)
             return
         channel.offload(self._verify)
         marks = sorted(self._held)[-MAX_OFFERED:]
@@ -172,7 +172,7 @@ class Keeper(contextlib.ExitStack):
         self._attempt = hashlib.sha256(b"".join(x.nonce for x in offers.values())).hexdigest()[:16]
         restarting = [party for party, x in offers.items() if x.restart]
         if dealer is not None and not any(x.stocked for x in offers.values()):
-            restarting += [dealer] if channel.hear(dealer) is True else []
+            restarting += [dealer] if channel.receive_public(dealer) is True else []
         offered = {party: set(x.marks) for party, x in offers.items()}
         everywhere = sorted(set.intersection(*offered.values()))
         self._mine += dict.fromkeys(self._held[mark].folder for mark in everywhere)

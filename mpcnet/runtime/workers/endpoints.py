@@ -33,8 +33,8 @@ def swap(
     heard = channel.publish(message) if computing else {}
     apart = [party for party in present if party != me and party not in heard]
     for party in apart:
-        channel.tell(party, message)
-    heard |= {party: channel.hear(party) for party in apart}
+        channel.send_public(party, message)
+    heard |= {party: channel.receive_public(party) for party in apart}
     rosters = [list(channel.members) for _ in own]
     holders = {member.certificate: member for member in channel.members}
     for party in sorted(present, key=lambda party: party != me):

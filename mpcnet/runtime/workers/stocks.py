@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from mpcnet import net
 from mpcnet.errors import ConfigError
 from mpcnet.preproc.source import Source
-from mpcnet.preproc.store import Filled, LaneStore, Plan, agree_on_stock, fill, serve_stock
+from mpcnet.preproc.store import Filled, Plan, WorkerStore, agree_on_store, fill, serve_store
 from mpcnet.preproc.store.folder import WAYS_OUT
 from mpcnet.preproc.store.state import swap_standings
 
 Made = tuple[Filled, int, list[str]]  # with the bytes that were sent, and notices
 
 
-def make(place: LaneStore, plan: Plan, dealer: int | None, channel: net.Channel) -> Made:
+def make(place: WorkerStore, plan: Plan, dealer: int | None, channel: net.Channel) -> Made:
     notices: list[str] = []
     with place.open() as store:
         full = fill(channel, store, plan, dealer, notice=notices.append, progress=lambda *_: None)
@@ -25,11 +25,11 @@ def make(place: LaneStore, plan: Plan, dealer: int | None, channel: net.Channel)
 
 
 def deal(channel: net.Channel) -> Made:
-    return Filled(0, serve_stock(channel), 0), channel.bytes_sent, []
+    return Filled(0, serve_store(channel), 0), channel.bytes_sent, []
 
 
 @contextmanager
-def draw(place: LaneStore, plan: Plan | None, channel: net.Channel) -> Iterator[Source]:
+def draw(place: WorkerStore, plan: Plan | None, channel: net.Channel) -> Iterator[Source]:
     """With no `plan`, the lane makes do with what is left, even if that is nothing."""
     with place.open() as store:
         state = store.load()
@@ -40,7 +40,7 @@ def draw(place: LaneStore, plan: Plan | None, channel: net.Channel) -> Iterator[
             if state is not None:
                 store.spend(state)
             state = None
-        if source := agree_on_stock(channel, store, state, lambda: plan):
+        if source := agree_on_store(channel, store, state, lambda: plan):
             yield source
         elif plan is None:
             from mpcnet.preproc.ot import OtSource

@@ -23,12 +23,12 @@ from mpcnet import net, preproc
 from mpcnet.errors import ConfigError, LanesError, PeerError
 from mpcnet.models.parallel.worker_group import Desk, Reply
 from mpcnet.net import identity, sockets
-from mpcnet.net.handshake import BACKLOG, Door
+from mpcnet.net.handshake import BACKLOG, Handshaker
 from mpcnet.net.transport import resolve
 from mpcnet.online.meter import Meter
 from mpcnet.online.protocols.additive import Additive
 from mpcnet.preproc.source import Source
-from mpcnet.preproc.store import StockSource
+from mpcnet.preproc.store import StoreSource
 from mpcnet.runtime.session import prepare
 from mpcnet.tasks.settings import Settings
 
@@ -109,10 +109,10 @@ class Lane:
                 path.touch(0o600)
                 path.write_bytes(content)
             endpoint = net.Endpoint(orders.party, orders.members, *files, timeout=orders.timeout)
-            door = Door(endpoint)
-        door.listen(self._listener)
+            handshaker = Handshaker(endpoint)
+        handshaker.listen(self._listener)
         began = time.monotonic()
-        self._ended = _aside(self._run, orders, endpoint, door)
+        self._ended = _aside(self._run, orders, endpoint, handshaker)
         try:
             self._await(self._joined)
         except PeerError as error:
@@ -139,7 +139,7 @@ class Lane:
     def drawn(self) -> dict[str, int]:
         """What it took of its stock."""
         source = self._source.result()
-        return source.counts() if isinstance(source, StockSource) else {}
+        return source.counts() if isinstance(source, StoreSource) else {}
 
     def _ask(self, name: str, arguments: tuple[Any, ...]) -> Reply:
         answer: Future[Reply] = Future()
@@ -151,7 +151,7 @@ class Lane:
         wait([answer, self._ended], return_when=FIRST_COMPLETED)
         return (answer if answer.done() else self._ended).result()
 
-    def _run(self, orders: Orders, endpoint: net.Endpoint, door: Door) -> Any:
+    def _run(self, orders: Orders, endpoint: net.Endpoint, handshaker: Handshaker) -> Any:
         settings = orders.settings
 
         def body(channel: net.Channel) -> Any:
@@ -171,7 +171,7 @@ class Lane:
             group=[member.id for member in orders.members if member.id != settings.dealer],
             link=orders.link,
             without=orders.absent,
-            door=door,
+            handshaker=handshaker,
         )
 
     def _work(self, channel: net.Channel, orders: Orders, source: Source | None) -> Reply:

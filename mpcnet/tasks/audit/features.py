@@ -80,10 +80,10 @@ def _columns(case: Case) -> tuple[Rows, list[Player]]:
             assert coding is not None
             names = [coding.columns[number].name for number in numbers]
             for recipient in (x for x in case.to if owner not in (None, x)):
-                channel.tell(recipient, names)
+                channel.send_public(recipient, names)
         elif channel.id in case.to:
             assert owner is not None
-            names = channel.hear(owner)
+            names = channel.receive_public(owner)
             if not isinstance(names, list) or [type(x) for x in names] != [str] * len(numbers):
                 raise PeerError(f"{channel.members[owner]} sent no valid column names", owner)
         assert isinstance(names, list)
@@ -123,7 +123,7 @@ def answer(case: Case) -> Answer | None:
     stacked = values[0].stack(*values[1:])
     stacked = stacked if unit is None else scaling.blurred(stacked)
     opened = clear_model.open_scaled(stacked, unit, case.to, what)
-    if opened is None or case.party.engine.rehearsing:
+    if opened is None or case.party.engine.dry_run:
         return None
     return _worded(case, players, opened, exact=len(design.members) == 2**count - 2)
 

@@ -39,7 +39,7 @@ def answer(case: Case) -> Answer | None:
         for at in range(len(case.examples))
     )
     kept = first.stack(*rest).reveal(case.to, "audit: how many noisy copies keep each prediction")
-    if kept is None or party.engine.rehearsing:
+    if kept is None or party.engine.dry_run:
         return None
     return party.engine.channel.offload(_worded, case, audit.sigma, kept.tolist())
 

@@ -122,7 +122,7 @@ def answer(case: Case) -> Answer | None:
             what = f"audit: the value of each training row{whose}"
             if (values := open_scaled(block.values, None, to, what)) is not None:
                 opened.append((block, values))
-    if case.party.id not in case.to or case.party.engine.rehearsing:
+    if case.party.id not in case.to or case.party.engine.dry_run:
         return None
     count = len(case.examples)
     target = "the prediction" if count == 1 else f"{count:,} predictions"

@@ -62,7 +62,7 @@ def agree(party: Party, job: Job, own: Own | None, count: int) -> Rows:
     size, packed = len(audit.ids or audit.rows or ()), None
     if party.id == owner:
         assert own is not None
-        places = np.arange(size) % count if engine.rehearsing else find(job, own)
+        places = np.arange(size) % count if engine.dry_run else find(job, own)
         packed = places.astype("<u8").tobytes()
     said = engine.channel.publish(packed)[owner]
     engine.monitor.chosen()
@@ -80,7 +80,7 @@ def check(job: Job, admission: Admission, places: Rows) -> None:
         what = "whether an audited row has another id than the job names"
         fine = admission.have_ids(places, audit.ids, what)
     elif isinstance(audit.rows, tuple) and (data.id is None or data.split == "rows"):
-        fine = admission.engine.rehearsing or tuple((places + 1).tolist()) == audit.rows
+        fine = admission.engine.dry_run or tuple((places + 1).tolist()) == audit.rows
     if not fine:
         admission.refuse(owner_of(job), "has named other rows to audit than the job does")
 

@@ -139,7 +139,7 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
             party, _job_of(party, training), training.own, observer, _wanted(training)
         )
         _check_matching(book, training)
-        if data.classes != architecture.classes and not party.engine.rehearsing:
+        if data.classes != architecture.classes and not party.engine.dry_run:
             _mismatch(book, training, "names other classes")
         data = replace(data, features=replace(data.features, shape=architecture.shape))
     named = selection.names(
@@ -188,7 +188,7 @@ def _job_of(party: Party, run: Earlier) -> Job:
     facts: dict[str, Any] = run.receipt.statement.facts
     matched = facts.get(f"matched {run.job.task}")
     tested = any(record.about.get("test_rows") for record in _wanted(run))  # in an unknown part
-    if not party.engine.rehearsing or matched is None or tested:
+    if not party.engine.dry_run or matched is None or tested:
         return run.job
     data = run.data.model_copy(update={"max_rows": matched["rows"]})
     return run.job.model_copy(update={"data": data})
@@ -196,7 +196,7 @@ def _job_of(party: Party, run: Earlier) -> Job:
 
 def _check_matching(book: Ledger, run: Earlier) -> None:
     key = f"matched {run.job.task}"
-    if book.facts.get(key) != run.receipt.statement.facts.get(key) and not book.engine.rehearsing:
+    if book.facts.get(key) != run.receipt.statement.facts.get(key) and not book.engine.dry_run:
         _mismatch(book, run, "matches other rows")
 
 

@@ -356,7 +356,7 @@ def test_a_rehearsal_counts_the_steps_that_repeat(tmp_path, monkeypatch, setup, 
 
     def counted(spread, *arguments):
         engine = Engine.current()
-        rehearsed.append(engine.rehearsing and engine.channel.id == 0)
+        rehearsed.append(engine.dry_run and engine.channel.id == 0)
         return learn(spread, *arguments)
 
     monkeypatch.setattr(training._Spread, "backward", counted)

@@ -44,7 +44,7 @@ def program(p):
     a, b, c, d = (secret(p, values, owner) for owner, values in enumerate(INPUTS))
     rounded = p.bilinear(MULTIPLY, a, b, 4)
     exact, negative = p.channel.together(lambda: p.bilinear(MULTIPLY, c, d), lambda: p.sign(c, 5))
-    results = rounded, exact, p.truncate(a, 4), p.lift(negative), p.select(negative, d)
+    results = rounded, exact, p.truncate(a, 4), p.b2a(negative), p.select(negative, d)
     joined = p.linear(lambda *parts: np.concatenate(parts, None), *results)
     return shapes, signed(p.open(joined, PARTIES)).tolist()
 
@@ -59,7 +59,7 @@ def other_steps(p):
     same = p.linear(np.subtract, noise, noise)
     results = p.channel.together(
         lambda: p.finish(p.begin(MATMUL, x, p.linear(lambda z: z[:2] << 20, x), 20), 20),
-        lambda: p.lift(p.decompose(p.linear(lambda z: z[3], x), 3), words([[1, 10, 100]])),
+        lambda: p.b2a(p.decompose(p.linear(lambda z: z[3], x), 3), words([[1, 10, 100]])),
     )
     joined = p.linear(lambda a, b, c: np.append(a, b + c[0]), *results, same)
     opened = p.open(joined, [0, 1])

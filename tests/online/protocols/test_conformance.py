@@ -385,9 +385,7 @@ def test_sign_and_bits_at_forced_masks(setup, width, low, masked_by):
         negative = opened_bits(p, p.sign(share, width, low))[0]
         check_sign(negative, x, low)
         same(negative, seen < 0)
-        planes = p.lift(
-            p.decompose(share, width, low), words([[1 << k for k in range(low, width)]])
-        )
+        planes = p.b2a(p.decompose(share, width, low), words([[1 << k for k in range(low, width)]]))
         same(opened(p, planes)[0], seen % (1 << width))
 
     run_protocol(setup, program)
@@ -488,10 +486,10 @@ def test_and_xor_not_and_look_up(setup):
         a, b = secret_bits(p, x), secret_bits(p, y, 1)
         same(opened_bits(p, p.invert(a)), 1 - x)
         same(opened_bits(p, (a ^ b[:5]).above(b)), np.concatenate([x ^ y[:5], y]))
-        same(opened(p, p.lift(a, words(table))), table @ x)
+        same(opened(p, p.b2a(a, words(table))), table @ x)
         for repeat, groups in [(1, 5), (2, 3), (5, 1), (8, 1)]:
             rows = np.arange(2 * groups).reshape(2, groups)
-            result = p.conjoin(a, b[rows], repeat)
+            result = p.and_(a, b[rows], repeat)
             for layer in range(2):
                 same(opened_bits(p, result[layer]), x & y[rows[layer, np.arange(5) // repeat]])
         same(opened_bits(p, circuits.both(p, a, b[:5])), x & y[:5])

@@ -43,8 +43,8 @@ STEPS = {
     "`sign`, 42 bits": lambda p: p.sign(number(p), 42),
     "`sign`, 64 bits": lambda p: p.sign(number(p), 64),
     "`decompose`, 64 bits": lambda p: p.decompose(number(p), 64),
-    "`conjoin`": lambda p: p.conjoin(flag(p), flag(p)[None]),
-    "`lift`": lambda p: p.lift(flag(p)),
+    "`and_`": lambda p: p.and_(flag(p), flag(p)[None]),
+    "`b2a`": lambda p: p.b2a(flag(p)),
     "`select`": lambda p: p.select(flag(p), number(p)),
 }
 

@@ -45,18 +45,20 @@ STEPS = {
     "truncate": lambda p: [p.truncate(p.random((5,)), shift) for shift in (1, 33, 62)],
     "sign": lambda p: [p.sign(p.random((65,)), *x) for x in ((2,), (42, 17), (64, 63))],
     "decompose": lambda p: [p.decompose(p.random((65,)), *x) for x in ((1,), (64,), (30, 7))],
-    "conjoin": lambda p: p.conjoin(p.invert(flags(p, 5)), flags(p, 3)[None], 2),
-    "lift": lambda p: [p.lift(flags(p, 3), table) for table in (None, uniform(6).reshape(2, 3))],
+    "and_": lambda p: p.and_(p.invert(flags(p, 5)), flags(p, 3)[None], 2),
+    "b2a": lambda p: [p.b2a(flags(p, 3), table) for table in (None, uniform(6).reshape(2, 3))],
     "select": lambda p: p.select(flags(p), p.random((2, 3, 70))),
     "together": lambda p: p.channel.together(
         lambda: p.channel.together(lambda: flags(p), lambda: secret(p, [1], 1)),
-        lambda: p.lift(flags(p, 2)),
+        lambda: p.b2a(flags(p, 2)),
         lambda: secret(p, [1], p.channel.group[-1]),
     ),
     "publish": lambda p: p.channel.publish("x" * 300 * p.channel.id),
     "copies": lambda p: p.copies_agree(p.random((5,))),
     "tell": lambda p: (
-        p.channel.hear(1) if p.channel.id == 0 else p.channel.id > 1 or p.channel.tell(0, "a")
+        p.channel.receive_public(1)
+        if p.channel.id == 0
+        else p.channel.id > 1 or p.channel.send_public(0, "a")
     ),
     "a loop with spares": lambda p: [p.truncate(p.random((3,)), 5) for _ in range(70)],
 }

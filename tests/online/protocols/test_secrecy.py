@@ -228,8 +228,8 @@ STEPS = {
     "sign": lambda p, x: p.sign(bare(p, x), 64),
     "offsets": lambda p, x: p.sign(bare(p, x), 12, 3, uniform(3)),
     "decompose": lambda p, x: p.decompose(bare(p, x), 11),
-    "conjoin": lambda p, x: p.conjoin(flags(p, x, 3), flags(p, x, 2)[None], 2),
-    "lift": lambda p, x: p.lift(flags(p, x, 2), uniform((1, 2))),
+    "and_": lambda p, x: p.and_(flags(p, x, 3), flags(p, x, 2)[None], 2),
+    "b2a": lambda p, x: p.b2a(flags(p, x, 2), uniform((1, 2))),
     "select": lambda p, x: p.select(flags(p, x, 1), bare(p, x, (2, LANES))),
     "chain": chain,
     "guard": checked,
@@ -338,7 +338,7 @@ def test_with_no_dealer_two_of_three_see_nothing_of_a_chain_of_steps(streams):
     assert hides_with_no_dealer(streams, "ot3", chain, SECRETS[0])
 
 
-@pytest.mark.parametrize("step", ["truncate", "decompose", "conjoin", "lift", "select"])
+@pytest.mark.parametrize("step", ["truncate", "decompose", "and_", "b2a", "select"])
 def test_with_no_dealer_the_view_test_fails_when_one_party_adds_no_randomness(
     streams, monkeypatch, step
 ):
@@ -371,7 +371,7 @@ def addresses_at_parties(streams, setup, step):
 
 @secure_protocols
 @pytest.mark.parametrize(
-    "step", ["product", "matmul", "exact sum", "truncate", "decompose", "conjoin", "lift", "select"]
+    "step", ["product", "matmul", "exact sum", "truncate", "decompose", "and_", "b2a", "select"]
 )
 def test_the_view_test_fails_when_any_one_mask_is_taken_out(streams, setup, step):
     addresses = addresses_at_parties(streams, setup, STEPS[step])
@@ -443,7 +443,7 @@ def workout(p, x):
     )
     p.select(negative, square)
     p.finish(p.begin(MULTIPLY, a, a, 5), 5)
-    p.lift(p.decompose(p.truncate(a, 9), 3))
+    p.b2a(p.decompose(p.truncate(a, 9), 3))
 
 
 @with_no_dealer_too(slow=BY_TRANSFER)

@@ -15,7 +15,7 @@ from support.stocks import EVERY_KIND, Crash, Stores, product
 from mpcnet.errors import ConfigError, DisagreementError, OutputError, PeerError
 from mpcnet.preproc import dealer
 from mpcnet.preproc.kinds import DaBits
-from mpcnet.preproc.store import filling, serve_stock
+from mpcnet.preproc.store import filling, serve_store
 from mpcnet.preproc.store.folder import RECORDS
 
 LONG = [*EVERY_KIND, *[DaBits(1, 8), product((0, 0))] * 10]
@@ -220,9 +220,9 @@ def test_parties_with_different_plans_make_nothing(tmp_path):
 )
 def test_the_dealer_refuses_bad_orders(epochs, orders):
     def party(channel):
-        channel.tell(2, epochs)
+        channel.send_public(2, epochs)
         channel.push(2, [np.zeros(32, np.uint8)])
-        channel.tell(2, orders)
+        channel.send_public(2, orders)
 
     with pytest.raises(PeerError, match="sent a bad order"):
-        run_in_memory([party, party, serve_stock], (0, 1))
+        run_in_memory([party, party, serve_store], (0, 1))

@@ -257,7 +257,9 @@ def test_a_party_that_fails_is_no_lost_worker(tmp_path, monkeypatch):
 
 def test_lanes_that_cannot_meet_name_the_firewall(tmp_path, monkeypatch):
     pools = on_threads(monkeypatch)
-    monkeypatch.setattr(worker.Door, "open", closed_to_lanes(worker.Door.open, tmp_path))
+    monkeypatch.setattr(
+        worker.Handshaker, "open", closed_to_lanes(worker.Handshaker.open, tmp_path)
+    )
     monkeypatch.setattr(supervisor, "GRACE", 0.1)
     study = laned(tmp_path, emulate=True)
     study.edit_parties(timeout=3)
@@ -269,9 +271,9 @@ def test_lanes_that_cannot_meet_name_the_firewall(tmp_path, monkeypatch):
 def closed_to_lanes(opened, folder):
     """The lanes of party 1 answer no call."""
 
-    def opening(door, *arguments):
-        if door._endpoint.id != 1 or door._endpoint.key.is_relative_to(folder):
-            opened(door, *arguments)
+    def opening(handshaker, *arguments):
+        if handshaker._endpoint.id != 1 or handshaker._endpoint.key.is_relative_to(folder):
+            opened(handshaker, *arguments)
 
     return opening
 

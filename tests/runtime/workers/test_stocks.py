@@ -17,7 +17,7 @@ from mpcnet.errors import ConfigError, DisagreementError, LanesError, OutputErro
 from mpcnet.net import Link
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
-from mpcnet.preproc.store import Binding, Store, drawing, folder, lane_folder, read_state
+from mpcnet.preproc.store import Binding, Store, drawing, folder, read_state, worker_folder
 from mpcnet.runtime import runner
 from mpcnet.runtime.offline import Stocked, stock_party
 from mpcnet.runtime.stock import Stock
@@ -39,7 +39,7 @@ class Laned(Small):
 
     def store(self, party, lane=None):
         home = self.output(party) / "store"
-        return home if lane is None else lane_folder(home, lane)
+        return home if lane is None else worker_folder(home, lane)
 
     def states(self, party):
         return [read_state(self.store(party, lane)) for lane in (None, 0, 1)]
@@ -77,7 +77,7 @@ def study(tmp_path, faults):
 @pytest.fixture
 def masks(monkeypatch):
     """How often each party's share of each new mask is handed out."""
-    seen, take = Counter(), drawing.StockSource.take
+    seen, take = Counter(), drawing.StoreSource.take
 
     def noting(self, kind):
         item = take(self, kind)
@@ -85,7 +85,7 @@ def masks(monkeypatch):
         seen.update(mask.tobytes() for mask in fresh if mask.size)
         return item
 
-    monkeypatch.setattr(drawing.StockSource, "take", noting)
+    monkeypatch.setattr(drawing.StoreSource, "take", noting)
     return seen
 
 

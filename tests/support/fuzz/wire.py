@@ -15,7 +15,7 @@ from mpcnet.net.frames import WIRE_VERSION
 from mpcnet.net.notices import Notice
 from mpcnet.preproc import serve
 from mpcnet.preproc.kinds import Triple
-from mpcnet.preproc.store import serve_stock
+from mpcnet.preproc.store import serve_store
 from mpcnet.version import VERSION
 
 HEADER = struct.Struct("<BIIIQ")
@@ -44,7 +44,7 @@ def frames(choose):
             case "push":
                 sender.push(1, buffers)
             case "public":
-                sender.tell(1, bytes(sizes[0]))
+                sender.send_public(1, bytes(sizes[0]))
             case "end":
                 sender.finish()
     except Starved:
@@ -62,7 +62,7 @@ def frames(choose):
             case "push":
                 arrived = channel.pull(0, sizes)
             case "public":
-                heard = channel.hear(0)
+                heard = channel.receive_public(0)
                 assert wire != whole or heard == bytes(sizes[0])
                 assert wire[:13] == whole[:13]
                 return True
@@ -167,7 +167,7 @@ def orders(choose):
     else:
         wire = told(choose.changed([order, 1]), None)
     try:
-        (serve_stock if stocking else serve)(replayed(2, {p: Replay(wire) for p in (0, 1)}, (0, 1)))
+        (serve_store if stocking else serve)(replayed(2, {p: Replay(wire) for p in (0, 1)}, (0, 1)))
     except PeerError:
         return False
     return True

@@ -10,9 +10,9 @@ from mpcnet.net import Channel
 from mpcnet.online import Tensor
 from mpcnet.online.alone import alone
 from mpcnet.online.engine import Engine
+from mpcnet.online.plaintext_monitor import PlaintextMonitor
 from mpcnet.online.protocols.base import Protocol
 from mpcnet.online.protocols.emulated import Emulated
-from mpcnet.online.watch import Watch
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -25,13 +25,13 @@ class NoShares(Protocol):
     name = "paillier"
 
     constant = input = open = random = bilinear = truncate = _refuse
-    sign = decompose = conjoin = invert = lift = select = _refuse
+    sign = decompose = and_ = invert = b2a = select = _refuse
 
 
 def work_alone(channel: Channel, precision: int) -> None:
     """From here on, this party's modules and tensors are its own: in the clear, and checked."""
     engine = Engine(Emulated(alone(channel)), precision, "probabilistic")
-    engine.monitor = Watch(engine)
+    engine.monitor = PlaintextMonitor(engine)
 
 
 def values_of(tensor: Tensor) -> npt.NDArray[np.float64]:

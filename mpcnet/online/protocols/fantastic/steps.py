@@ -134,7 +134,7 @@ class Fantastic(Protocol):
         first += half
         return self._truncate(first.ravel(), shift, first.shape)
 
-    def conjoin(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         rows = slice(len(x)) if repeat == 1 else np.arange(len(x)) // repeat
 
         def product(left: Words, right: Words) -> Words:
@@ -214,7 +214,7 @@ class Fantastic(Protocol):
         """This side's half of the bits, as rows of 0 and 1."""
         return bits.spread(x.parts[0] ^ x.parts[2], math.prod(x.shape))
 
-    def lift(self, x: Bits, table: Words | None = None) -> Share:
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
         def term(one: Words, other: Words) -> Words:
             """Of u + v - 2uv, where u and v are the sides' bits."""
             summand = np.subtract(1, other)

@@ -15,7 +15,7 @@ from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online.protocols.base import Bits, Protocol, Share
 from mpcnet.online.protocols.planned.blanks import LARGE, blank
-from mpcnet.online.protocols.planned.stage import Stage
+from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Parties
 from mpcnet.preproc.kinds import Address
 
@@ -52,7 +52,7 @@ class Planned(Protocol):
 
     parts: ClassVar[int]  # of a share
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: PlannedChannel) -> None:
         Protocol.__init__(self, stage)
         self.stage = stage
         self.live = 0  # bytes

@@ -15,7 +15,7 @@ from mpcnet.online.protocols.fantastic.circle import NUMBERS, PLANES, SALT_BYTES
 from mpcnet.online.protocols.fantastic.steps import Fantastic, lanes
 from mpcnet.online.protocols.planned.base import Held, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
-from mpcnet.online.protocols.planned.stage import Stage
+from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Way
 
 _SHARING_STEPS = 3  # its masks and hashes take as long as so many other steps, whatever the size
@@ -30,7 +30,7 @@ def _joint(sender: int, hasher: int, words: int) -> dict[Way, int]:
 class PlannedFantastic(Planned, Fantastic):
     parts = 3
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: PlannedChannel) -> None:
         super().__init__(stage)
         self._among_all(3 * SEED_BYTES)
         self._among_all(2 * HASH_BYTES)
@@ -91,7 +91,7 @@ class PlannedFantastic(Planned, Fantastic):
         self._share(NUMBERS, size, () if shift else (size, size))
         return self._shift(shape, shift) if shift else self._new(shape)
 
-    def conjoin(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         product = blank((len(y), *x.parts[0].shape))
         self._share(PLANES, product.size, [product.size] * 2)
         return Bits((product,), x.shape)
@@ -119,7 +119,7 @@ class PlannedFantastic(Planned, Fantastic):
         self._share(PLANES, digits.size)
         return Bits((planes,), x.shape), Bits((digits,), x.shape)
 
-    def lift(self, x: Bits, table: Words | None = None) -> Share:
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
         size, rows = math.prod(x.shape), len(x if table is None else table)
         self._share(NUMBERS, halves=[len(x) * size] * 2)
         if table is not None:

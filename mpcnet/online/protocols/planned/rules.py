@@ -18,8 +18,8 @@ from mpcnet.online.protocols.base import Bits, Share
 from mpcnet.online.protocols.masking import Masking
 from mpcnet.online.protocols.planned.base import Held, Opening, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
+from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.online.protocols.planned.fantastic import PlannedFantastic
-from mpcnet.online.protocols.planned.stage import Stage
 from mpcnet.online.protocols.planned.trace import Finish, Parties
 from mpcnet.online.protocols.replicated import HELPER, ONE_MASK, Replicated, wide_carries
 from mpcnet.preproc.kinds import (
@@ -47,7 +47,7 @@ class _Masking(Planned, Masking):
     _take: Any = None  # these would deal in values
     _share: Any = None
 
-    def __init__(self, stage: Stage, holders: Parties) -> None:
+    def __init__(self, stage: PlannedChannel, holders: Parties) -> None:
         super().__init__(stage)
         self._holders = holders
         stage.turn(dict.fromkeys(permutations(stage.group, 2), SEED_BYTES))
@@ -73,12 +73,12 @@ class _Masking(Planned, Masking):
         public, digits = (count, offsets.size, words), (2, count // 2, offsets.size * words)
         return blank(public), mask[:count], blank(digits)
 
-    def conjoin(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         kind = BitTriple(len(y), len(x), repeat, x.parts[0].shape[1])
         self._use(kind, kind.masks())
         return Bits((blank(kind.derived()[0].shape),), x.shape)
 
-    def lift(self, x: Bits, table: Words | None = None) -> Share:
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
         kind = DaBits(len(x), math.prod(x.shape))
         self._use(kind, kind.masks())
         if table is not None:
@@ -95,7 +95,7 @@ class _Replicated(_Masking):
     name, parts, copies = "replicated", 2, 2
     truncated_product, multiplies_wide = Replicated.truncated_product, True
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: PlannedChannel) -> None:
         super().__init__(stage, (0, 1))
         for party in self._holders:
             stage.stream((HELPER, party), SEED_BYTES)
@@ -184,7 +184,7 @@ class _Replicated(_Masking):
 class _Additive(_Masking):
     name, parts = "additive", 1
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: PlannedChannel) -> None:
         super().__init__(stage, stage.group)
 
     def _use(self, kind: Kind, opened: Sequence[Part], *borrowed: Address | None) -> None:
@@ -235,7 +235,7 @@ class _Additive(_Masking):
         return self._new(x.shape)
 
 
-RULES: dict[str, Callable[[Stage], Planned]] = {
+RULES: dict[str, Callable[[PlannedChannel], Planned]] = {
     "replicated": _Replicated,
     "additive": _Additive,
     "fantastic4": PlannedFantastic,

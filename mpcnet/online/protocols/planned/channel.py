@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Post(Protocol):
+class PublicChannel(Protocol):
     """The part of a `Channel` that carries public messages."""
 
     id: int
@@ -28,26 +28,26 @@ class Post(Protocol):
 
     def publish(self, value: object) -> dict[int, object]: ...
 
-    def tell(self, peer: int, message: object) -> None: ...
+    def send_public(self, peer: int, message: object) -> None: ...
 
-    def hear(self, peer: int) -> object: ...
+    def receive_public(self, peer: int) -> object: ...
 
     def flush(self) -> None: ...
 
     def offload(self, function: Callable[..., T], *args: Any) -> T: ...
 
 
-class Stage(Channel):
+class PlannedChannel(Channel):
     """It inherits `together`, so steps are ordered and share their rounds just as in a run.
 
-    `told` has the bytes of this party's `tell`s. They are not in the trace, which is the same at
-    every party.
+    `told` counts the bytes of this party's `send_public` calls. They are not in the trace, which is
+    the same at every party.
     """
 
-    def __init__(self, post: Post) -> None:
+    def __init__(self, post: PublicChannel) -> None:
         nowhere: Any = SimpleNamespace(streams={}, failure=None, history=deque())
         super().__init__(post.id, post.members, post.group, nowhere)
-        self.post = post
+        self.public = post
         self.trace = Trace()
         self.told: Counter[Way] = Counter()
         self.lanes: list[Planned] = []  # each on a stage of its own
@@ -99,25 +99,25 @@ class Stage(Channel):
     def publish(self, value: object) -> dict[int, object]:
         if self.branched:
             return super().publish(value)  # which refuses
-        values = self.post.publish(value)
+        values = self.public.publish(value)
         packed = {party: control.pack(value) for party, value in values.items()}
         self.turn({way: len(packed[way[0]]) for way in permutations(self.group, 2)})
         if self.confirm is not None:
             self.confirm(packed)
         return values
 
-    def tell(self, peer: int, message: object) -> None:
-        self.post.tell(peer, message)
+    def send_public(self, peer: int, message: object) -> None:
+        self.public.send_public(peer, message)
         self.told[self.id, peer] += framed(len(control.pack(message)))
 
-    def hear(self, peer: int) -> object:
-        return self.post.hear(peer)
+    def receive_public(self, peer: int) -> object:
+        return self.public.receive_public(peer)
 
     def flush(self) -> None:
-        self.post.flush()
+        self.public.flush()
 
     def offload(self, function: Callable[..., T], *args: Any) -> T:
-        return self.post.offload(function, *args)
+        return self.public.offload(function, *args)
 
     def note(self, operation: str, detail: int = 0, operands: Sequence[Operand] = ()) -> None:
         """Only the real run compares operations. What that costs depends on their operands."""

@@ -34,7 +34,7 @@ def _largest(integers: Integers) -> int:
     return max(int(integers.max(initial=0)), -int(integers.min(initial=0)))
 
 
-class Watch(Monitor):
+class PlaintextMonitor(Monitor):
     """Raises at the first value that the guard may refuse, and keeps the closest call."""
 
     headroom = math.inf

@@ -23,7 +23,7 @@ import uvloop
 from mpcnet.errors import LostWorkerError, PeerError
 from mpcnet.net import divergence, identity, stalls
 from mpcnet.net.control import Malformed, printable
-from mpcnet.net.handshake import Door
+from mpcnet.net.handshake import Handshaker
 from mpcnet.net.line import BRIEF, Line
 from mpcnet.net.mesh import Mesh
 from mpcnet.net.notices import Notice
@@ -44,7 +44,7 @@ _STEADY = 3
 PER_SECOND, BURST = 100, 2000
 
 
-class Watch:
+class ControlThread:
     """`settled` is set once the mesh is complete or the thread has ended.
 
     `news` collects lines for the user, each with whether it begins a wait.
@@ -53,7 +53,7 @@ class Watch:
     def __init__(
         self,
         endpoint: Endpoint,
-        door: Door,
+        handshaker: Handshaker,
         agenda: list[Any] | None,
         group: Sequence[int],
         without: Collection[int] = (),
@@ -65,8 +65,8 @@ class Watch:
         self.history: divergence.History = divergence.History(maxlen=divergence.HISTORY)
         self.stall: stalls.Stall | None = None  # written by the program's thread
         self.news: deque[tuple[bool, str]] = deque(maxlen=64)
-        self.mesh = Mesh(endpoint, door, agenda, self, group, without)
-        self._endpoint, self._door, self._group = endpoint, door, group
+        self.mesh = Mesh(endpoint, handshaker, agenda, self, group, without)
+        self._endpoint, self._handshaker, self._group = endpoint, handshaker, group
         self._last_words: dict[str, Any] | None = None
         self._source = endpoint.id
         self._earliest, self._deadline = 0.0, float("inf")
@@ -166,7 +166,7 @@ class Watch:
         if self._last_words is None:
             if not mesh.missing():
                 mesh.complete = True
-                self._door.ignore_dates()
+                self._handshaker.ignore_dates()
                 self.settled.set()
             return
         awaited = set(self._awaited())
@@ -192,8 +192,8 @@ class Watch:
             self.mesh.told.add(peer)
             me, members, notice = self._endpoint.id, self._endpoint.members, Notice(peer, code)
             error = notice.error(members, me, me)
-            if code == "silent" and peer in self._door.obstacles:
-                error.args = (f"{error} ({self._door.absence(members[peer])})",)
+            if code == "silent" and peer in self._handshaker.obstacles:
+                error.args = (f"{error} ({self._handshaker.absence(members[peer])})",)
             self.stop(notice, me, error if self._last_words is None else None)
             self.review()
 
@@ -280,11 +280,11 @@ class Watch:
     def _absence(self, culprit: int) -> PeerError:
         members = self._endpoint.members
         text = "; ".join(
-            f"{members[peer]} did not join in time ({self._door.absence(members[peer])})"
+            f"{members[peer]} did not join in time ({self._handshaker.absence(members[peer])})"
             for peer in self.mesh.missing()
         )
-        if self._door.refusals:
-            text += f"; refused connections from {', '.join(self._door.refusals)}"
+        if self._handshaker.refusals:
+            text += f"; refused connections from {', '.join(self._handshaker.refusals)}"
         advice = "Check that it runs, with the listed address and certificate, or raise `timeout`."
         return PeerError(f"{text}. {advice}", culprit)
 
@@ -304,7 +304,7 @@ class Watch:
                     if tie.outage >= timeout:
                         self.lose(peer, "silent")
                     elif self.mesh.complete and not tie.broken:
-                        self._door.obstacles.pop(peer, None)
+                        self._handshaker.obstacles.pop(peer, None)
                 for tie in self.mesh.ties.values():
                     tie.beat(stall)
                 self._tell_news()
@@ -354,7 +354,7 @@ class Watch:
             self._over.set()
 
     async def _main(self) -> None:
-        self._door.open(self._spawn, self.mesh.answer)
+        self._handshaker.open(self._spawn, self.mesh.answer)
         self._spawn(self._beat())
         for peer in self.mesh.peers:
             self._spawn(self.mesh.dial(peer))
@@ -376,7 +376,7 @@ class Watch:
                     me, members, self._histories, suspect, self._symptom
                 )
         finally:
-            self._door.close()
+            self._handshaker.close()
             if self.error is not None:
                 self.on_failure(self.error)
             self.settled.set()
