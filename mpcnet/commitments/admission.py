@@ -223,7 +223,7 @@ class Admission:
         found = next(iter(self.parts.values())).rows("ids", rows)
         words = self.engine.protocol.constant(encoding.hashes_of_ids(ids).view(np.uint64))
         return not self.fails(
-            other_than_zero(found - Fixed(self.engine, words, 0, found.top)), what
+            other_than_zero(found - Fixed(self.engine, words, 0, found.bound)), what
         )
 
     def _places(self) -> dict[int, Rows]:

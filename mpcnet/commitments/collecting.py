@@ -26,7 +26,7 @@ class Collector(Witness, ABC):
         finally:
             self._shared = None
         arrays = {
-            str(place): Array(zeros(x.shape) if words is None else words, x.scale, x.top)
+            str(place): Array(zeros(x.shape) if words is None else words, x.scale, x.bound)
             for place, (x, words) in enumerate(shared)
         }
         plain = Plain(arrays, {"architecture": digest_of(describe().encode())} if describe else {})

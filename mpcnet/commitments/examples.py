@@ -147,7 +147,7 @@ def for_model(
         if table.gaps is not None:
             values = _refilled(admission, owner, values, table.gaps)
             empty = is_zero(table.gaps.sum((0,)).plus(-values.shape[0]))
-            far = far.product((-empty).plus(1), top=1)
+            far = far.product((-empty).plus(1), bound=1)
         dataset.refuse_far(far, owner, own)
         picks[owner] = values.__getitem__
         if joint.starts is None or not columns:

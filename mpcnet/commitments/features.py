@@ -83,7 +83,7 @@ def agree_on_categories(admission: Admission) -> None:
     for owner, held in admission.admit("categories", owners, make).items() if owners else ():
         for place in admission.parts[owner].about.worded:
             hashes = held.values.get(str(place)) or _public_hashes(engine, [])
-            if (len(hashes.shape), hashes.scale, hashes.top) != (1, 0, HASH_TOP):
+            if (len(hashes.shape), hashes.scale, hashes.bound) != (1, 0, HASH_TOP):
                 admission.refuse(owner, "has committed to no valid categories")
             admission.coding[f"{admission.prefix(owner)}{place}"] = hashes
 

@@ -25,7 +25,7 @@ from mpcnet.online.protocols.base import Share, zeros
 
 
 def items_of(values: Mapping[str, Fixed]) -> tuple[Item, ...]:
-    return tuple(Item(name=k, shape=x.shape, scale=x.scale, top=x.top) for k, x in values.items())
+    return tuple(Item(name=k, shape=x.shape, scale=x.scale, top=x.bound) for k, x in values.items())
 
 
 def commit(

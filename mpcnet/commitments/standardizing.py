@@ -77,8 +77,8 @@ def means(values: Fixed, gaps: Fixed, training: Rows, otherwise: Fixed | None = 
         ratio = scaled_polynomial(factor, offset, coefficients()["reciprocal"], 1, _RATIO)
         for _ in range(2):  # the second pass makes up for the ratio's error
             off = squares.mean((seen - result).product(present), (0,), block.scale + 8)
-            result = (result + off.wide_product(ratio, block.scale)).assume(2 * block.top)
-        return result.assume(block.top + 8)
+            result = (result + off.wide_product(ratio, block.scale)).assume(2 * block.bound)
+        return result.assume(block.bound + 8)
 
     return by_columns(mean, values, gaps, otherwise)
 
@@ -88,7 +88,7 @@ def filled(values: Fixed, gaps: Fixed, fills: Fixed) -> Fixed:
 
     def fill(block: Fixed, missing: Fixed, row: Fixed) -> Fixed:
         step = row.gap(block)
-        return block.toward(row, step.product(missing, top=step.top))
+        return block.toward(row, step.product(missing, bound=step.bound))
 
     return by_columns(fill, values, gaps, fills)
 
@@ -107,7 +107,7 @@ def _moments(columns: Columns, training: Rows, label: bool) -> Fixed:
     near = (high - mean).stack(mean - low).times(1 / REACH).plus(math.ldexp(8, -SCALE))
     most = both[1].times(scaling.most_stretch(len(training), label)).plus(math.ldexp(8, -SCALE))
     varies = (-both[1]).plus(math.ldexp(1, -_STILL)).negative()
-    least = [both[1:], (near - (near - most).relu().select(varies)).assume(near.top)]
+    least = [both[1:], (near - (near - most).relu().select(varies)).assume(near.bound)]
     if label:
         size = mean.stack(-mean).shifted(2 - scaling.CONSTANT).rescale(SCALE)
         least.append(size.plus(math.ldexp(1, -FINEST)))
@@ -127,7 +127,7 @@ def _clipped(table: Columns, training: Rows, moments: Fixed) -> Fixed:
             values[others] += step[1] - step[0]
             return values
 
-        return block.linear(moved, excess).assume(block.top)
+        return block.linear(moved, excess).assume(block.bound)
 
     return by_columns(clip, table.values, moments) if len(others) else table.values
 
@@ -162,8 +162,8 @@ class _Stretch(NamedTuple):
 
         def stretch(block: Fixed, middle: Fixed, whole: Fixed, rest: Fixed, shift: Fixed) -> Fixed:
             off = (block - middle).rescale(min(SCALE, 61 - most.bit_length()))
-            lifted = off.product(whole, inner, top=most << inner)
-            return lifted.product(rest, precision, top=reach << precision) + shift
+            lifted = off.product(whole, inner, bound=most << inner)
+            return lifted.product(rest, precision, bound=reach << precision) + shift
 
         return by_columns(stretch, values, origin, self.whole[at : at + 1], rest, shift)
 
@@ -190,7 +190,7 @@ def fit(
         (down,) = scaling.look_up(
             exponents - unit, range(-SCALE, 1), (partial(math.ldexp, 1), SCALE)
         )
-        common = own.wide_product(down[:, None], SCALE).assume(own.top + 8)
+        common = own.wide_product(down[:, None], SCALE).assume(own.bound + 8)
     moments, sizes = (common[:, 0], common[:, 1], unit), [math.sqrt(sum(rows) / x) for x in rows]
     if gaps:
         seen = joined([counts(*pair) for pair in zip(gaps, training, strict=True)], 0)

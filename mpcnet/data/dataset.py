@@ -171,7 +171,10 @@ def _joint_means(joint: Joint, values: Floats | None, seen: dict[int, Rows]) -> 
         own, counts = scaling.column_means(values[seen[engine.channel.id]])
     (width,), scale = next(iter(joint.sources.values())).shape, engine.precision
     first, *rest = engine.together(
-        *(partial(Fixed.input, engine, x, (width,), own, scale, engine.top) for x in joint.sources)
+        *(
+            partial(Fixed.input, engine, x, (width,), own, scale, engine.bound)
+            for x in joint.sources
+        )
     )
     rows = {owner: len(some) for owner, some in seen.items()}
     means, _ = scaling.joint_mean(

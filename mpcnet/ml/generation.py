@@ -95,7 +95,7 @@ def sample(logits: Tensor) -> Tensor:
     sums = weights.linear(lambda part: part.cumsum(-1), growth=logits.shape[-1])
     total = sums[..., -1:]
     uniform = symmetric(logits.engine, total.shape, _DRAW).plus(1).shifted(-1)
-    point = total.wide_product(uniform, total.scale, top=total.top + 4)
+    point = total.wide_product(uniform, total.scale, bound=total.bound + 4)
     passed: Any = Tensor(sums[..., :-1]) < Tensor(point)
     result: Tensor = passed.sum(-1)
     return result

@@ -64,7 +64,7 @@ def _ratio(part: Tensor, whole: Operand) -> Tensor:
     size = secret(whole).clip(1).fixed
     rough = powers.divide(part.fixed, size)
     terms = [(part.fixed, 2 << scale), (size, 1), (exact.units(rough).product(size), -2)]
-    rest = exact.combination(terms, 0, 2 * _WINDOW * size.top)
+    rest = exact.combination(terms, 0, 2 * _WINDOW * size.bound)
     steps = np.arange(-_WINDOW, _WINDOW).reshape(-1, *(1 for _ in part.shape))
     short = Fixed.from_bits(engine, (rest - size.times(2 * steps + 2)).negative())[0].sum((0,))
     found = exact.combination([(rough, 1), ((-short).plus(_WINDOW), 1)], scale, 1 << scale)
@@ -111,7 +111,7 @@ def top_k_accuracy(outputs: Tensor, targets: Operand, k: int = 5) -> Tensor:
     if not isinstance(k, int | np.integer) or k < 1:
         raise ConfigError("top_k must be a whole number, at least 1")
     hot, scores = _hot(y, x.shape[1]), exact.units(x.fixed)
-    own = Tensor(scores.product(hot.fixed), INT).sum(1, keepdims=True).fixed.assume(scores.top)
+    own = Tensor(scores.product(hot.fixed), INT).sum(1, keepdims=True).fixed.assume(scores.bound)
     earlier = (1 - hot.cumsum(1)).fixed.assume(1)  # without a valid class, all are earlier
     better = Fixed.from_bits(x.engine, (own - scores - earlier).negative())[0]
     rank = Tensor(better, INT).sum(1) + (1 - hot.sum(1)) * k

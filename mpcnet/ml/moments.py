@@ -55,7 +55,7 @@ def steadily(x: Fixed, factor: float, exponent: int, bits: int) -> Fixed:
         x = x.within(CAPACITY >> half)
         limbs = [(whole >> half, bits - half, half), (whole % (1 << half), half, 0)]
     terms = (
-        combination([(x, limb)], x.scale + bits - exponent - place, x.top << width)
+        combination([(x, limb)], x.scale + bits - exponent - place, x.bound << width)
         for limb, width, place in limbs
     )
     return added(x.engine.together(*(partial(term.rescale, x.scale) for term in terms)))
@@ -73,7 +73,7 @@ def _toward(x: Fixed, target: Fixed, rate: float) -> Fixed:
         return x
     high, low = gap.split(shift)
     terms = [(high, round(math.ldexp(rate, shift))), (steadily(low, rate, exponent, _RATE_BITS), 1)]
-    return x.toward(target, combination(terms, x.scale, gap.top))
+    return x.toward(target, combination(terms, x.scale, gap.bound))
 
 
 def _square(x: Fixed, scale: int) -> Fixed:
@@ -84,7 +84,7 @@ def _square(x: Fixed, scale: int) -> Fixed:
     whole, rest = x.engine.together(
         lambda: high.product(high), lambda: low.product(x + high, 2 * scale)
     )
-    return combination([(whole, 1), (rest, 1)], 2 * scale, whole.top)
+    return combination([(whole, 1), (rest, 1)], 2 * scale, whole.bound)
 
 
 def _raised(shift: int, pair: Any, chosen: Any) -> Any:
@@ -101,15 +101,15 @@ def over_root(x: Fixed, y: Fixed, factor: float, scale: int) -> Fixed:
     quotient x / sqrt(y) must be below 128.
     """
     found = 1 << 7 + x.scale + _ROOT_BITS - y.scale // 2
-    both, top = Fixed(x.engine, units(x).stack(units(y)).share, 0, CAPACITY), units(x)
+    both, numerator = Fixed(x.engine, units(x).stack(units(y)).share, 0, CAPACITY), units(x)
     for shift in (16, 8, 4, 2, 1):
-        if top.top << shift > CAPACITY:
-            top = top.within(2 * found, 1)
+        if numerator.bound << shift > CAPACITY:
+            numerator = numerator.within(2 * found, 1)
         skip = 62 - 2 * shift - _SLACK
         small = both[1].below([(1 << _SLACK) - 1 << skip], skip)
         both = both.linear(partial(_raised, shift), both.select(small))
-        top = both[0].assume(top.top << shift)
-    top = top.within(found + found // 2, 2)
+        numerator = both[0].assume(numerator.bound << shift)
+    numerator = numerator.within(found + found // 2, 2)
     t = both[1].shifted(-60).rescale(_T).plus(-2.5).assume(13 << _T - 3)
     square = t.product(t)
     q = square.plus(_C).product(t.plus(_B), _Q).plus(_D)
@@ -120,7 +120,7 @@ def over_root(x: Fixed, y: Fixed, factor: float, scale: int) -> Fixed:
         ((z, round(math.ldexp(c * mantissa, at - z.scale))) for z, c in terms), at, 1 << at - 1
     )
     inverse = Fixed(x.engine, total.plus(_R0 * mantissa).share, at, 9 << at - 3).rescale(_Q)
-    shifted = top.shifted(exponent - x.scale - 30 + y.scale // 2)
+    shifted = numerator.shifted(exponent - x.scale - 30 + y.scale // 2)
     return shifted.product(inverse, scale)
 
 

@@ -57,9 +57,9 @@ def _joined(first: Fixed, *others: Fixed) -> Fixed:
     return first.linear(lambda *parts: np.concatenate(parts, None), *others)
 
 
-def _loosened(x: Fixed, top: int) -> Fixed:
-    """x, which must be within half of ±top, under that very bound."""
-    return x.like(x.within(top, 1).share, x.scale, top)
+def _loosened(x: Fixed, bound: int) -> Fixed:
+    """x, which must be within half of ±bound, under that very bound."""
+    return x.like(x.within(bound, 1).share, x.scale, bound)
 
 
 def _size(rate: float) -> float:
@@ -251,7 +251,7 @@ class Optimizer(ABC):
         change, state = self._change(
             group, values, gradient, bundle[0][1].factor, _State(arrays, states[0].facts)
         )
-        values = _loosened(values - change, 2 * values.engine.top + 1)
+        values = _loosened(values - change, 2 * values.engine.bound + 1)
         self._stepped.update(p.number for p in params)
         for p, end in zip(params, accumulate(p.size for p in params), strict=True):
             own = slice(end - p.size, end)
@@ -318,7 +318,7 @@ class SGD(Optimizer):
         self, group: Group, values: Fixed, gradient: Fixed, factor: float, state: _State
     ) -> tuple[Fixed, _State]:
         momentum, decay = group["momentum"], group["weight_decay"]
-        short = max(CAPACITY >> _WEIGHT_BITS + 1, 2 * values.engine.top)  # for one truncation
+        short = max(CAPACITY >> _WEIGHT_BITS + 1, 2 * values.engine.bound)  # for one truncation
         gradient = gradient.within(short, 1)
         if not momentum:
             return _at_rate(group, (gradient, factor), (values, decay)), state
@@ -329,7 +329,7 @@ class SGD(Optimizer):
             *(partial(velocity.times, momentum) for velocity in state.arrays),
         )
         velocity = faded[0] + gradient.times(1 - group["dampening"]) if faded else gradient
-        velocity = _loosened(velocity, min((1 << velocity.bits) - 1, 16 * values.engine.top + 15))
+        velocity = _loosened(velocity, min((1 << velocity.bits) - 1, 16 * values.engine.bound + 15))
         if group["nesterov"]:
             change = _at_rate(group, (gradient, unit), (velocity, unit * momentum))
         else:

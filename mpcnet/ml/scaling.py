@@ -163,7 +163,7 @@ def _in_common_units(
     all_fit = reduce(Fixed.product, fits)
     first = all_fit.rearrange(lambda part: np.diff(part, axis=0, prepend=np.uint64(0)))
     chosen = offers[0].stack(*offers[1:])
-    chosen = first.product(chosen, None, Bilinear("multiply", (2,)), top=chosen.top)[:, :, 0]
+    chosen = first.product(chosen, None, Bilinear("multiply", (2,)), bound=chosen.bound)[:, :, 0]
     return [chosen[:, row] for row in range(3)], first.times(_UNITS[:, None]).sum((0,))
 
 
@@ -178,7 +178,7 @@ def pool(
     weights = {owner: count / sum(rows.values()) for owner, count in rows.items()}
     (weighted, means, spreads), unit = _in_common_units(engine, weights, width, own)
     scaling, parts = combine(list(rows.values()), weighted.sum((0,)), means, spreads, unit)
-    ratios = parts.product(scaling.mantissa, _MANTISSA, top=2 << _MANTISSA)
+    ratios = parts.product(scaling.mantissa, _MANTISSA, bound=2 << _MANTISSA)
     ratios = ratios.times(1 / _roots(list(rows.values())), engine.precision)
     return scaling, ratios[0], ratios[1]
 
@@ -214,11 +214,11 @@ def joint_mean(means: Fixed, counts: Fixed) -> tuple[Fixed, Fixed]:
     table = (lambda e: math.ldexp(1, total.bits - e)), _INVERSE
     offset, (factor, known), _ = powers.normalize(total, table, (lambda e: 1, 0))
     inverse = scaled_polynomial(factor, offset, coefficients()["reciprocal"], 1, _INVERSE)
-    weights = counts.product(inverse, top=2 << _INVERSE + total.bits).shifted(-total.bits)
+    weights = counts.product(inverse, bound=2 << _INVERSE + total.bits).shifted(-total.bits)
     mean = Fixed.public(means.engine, np.zeros(total.shape), means.scale)
     for _ in range(2):  # the second pass makes up for the error of the inverse
         step = (means - mean).wide_product(weights, means.scale, Bilinear("multiply", (0,)))
-        mean = (mean + step[0]).assume(means.top + (means.top >> 10) + 64)
+        mean = (mean + step[0]).assume(means.bound + (means.bound >> 10) + 64)
     return mean, known
 
 
@@ -277,8 +277,8 @@ def _from_deviations(
     _, (lift, exponent), _ = powers.normalize(
         size, (lambda e: math.ldexp(1, -e), largest), (lambda e: -e, 0)
     )
-    parts = parts.product(lift, _MANTISSA, top=2 << _MANTISSA)  # their sizes now add up to 1 to 2
-    variance = parts.product(parts, _MANTISSA, Bilinear("multiply", (0, 1)), top=5 << _MANTISSA)
+    parts = parts.product(lift, _MANTISSA, bound=2 << _MANTISSA)  # their sizes now add up to 1 to 2
+    variance = parts.product(parts, _MANTISSA, Bilinear("multiply", (0, 1)), bound=5 << _MANTISSA)
     mantissa = powers.rsqrt(variance[0, 0], _MANTISSA).assume(2 * len(rows) << _MANTISSA)
     center = mean.wide_product(lift, _CENTER).assume(4 << CONSTANT + _CENTER)
     return Scaling(center.wide_product(mantissa, _CENTER), mantissa, exponent - unit), parts, lift
@@ -342,7 +342,7 @@ def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:
         partial(powers.normalize, x, *tables, signed=True),
         lambda: _dither(x) if unit.dither is None else unit.dither,
     )
-    tasks = (partial(y.wide_product, lift, _DIGITS, top=3 << _DIGITS) for y in (x, noise))
+    tasks = (partial(y.wide_product, lift, _DIGITS, bound=3 << _DIGITS) for y in (x, noise))
     digits: Fixed = reduce(Fixed.__add__, x.engine.together(*tasks))
     mantissa, second, present = _floating(digits.wide_product(unit.mantissa, _DIGITS - 4))
     return mantissa, second + present.product(first + unit.exponent)

@@ -89,7 +89,7 @@ def start(party: Party, module: nn.Module, owner: int, weights: Weights | None) 
     with engine.witness.admitting("model", owner):
         for name, like in sorted(state.items()):
             values, scale = weights and weights.tensors[name], _scale(name, engine.precision)
-            fixed = Fixed.input(engine, owner, like.shape, values, scale, engine.top)
+            fixed = Fixed.input(engine, owner, like.shape, values, scale, engine.bound)
             shared[name] = Tensor(fixed, like.dtype)
     module.load_state_dict(shared)
 

@@ -178,7 +178,7 @@ def _pick(chosen: Fixed, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         like, *others = (state[f"{place}.{name}"] for place in range(count))
         every = like.fixed.stack(*(x.fixed for x in others))
         flags = chosen.reshape((count, *(1,) * like.ndim))
-        kept = every.product(flags, None, Bilinear("multiply", (0,)), top=every.top)
+        kept = every.product(flags, None, Bilinear("multiply", (0,)), bound=every.bound)
         return Tensor(kept.reshape(like.shape), like.dtype)
 
     names = [name.removeprefix("0.") for name in state if name.startswith("0.")]

@@ -166,7 +166,7 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
         ],
         own_columns=own.coding.names if own and own.coding else [],
         coding=own.coding if own else dataset.public_coding(job, data),
-        tensors={name: Entry(scale=x.scale, bound=x.top) for name, x in values.items()},
+        tensors={name: Entry(scale=x.scale, bound=x.bound) for name, x in values.items()},
         named=named if len(named) < len(channel.group) else None,
     )
     spelt = header.model_dump(mode="json", exclude={"commitment"})

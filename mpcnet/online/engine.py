@@ -46,9 +46,9 @@ class Engine:
         self.agreement = Agreement(self.channel)
         self.monitor = Monitor(self)
         self.witness = Witness()
-        # The normal range: of inputs with no bound, and of matrix products. Its integers: ±`top`.
+        # The normal range: of inputs with no bound, and of matrix products. Its integers: ±`bound`.
         self.limit = 2.0 ** (61 - 2 * precision)
-        self.top = (1 << 61 - precision) - 1
+        self.bound = (1 << 61 - precision) - 1
         self.tensors_made = 0
         self.records = False  # whether any tensor has required a gradient
         self.dry_run = isinstance(protocol, Planned)  # then no value is read, and all are 0

@@ -1,6 +1,6 @@
 """Secret fixed-point arrays, with a public scale and a public bound.
 
-A value is integer / 2^scale, and every integer is within ±top. The bound follows from the inputs'
+A value is integer / 2^scale, and every integer is within ±bound. The bound follows from the inputs'
 range, the shapes and the constants alone. It decides how many bits a comparison reads and how a
 constant is split, so sums and public factors stay right up to `CAPACITY`. Where a bound would
 pass what the ring or a truncation can hold, it is cut back and handed to the engine's monitor as a
@@ -38,9 +38,9 @@ def encode(values: npt.ArrayLike, scale: int) -> tuple[Integers, int]:
     """Public numbers as the nearest integers at a scale, and the largest magnitude among them."""
     array = np.asarray(values)
     if array.dtype.kind in "biu" and scale >= 0:
-        top = max(int(array.max(initial=0)), -int(array.min(initial=0))) << scale
-        if top <= CAPACITY:
-            return np.asarray(array.astype(np.int64) << scale), top
+        bound = max(int(array.max(initial=0)), -int(array.min(initial=0))) << scale
+        if bound <= CAPACITY:
+            return np.asarray(array.astype(np.int64) << scale), bound
     else:
         array = array.astype(np.float64)
         if np.abs(array).max(initial=0) < math.ldexp(1, 62 - scale):
@@ -89,40 +89,40 @@ _remembered_offsets = lru_cache(1024)(_offsets)
 class Fixed:
     """An immutable secret array. Methods broadcast as NumPy does."""
 
-    __slots__ = ("engine", "scale", "share", "top")
+    __slots__ = ("bound", "engine", "scale", "share")
 
-    def __init__(self, engine: Engine, share: Share, scale: int, top: int) -> None:
+    def __init__(self, engine: Engine, share: Share, scale: int, bound: int) -> None:
         self.engine = engine
         self.share = share
         self.scale = scale
-        self.top = top
+        self.bound = bound
 
     @classmethod
     def public(cls, engine: Engine, values: npt.ArrayLike, scale: int) -> "Fixed":
         """Values that every party knows."""
-        integers, top = encode(values, scale)
-        return cls(engine, engine.protocol.constant(integers.view(np.uint64)), scale, top)
+        integers, bound = encode(values, scale)
+        return cls(engine, engine.protocol.constant(integers.view(np.uint64)), scale, bound)
 
     @classmethod
     def input(
-        cls, engine: Engine, owner: int, shape: Shape, values: Any, scale: int, top: int
+        cls, engine: Engine, owner: int, shape: Shape, values: Any, scale: int, bound: int
     ) -> "Fixed":
-        """The owner's values, whose integers are within ±top. The other parties pass None."""
+        """The owner's values, whose integers are within ±bound. The other parties pass None."""
         words = None
         if engine.channel.id == owner and not engine.dry_run:
             integers, largest = encode(values, scale)
-            if largest > top or integers.shape != shape:
+            if largest > bound or integers.shape != shape:
                 raise RangeError("an input does not fit its declared shape and range")
             words = np.ascontiguousarray(integers).reshape(shape).view(np.uint64)
-        return cls.of_words(engine, owner, shape, words, scale, top)
+        return cls.of_words(engine, owner, shape, words, scale, bound)
 
     @classmethod
     def of_words(
-        cls, engine: Engine, owner: int, shape: Shape, words: Words | None, scale: int, top: int
+        cls, engine: Engine, owner: int, shape: Shape, words: Words | None, scale: int, bound: int
     ) -> "Fixed":
         """`input`, for values that the owner has encoded."""
         room_for_input(engine, shape)
-        shared = cls(engine, engine.protocol.input(owner, shape, words), scale, top)
+        shared = cls(engine, engine.protocol.input(owner, shape, words), scale, bound)
         engine.witness.input(shared, words)
         engine.monitor.input(shared)
         return shared
@@ -141,8 +141,8 @@ class Fixed:
         matrix = np.stack([integers for integers, _ in encoded]).view(np.uint64)
         rows = cls(engine, engine.protocol.b2a(one_hot, matrix), 0, 0)
         return [
-            cls(engine, rows[index].share, scale, top)
-            for index, ((_, scale), (_, top)) in enumerate(zip(tables, encoded, strict=True))
+            cls(engine, rows[index].share, scale, bound)
+            for index, ((_, scale), (_, bound)) in enumerate(zip(tables, encoded, strict=True))
         ]
 
     @property
@@ -152,26 +152,26 @@ class Fixed:
     @property
     def bits(self) -> int:
         """Bits of the largest magnitude."""
-        return self.top.bit_length()
+        return self.bound.bit_length()
 
     def __repr__(self) -> str:
         return f"Fixed(shape={self.shape}, scale={self.scale})"
 
     # Bounds and scales
 
-    def assume(self, top: int) -> "Fixed":
+    def assume(self, bound: int) -> "Fixed":
         """The same values, under a tighter bound that the caller has proved."""
-        return self if self.top <= top else Fixed(self.engine, self.share, self.scale, top)
+        return self if self.bound <= bound else Fixed(self.engine, self.share, self.scale, bound)
 
-    def within(self, top: int, edge: int | None = None) -> "Fixed":
+    def within(self, bound: int, edge: int | None = None) -> "Fixed":
         """The same values, under a tighter bound that the data must keep to.
 
         With `edge`, values in the last 2^-edge of the bound may be refused too, for a check that
         reads only their leading bits.
         """
-        if self.top > top:
-            self.engine.monitor.bound(self, top, 0 if edge is None else top + 1 >> edge)
-        return self.assume(top)
+        if self.bound > bound:
+            self.engine.monitor.bound(self, bound, 0 if edge is None else bound + 1 >> edge)
+        return self.assume(bound)
 
     def fitted(self) -> "Fixed":
         """The same values, which must be within the capacity."""
@@ -179,15 +179,15 @@ class Fixed:
 
     def in_range(self) -> "Fixed":
         """The same values, which must be in the normal range, under twice its bound at most."""
-        return self.within(2 * self.engine.top + 1, 1)
+        return self.within(2 * self.engine.bound + 1, 1)
 
-    def like(self, share: Share, scale: int, top: int) -> "Fixed":
+    def like(self, share: Share, scale: int, bound: int) -> "Fixed":
         """Another value of the same run."""
-        return Fixed(self.engine, share, scale, top)
+        return Fixed(self.engine, share, scale, bound)
 
     def shifted(self, exponent: int) -> "Fixed":
         """The values times 2^exponent, by reading the same integers at another scale."""
-        return Fixed(self.engine, self.share, self.scale - exponent, self.top)
+        return Fixed(self.engine, self.share, self.scale - exponent, self.bound)
 
     def rescale(self, scale: int) -> "Fixed":
         """The values at another scale: exactly at a finer one, rounded at a coarser one."""
@@ -201,8 +201,8 @@ class Fixed:
         if shift > 61:
             return self.rescale(self.scale - 61).rescale(scale)
         protocol = self.engine.protocol
-        top = -(-self.top >> shift)
-        rounded = Fixed(self.engine, protocol.truncate(self.share, shift), scale, top)
+        bound = -(-self.bound >> shift)
+        rounded = Fixed(self.engine, protocol.truncate(self.share, shift), scale, bound)
         if not self.engine.nearest:
             return rounded
         # What the truncation left over tells which way it went, and how far.
@@ -212,7 +212,7 @@ class Fixed:
         below = protocol.sign(rest, shift + 2, 0, np.array([half, -half]).view(np.uint64))
         down = protocol.b2a(below[:1].above(protocol.invert(below[1:])), _DOWN_OR_UP)
         share = protocol.linear(lambda a, b: np.subtract(a, b[0]), rounded.share, down)
-        return Fixed(self.engine, share, scale, top)
+        return Fixed(self.engine, share, scale, bound)
 
     def split(self, shift: int) -> tuple["Fixed", "Fixed"]:
         """A coarse part, with `shift` bits fewer, and the small rest. Their sum is exact."""
@@ -227,20 +227,20 @@ class Fixed:
 
     def linear(self, function: Callable[..., Words], *others: "Fixed", growth: int = 1) -> "Fixed":
         """Apply a map that is linear modulo 2⁶⁴, and enlarges values at most `growth` times."""
-        values, shares, top = (self, *others), [self.share], self.top
+        values, shares, bound = (self, *others), [self.share], self.bound
         for x in others:
             if x.scale != self.scale:
                 scale = max(x.scale for x in values)
                 first, *rest = (x.rescale(scale) for x in values)
                 return first.linear(function, *rest, growth=growth)
             shares.append(x.share)
-            top = max(top, x.top)
-        if top * growth > CAPACITY and (growth > _LONGEST_SUM or top > CAPACITY):
+            bound = max(bound, x.bound)
+        if bound * growth > CAPACITY and (growth > _LONGEST_SUM or bound > CAPACITY):
             first, *rest = (x.within(CAPACITY // max(growth, 1)) for x in values)
             return first.linear(function, *rest, growth=growth)
         engine = self.engine
-        total = Fixed(engine, engine.protocol.linear(function, *shares), self.scale, top * growth)
-        if total.top <= CAPACITY:
+        total = Fixed(engine, engine.protocol.linear(function, *shares), self.scale, bound * growth)
+        if total.bound <= CAPACITY:
             return total
         engine.monitor.sum(function, values, total)
         return total.assume(WORD).fitted()
@@ -248,7 +248,7 @@ class Fixed:
     def rearrange(self, function: Callable[[Words], Words]) -> "Fixed":
         """Apply a map that only picks, repeats, orders or negates elements, or adds zeros."""
         share = self.engine.protocol.linear(function, self.share)
-        return Fixed(self.engine, share, self.scale, self.top)
+        return Fixed(self.engine, share, self.scale, self.bound)
 
     def __getitem__(self, index: Any) -> "Fixed":
         return self.rearrange(itemgetter(index))
@@ -268,8 +268,8 @@ class Fixed:
         scale = max(self.scale, other.scale)
         x, y = self.rescale(scale), other.rescale(scale)
         share = self.engine.protocol.linear(function, x.share, y.share)
-        total = Fixed(self.engine, share, scale, x.top + y.top)
-        return total if total.top <= CAPACITY else total.fitted()
+        total = Fixed(self.engine, share, scale, x.bound + y.bound)
+        return total if total.bound <= CAPACITY else total.fitted()
 
     def __add__(self, other: "Fixed") -> "Fixed":
         return self._combine(np.add, other)
@@ -298,7 +298,7 @@ class Fixed:
         values, gain = np.asarray(factor), scale - self.scale
         if values.dtype.kind in "biu" and gain >= 0:
             return self._times_limb(*encode(values, 0), 0, operation).rescale(scale)
-        room = 62 - (self.top * operation.terms(self.shape, values.shape)).bit_length()
+        room = 62 - (self.bound * operation.terms(self.shape, values.shape)).bit_length()
         if values.ndim:
             limbs = _limbs(values, room, self.bits, gain)
         else:
@@ -317,8 +317,8 @@ class Fixed:
             growth = int(np.abs(limb).sum(-2).max(initial=0))
         apply = np.multiply if operation == MULTIPLY else partial(engine.protocol.apply, operation)
         share = engine.protocol.linear(lambda part: apply(part, words), self.share)
-        result = Fixed(engine, share, self.scale + scale, self.top * growth)
-        if result.top <= CAPACITY:
+        result = Fixed(engine, share, self.scale + scale, self.bound * growth)
+        if result.bound <= CAPACITY:
             return result
         if operation == MULTIPLY and np.abs(limb).min(initial=largest) == largest:
             self.within(CAPACITY // largest, EDGE if result.scale > 0 else None)
@@ -336,23 +336,28 @@ class Fixed:
         scale: int | None = None,
         operation: Bilinear = MULTIPLY,
         *,
-        top: int | None = None,
+        bound: int | None = None,
     ) -> "Fixed":
         """operation(self, other) at `scale`, by default exactly at the sum of their scales.
 
-        Before truncation the integers must be within ±`PRODUCT`. `top` is a bound on the result
+        Before truncation the integers must be within ±`PRODUCT`. `bound` is a bound on the result
         that the caller has proved.
         """
-        return products.narrow(operation, self, other, scale, top)
+        return products.narrow(operation, self, other, scale, bound)
 
     def wide_product(
-        self, other: "Fixed", scale: int, operation: Bilinear = MULTIPLY, *, top: int | None = None
+        self,
+        other: "Fixed",
+        scale: int,
+        operation: Bilinear = MULTIPLY,
+        *,
+        bound: int | None = None,
     ) -> "Fixed":
-        """operation(self, other), for any result that fits at `scale`. `top` is as in `product`.
+        """operation(self, other), for any result that fits at `scale`. `bound` is as in `product`.
 
         It is rounded as `product` is, or within a few units where more than 30 bits are dropped.
         """
-        return products.wide(operation, self, other, scale, top)
+        return products.wide(operation, self, other, scale, bound)
 
     # Comparisons
 
@@ -368,14 +373,14 @@ class Fixed:
         """
         encoder = _remembered_offsets if type(thresholds) is tuple else _offsets
         offsets, largest = encoder(thresholds, self.scale)
-        width = max((self.top + largest + (1 << skip)).bit_length(), 1) + 1
+        width = max((self.bound + largest + (1 << skip)).bit_length(), 1) + 1
         low = 0 if self.engine.nearest else skip
         return self.engine.protocol.sign(self.share, min(width, 64), low, offsets)
 
     def select(self, condition: Bits) -> "Fixed":
         """The value where the condition holds, and 0 elsewhere. It may have more leading axes."""
         share = self.engine.protocol.select(condition, self.share)
-        return Fixed(self.engine, share, self.scale, self.top)
+        return Fixed(self.engine, share, self.scale, self.bound)
 
     def negate_where(self, condition: Bits) -> "Fixed":
         """The value, with its sign changed where the condition holds."""
@@ -383,7 +388,7 @@ class Fixed:
         share = self.engine.protocol.linear(
             lambda a, b: np.subtract(np.subtract(a, b), b), self.share, chosen
         )
-        return Fixed(self.engine, share, self.scale, self.top)
+        return Fixed(self.engine, share, self.scale, self.bound)
 
     def relu(self) -> "Fixed":
         return self.select(self.engine.protocol.invert(self.negative()))
@@ -391,12 +396,12 @@ class Fixed:
     def gap(self, other: "Fixed") -> "Fixed":
         """self - other at their common scale, only to compare or choose by: it may use all bits."""
         share = self.engine.protocol.linear(np.subtract, self.share, other.share)
-        return Fixed(self.engine, share, self.scale, self.top + other.top)
+        return Fixed(self.engine, share, self.scale, self.bound + other.bound)
 
     def toward(self, other: "Fixed", step: "Fixed") -> "Fixed":
         """self + step, where each element of step is either 0 or the gap to `other`."""
         share = self.engine.protocol.linear(np.add, self.share, step.share)
-        return Fixed(self.engine, share, self.scale, max(self.top, other.top))
+        return Fixed(self.engine, share, self.scale, max(self.bound, other.bound))
 
     def maximum(self, other: "Fixed") -> "Fixed":
         return self.toward(other, other.gap(self).relu())

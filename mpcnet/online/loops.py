@@ -21,7 +21,7 @@ Key = Callable[[], Hashable]
 
 def outline(x: "Fixed") -> Hashable:
     """In a rehearsal, all that the cost of working with this value depends on."""
-    return x.shape, x.scale, x.top, getattr(x.share.opening, "address", x.share.opening)
+    return x.shape, x.scale, x.bound, getattr(x.share.opening, "address", x.share.opening)
 
 
 class Loop:

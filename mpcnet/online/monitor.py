@@ -18,11 +18,11 @@ Activity = Literal["input", "matrix product", "optimizer"]
 class Outcome(NamedTuple):
     """What holds for a product's result z, even if the product has overflowed.
 
-    Its integers are within ±`top`, and z·2^shift is within `noise` of the exact product modulo
+    Its integers are within ±`bound`, and z·2^shift is within `noise` of the exact product modulo
     2^modulus.
     """
 
-    top: int
+    bound: int
     shift: int
     noise: int
     modulus: int
@@ -65,8 +65,8 @@ class Monitor:
     def ordered(self, low: "Fixed", high: "Fixed") -> None:
         """An owner that follows the rules makes low ≤ high, and proved bounds rest on that."""
 
-    def bound(self, x: "Fixed", top: int, slack: int) -> None:
-        """The integers of x must be within ±top. The last `slack` of those may be refused."""
+    def bound(self, x: "Fixed", bound: int, slack: int) -> None:
+        """The integers of x must be within ±bound. The last `slack` of those may be refused."""
 
     def sum(
         self, function: Callable[..., Words], values: Sequence["Fixed"], total: "Fixed"

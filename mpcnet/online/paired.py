@@ -20,7 +20,7 @@ class Paired(Fixed):
     __slots__ = ("parts",)
 
     def __init__(self, whole: Fixed, parts: tuple[Fixed, Fixed]) -> None:
-        super().__init__(whole.engine, whole.share, whole.scale, whole.top)
+        super().__init__(whole.engine, whole.share, whole.scale, whole.bound)
         self.parts = parts
 
     def rearrange(self, function: Callable[[Words], Words]) -> Self:
@@ -70,5 +70,5 @@ class Masked(Paired):
         finite = finite.within((1 << 61 - _CLEARANCE - signs.bits) - 1, EDGE)
         if signs.shape != finite.shape:
             signs = signs.rearrange(partial(np.broadcast_to, shape=finite.shape))
-        far = max(finite.top, engine.top).bit_length() + _CLEARANCE
+        far = max(finite.bound, engine.bound).bit_length() + _CLEARANCE
         return cls(finite + signs.shifted(far - finite.scale), (finite, signs))

@@ -29,7 +29,7 @@ SMALLEST_BOUND, LARGEST_BOUND = 1e-12, 1e12
 _DAMAGE = 1e-3  # that rounding may do to an input, beside its largest value
 
 # The public types of inputs. An integer's bound is that of its type, which keeps comparisons short.
-_INTEGER_TOPS = {
+_INTEGER_BOUNDS = {
     f"{sign}int{bits}": min((1 << bits) - 1 if sign else 1 << bits - 1, CAPACITY)
     for sign in ("", "u")
     for bits in (8, 16, 32, 64)
@@ -198,18 +198,18 @@ def _encoding(engine: Engine, kind: str, bound: float | None) -> tuple[DType, in
     """The dtype, scale and largest integer of an input, from NumPy's name of its type."""
     if kind == "bool":
         return BOOL, 0, 1
-    if kind in _INTEGER_TOPS:
-        # Whole numbers with a top of 1 are taken for bits, which cannot be negative.
-        return INT, 0, min(_INTEGER_TOPS[kind], CAPACITY if bound is None else max(int(bound), 2))
+    if kind in _INTEGER_BOUNDS:
+        # Whole numbers with a bound of 1 are taken for bits, which cannot be negative.
+        return INT, 0, min(_INTEGER_BOUNDS[kind], CAPACITY if bound is None else max(int(bound), 2))
     if bound is None:
-        return FLOAT, engine.precision, engine.top
+        return FLOAT, engine.precision, engine.bound
     scale = engine.precision + max(-math.frexp(bound)[1], 0)
-    if (top := round(math.ldexp(bound, scale))) > CAPACITY:
+    if (largest := round(math.ldexp(bound, scale))) > CAPACITY:
         raise ConfigError(
             f"a `bound` of floats must be below {math.ldexp(CAPACITY, -scale):.3g} at a "
             f"precision of {scale} bits: lower `precision`, or rescale the data"
         )
-    return FLOAT, scale, top
+    return FLOAT, scale, largest
 
 
 def damaged(engine: Engine, values: npt.NDArray[Any], bound: float | None) -> bool:
@@ -228,13 +228,13 @@ def out_of_range(
     engine: Engine, values: npt.NDArray[Any], kind: str, bound: float | None = None
 ) -> str | None:
     """Where and how the values do not fit an input of this type, if so. It quotes none of them."""
-    _, scale, top = _encoding(engine, kind, bound)
-    limit = top / (1 << scale) if scale else top
+    _, scale, largest = _encoding(engine, kind, bound)
+    limit = largest / (1 << scale) if scale else largest
     if bound is not None:
         limit = bound
         if values.dtype.kind == "f" and values.dtype.itemsize < 8:
             # A float32 of 0.1 is above 0.1. It is within the bound if it rounds to no more.
-            limit = max(bound, math.ldexp(top + 0.49, -scale))
+            limit = max(bound, math.ldexp(largest + 0.49, -scale))
     if -limit <= values.min(initial=0).item() and values.max(initial=0).item() <= limit:
         return None
     if values.dtype.kind == "f":
@@ -254,8 +254,8 @@ def share_array(
     bound: float | None = None,
 ) -> Tensor:
     """The owner's values, whose shape and type all parties know. The others pass None."""
-    dtype, scale, top = _encoding(engine, kind, bound)
-    tensor = Tensor(Fixed.input(engine, owner, shape, values, scale, top), dtype)
+    dtype, scale, largest = _encoding(engine, kind, bound)
+    tensor = Tensor(Fixed.input(engine, owner, shape, values, scale, largest), dtype)
     tensor.declared = kind
     return tensor
 

@@ -39,15 +39,15 @@ class PlaintextMonitor(Monitor):
 
     headroom = math.inf
 
-    def _check(self, largest: float, top: int, scale: int, narrow: bool = False) -> None:
-        if largest > top:
-            limit = math.ldexp(top, -scale)
+    def _check(self, largest: float, bound: int, scale: int, narrow: bool = False) -> None:
+        if largest > bound:
+            limit = math.ldexp(bound, -scale)
             raise RangeError(f"a value is beyond ±{limit:,.0f}: {self.advice(narrow)}")
         if largest:
-            self.headroom = min(self.headroom, top / largest)
+            self.headroom = min(self.headroom, bound / largest)
 
-    def bound(self, x: Fixed, top: int, slack: int) -> None:
-        self._check(_largest(_integers(x)), top - slack, x.scale)
+    def bound(self, x: Fixed, bound: int, slack: int) -> None:
+        self._check(_largest(_integers(x)), bound - slack, x.scale)
 
     def sum(self, function: Callable[..., Words], values: Sequence[Fixed], total: Fixed) -> None:
         cut = total.bits - 61

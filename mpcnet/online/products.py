@@ -22,33 +22,33 @@ if TYPE_CHECKING:
 _LONGEST_SHIFT = 56  # of a claimed product, whose rounding must stay far below a wrap
 
 
-def _ceiling(top: int, shift: int) -> int:
-    return -(-top >> shift)
+def _ceiling(bound: int, shift: int) -> int:
+    return -(-bound >> shift)
 
 
 def bound_of(operation: Bilinear, x: "Fixed", y: "Fixed") -> int:
     """Of the exact product's integers."""
-    return x.top * y.top * operation.terms(x.shape, y.shape)
+    return x.bound * y.bound * operation.terms(x.shape, y.shape)
 
 
 def narrow(
-    operation: Bilinear, x: "Fixed", y: "Fixed", scale: int | None, top: int | None
+    operation: Bilinear, x: "Fixed", y: "Fixed", scale: int | None, bound: int | None
 ) -> "Fixed":
     """`Fixed.product`. A claimed result has a bound of up to six times the range."""
     engine, exact, left, right = x.engine, x.scale + y.scale, x.shape, y.shape
     if not left or not right:
-        product = narrow(operation, x.reshape(left or (1,)), y.reshape(right or (1,)), scale, top)
+        product = narrow(operation, x.reshape(left or (1,)), y.reshape(right or (1,)), scale, bound)
         return product.reshape(left or right)
     room_for_product(engine, operation, left, right)
     scale = exact if scale is None else scale
-    shift, bound = max(exact - scale, 0), x.top * y.top * operation.terms(left, right)
+    shift, largest = max(exact - scale, 0), bound_of(operation, x, y)
     fits = (PRODUCT >> shift << shift) if shift else CAPACITY
-    if top is not None:
-        bound = min(bound, top << shift, fits)
-    if bound <= CAPACITY:
-        now = 0 if engine.nearest or bound > fits else min(shift, 61)
+    if bound is not None:
+        largest = min(largest, bound << shift, fits)
+    if largest <= CAPACITY:
+        now = 0 if engine.nearest or largest > fits else min(shift, 61)
         share = engine.protocol.bilinear(operation, x.share, y.share, now)
-        return x.like(share, exact - now, _ceiling(bound, now)).rescale(scale)
+        return x.like(share, exact - now, _ceiling(largest, now)).rescale(scale)
     if not shift:
         share = engine.protocol.bilinear(operation, x.share, y.share)
         return modular(operation, x, y, x.like(share, exact, WORD)).rescale(scale)
@@ -71,7 +71,7 @@ def truncated(engine: Engine, shift: int) -> Outcome:
 def finished(z: "Fixed", exact: int, outcome: Outcome, operands: object) -> "Fixed":
     """A narrow product as the protocol gave it, whatever its bound, rounded and claimed."""
     scale = exact - outcome.shift
-    z = z.like(z.rescale(scale).share, scale, outcome.top)
+    z = z.like(z.rescale(scale).share, scale, outcome.bound)
     z.engine.monitor.product(operands, z)
     return z
 
@@ -86,20 +86,22 @@ def modular(operation: Bilinear, x: "Fixed", y: "Fixed", z: "Fixed", units: int 
     return z
 
 
-def wide(operation: Bilinear, x: "Fixed", y: "Fixed", scale: int, top: int | None) -> "Fixed":
+def wide(operation: Bilinear, x: "Fixed", y: "Fixed", scale: int, bound: int | None) -> "Fixed":
     """`Fixed.wide_product`."""
-    shift, bound = x.scale + y.scale - scale, bound_of(operation, x, y)
-    if shift <= 0 or bound <= CAPACITY:
-        return narrow(operation, x, y, scale, top if shift <= 0 else None).assume(top or CAPACITY)
+    shift, largest = x.scale + y.scale - scale, bound_of(operation, x, y)
+    if shift <= 0 or largest <= CAPACITY:
+        return narrow(operation, x, y, scale, bound if shift <= 0 else None).assume(
+            bound or CAPACITY
+        )
     if not x.shape or not y.shape:
         left, right = (z.reshape(z.shape or (1,)) for z in (x, y))
-        return wide(operation, left, right, scale, top).reshape(x.shape or y.shape)
+        return wide(operation, left, right, scale, bound).reshape(x.shape or y.shape)
     room_for_product(x.engine, operation, x.shape, y.shape)
     share, units = _wrapped(operation, x, y, shift)
-    z = x.like(share, scale, _ceiling(bound, shift) + units - 1)
-    if top is not None:
-        return z.assume(min(top, CAPACITY))
-    return z if z.top <= CAPACITY else modular(operation, x, y, z, units)
+    z = x.like(share, scale, _ceiling(largest, shift) + units - 1)
+    if bound is not None:
+        return z.assume(min(bound, CAPACITY))
+    return z if z.bound <= CAPACITY else modular(operation, x, y, z, units)
 
 
 def _wrapped(operation: Bilinear, x: "Fixed", y: "Fixed", shift: int) -> tuple[Share, int]:

@@ -62,7 +62,7 @@ class Random:
             return polynomial(symmetric(self._engine, shape, INNER), coefficients()["sine"], INNER)
 
         length, side = self._engine.together(radius, sine)
-        values = length.product(side, _NORMAL, top=8 << _NORMAL)
+        values = length.product(side, _NORMAL, bound=8 << _NORMAL)
         return Tensor(values.times(scale, self._engine.precision).plus(loc))
 
     def bernoulli(self, p: npt.ArrayLike = 0.5, size: Size = None) -> Tensor:

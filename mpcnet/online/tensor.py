@@ -182,7 +182,7 @@ class Tensor(Methods):
             owner.fixed = Masked.joined(write, whole, value)
             return
         written = whole.linear(write, value)
-        owner.fixed = written.assume(value.top) if self.size == owner.size else written
+        owner.fixed = written.assume(value.bound) if self.size == owner.size else written
 
     def assign(self, value: "Tensor") -> None:
         """Take the elements of a tensor of this shape and dtype, and record that."""

@@ -30,13 +30,13 @@ parts: ContextVar[int] = ContextVar("parts", default=0)
 class Unfinished:
     """Calling it gives the product as floats, after its `moves`, in this `shape`.
 
-    Its integers at `scale` are within ±`top`. With no `top`, it is claimed by its `operands`.
+    Its integers at `scale` are within ±`bound`. With no `bound`, it is claimed by its `operands`.
     """
 
     engine: Engine
     begun: Share
     scale: int
-    top: int | None
+    bound: int | None
     operands: Any
     shape: Shape
     moves: tuple[Callable[[Words], Words], ...] = ()
@@ -45,21 +45,21 @@ class Unfinished:
     def key(self) -> Hashable:
         """Parts of one sum can be added if this is equal."""
         claim = None if self.operands is None else self.operands.key
-        return self.scale, self.top is None, claim, self.begun.shape, len(self.moves)
+        return self.scale, self.bound is None, claim, self.begun.shape, len(self.moves)
 
     def __add__(self, other: "Unfinished") -> "Unfinished":
-        top = None if self.top is None or other.top is None else self.top + other.top
-        if other.key != self.key or (top or 0) > PRODUCT:
+        bound = None if self.bound is None or other.bound is None else self.bound + other.bound
+        if other.key != self.key or (bound or 0) > PRODUCT:
             raise AssertionError("these products are not parts of one sum")
         begun = self.engine.protocol.linear(np.add, self.begun, other.begun)
         operands = None if self.operands is None else self.operands.plus(other.operands)
-        return replace(self, begun=begun, top=top, operands=operands)
+        return replace(self, begun=begun, bound=bound, operands=operands)
 
     def __call__(self) -> Fixed:
         engine, shift = self.engine, _shift(self.engine, self.scale)
         share = engine.protocol.finish(self.begun, shift)
-        z = Fixed(engine, share, self.scale - shift, -(-(self.top or 0) >> shift))
-        if self.top is None:
+        z = Fixed(engine, share, self.scale - shift, -(-(self.bound or 0) >> shift))
+        if self.bound is None:
             outcome = products.truncated(engine, self.scale - engine.precision)
             z = products.finished(z, self.scale, outcome, self.operands)
         z = z.rescale(engine.precision)
@@ -86,13 +86,13 @@ def product(x: Fixed, y: Fixed, operation: Bilinear) -> Tensor:
     """operation(x, y), which is finished if it is read."""
     engine, scale = x.engine, x.scale + y.scale
     room_for_product(engine, operation, x.shape, y.shape)
-    top: int | None = products.bound_of(operation, x, y)
+    bound: int | None = products.bound_of(operation, x, y)
     operands = None
-    if (top or 0) > PRODUCT // parts.get():
+    if (bound or 0) > PRODUCT // parts.get():
         outcome = products.truncated(engine, engine.precision)
-        top, operands = None, engine.monitor.operands(operation, x, y, outcome)
+        bound, operands = None, engine.monitor.operands(operation, x, y, outcome)
     begun = engine.protocol.begin(operation, x.share, y.share, _shift(engine, scale))
-    return Unfinished(engine, begun, scale, top, operands, begun.shape).tensor()
+    return Unfinished(engine, begun, scale, bound, operands, begun.shape).tensor()
 
 
 def _shift(engine: Engine, scale: int) -> int:

@@ -69,7 +69,7 @@ def test_bad_inputs_are_refused_without_their_values(value, words):
 def shared(values, bound, setup="emulated", **options):
     def program(party):
         x = party.input("x", 0, bound=bound)
-        return x.reveal(), x.precise.scale, x.precise.top
+        return x.reveal(), x.precise.scale, x.precise.bound
 
     return run_program(setup, program, [{"x": np.array(values)}], **options).results[0]
 

@@ -19,7 +19,9 @@ from mpcnet.online.ops.operands import real
 def _leak(x: Fixed, below: Fixed, slope: float) -> Tensor:
     """x, with its selection `below` times the slope."""
     leaked = below.times(float(slope))
-    return Tensor(combination([(x, 1), (below, -1), (leaked, 1)], x.scale, max(x.top, leaked.top)))
+    return Tensor(
+        combination([(x, 1), (below, -1), (leaked, 1)], x.scale, max(x.bound, leaked.bound))
+    )
 
 
 @operation("leaky_relu")
@@ -49,7 +51,7 @@ def _five_pieces(x: Fixed) -> tuple[Tensor, Fixed]:
         ([0, 0.02776, 0.17, 0.02776, 0], INNER),
         ([1e-4, 0.145, 0.5, 0.855, 1 - 1e-4], scale),
     )
-    return Tensor((slope.product(x, scale, top=1 << scale) + intercept).assume(1 << scale)), slope
+    return Tensor((slope.product(x, scale, bound=1 << scale) + intercept).assume(1 << scale)), slope
 
 
 @operation("five_piece_sigmoid")
@@ -121,7 +123,7 @@ def _gelu(run: Run, input: Tensor, form: str) -> Recorded:
         *(partial(polynomial, t, coefficients()[name], scale) for name in (form, f"{form}_slope")),
         lambda: Fixed.look_up(engine, below[::2], ([-0.5, -0.5], scale)),
     )
-    result = combination([(right, 1), (tail, 1), (dip, 1)], scale, max(x.top, 5 << scale))
+    result = combination([(right, 1), (tail, 1), (dip, 1)], scale, max(x.bound, 5 << scale))
 
     def pull(g: Tensor) -> Recorded:
         slope = level.plus(1) + odd.negate_where(ranges[1])

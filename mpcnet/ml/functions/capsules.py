@@ -36,13 +36,13 @@ class _Squashed(NamedTuple):
         square = s.product(s, scale + scale // 2, dot)
         inverses = powers.rsqrt(square.stack(square.plus(1)), scale + _FINE)
         # A square that was rounded to one unit or more is over half the true one.
-        direction = s.product(inverses[0], scale, top=2 << scale)
+        direction = s.product(inverses[0], scale, bound=2 << scale)
         return cls(dot, direction, inverses[1].assume(2 << scale + _FINE))
 
     def length(self) -> Fixed:
         """n² / (1 + n²)."""
         scale = self.direction.scale
-        return (-self.damping.product(self.damping, scale, top=2 << scale)).plus(1)
+        return (-self.damping.product(self.damping, scale, bound=2 << scale)).plus(1)
 
 
 @operation("squash")
@@ -64,7 +64,7 @@ def _squash(run: Run, input: Tensor, dim: int = -1) -> Recorded:
     def gain() -> Fixed:
         """n / (1 + n²), in an order that keeps its digits at both ends."""
         n = s.product(direction, scale, dot)
-        return n.product(damping, scale, top=2 << scale).product(damping, scale, top=1 << scale)
+        return n.product(damping, scale, bound=2 << scale).product(damping, scale, bound=1 << scale)
 
     def bent(g: Fixed) -> Fixed:
         along = g.product(direction, scale, dot).product(length.times(-2).plus(1), scale)

@@ -63,7 +63,7 @@ def _inverse_root(terms: Terms, count: int, eps: float, scale: int) -> Fixed:
         lambda: polynomial(offset, coefficients()["rsqrt"], INNER).assume(2 << INNER),
     )
     result: Fixed = factor.wide_product(rest, scale)
-    return result.assume(factor.top + (factor.top >> 10) + 4)
+    return result.assume(factor.bound + (factor.bound >> 10) + 4)
 
 
 def _amplified(x: Fixed, gain: Fixed) -> Fixed:
@@ -77,15 +77,15 @@ def _further_bits(x: Fixed, eps: float) -> int:
     That product must stay in range, and its `eps`, which is eps · 4^bits, at most 1.
     """
     precision = x.engine.precision
-    room = x.engine.top.bit_length() - precision - (x.bits - x.scale)
+    room = x.engine.bound.bit_length() - precision - (x.bits - x.scale)
     limit = -math.frexp(eps)[1] // 2 if eps else precision
     return max(min(x.scale - precision, room, limit, precision), 0)
 
 
 def _gain(terms: Terms, count: int, eps: float) -> tuple[Fixed, int]:
     """The inverse deviation, and the bound of a standardized value."""
-    top = math.isqrt(count) + 4 << terms[0].engine.precision
-    return _inverse_root(terms, count, eps, 61 - top.bit_length()), top
+    bound = math.isqrt(count) + 4 << terms[0].engine.precision
+    return _inverse_root(terms, count, eps, 61 - bound.bit_length()), bound
 
 
 def _by_deviation(x: Fixed, axes: Axes, eps: float, wanted: bool) -> tuple[Fixed, ...]:
@@ -100,13 +100,13 @@ def _by_deviation(x: Fixed, axes: Axes, eps: float, wanted: bool) -> tuple[Fixed
         partial(rest.times, 1 / count, scale + _DRIFT),
     )
     terms = [*terms, excess]
-    (gain, top), variance = engine.together(
+    (gain, bound), variance = engine.together(
         partial(_gain, terms, count, eps),
         lambda: squares.divided(terms, count - 1) if wanted else None,
     )
     rough, error = engine.together(
-        lambda: centred.product(gain, scale, top=top),
-        lambda: drift.product(gain.rescale(scale), scale, top=4 << scale),
+        lambda: centred.product(gain, scale, bound=bound),
+        lambda: drift.product(gain.rescale(scale), scale, bound=4 << scale),
     )
     return (rough - error, gain, mean, variance)[: 4 if wanted else 2]
 
@@ -118,13 +118,13 @@ def _moments(input: Tensor, axes: Axes, eps: float, wanted: bool, centre: bool) 
     """
     engine, scale = input.engine, input.engine.precision
     bits = 0 if wanted else _further_bits(input.precise, eps)
-    x = input.precise.shifted(bits).rescale(scale).within(engine.top, EDGE)
+    x = input.precise.shifted(bits).rescale(scale).within(engine.bound, EDGE)
     eps = math.ldexp(eps, 2 * bits)
     if centre:
         result, gain, *moments = _by_deviation(x, axes, eps, wanted)
     else:
-        gain, top = _gain(squares.squares(x, axes), squares.count(x, axes), eps)
-        result, moments = x.product(gain, scale, top=top), []
+        gain, bound = _gain(squares.squares(x, axes), squares.count(x, axes), eps)
+        result, moments = x.product(gain, scale, bound=bound), []
     return [result, gain.shifted(bits), *moments]
 
 
@@ -160,7 +160,7 @@ def _standardize_rule(
 def _gains(x: Tensor, variance: Operand, weight: Operand | None, eps: float) -> tuple[Fixed, Fixed]:
     """The inverse deviation, and its product with the weight."""
     engine = x.engine
-    scale, largest = 61 - engine.precision - _GAIN, engine.top**2 >> engine.precision
+    scale, largest = 61 - engine.precision - _GAIN, engine.bound**2 >> engine.precision
     terms = [to_fixed(engine, variance, FLOAT).within(min(largest, CAPACITY), EDGE)]
     root = _inverse_root(terms, 1, eps, scale)
     return root, root if weight is None else root.wide_product(
@@ -205,7 +205,7 @@ def _follow(running: Tensor, batch: Any, momentum: float | Tensor) -> None:
         step = gap.wide_product(real(momentum), old.scale)
     else:
         step = gap.times(momentum)
-    running.fixed = (old + step).within(max(old.top, new.top))
+    running.fixed = (old + step).within(max(old.bound, new.bound))
 
 
 def _by_channel(

@@ -110,11 +110,11 @@ class Losses:
 
 def _shares(weights: Any, total: Fixed, shift: int) -> Tensor:
     """weights · 2^shift / total, and 0 if the total is."""
-    if total.scale or total.top > _TABULATED:
+    if total.scale or total.bound > _TABULATED:
         dividend = weights.fixed if isinstance(weights, Tensor) else weights.astype(np.float64)
         return Tensor(powers.divide(dividend, real(Tensor(total)).shifted(-shift)))
-    counts = range(1, total.top + 1)
-    below = total.below([*counts, total.top + 1])
+    counts = range(1, total.bound + 1)
+    below = total.below([*counts, total.bound + 1])
     table = [(1 << shift) / count for count in counts], total.engine.precision
     (inverse,) = Fixed.look_up(total.engine, below[:-1] ^ below[1:], table)
     result: Tensor = Tensor(inverse) * weights

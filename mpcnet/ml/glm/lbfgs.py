@@ -64,7 +64,7 @@ def _length(change: Fixed, old: Fixed) -> Fixed:
     new, none = by_interval(
         change.product(change, None, DOT), edges, (lengths, _LENGTH), ([1, *[0] * len(edges)], 0)
     )
-    return (new + old.product(none)).assume(max(new.top, old.top))
+    return (new + old.product(none)).assume(max(new.bound, old.bound))
 
 
 def _grown(inverse: Fixed, steps: Fixed, change: Fixed) -> Fixed:
@@ -77,7 +77,7 @@ def _grown(inverse: Fixed, steps: Fixed, change: Fixed) -> Fixed:
 
     corner = np.zeros(inverse.shape)
     corner[-1, -1] = 1
-    return kept.linear(join, column).plus(corner).assume(max(inverse.top, column.top))
+    return kept.linear(join, column).plus(corner).assume(max(inverse.bound, column.bound))
 
 
 def remember(

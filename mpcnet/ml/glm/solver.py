@@ -169,7 +169,7 @@ class Solver:
         if problem.whitened:
             (gram,) = rows.total(terms.gram)
             ridge = state["penalty"].times(1 / _USUAL_VARIANCE if problem.classes else 1, CURVATURE)
-            largest = 1.01 * width + math.ldexp(ridge.top, -CURVATURE)
+            largest = 1.01 * width + math.ldexp(ridge.bound, -CURVATURE)
             matrix = self._with_diagonal(gram, ridge, terms)
             state["whitening"] = inverses.inverse_root(matrix, largest)
         first = length if problem.whitened else 1 / width
@@ -313,4 +313,4 @@ def _resolved(coefficients: Fixed) -> Fixed:
 
 def _choose(flag: Fixed, old: Fixed, new: Fixed) -> Fixed:
     gap = new.gap(old)
-    return old.toward(new, gap.product(flag, top=gap.top))
+    return old.toward(new, gap.product(flag, bound=gap.bound))

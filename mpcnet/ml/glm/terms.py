@@ -88,7 +88,7 @@ class Terms:
             else _padded(weights.fixed, size)[None].rescale(self.weight_scale)
         )
         if self.class_weights is not None:
-            each = self.class_weights.product(targets, None, MATMUL, top=self.class_weights.top)
+            each = self.class_weights.product(targets, None, MATMUL, bound=self.class_weights.bound)
         targets = targets[1:] if self.classes == 2 else targets
         return Chunk(rows, transposed(rows), targets.rescale(FEATURE), each)
 

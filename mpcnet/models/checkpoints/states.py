@@ -21,7 +21,7 @@ def flatten(state: object) -> tuple[Any, dict[str, np.ndarray]]:
         return key
 
     def secret(x: Fixed) -> list[Any]:
-        return [name(x.export()), x.scale, x.top]
+        return [name(x.export()), x.scale, x.bound]
 
     def walk(x: Any) -> Any:
         match x:

@@ -153,7 +153,7 @@ class _Spread:
             pairs = zip(rest, sizes[1:], strict=True)
             pulls = (partial((x - first).times, size / sum(sizes)) for x, size in pairs)
             mean = reduce(operator.add, first.engine.together(*pulls), first)
-            first = mean.within(max(x.top for x in (first, *rest)))
+            first = mean.within(max(x.bound for x in (first, *rest)))
         buffer.fixed = first
 
 

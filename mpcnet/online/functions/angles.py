@@ -67,7 +67,7 @@ class Point(NamedTuple):
 
         (height, sign), (width, side) = engine.together(vertical, horizontal)
         size = height + width
-        ratio = powers.divide(height.gap(width).assume(size.top), size, INNER, 2)
+        ratio = powers.divide(height.gap(width).assume(size.bound), size, INNER, 2)
         ratio = ratio.assume((1 << INNER) + (1 << INNER - 10))
         return cls(size, ratio, ratio.product(ratio, INNER), sign, side)
 
@@ -90,7 +90,7 @@ class Point(NamedTuple):
             partial(polynomial, self.square.plus(-0.5), coefficients()["arctan_ratio"], INNER),
             mirroring,
         )
-        first = self.ratio.product(series, scale, top=1 << scale).plus(math.pi / 4)
+        first = self.ratio.product(series, scale, bound=1 << scale).plus(math.pi / 4)
         half_turns = combination(
             [(doubled, round(math.ldexp(math.pi / 2, scale)))], scale, 4 << scale
         )
@@ -103,7 +103,7 @@ class Point(NamedTuple):
 
     def slope(self, scale: int) -> Fixed:
         """1 / (1 + y²), where x is 1."""
-        return (-self.ratio.product(self._inverse(), scale, top=1 << scale)).plus(0.5)
+        return (-self.ratio.product(self._inverse(), scale, bound=1 << scale)).plus(0.5)
 
     def slopes(self, scale: int) -> Fixed:
         """x / (x² + y²) and -y / (x² + y²), along a new first axis. They are 0 at the origin."""

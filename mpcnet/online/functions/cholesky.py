@@ -43,9 +43,9 @@ def _rough_root(pivot: Fixed) -> Fixed:
 
 
 def _times(halves: Halves, root: Fixed) -> Fixed:
-    top = units(_ONE, _FULL)
-    terms = root.engine.together(*(partial(x.product, root, _FULL, top=top) for x in halves))
-    return wide.total(terms, _FULL, top)
+    bound = units(_ONE, _FULL)
+    terms = root.engine.together(*(partial(x.product, root, _FULL, bound=bound) for x in halves))
+    return wide.total(terms, _FULL, bound)
 
 
 def _divided(rest: Fixed) -> Fixed:
@@ -55,7 +55,7 @@ def _divided(rest: Fixed) -> Fixed:
     rough = _times(halves, root)
     high, low = rough.split(cut)
     excess = _times((high[..., :1, :], low[..., :1, :]), root).plus(-1).assume(1 << _FULL - 18)
-    return (rough - high.product(excess.shifted(-1), _FULL)).assume(rough.top)
+    return (rough - high.product(excess.shifted(-1), _FULL)).assume(rough.bound)
 
 
 def _known(high: Fixed, low: Fixed) -> Fixed:
@@ -63,8 +63,8 @@ def _known(high: Fixed, low: Fixed) -> Fixed:
     mixed = _joined([high.shifted(_HIGH), low.shifted(_FULL)], -1).shifted(-_HIGH - _FULL)
     first = _joined([low.shifted(_FULL), high.shifted(_HIGH)], -1)[..., :1, :]
     coarse, fine = high.engine.together(
-        partial(high.product, transposed(high[..., :1, :]), _FULL, MATMUL, top=2 << _FULL),
-        partial(mixed.product, transposed(first), _FULL, MATMUL, top=1 << 34),
+        partial(high.product, transposed(high[..., :1, :]), _FULL, MATMUL, bound=2 << _FULL),
+        partial(mixed.product, transposed(first), _FULL, MATMUL, bound=1 << 34),
     )
     total: Fixed = coarse + fine
     return total
@@ -80,7 +80,7 @@ def cholesky(a: Fixed) -> Fixed:
         (lambda e: math.ldexp(1, -e), 60 - a.scale),
         (lambda e: math.ldexp(1, e), a.scale),
     )
-    scaled = a.product(factor, _FULL, top=1 << _FULL)
+    scaled = a.product(factor, _FULL, bound=1 << _FULL)
 
     rests: list[Fixed] = []
     columns: list[Fixed] = []

@@ -142,9 +142,9 @@ def solve(
     With `scaling`, the steps are those for scaling · a · scalingᵀ. With `verify`, a residual above
     `CONVERGED` is a fault.
     """
-    engine, scale, top = a.engine, a.engine.precision, a.engine.top
+    engine, scale, bound = a.engine, a.engine.precision, a.engine.bound
     if scaling is not None:
-        scale, top = scale + 8, 1 << 59
+        scale, bound = scale + 8, 1 << 59
         a, b = engine.together(
             partial(a.wide_product, scaling.product(transposed(scaling)), 40),
             partial(b.wide_product, scaling, scale),
@@ -158,7 +158,7 @@ def solve(
         if engine.protocol.peek(a.share) is None or str(error) == _NOT_CONVERGED:
             raise
         raise RangeError(_NOT_DEFINITE) from None
-    x = solving.restore([solution], divisor.inverse(), size, scale, top)
+    x = solving.restore([solution], divisor.inverse(), size, scale, bound)
     if scaling is not None:
-        x = x.wide_product(scaling, engine.precision).within(engine.top)
+        x = x.wide_product(scaling, engine.precision).within(engine.bound)
     return x, met

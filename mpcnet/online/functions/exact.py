@@ -22,7 +22,7 @@ _DIVISOR = 1 << 60
 _LONGEST_CUT = 60  # bits that one `split` takes off
 
 
-def combination(terms: Iterable[tuple[Fixed, Any]], scale: int, top: int) -> Fixed:
+def combination(terms: Iterable[tuple[Fixed, Any]], scale: int, bound: int) -> Fixed:
     """The sum of each value's integers times Python integers, which the caller has bounded."""
     values, factors = zip(*terms, strict=True)
     words = [np.array(np.asarray(factor, object) % (1 << 64), np.uint64) for factor in factors]
@@ -31,7 +31,7 @@ def combination(terms: Iterable[tuple[Fixed, Any]], scale: int, top: int) -> Fix
         return reduce(np.add, map(np.multiply, parts, words))
 
     engine = values[0].engine
-    return Fixed(engine, engine.protocol.linear(total, *(x.share for x in values)), scale, top)
+    return Fixed(engine, engine.protocol.linear(total, *(x.share for x in values)), scale, bound)
 
 
 def units(x: Fixed) -> Fixed:
@@ -50,7 +50,7 @@ def limbs(x: Fixed, width: int) -> list[Fixed]:
 
 def size_of(x: Fixed) -> Fraction:
     """The public bound on the values of x."""
-    return x.top * Fraction(2) ** -x.scale
+    return x.bound * Fraction(2) ** -x.scale
 
 
 def count_below(x: Fixed, thresholds: Sequence[int]) -> Fixed:
@@ -70,7 +70,7 @@ def floor(x: Fixed) -> Fixed:
     if (more := x.scale - _LONGEST_CUT) > 0:
         return floor(floor(x.shifted(more)).shifted(-more))
     whole, rest = x.split(x.scale)
-    return (whole - count_below(rest, [0])).assume(whole.top)
+    return (whole - count_below(rest, [0])).assume(whole.bound)
 
 
 def _floored(x: Fixed, scale: int) -> Fixed:
@@ -98,7 +98,7 @@ def trunc(x: Fixed) -> Fixed:
     sides = protocol.invert(negative).above(negative)
     opposite = circuits.both(protocol, sides, below[:1].above(protocol.invert(below[1:])))
     (step,) = Fixed.look_up(engine, opposite, ([-1, 1], 0))
-    return (whole + step).assume(whole.top)
+    return (whole + step).assume(whole.bound)
 
 
 def half_even(rest: Fixed, step: int) -> Fixed:
@@ -110,7 +110,7 @@ def half_even(rest: Fixed, step: int) -> Fixed:
 def rint(x: Fixed) -> Fixed:
     """The nearest integer, and the even one of two, at scale 0."""
     even, rest = x.split(x.scale + 1)
-    return (even + half_even(rest, 1 << x.scale)).assume((x.top >> x.scale) + 1)
+    return (even + half_even(rest, 1 << x.scale)).assume((x.bound >> x.scale) + 1)
 
 
 def quotient(x: Fixed, divisor: Any, multiplier: Any = 1) -> Fixed:
@@ -118,10 +118,10 @@ def quotient(x: Fixed, divisor: Any, multiplier: Any = 1) -> Fixed:
     parts = limbs(x, _LIMB)
     weights = [multiplier << x.scale - part.scale for part in parts]
     fractions = [(weight % divisor << _FRACTION) // divisor for weight in weights]
-    reach = sum(part.top for part in parts) << _FRACTION
+    reach = sum(part.bound for part in parts) << _FRACTION
     small = combination(zip(parts, fractions, strict=True), _FRACTION, reach).rescale(0)
     wholes = zip(parts, [weight // divisor for weight in weights], strict=True)
-    return combination([*wholes, (small, 1)], 0, _largest(x.top * multiplier // divisor) + 2)
+    return combination([*wholes, (small, 1)], 0, _largest(x.bound * multiplier // divisor) + 2)
 
 
 def _largest(integers: Any) -> int:
@@ -149,7 +149,7 @@ def divmod_public(x: Fixed, divisor: npt.NDArray[Any], scale: int) -> tuple[Fixe
     edges = np.multiply.outer([-1, 0, 1], np.broadcast_to(np.array(size, np.int64), rest.shape))
     below = rest.gap(Fixed.public(engine, edges, 0)).negative()
     excess = Fixed.from_bits(engine, below)[0].sum((0,)).plus(-1)
-    whole = combination([(rough, 1), (excess, -1)], 0, min(rough.top - 1, CAPACITY))
+    whole = combination([(rough, 1), (excess, -1)], 0, min(rough.bound - 1, CAPACITY))
     rest = combination([(rest, 1), (excess, size)], x.scale, max(largest - 1, 0))
     factor = signs if _largest(finer) <= 1 else signs * np.array(1 / finer, np.float64)
     return whole, rest.times(factor, scale)
@@ -164,15 +164,15 @@ def divmod_secret(x: Fixed, y: Fixed) -> tuple[Fixed, Fixed]:
     side = sign(y)
     x, size, present = engine.together(*(lambda z=z: units(z).product(side) for z in (x, y, side)))
     x = _floored(x.shifted(min(zeros, 0)), 0)
-    size = combination([(size, 1), ((-present).plus(1), 1)], 0, max(y.top, 1))
+    size = combination([(size, 1), ((-present).plus(1), 1)], 0, max(y.bound, 1))
     digits = Fixed.from_bits(engine, protocol.decompose(x.share, max(x.bits, 1) + 1))
     whole = -digits[-1]
-    rest = digits[-1].product(size.plus(-1).assume(size.top))
+    rest = digits[-1].product(size.plus(-1).assume(size.bound))
     for place in reversed(range(min(-zeros, 0), digits.shape[0] - 1)):
         digit = [(digits[place], 1)] if place >= 0 else []
-        over = combination([(rest, 2), *digit, (size, -1)], 0, size.top)
+        over = combination([(rest, 2), *digit, (size, -1)], 0, size.bound)
         short = Fixed.from_bits(engine, over.negative())[0]
-        rest = combination([(over, 1), (short.product(size), 1)], 0, size.top)
-        top = x.top if place >= 0 else 2 * whole.top + 1
-        whole = combination([(whole, 2), ((-short).plus(1), 1)], 0, top).within(CAPACITY, EDGE)
+        rest = combination([(over, 1), (short.product(size), 1)], 0, size.bound)
+        bound = x.bound if place >= 0 else 2 * whole.bound + 1
+        whole = combination([(whole, 2), ((-short).plus(1), 1)], 0, bound).within(CAPACITY, EDGE)
     return whole, rest.product(side).shifted(-y.scale)

@@ -86,7 +86,7 @@ def _short_segments(
     engine, protocol = x.engine, x.engine.protocol
     knots = encode([2 - centre for centre in centres[1:]], x.scale)[0].view(np.uint64)
     width = (4 * len(centres) << x.scale).bit_length() + 1
-    (points, _), (entries, top) = encode(centres, x.scale), encode(*table)
+    (points, _), (entries, bound) = encode(centres, x.scale), encode(*table)
 
     def look_up() -> Fixed:
         below = protocol.sign(x.share, width, 0 if engine.nearest else x.scale - SLACK, knots)
@@ -99,7 +99,7 @@ def _short_segments(
     rest, entry = engine.together(
         partial(x.gap(found[0]).select, inside), partial(found[1].select, inside)
     )
-    return rest, entry.like(entry.share, table[1], top), below
+    return rest, entry.like(entry.share, table[1], bound), below
 
 
 def exp(x: Fixed, name: str = "exp") -> Fixed:
@@ -116,8 +116,8 @@ def exp(x: Fixed, name: str = "exp") -> Fixed:
     if size >= end:
         complaint = f"a power is beyond {2 ** (end * rate):.2g}: {engine.monitor.advice(False)}"
         engine.monitor.forbid(engine.protocol.invert(below[1:]), complaint)
-    top = CAPACITY - (CAPACITY >> 6)
-    return enlarged(engine, lambda: factor, partial(_near, rest, name), 8, top)
+    bound = CAPACITY - (CAPACITY >> 6)
+    return enlarged(engine, lambda: factor, partial(_near, rest, name), 8, bound)
 
 
 def weights(x: Fixed, count: int) -> Fixed:
@@ -128,7 +128,7 @@ def weights(x: Fixed, count: int) -> Fixed:
     centres = _centres("exp", min(x.scale + count.bit_length() - 1, _WEIGHT), 0)
     table = [_power("exp", centre) for centre in centres], _WEIGHT
     rest, factor, _ = _segments(x, centres, [centres[0] - 2], table)
-    return factor.product(_near(rest, "exp"), _WEIGHT, top=1 << _WEIGHT)
+    return factor.product(_near(rest, "exp"), _WEIGHT, bound=1 << _WEIGHT)
 
 
 def shares(terms: Fixed, total: Fixed, scale: int | None = None) -> Fixed:
@@ -137,7 +137,7 @@ def shares(terms: Fixed, total: Fixed, scale: int | None = None) -> Fixed:
     offset, (factor,) = powers.octaves(total, (lambda e: math.ldexp(1, -e), _WEIGHT))
     series = [_SHORT * term for term in coefficients()["reciprocal"]]
     inverse = scaled_polynomial(factor, offset, series, 1, _WEIGHT)
-    return terms.product(inverse, scale, top=1 << scale)
+    return terms.product(inverse, scale, bound=1 << scale)
 
 
 def log_total(total: Fixed) -> Fixed:

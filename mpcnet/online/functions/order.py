@@ -38,7 +38,7 @@ def first_largest(x: Fixed) -> Fixed:
     while (count := rows.shape[1]) > 1:
         # Neighbours meet, so the left one always comes from an earlier position.
         left, right = rows[:, : count - 1 : 2], rows[:, 1::2]
-        beaten = left[0].gap(right[0]).assume(2 * x.top).negative()
+        beaten = left[0].gap(right[0]).assume(2 * x.bound).negative()
         if count == 2:
             left, right = left[1:], right[1:]
         best = left.toward(right, right.gap(left).select(beaten))
@@ -102,15 +102,15 @@ def moved(layer: Layer, rows: Words, step: Words) -> Words:
     return rows
 
 
-def out_of_order(gap: Fixed, top: int, count: int) -> Bits:
+def out_of_order(gap: Fixed, bound: int, count: int) -> Bits:
     """Where the values' gap is negative, or is zero while the positions' gap is negative."""
-    engine, values = gap.engine, gap[0].assume(2 * top)
+    engine, values = gap.engine, gap[0].assume(2 * bound)
     if gap.shape[0] == 1:
         return values.negative()
-    bound = (2 * top + 1) * count - 1
-    if bound < 1 << 63:
+    key_bound = (2 * bound + 1) * count - 1
+    if key_bound < 1 << 63:
         key = gap.rearrange(lambda part: part[0] * np.uint64(count) + part[1])
-        return Fixed(engine, key.share, 0, bound).negative()
+        return Fixed(engine, key.share, 0, key_bound).negative()
     below, earlier = engine.together(
         partial(values.below, [0, 1]), gap[1].assume(count - 1).negative
     )
@@ -118,29 +118,29 @@ def out_of_order(gap: Fixed, top: int, count: int) -> Bits:
     return less ^ circuits.both(engine.protocol, less ^ below[1:], earlier)
 
 
-def _exchange(rows: Fixed, top: int, layers: Iterator[Layer] | list[Layer]) -> Fixed:
+def _exchange(rows: Fixed, bound: int, layers: Iterator[Layer] | list[Layer]) -> Fixed:
     for layer in layers:
         if layer[0].size:
             gap = rows[:, layer[1]].gap(rows[:, layer[0]])
-            step = gap.select(out_of_order(gap, top, rows.shape[1]))
+            step = gap.select(out_of_order(gap, bound, rows.shape[1]))
             share = rows.engine.protocol.linear(partial(moved, layer), rows.share, step.share)
-            rows = Fixed(rows.engine, share, rows.scale, rows.top)
+            rows = Fixed(rows.engine, share, rows.scale, rows.bound)
     return rows
 
 
 def ascending(x: Fixed) -> Fixed:
     """The values in order."""
-    return _exchange(x[None], x.top, batcher(x.shape[0]))[0]
+    return _exchange(x[None], x.bound, batcher(x.shape[0]))[0]
 
 
 def least(x: Fixed, keep: int) -> tuple[Fixed, Fixed]:
     """The least `keep` values in order, and their positions. Ties keep their order."""
     count, rows = x.shape[0], with_positions(x)
     if 2 * keep > count:
-        rows = _exchange(rows, x.top, batcher(count))[:, :keep]
+        rows = _exchange(rows, x.bound, batcher(count))[:, :keep]
     elif keep:
         layers, places = selection(count, keep)
-        rows = _exchange(rows, x.top, layers)[:, places]
+        rows = _exchange(rows, x.bound, layers)[:, places]
     else:
         rows = rows[:, :0]
-    return rows[0].assume(x.top).shifted(-x.scale), rows[1].assume(max(count - 1, 0))
+    return rows[0].assume(x.bound).shifted(-x.scale), rows[1].assume(max(count - 1, 0))

@@ -52,13 +52,13 @@ def scaled_polynomial(
     factor: Fixed, t: Fixed, terms: Sequence[float], largest: float, scale: int
 ) -> Fixed:
     """factor · polynomial(t), where the polynomial is at most `largest` in size."""
-    top = math.ceil(factor.top * largest * 1.001)
-    inner = min(INNER, (PRODUCT // max(top, 1)).bit_length() - 1)
-    bound = math.ceil(math.ldexp(top, scale - factor.scale))
+    bound = math.ceil(factor.bound * largest * 1.001)
+    inner = min(INNER, (PRODUCT // max(bound, 1)).bit_length() - 1)
+    scaled_bound = math.ceil(math.ldexp(bound, scale - factor.scale))
     if inner >= _LEAST:
-        return factor.product(polynomial(t, terms, inner), scale, top=bound)
+        return factor.product(polynomial(t, terms, inner), scale, bound=scaled_bound)
     values = polynomial(t, terms, INNER).assume(math.ceil(math.ldexp(largest * 1.001, INNER)))
-    return factor.wide_product(values, scale, top=bound + 4)
+    return factor.wide_product(values, scale, bound=scaled_bound + 4)
 
 
 def enlarged(
@@ -66,27 +66,27 @@ def enlarged(
     factor: Callable[[], Fixed],
     values: Callable[[], Fixed],
     largest: float,
-    top: int = CAPACITY,
+    bound: int = CAPACITY,
 ) -> Fixed:
     """A factor times values at `INNER` within ±largest, which are computed in the same rounds.
 
-    The result is at the factor's scale, and the caller has proved that it is within ±top. Where a
+    The result is at the factor's scale, and the caller has proved that it is within ±bound. Where a
     wide product would first cut the factor in two, that is done in those rounds too.
     """
     reach = math.ceil(math.ldexp(largest, INNER))
 
     def parts() -> tuple[Fixed, Sequence[Fixed]]:
         x = factor()
-        whole = x.top * reach <= CAPACITY or (
+        whole = x.bound * reach <= CAPACITY or (
             engine.protocol.multiplies_wide and not engine.nearest
         )
         return x, [x] if whole else x.split(INNER)
 
     (x, cut), y = engine.together(parts, values)
-    top = min((x.top * reach >> INNER) + 2, top)
-    room = min(top + 2 * reach, CAPACITY)
-    tasks = (partial(part.wide_product, y.assume(reach), x.scale, top=room) for part in cut)
-    return combination(((term, 1) for term in engine.together(*tasks)), x.scale, top)
+    bound = min((x.bound * reach >> INNER) + 2, bound)
+    room = min(bound + 2 * reach, CAPACITY)
+    tasks = (partial(part.wide_product, y.assume(reach), x.scale, bound=room) for part in cut)
+    return combination(((term, 1) for term in engine.together(*tasks)), x.scale, bound)
 
 
 class _Pieces(NamedTuple):
@@ -163,7 +163,9 @@ def piecewise(x: Fixed, name: str, finer: int = 0) -> Fixed:
         pair = protocol.linear(
             lambda a, b: np.array([a << pieces.boost, b]), flat.share, square.share
         )
-        higher = _unbounded(Fixed(engine, pair, square.scale, square.top), square, pieces.powers[4])
+        higher = _unbounded(
+            Fixed(engine, pair, square.scale, square.bound), square, pieces.powers[4]
+        )
         one = protocol.constant(np.ones(flat.shape, np.uint64))
         shares = one, flat.share, square.share, higher.share
         return protocol.linear(lambda *rows: np.concatenate(rows, None).reshape(5, size), *shares)
@@ -181,8 +183,8 @@ def piecewise(x: Fixed, name: str, finer: int = 0) -> Fixed:
     result = _unbounded(left, right, scale + finer, Bilinear("multiply", (0,))).share
     if tail:  # one of the two is 0
         result = protocol.linear(np.add, result, *tail)
-    top = max(pieces.reach, x.top) if tail else pieces.reach
-    return Fixed(engine, result, scale + finer, top << finer).reshape(x.shape)
+    bound = max(pieces.reach, x.bound) if tail else pieces.reach
+    return Fixed(engine, result, scale + finer, bound << finer).reshape(x.shape)
 
 
 def gelu(x: Fixed, name: str) -> Fixed:
@@ -197,4 +199,4 @@ def gelu(x: Fixed, name: str) -> Fixed:
     size = combination([(right, 1), (left, -1)], scale, 5 << scale)
     t = size.plus(-2).assume((2 << scale) + (1 << scale - SLACK)).shifted(-1)
     dip = polynomial(t, coefficients()[name], scale)
-    return combination([(right, 1), (tail, 1), (dip, 1)], scale, max(x.top, 5 << scale))
+    return combination([(right, 1), (tail, 1), (dip, 1)], scale, max(x.bound, 5 << scale))

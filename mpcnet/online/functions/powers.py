@@ -90,11 +90,11 @@ def _by_exponent(
         *(([entry(e) for e in places], at) for entry, at in tables),
     )
     half = 1 << scale - 1
-    top = half + (half >> _OCTAVE_SLACK - 1)
+    bound = half + (half >> _OCTAVE_SLACK - 1)
     # A mantissa of 2 may be one unit more than `product` allows, until the centre is taken off.
     share = x.engine.protocol.bilinear(MULTIPLY, x[None].share, factor[None].share)
-    mantissa = Fixed(x.engine, share, scale, 3 * half + top)[0]
-    offset = combination([(mantissa, 1), (centre, -1)], scale, top)
+    mantissa = Fixed(x.engine, share, scale, 3 * half + bound)[0]
+    offset = combination([(mantissa, 1), (centre, -1)], scale, bound)
     return offset.rescale(INNER), entries
 
 
@@ -192,11 +192,11 @@ def divide(
     parts = [x] if isinstance(x, Fixed) else _dividends(x, y, scale)
     table = (lambda e: math.ldexp(1, -e)), exponents(y)[-1]
     offset, (factor,), negative = normalize(y, table, signed=True)
-    top = None if largest is None else (2 * largest << scale) + 8
+    bound = None if largest is None else (2 * largest << scale) + 8
 
     def shifted() -> Fixed:
         signed = factor.negate_where(negative)
-        tasks = (partial(part.wide_product, signed, scale, top=top) for part in parts)
+        tasks = (partial(part.wide_product, signed, scale, bound=bound) for part in parts)
         total: Fixed = reduce(Fixed.__add__, engine.together(*tasks))
         return total.within(_ROUGH, 4)
 

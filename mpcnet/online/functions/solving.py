@@ -62,13 +62,15 @@ def _schedule(smallest: float, count: int) -> list[tuple[float, int]]:
 def _multiplied(halves: tuple[Fixed, Fixed], step: Fixed, largest: float) -> Fixed:
     high, low = halves
     scale = high.scale + step.scale
-    top = units(largest, scale)
+    bound = units(largest, scale)
     coarse, fine = step.engine.together(
-        partial(high.product, step, None, MATMUL, top=top),
-        partial(low.product, step, scale, MATMUL, top=(1 << 60) >> low.scale + step.scale - scale),
+        partial(high.product, step, None, MATMUL, bound=bound),
+        partial(
+            low.product, step, scale, MATMUL, bound=(1 << 60) >> low.scale + step.scale - scale
+        ),
     )
     total: Fixed = coarse + fine
-    return total.assume(top)
+    return total.assume(bound)
 
 
 def _polar(matrix: Fixed, smallest: float) -> tuple[Fixed, Fixed, float]:
@@ -86,7 +88,7 @@ def _polar(matrix: Fixed, smallest: float) -> tuple[Fixed, Fixed, float]:
             partial(q.split, rough), partial(z.split, z.scale - scale + rough)
         )
         short = q_halves[0]
-        gram = transposed(short).product(short, None, MATMUL, top=units(1.01, 2 * _SHORT))
+        gram = transposed(short).product(short, None, MATMUL, bound=units(1.01, 2 * _SHORT))
         step = gram.times(-b).shifted(-4).rescale(rough).plus(a * np.eye(count))
         q, z = engine.together(
             partial(_multiplied, q_halves, step, 1.01), partial(_multiplied, z_halves, step, reach)
@@ -114,13 +116,13 @@ def invert(a: Fixed) -> Inverse:
     return Inverse(matrix, exponent, transposed(inverse) if flat else inverse, 1.01 * reach)
 
 
-def restore(parts: list[Fixed], row: Exponent, column: Exponent, scale: int, top: int) -> Fixed:
-    """sum(parts) · 2^(row + column), which is refused unless it is within ±top.
+def restore(parts: list[Fixed], row: Exponent, column: Exponent, scale: int, bound: int) -> Fixed:
+    """sum(parts) · 2^(row + column), which is refused unless it is within ±bound.
 
     The first part is the coarsest.
     """
     engine, first = parts[0].engine, parts[0]
-    largest = math.ldexp(top, -scale)
+    largest = math.ldexp(bound, -scale)
     ceiling = math.ldexp(1, 60 - first.scale)
 
     def room(e: int) -> float:
@@ -141,7 +143,7 @@ def restore(parts: list[Fixed], row: Exponent, column: Exponent, scale: int, top
         lambda: wide.require(wide.beyond(sum(coarse[1:], coarse[0]), limit), complaint),
         *(partial(wide.product, x, f, scale, largest) for x in parts for f in (up, down)),
     )
-    return wide.total(terms, scale, top)
+    return wide.total(terms, scale, bound)
 
 
 def _refine(system: Inverse, b: Fixed) -> tuple[list[Fixed], Fixed]:
@@ -166,7 +168,7 @@ def _refine(system: Inverse, b: Fixed) -> tuple[list[Fixed], Fixed]:
 
 def _finish(system: Inverse, parts: list[Fixed], size: Exponent) -> Fixed:
     engine = system.matrix.engine
-    return restore(parts, system.row_exponent(), size, engine.precision, engine.top)
+    return restore(parts, system.row_exponent(), size, engine.precision, engine.bound)
 
 
 def solve(a: Fixed, b: Fixed) -> Fixed:
@@ -178,11 +180,13 @@ def solve(a: Fixed, b: Fixed) -> Fixed:
 def solve_twice(first: Fixed, second: Fixed, b: Fixed) -> Fixed:
     """The x with first @ second @ x = b. What lies between is kept at a finer scale."""
     engine = b.engine
-    top = min(engine.top << 14, 1 << 58)
+    bound = min(engine.bound << 14, 1 << 58)
     outer, inner, (b, size) = engine.together(
         partial(invert, first), partial(invert, second), partial(wide.normalize, b)
     )
-    between = restore(_refine(outer, b)[0], outer.row_exponent(), size, engine.precision + 10, top)
+    between = restore(
+        _refine(outer, b)[0], outer.row_exponent(), size, engine.precision + 10, bound
+    )
     between, size = wide.normalize(between)
     return _finish(inner, _refine(inner, between)[0], size)
 

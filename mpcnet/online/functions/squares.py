@@ -40,15 +40,15 @@ def count(x: Fixed, axes: Axes) -> int:
 def mean(x: Fixed, axes: Axes, scale: int) -> Fixed:
     """The mean within a unit of `scale`, whatever its size and however many values there are."""
     size, finer = count(x, axes), 1 << scale - x.scale
-    if x.top * size <= CAPACITY:
+    if x.bound * size <= CAPACITY:
         return quotient(x.sum(axes, True), size, finer).shifted(-scale)
     shift = x.bits + size.bit_length() - 61
     rough = mean(x.rescale(x.scale - shift), axes, x.scale - shift)
     wrapped = x.engine.protocol.linear(lambda part: part.sum(axes, keepdims=True), x.share)
-    total = Fixed(x.engine, wrapped, x.scale, x.top * size)
+    total = Fixed(x.engine, wrapped, x.scale, x.bound * size)
     rest = combination([(total, 1), (rough, -size << shift)], x.scale, 3 * size << shift)
     terms = [(rough, finer << shift), (quotient(rest, size, finer), 1)]
-    return combination(terms, scale, min(x.top * finer + 2, CAPACITY))
+    return combination(terms, scale, min(x.bound * finer + 2, CAPACITY))
 
 
 def centred(x: Fixed, axes: Axes) -> Fixed:
@@ -146,8 +146,8 @@ def _view(terms: Terms, scale: int) -> Fixed:
     """The sum's integers at a scale, within a few units, and modulo 2⁶⁴."""
     tasks = (partial(term.rescale, min(scale, term.scale)) for term in terms)
     rounded = terms[0].engine.together(*tasks)
-    top = sum(term.top << scale - term.scale for term in rounded)
-    return combination(((term, 1 << scale - term.scale) for term in rounded), 0, top)
+    bound = sum(term.bound << scale - term.scale for term in rounded)
+    return combination(((term, 1 << scale - term.scale) for term in rounded), 0, bound)
 
 
 class _Root(NamedTuple):
@@ -164,8 +164,8 @@ class _Root(NamedTuple):
     def at(self, scale: int) -> Fixed:
         pairs = zip(self.parts, self.factors, strict=True)
         tasks = (partial(part.times, factor, scale) for part, factor in pairs)
-        top = min(int(math.ldexp(self.size, scale)) + 8, CAPACITY)
-        return combination(((x, 1) for x in self.parts[0].engine.together(*tasks)), scale, top)
+        bound = min(int(math.ldexp(self.size, scale)) + 8, CAPACITY)
+        return combination(((x, 1) for x in self.parts[0].engine.together(*tasks)), scale, bound)
 
 
 def root(terms: Terms, scale: int, divisor: float = 1) -> Fixed:
@@ -177,20 +177,22 @@ def _root(terms: Terms, divisor: float) -> _Root:
     """The sum is viewed at several scales, and the root is taken of the finest view that fits."""
     engine = terms[0].engine
     finest = max(term.scale for term in terms) + _FINE
-    top = sum(term.top << finest - term.scale for term in terms)
-    scales = [finest - _STEP * step for step in range(max(top.bit_length() - 24, 0) // _STEP + 1)]
+    bound = sum(term.bound << finest - term.scale for term in terms)
+    scales = [finest - _STEP * step for step in range(max(bound.bit_length() - 24, 0) // _STEP + 1)]
     *finer, value = engine.together(*(partial(_view, terms, at) for at in scales))
     smalls = []
     for view in reversed(finer):
         smalls.append(value.below([1 << _LEAST]))
         step = view.gap(value).select(smalls[-1])
-        value = combination([(value, 1), (step, 1)], 0, max(value.top, 2 << _LEAST + _STEP))
+        value = combination([(value, 1), (step, 1)], 0, max(value.bound, 2 << _LEAST + _STEP))
     result = powers.sqrt(value, _ROOT)
     # A view is the one in use if it replaced the coarser one, and was not replaced itself.
     reached = [result, *engine.together(*(partial(result.select, small) for small in smalls))]
-    parts = [*(a.gap(b).assume(a.top) for a, b in pairwise(reached)), reached[-1]]
+    parts = [*(a.gap(b).assume(a.bound) for a, b in pairwise(reached)), reached[-1]]
     factors = [math.ldexp(1 / math.sqrt(divisor), -at // 2) for at in reversed(scales)]
-    return _Root(parts, factors, smalls, math.ldexp(1.001 * math.sqrt(top / divisor), -finest // 2))
+    return _Root(
+        parts, factors, smalls, math.ldexp(1.001 * math.sqrt(bound / divisor), -finest // 2)
+    )
 
 
 class Length:
@@ -231,7 +233,7 @@ class Length:
             return x
         short = x.shifted(-self._shift).rescale(x.scale)
         gap = short.gap(x)
-        return x.toward(short, self._long.product(gap, top=gap.top))
+        return x.toward(short, self._long.product(gap, bound=gap.bound))
 
     def raised(self, floor: float) -> Bits:
         """Make the length at least `floor`. The result is where it was so already."""

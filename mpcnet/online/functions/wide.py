@@ -47,19 +47,19 @@ def _limbs(x: Fixed, width: int) -> list[Fixed]:
     heads = [*x.engine.together(*(partial(x.rescale, x.scale - cut) for cut in cuts)), x]
     limbs = heads[:1]
     for coarse, fine in pairwise(heads):
-        top = 2 << fine.scale - coarse.scale
-        limbs.append(total([fine, -coarse], fine.scale, top))
+        bound = 2 << fine.scale - coarse.scale
+        limbs.append(total([fine, -coarse], fine.scale, bound))
     return limbs
 
 
-def total(terms: list[Fixed], scale: int, top: int) -> Fixed:
-    """A sum that is known to be within ±top, though its terms may wrap at that scale."""
+def total(terms: list[Fixed], scale: int, bound: int) -> Fixed:
+    """A sum that is known to be within ±bound, though its terms may wrap at that scale."""
     engine = terms[0].engine
     factors = [np.uint64((1 << scale - term.scale) % (1 << 64)) for term in terms]
     share = engine.protocol.linear(
         lambda *parts: reduce(np.add, map(np.multiply, parts, factors)), *(t.share for t in terms)
     )
-    return Fixed(engine, share, scale, top)
+    return Fixed(engine, share, scale, bound)
 
 
 def product(
@@ -73,7 +73,7 @@ def product(
     felt = [
         partial(a.product, b, min(scale, a.scale + b.scale), operation)
         for index, (a, b) in enumerate(pairs)
-        if not index or a.top * b.top * terms >= units(1, a.scale + b.scale - scale)
+        if not index or a.bound * b.bound * terms >= units(1, a.scale + b.scale - scale)
     ]
     return total(engine.together(*felt), scale, units(largest, scale) + 2 * len(pairs))
 
@@ -100,14 +100,14 @@ class Exponent(NamedTuple):
         return cls.of_rows(x, planes, [(row - x.scale) // 2 + 1 for row in range(len(planes))])
 
     def _rows(self, entries: list[list[float]], scale: int) -> Fixed:
-        table, top = encode(entries, scale)
+        table, bound = encode(entries, scale)
         shape = self.one_hot.shape
 
         def pick(part: np.ndarray) -> np.ndarray:
             picked = MATMUL.apply(table.view(np.uint64), part.reshape(shape[0], -1))
             return picked.reshape(len(table), *shape[1:])
 
-        return Fixed(self.one_hot.engine, self.one_hot.rearrange(pick).share, scale, top)
+        return Fixed(self.one_hot.engine, self.one_hot.rearrange(pick).share, scale, bound)
 
     def look_up(self, entry: Callable[[int], float], scale: int) -> Fixed:
         """entry(exponent), with no traffic."""
@@ -118,7 +118,9 @@ class Exponent(NamedTuple):
 
         def one(entry: Callable[[int], float], scale: int) -> Fixed:
             rows = self._rows([[entry(e + f) for e in self.values] for f in other.values], scale)
-            return rows.product(other.one_hot, None, Bilinear("multiply", (0,)), top=rows.top)[0]
+            return rows.product(other.one_hot, None, Bilinear("multiply", (0,)), bound=rows.bound)[
+                0
+            ]
 
         return self.one_hot.engine.together(*(partial(one, *table) for table in tables))
 
@@ -154,13 +156,13 @@ def normalize(x: Fixed, whole: bool = False) -> tuple[Fixed, Exponent]:
     planes, exponents = zip(*engine.together(*(partial(level, s) for s in shifts)), strict=True)
     exponent = Exponent.of_rows(x, planes[0].above(*planes[1:]), [e for s in exponents for e in s])
     factor = exponent.look_up(lambda e: math.ldexp(1, -e), UNIT - x.scale)
-    return x.product(factor, top=units(LONGEST, UNIT)), exponent
+    return x.product(factor, bound=units(LONGEST, UNIT)), exponent
 
 
 def squares(x: Fixed) -> Fixed:
     """The squared lengths of normalized columns, to 24 bits."""
     short = x.rescale(28)
-    return short.product(short, 28, down_columns(x), top=units(1.3, 28))
+    return short.product(short, 28, down_columns(x), bound=units(1.3, 28))
 
 
 def outside(x: Fixed, low: float, high: float | None = None) -> Fixed:

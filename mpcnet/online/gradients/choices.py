@@ -30,7 +30,7 @@ def _where(run: Run, condition: Operand, x: Any = None, y: Any = None) -> Record
 
     def split(g: Tensor) -> tuple[Tensor, Tensor]:
         first = g * holds
-        return first, Tensor(g.fixed.gap(first.fixed).assume(g.fixed.top))
+        return first, Tensor(g.fixed.gap(first.fixed).assume(g.fixed.bound))
 
     return run(holds, x, y), [(x, lambda pair: pair[0]), (y, lambda pair: pair[1])], split
 
@@ -41,7 +41,7 @@ def _selections(x: Fixed, *conditions: Bits) -> list[Fixed]:
 
 def _without(whole: Fixed, part: Fixed) -> Fixed:
     """What a selection has left."""
-    return whole.gap(part).assume(whole.top)
+    return whole.gap(part).assume(whole.bound)
 
 
 @gradient(np.absolute, np.fabs)
@@ -96,7 +96,7 @@ def _between(a: Tensor, low: Operand, high: Operand) -> Recorded:
         partial(excess, x.gap(least)), partial(excess, most.gap(x))
     )
     inside = a.engine.protocol.invert(under ^ over)
-    result = combination([(x, 1), (up, -1), (down, 1)], x.scale, max(least.top, most.top))
+    result = combination([(x, 1), (up, -1), (down, 1)], x.scale, max(least.bound, most.bound))
     return Tensor(result), [(a, lambda g: Tensor(g.fixed.select(inside)))]
 
 

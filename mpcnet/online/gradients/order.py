@@ -23,12 +23,12 @@ def _swapped(rows: Fixed, layer: order.Layer, choose: Callable[[Fixed], Bits]) -
     gap = rows[:, layer[1]].gap(rows[:, layer[0]])
     step = gap.select(choose(gap))
     share = rows.engine.protocol.linear(partial(order.moved, layer), rows.share, step.share)
-    return Fixed(rows.engine, share, rows.scale, rows.top)
+    return Fixed(rows.engine, share, rows.scale, rows.bound)
 
 
 def _least(x: Fixed, keep: int) -> tuple[Fixed, Fixed, Callable[[Fixed], Fixed]]:
     """`order.least`, and what takes values like its result back to where those came from."""
-    shape, top, rows = x.shape, x.top, order.with_positions(x)
+    shape, bound, rows = x.shape, x.bound, order.with_positions(x)
     count, places = shape[0], np.arange(keep)
     layers = list(order.batcher(count)) if 2 * keep > count else []
     if 0 < 2 * keep <= count:
@@ -37,7 +37,7 @@ def _least(x: Fixed, keep: int) -> tuple[Fixed, Fixed, Callable[[Fixed], Fixed]]
     swaps: list[Bits] = []
 
     def compare(gap: Fixed) -> Bits:
-        swaps.append(order.out_of_order(gap, top, count))
+        swaps.append(order.out_of_order(gap, bound, count))
         return swaps[-1]
 
     for layer in layers:
@@ -54,7 +54,7 @@ def _least(x: Fixed, keep: int) -> tuple[Fixed, Fixed, Callable[[Fixed], Fixed]]
             g = _swapped(g, layer, lambda _: next(earlier))
         return g[0]
 
-    values = rows[0, places].assume(top).shifted(-x.scale)
+    values = rows[0, places].assume(bound).shifted(-x.scale)
     return values, rows[1, places].assume(max(count - 1, 0)), back
 
 

@@ -183,7 +183,7 @@ def _power(run: Run, x: Any, y: Any) -> Recorded:
 
 def _bounded(x: Fixed, y: Fixed) -> Tensor:
     """A product that is within ±1."""
-    return Tensor(x.product(y, x.scale, top=1 << x.scale))
+    return Tensor(x.product(y, x.scale, bound=1 << x.scale))
 
 
 @gradient(np.tanh)

@@ -54,17 +54,17 @@ class Bound(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """A linear function of values within ±top does not wrap. It enlarges them `growth` times.
+    """A linear function of values within ±bound does not wrap. It enlarges them `growth` times.
 
     It is applied to the values' leading bits, of which it cannot wrap.
     """
 
-    top: int
+    bound: int
     growth: int
     shape: Shape  # of the result
 
     def tests(self, protocol: Protocol, claims: Sequence[Claim]) -> list[Test]:
-        cut = (self.top * self.growth).bit_length() - 61
+        cut = (self.bound * self.growth).bit_length() - 61
         most = (CAPACITY >> cut) + 1 + self.growth
         interval = Interval(-most, most, 1 << 61 - cut, 1 << 62)
         linear, tests, start = protocol.linear, [], 0

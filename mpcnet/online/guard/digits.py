@@ -37,14 +37,14 @@ class Digits(NamedTuple):
     """The bit at which each digit of x and of y starts. Bits below the first are dropped.
 
     Each level has a row of `factors`, with one for each pair of digits. No element of the product
-    of two digits is beyond ±`top`.
+    of two digits is beyond ±`bound`.
     """
 
     left: range
     right: range
     levels: tuple[Level, ...]
     factors: Words
-    top: int
+    bound: int
 
 
 def _ceiling(value: int, exponent: int) -> int:
@@ -55,32 +55,32 @@ def _width(terms: int) -> int:
     return (57 - terms.bit_length()) // 2
 
 
-def digit_count(top: int, terms: int) -> int:
-    """Of an operand within ±top, of which no bits are dropped."""
-    return max(-(-(top.bit_length() - _LEADING) // _width(terms)), 1)
+def digit_count(bound: int, terms: int) -> int:
+    """Of an operand within ±bound, of which no bits are dropped."""
+    return max(-(-(bound.bit_length() - _LEADING) // _width(terms)), 1)
 
 
 @lru_cache(4096)
 def digits(
-    tops: tuple[int, int, int], terms: int, growth: int, shift: int, noise: int, modulus: int
+    bounds: tuple[int, int, int], terms: int, growth: int, shift: int, noise: int, modulus: int
 ) -> Digits:
     """How to test a product whose elements are sums of so many `terms`.
 
-    `tops` bound x, y and z, and z is yet to be multiplied by weights that add up to `growth` in
+    `bounds` bound x, y and z, and z is yet to be multiplied by weights that add up to `growth` in
     size. If the product is right, D is within ±`noise`.
     """
-    x_top, y_top, z_top = tops
+    x_top, y_top, z_top = bounds
     wrong = (1 << modulus) - noise  # the least size of D for a wrong product
     width = _width(terms)
 
-    def starts(top: int, other: int) -> range:
+    def starts(bound: int, other: int) -> range:
         unfelt = (wrong // (32 * max(other * terms, 1))).bit_length() - 1
-        first = max(min(unfelt, top.bit_length() - 1), 0)
-        return range(first, first + width * digit_count(top >> first, terms), width)
+        first = max(min(unfelt, bound.bit_length() - 1), 0)
+        return range(first, first + width * digit_count(bound >> first, terms), width)
 
-    def sizes(cuts: range, top: int) -> list[tuple[int, int]]:
+    def sizes(cuts: range, bound: int) -> list[tuple[int, int]]:
         """The start and the bound of each digit."""
-        return [(at, _ceiling(top, at) if at == cuts[-1] else 1 << width) for at in cuts]
+        return [(at, _ceiling(bound, at) if at == cuts[-1] else 1 << width) for at in cuts]
 
     left, right = starts(x_top, y_top), starts(y_top, x_top)
     pairs = [(i + j, a * b * terms) for i, a in sizes(left, x_top) for j, b in sizes(right, y_top)]
@@ -90,17 +90,19 @@ def digits(
     def candidate(place: int, known: int) -> tuple[Level, int] | None:
         """The level, and the bound on D once it has passed. None if it might wrap."""
         exponent = left.start + right.start + place * width
-        error = _ceiling(dropped + sum(top << at for at, top in pairs if at < exponent), exponent)
+        error = _ceiling(
+            dropped + sum(bound << at for at, bound in pairs if at < exponent), exponent
+        )
         cut = exponent - shift
         error += growth * (cut > 0)
-        top, most = (_ceiling(size, exponent) + error for size in (known, noise))
+        bound, most = (_ceiling(size, exponent) + error for size in (known, noise))
         # The last level needs only to stay below `wrong`, and may be as coarse as that allows.
         spare = ((wrong - 1) >> exponent) - most - error
         slack = min(spare if spare >= 0 else most, CAPACITY - most)
-        if top >= WORD or slack < 0:
+        if bound >= WORD or slack < 0:
             return None
         shown = cut if cut < max(z_top.bit_length(), 1) else None
-        level = Level(exponent, shown, Interval(-most, most, slack, top))
+        level = Level(exponent, shown, Interval(-most, most, slack, bound))
         return level, most + slack + error << exponent
 
     known = x_top * y_top * terms + (z_top * growth << shift)
@@ -114,5 +116,5 @@ def digits(
         levels.append(level)
         known = proved
     factors = [[(1 << at >> level.exponent) % (1 << 64) for at, _ in pairs] for level in levels]
-    largest = max(top for _, top in pairs)
+    largest = max(bound for _, bound in pairs)
     return Digits(left, right, tuple(levels), np.array(factors, np.uint64), largest)

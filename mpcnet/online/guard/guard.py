@@ -221,8 +221,8 @@ class Guard(Refusals):
         if self.distrusts:
             self.chosen()
             self._ranges = True
-            least = 0 if (x.scale, x.top) == (0, 1) else -x.top
-            self._between(x, Interval(least, x.top, 0, WORD))
+            least = 0 if (x.scale, x.bound) == (0, 1) else -x.bound
+            self._between(x, Interval(least, x.bound, 0, WORD))
 
     def chosen(self) -> None:
         """A malicious party may have chosen to suit the coins, so what follows gets new ones."""
@@ -232,16 +232,16 @@ class Guard(Refusals):
     def ordered(self, low: Fixed, high: Fixed) -> None:
         if self.distrusts:
             gap, self._ranges = high - low, True
-            self._between(gap, Interval(0, gap.top, 0, gap.top))
+            self._between(gap, Interval(0, gap.bound, 0, gap.bound))
 
-    def bound(self, x: Fixed, top: int, slack: int) -> None:
+    def bound(self, x: Fixed, bound: int, slack: int) -> None:
         self._ranges = True
-        self._between(x, Interval(slack - top, top - slack, slack, x.top))
+        self._between(x, Interval(slack - bound, bound - slack, slack, x.bound))
 
     def sum(self, function: Callable[..., Words], values: Sequence[Fixed], total: Fixed) -> None:
         self._ranges = True
         shares = (self._protocol.linear(lambda part: part.copy(), x.share) for x in values)
-        check = Sum(top := max(x.top for x in values), total.top // top, total.shape)
+        check = Sum(bound := max(x.bound for x in values), total.bound // bound, total.shape)
         self._add(Claim(check, tuple(shares), function=function))
 
     def operands(self, operation: Bilinear, x: Fixed, y: Fixed, outcome: Outcome) -> Any:

@@ -25,19 +25,19 @@ _FEW = 512  # elements up to which a test of all 64 bits, among others, is cheap
 class Interval(NamedTuple):
     """The integers from `least` to `most` pass, and those more than `slack` outside them fail.
 
-    The words under test are within ±`top`. A slack lets the test skip their low bits.
+    The words under test are within ±`bound`. A slack lets the test skip their low bits.
     """
 
     least: int
     most: int
     slack: int
-    top: int
+    bound: int
 
     def outside(self, protocol: Protocol, x: Share) -> Bits:
         """Two rows: where x is too small, and where it is too large."""
         low = max(self.slack.bit_length() - 1, 0)
         lowered = 1 << low if low else 0  # a comparison may see x lowered by so much
-        width = (self.top + max(-self.least, self.most) + 1 + lowered).bit_length() + 1
+        width = (self.bound + max(-self.least, self.most) + 1 + lowered).bit_length() + 1
         offsets = np.array([lowered - self.least, -self.most - 1]).view(np.uint64)
         below = protocol.sign(x, min(width, 64), low, offsets)
         return below[:1].above(protocol.invert(below[1:]))

@@ -29,8 +29,8 @@ class Matrices(NamedTuple):
     def terms(self, depth: int) -> int:
         return depth
 
-    def multiply(self, protocol: Protocol, x: Share, y: Share, top: int) -> Share:
-        """The exact product, which is within ±top."""
+    def multiply(self, protocol: Protocol, x: Share, y: Share, bound: int) -> Share:
+        """The exact product, which is within ±bound."""
         return protocol.bilinear(MATMUL, x, protocol.linear(lambda part: part.mT, y))
 
 
@@ -44,9 +44,9 @@ class Windows(NamedTuple):
     def terms(self, depth: int) -> int:
         return depth * Convolution(1, 1, 1, 1, self.rows, self.columns).terms(self.roles[2])
 
-    def multiply(self, protocol: Protocol, x: Share, y: Share, top: int) -> Share:
+    def multiply(self, protocol: Protocol, x: Share, y: Share, bound: int) -> Share:
         """Where it fits, twice the product is truncated, which takes fewer local products."""
-        if shift := int(2 * top <= PRODUCT):
+        if shift := int(2 * bound <= PRODUCT):
             x = protocol.linear(np.add, x, x)
         groups = x.shape[0]
         lengths = dict(zip(self._axes(0) + self._axes(1), x.shape[1:3] + y.shape[1:3], strict=True))

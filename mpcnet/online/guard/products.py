@@ -21,11 +21,11 @@ from mpcnet.online.protocols.base import Protocol, Share
 
 
 class Product(NamedTuple):
-    """What is public of such a claim. `tops` bound the operands once they are projected."""
+    """What is public of such a claim. `bounds` bound the operands once they are projected."""
 
     form: Form
     projections: Projections
-    tops: tuple[int, int]
+    bounds: tuple[int, int]
     outcome: Outcome
 
     def tests(self, protocol: Protocol, claims: Sequence[Claim]) -> list[Test]:
@@ -33,7 +33,7 @@ class Product(NamedTuple):
         x, y, z = (joined(protocol, [claim.shares[at] for claim in claims]) for at in range(3))
         projections, outcome = self.projections, self.outcome
         plan = digits(
-            (*self.tops, outcome.top * projections.growth(projections.early)),
+            (*self.bounds, outcome.bound * projections.growth(projections.early)),
             self.form.terms(x.shape[2]),
             projections.growth(projections.late),
             outcome.shift,
@@ -50,7 +50,7 @@ class Product(NamedTuple):
             partial(_cut, protocol, y, plan.right),
             *(partial(self._result, protocol, z, level.cut, weights) for level in plan.levels),
         )
-        products = self.form.multiply(protocol, left, right, plan.top)
+        products = self.form.multiply(protocol, left, right, plan.bound)
         counts, (stack, rows), columns = (len(plan.left), len(plan.right)), x.shape[:2], y.shape[1]
 
         def levels(part: Words) -> Words:
@@ -105,13 +105,13 @@ def _cut(protocol: Protocol, x: Share, starts: range) -> Share:
 
 @lru_cache(4096)
 def _describe(
-    operation: Bilinear, left: Shape, right: Shape, tops: tuple[int, int], outcome: Outcome
+    operation: Bilinear, left: Shape, right: Shape, bounds: tuple[int, int], outcome: Outcome
 ) -> tuple[Layout, Product]:
     views = layout(operation, left, right)
     most = (1 << outcome.modulus - 4) // max(outcome.noise, 1)
     terms = operation.terms(left, right)
-    projections = cheapest(views.shapes, terms, (*tops, outcome.top), most)
-    first, second = (top * x.growth for top, x in zip(tops, projections.sides, strict=True))
+    projections = cheapest(views.shapes, terms, (*bounds, outcome.bound), most)
+    first, second = (bound * x.growth for bound, x in zip(bounds, projections.sides, strict=True))
     return views, Product(views.form, projections, (first, second), outcome)
 
 
@@ -129,7 +129,7 @@ class Operands(NamedTuple):
         cls, operation: Bilinear, x: Fixed, y: Fixed, outcome: Outcome, coins: Coins
     ) -> "Operands":
         protocol, given = x.engine.protocol, (operation, x.shape, y.shape)
-        (_, views, _), check = _describe(*given, (x.top, y.top), outcome)
+        (_, views, _), check = _describe(*given, (x.bound, y.bound), outcome)
         sides = check.projections.sides
         weights = coins.weights(sides)
 

@@ -66,21 +66,21 @@ class Projections(NamedTuple):
         return part
 
 
-def _timed(sides: tuple[Projection, Projection], top: int) -> Projections:
+def _timed(sides: tuple[Projection, Projection], bound: int) -> Projections:
     """As many of the result's projections as fit are early, the one that shortens more first."""
     early, late = [], []
     for side in sorted((0, 1), key=lambda side: sides[side].length / sides[side].size):
-        if top * sides[side].growth <= CAPACITY:
-            top *= sides[side].growth
+        if bound * sides[side].growth <= CAPACITY:
+            bound *= sides[side].growth
             early.append(side)
         else:
             late.append(side)
     return Projections(sides, tuple(early), tuple(late))
 
 
-def _choices(size: int, top: int) -> list[Projection]:
+def _choices(size: int, bound: int) -> list[Projection]:
     every = (
-        Projection(size, min(size, CAPACITY // max(top * reach, 1)), count, reach)
+        Projection(size, min(size, CAPACITY // max(bound * reach, 1)), count, reach)
         for count, reach in REACHES.items()
     )
     return [Projection(size), *(x for x in every if x.block > x.sums)]
@@ -88,7 +88,7 @@ def _choices(size: int, top: int) -> list[Projection]:
 
 @lru_cache(4096)
 def cheapest(
-    shapes: tuple[Shape, ...], terms: int, tops: tuple[int, int, int], most: int
+    shapes: tuple[Shape, ...], terms: int, bounds: tuple[int, int, int], most: int
 ) -> Projections:
     """For operands and a result of these shapes and bounds, with a growth of at `most` so much."""
     (_, rows, *left), (_, columns, *right), (_, _, _, *positions) = shapes
@@ -96,7 +96,7 @@ def cheapest(
 
     def fitted(first: Projection, second: Projection) -> Projections | None:
         while True:
-            both = _timed((first, second), tops[2])
+            both = _timed((first, second), bounds[2])
             if both.growth() <= most and both.growth(both.late) <= LATE_GROWTH:
                 return both
             if first.block >= second.block:
@@ -108,7 +108,9 @@ def cheapest(
 
     def cost(both: Projections) -> float:
         sides = both.sides
-        counts = [digit_count(top * x.growth, terms) for top, x in zip(tops, sides, strict=False)]
+        counts = [
+            digit_count(bound * x.growth, terms) for bound, x in zip(bounds, sides, strict=False)
+        ]
         outputs = sides[0].length * sides[1].length * each
         total = outputs * (_TEST + 2 * math.prod(counts) * terms * _MULTIPLY_ADD)
         for x, depth, count in zip(sides, depths, counts, strict=True):
@@ -117,5 +119,5 @@ def cheapest(
         cut = (x.size if at in both.late else x.length for at, x in enumerate(sides))
         return total + 2 * each * math.prod(cut) * _CUT
 
-    pairs = product(_choices(rows, tops[0]), _choices(columns, tops[1]))
+    pairs = product(_choices(rows, bounds[0]), _choices(columns, bounds[1]))
     return min(filter(None, (fitted(*pair) for pair in pairs)), key=cost)

@@ -43,7 +43,7 @@ def _clamped(values: Any, edge: Any) -> Any:
 
 def _neighbours(x: Tensor, operand: Operand) -> tuple[Integers, Integers]:
     """The integers of x's scale just below and above public numbers, cut back to just outside x."""
-    scale, edge = x.precise.scale, x.precise.top + 1
+    scale, edge = x.precise.scale, x.precise.bound + 1
     if type(operand) is int:
         integer = np.array(max(-edge, min(operand << scale, edge)))
         return integer, integer
@@ -65,8 +65,8 @@ def _neighbours(x: Tensor, operand: Operand) -> tuple[Integers, Integers]:
 def _beyond(x: Tensor, integers: Integers) -> Fixed:
     """x less public integers, in units of its last place."""
     share = x.engine.protocol.constant(integers.view(np.uint64))
-    top = int(np.abs(integers).max(initial=0))
-    return x.precise.gap(Fixed(x.engine, share, 0, top)).shifted(x.precise.scale)
+    bound = int(np.abs(integers).max(initial=0))
+    return x.precise.gap(Fixed(x.engine, share, 0, bound)).shifted(x.precise.scale)
 
 
 def _difference(x: Tensor, y: Tensor) -> Fixed:
@@ -119,7 +119,7 @@ def equal(x: Operand, y: Operand) -> Tensor:
         difference = _difference(x, y)
     else:
         floor, ceiling = _neighbours(x, y)
-        difference = _beyond(x, np.where(floor == ceiling, floor, x.precise.top + 1))
+        difference = _beyond(x, np.where(floor == ceiling, floor, x.precise.bound + 1))
     below = difference.below([0, 1])
     return _boolean(difference, below[:1] ^ below[1:])
 
@@ -188,7 +188,7 @@ def where(condition: Operand, x: Any = None, y: Any = None) -> Tensor:
     (first, second), dtype = unify(x, y, engine=engine)
     if isinstance(x, Tensor) or isinstance(y, Tensor):
         gap = first.gap(second)
-        step = holds.fixed.product(gap, top=gap.top)
+        step = holds.fixed.product(gap, bound=gap.bound)
     else:
         words = [encode(finite(engine, z), first.scale)[0].view(np.uint64) for z in (x, y)]
         step = holds.fixed.rearrange(partial(np.multiply, np.subtract(*words)))
@@ -226,14 +226,14 @@ def _extreme(x: Operand, y: Operand, sign: int) -> Tensor:
     if dtype == BOOL:
         return logical_or(x, y) if sign > 0 else logical_and(x, y)
     first, second = rivals(x, y, sign)
-    top = max(first.top, second.top)
+    bound = max(first.bound, second.bound)
     if not isinstance(y, Tensor):  # a public number that never wins does not widen the result
         values = public(y)
         reach = values.max(initial=0) if sign > 0 else values.min(initial=0)
-        if abs(float(reach)) < math.ldexp(second.top, -second.scale):
-            top = max(first.top, encode(reach, second.scale)[1])
+        if abs(float(reach)) < math.ldexp(second.bound, -second.scale):
+            bound = max(first.bound, encode(reach, second.scale)[1])
     result = first.maximum(second) if sign > 0 else -(-first).maximum(-second)
-    return Tensor(result.assume(top), dtype)
+    return Tensor(result.assume(bound), dtype)
 
 
 @implements(np.maximum, np.fmax)

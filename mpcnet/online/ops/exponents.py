@@ -117,7 +117,7 @@ def logaddexp(x: Operand, y: Operand) -> Tensor:
     scale = engine_of(x, y).precision
     first, second = (z.rescale(scale) for z in unify(x, y)[0])
     total = second + piecewise(first - second, "softplus")
-    return Tensor(total.assume(max(first.top, second.top) + (1 << scale)))
+    return Tensor(total.assume(max(first.bound, second.bound) + (1 << scale)))
 
 
 @implements(np.power)
@@ -198,7 +198,7 @@ def _log_of(x: Fixed, zero: Fixed) -> Fixed:
     """The logarithm of a base that is not negative, and 0 where it is `zero`."""
     least = round(math.ldexp(powers.log_of_zero(x, _LOG, 1), _LOG))
     logs = powers.log(x, _LOG)
-    return combination([(logs, 1), (zero, -least)], _LOG, logs.top)
+    return combination([(logs, 1), (zero, -least)], _LOG, logs.bound)
 
 
 def _steep_exponent(x: Fixed, zero: Fixed, y: Callable[[], Fixed]) -> Fixed:
@@ -219,11 +219,11 @@ def _steep_exponent(x: Fixed, zero: Fixed, y: Callable[[], Fixed]) -> Fixed:
             partial(chosen.wide_product, d, _EXPONENT),
             lambda: d.wide_product(d.times(1 / 3, INNER).plus(-0.5), INNER).plus(1),
         )
-        return first.wide_product(rest, _EXPONENT), whole.gap(chosen).assume(whole.top)
+        return first.wide_product(rest, _EXPONENT), whole.gap(chosen).assume(whole.bound)
 
     logs, (series, others) = engine.together(partial(_log_of, x, zero), near)
     far = logs.wide_product(others, _EXPONENT)
-    return combination([(far, 1), (series, 1)], _EXPONENT, max(far.top, series.top))  # one is 0
+    return combination([(far, 1), (series, 1)], _EXPONENT, max(far.bound, series.bound))  # one is 0
 
 
 def _by_logarithm(x: Any, y: Any) -> Tensor:

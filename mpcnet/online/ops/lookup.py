@@ -60,7 +60,7 @@ def _digits(index: Tensor, count: int, lowest: int) -> tuple[Bits, Bits | None]:
         bits: Bits = plain[:width]
         return bits ^ circuits.both(protocol, bits ^ other[:width], plain[width:])
 
-    if lowest <= -x.top and x.top < count:
+    if lowest <= -x.bound and x.bound < count:
         return place(), None
     bits, below = engine.together(place, partial(x.below, [lowest, count]))
     valid = below[:1] ^ below[1:]
@@ -102,14 +102,14 @@ def _blocks(lines: np.ndarray, rows: int) -> np.ndarray:
 
 def _picked_blocks(lines: Fixed, rows: int, hot: Fixed) -> Fixed:
     """For each column of `hot`, the block that it marks. A long table is not copied."""
-    count, top = lines.shape[0], lines.top
+    count, bound = lines.shape[0], lines.bound
 
     def pick(part: Fixed, marks: Fixed) -> Fixed:
         entries = part.rearrange(lambda x: _blocks(x, rows).T)
-        picked = marks.rearrange(np.transpose).product(entries, lines.scale, MATMUL, top=top)
+        picked = marks.rearrange(np.transpose).product(entries, lines.scale, MATMUL, bound=bound)
         return picked.rearrange(np.transpose)
 
-    if hot.shape[0] < _LONG or 2 * top > PRODUCT:
+    if hot.shape[0] < _LONG or 2 * bound > PRODUCT:
         return pick(lines, hot)
     # A product that is truncated takes less arithmetic. That of doubled marks is still exact.
     whole = count // rows
@@ -117,7 +117,7 @@ def _picked_blocks(lines: Fixed, rows: int, hot: Fixed) -> Fixed:
     if count % rows:
         tasks.append(partial(pick, lines[whole * rows :], hot[whole:]))
     total: Fixed = reduce(Fixed.__add__, lines.engine.together(*tasks))
-    return total.assume(top)
+    return total.assume(bound)
 
 
 @operation("look_up")
@@ -148,15 +148,15 @@ def read_rows(table: Operand, index: Tensor, axis: int) -> Reading:
             hot_blocks = Fixed.from_bits(engine, marks).reshape((blocks, index.size))
             return _picked_blocks(source.precise.rearrange(matrix), rows, hot_blocks)
         scale = scale_of(engine, dtype)
-        integers, top = encode(_blocks(matrix(finite(engine, source)), rows), scale)
-        return Fixed(engine, protocol.b2a(marks, integers.view(np.uint64)), scale, top)
+        integers, bound = encode(_blocks(matrix(finite(engine, source)), rows), scale)
+        return Fixed(engine, protocol.b2a(marks, integers.view(np.uint64)), scale, bound)
 
     if low:
         picked, hot = engine.together(
             block, lambda: Fixed.from_bits(engine, circuits.one_hot(protocol, bits[:low]))
         )
         picked, hot = picked.reshape((rows, columns, -1)), hot.reshape((rows, 1, -1))
-        picked = picked.product(hot, None, _SUM_OF_PRODUCTS, top=picked.top)
+        picked = picked.product(hot, None, _SUM_OF_PRODUCTS, bound=picked.bound)
     else:
         picked = block()
 
@@ -169,7 +169,7 @@ def read_rows(table: Operand, index: Tensor, axis: int) -> Reading:
         lines = values.within(CAPACITY // max(size, 1)).rearrange(
             lambda part: part.reshape(grouped).mT.reshape(1, columns, size)
         )
-        lines = lines.product(hot, top=lines.top) if low else lines
+        lines = lines.product(hot, bound=lines.bound) if low else lines
         flat = lines.rearrange(lambda part: part.reshape(rows * columns, size).T)
         sums = hot_blocks.product(flat, None, MATMUL)
         padded = sums.reshape((blocks * rows, *before, *after))
@@ -198,7 +198,7 @@ def read_elements(
     lines = np.add.outer(np.arange(count) * math.prod(shape[axis + 1 :]), places)
     whole = table if isinstance(table, Tensor) else Tensor(to_fixed(engine, table, dtype), dtype)
     entries = rearranged(lambda part: part.ravel()[lines], whole).precise
-    picked = entries.product(hot[:, users], None, _SUM_OF_PRODUCTS, top=entries.top)
+    picked = entries.product(hot[:, users], None, _SUM_OF_PRODUCTS, bound=entries.bound)
 
     def add(part: np.ndarray) -> np.ndarray:
         np.add.at(out := np.zeros(math.prod(shape), np.uint64), lines.ravel(), part.ravel())
@@ -206,6 +206,6 @@ def read_elements(
 
     def back(values: Fixed) -> Fixed:
         repeats = int(np.bincount(np.ravel(places)).max(initial=1))
-        return values[None].product(hot[:, users], top=values.top).linear(add, growth=repeats)
+        return values[None].product(hot[:, users], bound=values.bound).linear(add, growth=repeats)
 
     return Tensor(picked[0], dtype), back

@@ -78,7 +78,7 @@ def in_comparison(compare: Function) -> Function:
             return compare(x, y)
         (first, left), (second, right) = unmasked(x), unmasked(y)
         gap = masked((first - second) * (left == 0), left - right).precise
-        return compare(Tensor(gap.like(gap.share, gap.scale, gap.top)), 0)
+        return compare(Tensor(gap.like(gap.share, gap.scale, gap.bound)), 0)
 
     return run
 
@@ -88,5 +88,5 @@ def beyond(x: Tensor, other: Tensor) -> Fixed:
     if not isinstance(value := real(x), Masked):
         return value
     finite, signs = value.parts
-    top = max(finite.top, real(unmasked(other)[0]).top)
-    return Masked.of(finite.like(finite.share, finite.scale, top), signs)
+    bound = max(finite.bound, real(unmasked(other)[0]).bound)
+    return Masked.of(finite.like(finite.share, finite.scale, bound), signs)

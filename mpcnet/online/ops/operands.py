@@ -101,7 +101,7 @@ def finite(engine: Engine, operand: Operand, beside: int = 0) -> npt.NDArray[Any
     if type(operand) is float and abs(operand) < _INFINITE:
         return values
     if values.dtype.kind == "f" and (huge := np.abs(values) >= _INFINITE).any():
-        far = np.ldexp(1.0, min(max(beside, engine.top).bit_length() + 3, 61) - engine.precision)
+        far = np.ldexp(1.0, min(max(beside, engine.bound).bit_length() + 3, 61) - engine.precision)
         values = np.where(huge, np.copysign(far, values), values)
     return values
 
@@ -194,11 +194,11 @@ def _beside_masks(operands: Sequence[Operand], added: bool) -> tuple[tuple[Opera
 
     A mask that is `added` needs room for further ones. The number returned is for `finite`.
     """
-    top, beside = ((1 << 50) - 1,) * 2 if added else ((1 << 60) - 1, (1 << 57) - 1)
+    bound, beside = ((1 << 50) - 1,) * 2 if added else ((1 << 60) - 1, (1 << 57) - 1)
 
     def below(x: Tensor) -> Tensor:
         value = x.precise.rescale(max(x.precise.scale, x.engine.precision))
-        return Tensor(value.within(top << value.scale - x.engine.precision, EDGE))
+        return Tensor(value.within(bound << value.scale - x.engine.precision, EDGE))
 
     return tuple(below(x) if isinstance(x, Tensor) else x for x in operands), beside
 
@@ -214,7 +214,7 @@ def unify(
     dtype = dtype_of(*operands)
     scale = scale_of(engine, dtype)
     values = [x.precise for x in operands if isinstance(x, Tensor)]
-    beside = max((x.top << scale >> x.scale for x in values), default=0)
+    beside = max((x.bound << scale >> x.scale for x in values), default=0)
     if beside.bit_length() > _BESIDE and any(map(_masks, operands)):
         operands, beside = _beside_masks(operands, growth > 1)
         values = [x.precise for x in operands if isinstance(x, Tensor)]

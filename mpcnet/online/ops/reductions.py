@@ -65,7 +65,7 @@ def mean(
         raise ShapeError("there is no mean of no elements")
     x = with_room(a, 2)
     scale = result_scale([a], lambda size: 2 * size, x.scale + count.bit_length())
-    if count & (count - 1) or x.top * count > CAPACITY:
+    if count & (count - 1) or x.bound * count > CAPACITY:
         result = squares.mean(x.within(CAPACITY >> scale - x.scale, EDGE), axes, scale)
         return Tensor(result if keepdims else result.rearrange(lambda part: part.squeeze(axes)))
     return Tensor(x.sum(axes, keepdims).times(1 / count, scale))

@@ -73,7 +73,7 @@ def _between(a: Operand, low: Operand, high: Operand) -> Tensor:
     (x, least, most), dtype = unify(a, low, high)
     up, down = x.engine.together(least.gap(x).relu, x.gap(most).relu)
     terms = (x, 1), (up, 1), (down, -1)
-    return Tensor(exact.combination(terms, x.scale, max(least.top, most.top)), dtype)
+    return Tensor(exact.combination(terms, x.scale, max(least.bound, most.bound)), dtype)
 
 
 @implements(np.floor)
@@ -111,11 +111,11 @@ def round_(a: Tensor, decimals: int = 0) -> Tensor:
     power = 10 ** min(abs(decimals), 20)
     if decimals < 0:
         step = power << x.scale
-        if step >= 2 * x.top:
+        if step >= 2 * x.bound:
             return _like(a, x.times(0))
         pairs, rest = exact.divmod_public(x, public(2 * power), x.scale)
         terms = (pairs, 2 * step), (exact.half_even(rest, step), step)
-        result = exact.combination(terms, x.scale, x.top + step // 2).within(CAPACITY)
+        result = exact.combination(terms, x.scale, x.bound + step // 2).within(CAPACITY)
         return _like(a, result)
     if power >= 1 << x.scale:  # it would move by less than half of the last place
         return Tensor(a.precise, a.dtype)
@@ -176,5 +176,5 @@ def _divide(x: Operand, y: Operand) -> tuple[Fixed, Fixed]:
         dividend = x.precise
     else:
         room = result_scale((x, y), lambda size, _: size, scale)
-        dividend = at_scale(engine, x, min(room, scale), y.precise.top)
+        dividend = at_scale(engine, x, min(room, scale), y.precise.bound)
     return exact.divmod_secret(dividend, y.precise.rescale(scale))

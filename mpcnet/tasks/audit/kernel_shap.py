@@ -75,6 +75,6 @@ class Explainer:
 
     def _total(self, score: Score, example: Tensor, members: Members, rows: Tensor) -> Fixed:
         mixed = rows + members[:, None, self._groups] * (example - rows)
-        top = max(example.fixed.top, rows.fixed.top)  # each value is one of the two
+        top = max(example.fixed.bound, rows.fixed.bound)  # each value is one of the two
         inputs = Tensor(mixed.fixed.assume(top)).reshape(-1, *example.shape)
         return score(inputs).reshape(len(members), len(rows)).fixed.sum((1,))

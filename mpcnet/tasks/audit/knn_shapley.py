@@ -74,4 +74,4 @@ def total(some: Fixed) -> Fixed:
 
 
 def _swapped(line: Fixed, layer: order.Layer, step: Fixed) -> Fixed:
-    return line[None].linear(partial(order.moved, layer), step[None])[0].assume(line.top)
+    return line[None].linear(partial(order.moved, layer), step[None])[0].assume(line.bound)

@@ -113,7 +113,7 @@ def test_no_mask_stream_or_graph_travels():
         parcel = pack([x, weight, weight, y, engine.protocol, engine.channel])
         new, first, second, result, protocol, channel = unpack(parcel, engine)
         assert new.fixed.share.opening is None
-        assert (new.fixed.scale, new.fixed.top) == (x.fixed.scale, x.fixed.top)
+        assert (new.fixed.scale, new.fixed.bound) == (x.fixed.scale, x.fixed.bound)
         assert first is second
         assert (type(first), first.requires_grad, new.requires_grad) == (nn.Parameter, True, False)
         assert result.is_leaf

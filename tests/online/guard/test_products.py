@@ -143,7 +143,7 @@ def test_a_claimed_result_passes_exactly_if_it_is_the_product(setup, seed):
             engine, monitor = party.engine, party.engine.monitor
             a, b, c = (
                 Fixed(engine, secret(engine.protocol, v, engine.channel.group[-1]), 0, top)
-                for v, top in zip((x, y, z), (*tops, outcome.top), strict=True)
+                for v, top in zip((x, y, z), (*tops, outcome.bound), strict=True)
             )
             monitor.product(monitor.operands(operation, a, b, outcome), c)
 
@@ -177,7 +177,7 @@ def test_a_claimed_result_passes_exactly_if_it_is_the_product(setup, seed):
         x.flat[-1], y.flat[-1] = (rng.choice([top, -top, (top + 1) >> 1]) for top in tops)
         whole = exactly(operation, x, y)
         wrapped = ((whole + (1 << modulus - 1)) % (1 << modulus) - (1 << modulus - 1)) >> shift
-        if np.abs(wrapped).max() <= outcome.top:
+        if np.abs(wrapped).max() <= outcome.bound:
             assert passes(x, y, wrapped, tops, outcome) == (wrapped == whole >> shift).all()
 
 
@@ -208,13 +208,13 @@ def test_the_levels_tell_the_two_cases_apart_for_any_sizes():
         if abs(z) > tops[2] or noise < abs(excess) < (1 << modulus) - noise:
             continue
         pairs = [terms * a * b for a in cut(x, plan.left) for b in cut(y, plan.right)]
-        assert max(map(abs, pairs)) <= plan.top
+        assert max(map(abs, pairs)) <= plan.bound
         outside = []
         for (_, at, interval), factors in zip(plan.levels, plan.factors.tolist(), strict=True):
             level = sum(a * b for a, b in zip(pairs, factors, strict=True))
             level -= 0 if at is None else growth * rounded(z, at)
             size = abs((level + (1 << 63)) % (1 << 64) - (1 << 63))
-            assert size <= interval.top or any(outside)
+            assert size <= interval.bound or any(outside)
             outside.append(size > interval.most + interval.slack * (abs(excess) > noise))
         assert any(outside) == (abs(excess) > noise)
 

@@ -106,8 +106,8 @@ def test_infinities_as_masks_and_bounds(setup):
 
 def test_bounds_stay_tight():
     def check(x):
-        assert np.maximum(x, -np.inf).fixed.top == np.minimum(x, 1e9).fixed.top == x.fixed.top
-        assert np.where(x > 0, 3, -5).fixed.top == 5
+        assert np.maximum(x, -np.inf).fixed.bound == np.minimum(x, 1e9).fixed.bound == x.fixed.bound
+        assert np.where(x > 0, 3, -5).fixed.bound == 5
 
     inspect(check, np.ones(2))
 

@@ -81,7 +81,7 @@ def test_overwriting_everything_drops_the_old_bound():
     def check(x):
         y = x.copy()
         x[:], y.T[...] = 1, 1
-        assert x.fixed.top == y.fixed.top == 1
+        assert x.fixed.bound == y.fixed.bound == 1
 
     inspect(check, np.ones((2, 3), int))
 

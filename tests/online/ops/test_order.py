@@ -95,8 +95,8 @@ def test_rounds(setup, count):
 def test_results_keep_tight_bounds():
     def check(x):
         values, indices = x.topk(2)
-        assert x.max().fixed.top == np.sort(x).fixed.top == values.fixed.top == 128
-        assert x.argmax().fixed.top == x.argsort().fixed.top == indices.fixed.top == 199
+        assert x.max().fixed.bound == np.sort(x).fixed.bound == values.fixed.bound == 128
+        assert x.argmax().fixed.bound == x.argsort().fixed.bound == indices.fixed.bound == 199
 
     inspect(check, np.ones(200, np.int8))
 

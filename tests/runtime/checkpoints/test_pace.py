@@ -283,7 +283,7 @@ def test_a_state_comes_back_with_its_types_scales_and_bounds(setup):
         back = states.restore(json.loads(json.dumps(tree)), tensors)
         assert repr(back) == repr(state)
         flags, fixed = back[0]
-        assert (fixed.scale, fixed.top) == (23, x.fixed.top)
+        assert (fixed.scale, fixed.bound) == (23, x.fixed.bound)
         return flags.reveal().tolist(), fixed.reveal([0, 1], "x")
 
     flags, words = run_program(setup, program, [{"x": [-1.0, 2.0]}]).results[0]

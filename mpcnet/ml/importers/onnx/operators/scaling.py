@@ -102,11 +102,11 @@ def _quantize(
     (chosen,) = Fixed.look_up(engine, above_low, ([1], 0))
     inside = chosen.select(below_high)
     kept, offset = engine.together(
-        *(partial(inside.product, z, top=z.top) for z in (value, zero.fixed))
+        *(partial(inside.product, z, bound=z.bound) for z in (value, zero.fixed))
     )
     bits = _gain_bits(levels, _USUAL if x.dtype == FLOAT else 0)
     multiplier = gain.fixed.shifted(-bits).rescale(min(bits, _gain_bits(levels, value.scale)))
-    steps = _half_even(kept.product(multiplier, _FRACTION, top=1 << info.bits + _FRACTION))
+    steps = _half_even(kept.product(multiplier, _FRACTION, bound=1 << info.bits + _FRACTION))
     lowest = Fixed.public(engine, info.min, 0)
     terms = [
         (steps, 1),
