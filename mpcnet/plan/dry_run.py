@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from mpcnet.errors import ConfigError
 from mpcnet.models.parallel.worker_group import using
 from mpcnet.online import Party
-from mpcnet.online.protocols.planned import RULES, PlannedChannel, PublicChannel
+from mpcnet.online.protocols.planned import PlannedChannel, PublicChannel
 from mpcnet.plan.needs import Needs
 from mpcnet.plan.worker_group import RehearsedTeam
 
@@ -42,11 +42,10 @@ def play(
     workers: int = 1,
 ) -> Party:
     """Run the task, and leave its trace on the stage."""
-    if settings.protocol not in RULES:
-        raise ConfigError(f"a run under {settings.protocol} cannot be planned")
+    protocol = resolve_name(settings.spec.factory)
 
     def start(on: PlannedChannel) -> Party:
-        return settings.party(on, inputs, RULES[settings.protocol](on))
+        return settings.party(on, inputs, protocol.planned(on))
 
     def run() -> Party:
         party, team = start(stage), None

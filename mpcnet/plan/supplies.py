@@ -16,8 +16,8 @@ import numpy.typing as npt
 from mpcnet.crypto.streams import SEED_BYTES
 from mpcnet.net import Link, control
 from mpcnet.net.frames import framed
+from mpcnet.online.protocols.masking import packed
 from mpcnet.online.protocols.planned.base import products
-from mpcnet.online.protocols.planned.rules import packed
 from mpcnet.online.protocols.planned.trace import Parties, Take, Trace, Way
 from mpcnet.plan.needs import Needs
 from mpcnet.plan.timeline import BYTE, MESSAGE, PRODUCT, STEP, WORD, Clocks

@@ -7,6 +7,7 @@ an operand that is multiplied again keeps its opening, since shares never change
 
 import math
 from collections.abc import Sequence
+from itertools import permutations
 
 import numpy as np
 
@@ -16,8 +17,20 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols.base import Bits, Share, zeros
-from mpcnet.online.protocols.masking import Masking
-from mpcnet.preproc.kinds import EdaBits, Kind, Part, SelectTriple, Triple, TruncationPair
+from mpcnet.online.protocols.masking import Masking, PlannedMasking
+from mpcnet.online.protocols.planned.base import Held, Opening, Planned, products
+from mpcnet.online.protocols.planned.blanks import blank
+from mpcnet.online.protocols.planned.channel import PlannedChannel
+from mpcnet.online.protocols.planned.trace import Finish
+from mpcnet.preproc.kinds import (
+    Address,
+    EdaBits,
+    Kind,
+    Part,
+    SelectTriple,
+    Triple,
+    TruncationPair,
+)
 from mpcnet.preproc.source import Item, Source
 
 # A smaller operand is masked afresh each time, because plain triples can be ordered ahead.
@@ -33,6 +46,10 @@ class Additive(Masking):
         super().__init__(channel, channel.group)
         self.source = source
         self._private = Stream("private", new_seed())
+
+    @classmethod
+    def planned(cls, channel: PlannedChannel) -> Planned:
+        return PlannedAdditive(channel)
 
     def close(self) -> None:
         self.source.close()
@@ -130,3 +147,59 @@ class Additive(Masking):
         coin, product = item.derived()
         shares.finish_select(bits.spread(flipped, size)[0], coin, masked, own, product)
         return Share(product.reshape(x.shape))
+
+
+class PlannedAdditive(PlannedMasking):
+    """The cost of each step of `Additive`."""
+
+    name, parts = Additive.name, 1
+
+    def __init__(self, stage: PlannedChannel) -> None:
+        super().__init__(stage, stage.group)
+
+    def _use(self, kind: Kind, opened: Sequence[Part], *borrowed: Address | None) -> None:
+        trace, material = self.stage.trace, Held(self, 8 * kind.words())
+        serial = trace.take(kind, *borrowed)
+        self._work(2 * kind.words())
+        if opened:
+            self._swap(opened)
+        trace.add(Finish(trace.items - serial))
+        del material
+
+    def _reshare(self, shape: Shape) -> Share:
+        return self._new(shape)
+
+    def _open(self, size: int, to: Sequence[int]) -> None:
+        ways = permutations(self._holders, 2)
+        self.stage.turn({way: 8 * size for way in ways if way[1] in to})
+
+    def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
+        self._work(len(self._holders) * math.prod(shape))
+        return self._new(shape)
+
+    def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
+        kept = [share.opening and share.opening.address for share in (x, y)]
+        new = [(index, share) for index, share in enumerate((x, y)) if not kept[index]]
+        serial, parts = self.stage.trace.items, [Part(share.shape) for _, share in new]
+        self._use(Triple(operation, x.shape, y.shape), parts, *kept)
+        for (index, share), part in zip(new, parts, strict=True):
+            if part.size >= _KEEP_OPENING:
+                share.opening = Opening(self, 8 * part.size, (serial, index))
+        self._work(0, 2 * products(operation, x.shape, y.shape))
+        result = self._new(operation.shape(x.shape, y.shape))
+        return self.truncate(result, shift) if shift else result
+
+    def truncate(self, x: Share, shift: int) -> Share:
+        kind = TruncationPair(math.prod(x.shape), shift)
+        self._use(kind, kind.masks())
+        return self._new(x.shape)
+
+    def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
+        kind = EdaBits(math.prod(x.shape), low, high)
+        self._use(kind, [Part((kind.size,), width=high)])
+        return blank((kind.size,)), blank(kind.derived()[0].shape)
+
+    def select(self, condition: Bits, x: Share) -> Share:
+        kind = self._selection(condition, x)
+        self._use(kind, kind.masks())
+        return self._new(x.shape)

@@ -11,15 +11,19 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, itemgetter
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
 from blake3 import blake3
 
+from mpcnet.errors import ConfigError
 from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
+
+if TYPE_CHECKING:
+    from mpcnet.online.protocols.planned import Planned, PlannedChannel
 
 WORD = 1 << 63  # the bound of any word
 CAPACITY = (1 << 62) - 1  # of a value that can be truncated
@@ -98,6 +102,11 @@ class Protocol(ABC):
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
+
+    @classmethod
+    def planned(cls, channel: "PlannedChannel") -> "Planned":
+        """This protocol's counterpart for a dry run, which counts what each step would cost."""
+        raise ConfigError(f"a run under {cls.name} cannot be planned")
 
     @abstractmethod
     def constant(self, values: Words) -> Share:

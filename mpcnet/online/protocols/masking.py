@@ -7,19 +7,31 @@ XOR among the holders, and multiplied with Beaver triples.
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import permutations
+from typing import Any
 
 import numpy as np
 
 from mpcnet.crypto.streams import SEED_BYTES, Stream, new_seed
 from mpcnet.kernels import bits, shares
-from mpcnet.kernels.bilinear import MATMUL
+from mpcnet.kernels.bilinear import MATMUL, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import NO_OFFSET, Bits, Protocol, Share, zeros
-from mpcnet.preproc.kinds import BitTriple, DaBits, Kind, Part
+from mpcnet.online.protocols.planned.base import Held, Planned, products
+from mpcnet.online.protocols.planned.blanks import blank
+from mpcnet.online.protocols.planned.channel import PlannedChannel
+from mpcnet.online.protocols.planned.trace import Parties
+from mpcnet.preproc.kinds import (
+    BitTriple,
+    DaBits,
+    Kind,
+    Part,
+    SelectTriple,
+)
 from mpcnet.preproc.source import Item
 
 _bit_triple = lru_cache(1024)(BitTriple)
@@ -148,3 +160,59 @@ class Masking(Protocol):
         if table is not None:
             summand = self.apply(MATMUL, table, summand)
         return self._share(summand.reshape(rows, *x.shape))
+
+
+def packed(parts: Iterable[Part]) -> int:
+    """The bytes in which these parts are sent."""
+    return sum(part.packed_bytes for part in parts)
+
+
+class PlannedMasking(Planned, Masking):
+    """The cost of each step of `Masking`. It runs the real circuits as a party with no bits does."""
+
+    _holds = _first = False
+    _take: Any = None  # these would deal in values
+    _share: Any = None
+
+    def __init__(self, stage: PlannedChannel, holders: Parties) -> None:
+        super().__init__(stage)
+        self._holders = holders
+        stage.turn(dict.fromkeys(permutations(stage.group, 2), SEED_BYTES))
+
+    @abstractmethod
+    def _use(self, kind: Kind, opened: Sequence[Part]) -> None:
+        """Count an item, and the round in which these parts are opened under its masks."""
+
+    @abstractmethod
+    def _reshare(self, shape: Shape) -> Share:
+        """A share, from summands at the holders."""
+
+    def _swap(self, parts: Iterable[Part]) -> None:
+        size, count = packed(parts), len(self._holders)
+        self._work(count * size // 8, 0, self._holders)
+        buffers = Held(self, (count + 1) * size)
+        self.stage.turn(dict.fromkeys(permutations(self._holders, 2), size))
+        del buffers
+
+    def _digits(self, x: Share, low: int, high: int, offsets: Words) -> tuple[Words, Words, Words]:
+        count, (_, mask) = high - low, self._summands(x, low, high)
+        self._work(count * offsets.size * (words := mask.shape[1]), 0, self._holders)
+        public, digits = (count, offsets.size, words), (2, count // 2, offsets.size * words)
+        return blank(public), mask[:count], blank(digits)
+
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+        kind = BitTriple(len(y), len(x), repeat, x.parts[0].shape[1])
+        self._use(kind, kind.masks())
+        return Bits((blank(kind.derived()[0].shape),), x.shape)
+
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
+        kind = DaBits(len(x), math.prod(x.shape))
+        self._use(kind, kind.masks())
+        if table is not None:
+            self._work(0, products(MATMUL, table.shape, (kind.rows, kind.size)), self._holders)
+        return self._reshare((len(x if table is None else table), *x.shape))
+
+    @staticmethod
+    def _selection(condition: Bits, x: Share) -> SelectTriple:
+        rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)])
+        return SelectTriple(rows, math.prod(condition.shape))

@@ -28,7 +28,10 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols.base import TRUNCATED, Bits, Share, zeros
-from mpcnet.online.protocols.masking import Masking, layout, packed_sizes
+from mpcnet.online.protocols.masking import Masking, PlannedMasking, layout, packed, packed_sizes
+from mpcnet.online.protocols.planned.base import Held, Planned, products
+from mpcnet.online.protocols.planned.blanks import blank
+from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.preproc.kinds import EdaBits, Kind, Part, SelectTriple
 from mpcnet.preproc.source import Item
 
@@ -66,6 +69,10 @@ class Replicated(Masking):
         peers = {self._id: HELPER} if self._holds else {0: 0, 1: 1}
         self._draw = {side: self._streams[peer].words for side, peer in peers.items()}
         self._common = self._agree_on_common_stream()
+
+    @classmethod
+    def planned(cls, channel: PlannedChannel) -> Planned:
+        return PlannedReplicated(channel)
 
     def _agree_on_common_stream(self) -> Stream:
         """Words that all three know. They hide nothing, and only make rounding unbiased."""
@@ -338,3 +345,95 @@ class Replicated(Masking):
         flipped = bits.spread(flipped, size)[0]
         shares.finish_select(flipped, coin, split, own + split if self._first else own, product)
         return self._share(product.reshape(x.shape))
+
+
+class PlannedReplicated(PlannedMasking):
+    """The cost of each step of `Replicated`."""
+
+    name, parts, copies = Replicated.name, 2, Replicated.copies
+    truncated_product, multiplies_wide = Replicated.truncated_product, True
+
+    def __init__(self, stage: PlannedChannel) -> None:
+        super().__init__(stage, (0, 1))
+        for party in self._holders:
+            stage.stream((HELPER, party), SEED_BYTES)
+
+    def _deal(self, parts: Sequence[Part]) -> None:
+        self._work(2 * sum(part.size for part in parts))
+        self.stage.stream((HELPER, 1), packed(parts))
+
+    def _use(self, kind: Kind, opened: Sequence[Part]) -> None:
+        material = Held(self, 8 * kind.words())
+        self._deal(kind.derived())
+        self._swap(opened)
+        del material
+
+    def _reshare(self, shape: Shape) -> Share:
+        share = self._new(shape)
+        self._swap([Part(shape)])
+        return share
+
+    def _open(self, size: int, to: Sequence[int]) -> None:
+        self.stage.turn({(int(party == 0), party): 8 * size for party in to})
+
+    def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
+        size = math.prod(shape)
+        self._work(3 * size)
+        if owner == HELPER:
+            self._deal([Part(shape)])
+            return self._new(shape)
+        self.stage.turn({(owner, 1 - owner): 8 * size})
+        share = self._new(shape)
+        share.opening = ONE_MASK
+        return share
+
+    def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
+        fields = Part((wide.FIELDS + sum(wide_carries(x, y)), *x.shape), width=shift)
+        material = Held(self, 8 * fields.size)
+        self._deal([Part(x.shape), fields])
+        del material
+        return self._reshare(x.shape)
+
+    def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
+        return self._finish(self._multiply(operation, x, y, shift), shift)
+
+    def begin(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Share:
+        return self._new(self._multiply(operation, x, y, shift))
+
+    def finish(self, begun: Share, shift: int) -> Share:
+        return self._finish(begun.shape, shift)
+
+    def _multiply(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Shape:
+        words = math.prod(x.shape) + math.prod(y.shape)
+        operands = Held(self, 8 * words)
+        self._work(words, products(operation, x.shape, y.shape) * (1 if shift else 2))
+        del operands
+        return operation.shape(x.shape, y.shape)
+
+    def _finish(self, shape: Shape, shift: int) -> Share:
+        self._swap([Part(shape)])
+        if shift:
+            return self._truncate(shape, shift + 1)
+        self._deal([Part(shape)])
+        return self._new(shape)
+
+    def truncate(self, x: Share, shift: int) -> Share:
+        return self._truncate(x.shape, shift)
+
+    def _truncate(self, shape: Shape, shift: int) -> Share:
+        share, small = self._new(shape), Part(shape, width=shift)
+        self._deal([Part(shape), small])
+        self._swap([small])
+        return share
+
+    def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
+        size = math.prod(x.shape)
+        (planes,) = EdaBits(size, low, high).derived()
+        self._work(2 * size)
+        self._deal([planes])
+        return blank((size,)), blank(planes.shape)
+
+    def select(self, condition: Bits, x: Share) -> Share:
+        kind = self._selection(condition, x)
+        self._use(kind, kind.masks()[:1])
+        return self._reshare(x.shape)
