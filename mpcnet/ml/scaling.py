@@ -291,7 +291,7 @@ def _dither(x: Fixed) -> Fixed:
     """
     engine = x.engine
     noise = symmetric(engine, (2, *x.shape), _NOISE).sum((0,)).shifted(-x.scale - 1)
-    return noise.times(0) if engine.protocol.name == "emulated" else noise
+    return noise if engine.protocol.hides_values else noise.times(0)
 
 
 def _dither_unless_zero(x: Fixed) -> Fixed:
@@ -306,7 +306,7 @@ def blurred(x: Fixed) -> Fixed:
     Equal rows give equal results, among which a narrow dither would leave the grid to be seen.
     """
     engine = x.engine
-    if engine.protocol.name == "emulated":
+    if not engine.protocol.hides_values:
         return x
     bits = _REPEATED - engine.precision
     terms, sign = engine.together(

@@ -139,6 +139,11 @@ class Channel:
                 return {peer: small}
         return self._receive(frames.ROUND, receive)
 
+    def barrier(self) -> None:
+        """One round that returns only when every group member has reached it."""
+        peers = sorted(self._lockstep)
+        self.exchange(dict.fromkeys(peers, (np.zeros(1, np.uint8),)), dict.fromkeys(peers, (1,)))
+
     def push(self, peer: int, buffers: Sequence[Array]) -> None:
         """Send buffers for one `pull`, outside any round. Small ones are held until a `flush`."""
         self._hold(peer, frames.PUSH, buffers)

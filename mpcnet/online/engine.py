@@ -6,8 +6,6 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-import numpy as np
-
 from mpcnet.errors import ConfigError, Error, PeerError, ProgramError
 from mpcnet.kernels.bilinear import Shape
 from mpcnet.online.agreement import Agreement
@@ -39,7 +37,6 @@ class Engine:
             raise ConfigError(f"range must be {' or '.join(RANGES)}")
         self.protocol = protocol
         self.channel = protocol.channel
-        self._peers = [party for party in self.channel.group if party != self.channel.id]
         self.precision = precision
         self.nearest = rounding == "nearest"
         self.wide = range == "wide"  # whether matrix products and convolutions are
@@ -51,7 +48,7 @@ class Engine:
         self.bound = (1 << 61 - precision) - 1
         self.tensors_made = 0
         self.records = False  # whether any tensor has required a gradient
-        self.dry_run = isinstance(protocol, Planned)  # then no value is read, and all are 0
+        self.dry_run = protocol.dry_run
         self.from_store = False  # whether its material was made ahead, for the shapes of a plan
         self.revealed: Counter[tuple[str, tuple[int, ...], tuple[int, ...]]] = Counter()
         _current.set(self)
@@ -106,11 +103,5 @@ class Engine:
     def fail_together(self, error: Error) -> NoReturn:
         """Raise an error that every party has found, once each is sure to report it as its own."""
         with suppress(PeerError):
-            if isinstance(self.protocol, Planned):
-                self.protocol.stage.public.publish(None)
-            else:
-                self.channel.exchange(
-                    dict.fromkeys(self._peers, (np.zeros(1, np.uint8),)),
-                    dict.fromkeys(self._peers, (1,)),
-                )
+            self.channel.barrier()
         raise error

@@ -108,12 +108,14 @@ class Fixed:
         cls, engine: Engine, owner: int, shape: Shape, values: Any, scale: int, bound: int
     ) -> "Fixed":
         """The owner's values, whose integers are within ±bound. The other parties pass None."""
-        words = None
-        if engine.channel.id == owner and not engine.dry_run:
+
+        def encoded() -> Words:
             integers, largest = encode(values, scale)
             if largest > bound or integers.shape != shape:
                 raise RangeError("an input does not fit its declared shape and range")
-            words = np.ascontiguousarray(integers).reshape(shape).view(np.uint64)
+            return np.ascontiguousarray(integers).reshape(shape).view(np.uint64)
+
+        words = engine.protocol.local_words(shape, encoded) if engine.channel.id == owner else None
         return cls.of_words(engine, owner, shape, words, scale, bound)
 
     @classmethod

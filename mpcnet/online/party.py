@@ -58,13 +58,11 @@ class Party:
         if isinstance(protocol, str):
             protocol = protocols.start(channel, protocol, dealer)
         self.engine = Engine(protocol, precision, rounding, range)
-        if protocol.name == "emulated":
+        if not protocol.hides_values:
             self.engine.monitor = PlaintextMonitor(self.engine)
-        elif protocol.name == "paillier":
-            pass  # it has no shared tensors
-        elif guard:
+        elif protocol.has_shares and guard:
             self.engine.monitor = Guard(self.engine, protocol.malicious or committed)
-        else:
+        elif protocol.has_shares:
             self.engine.monitor = Refusals(self.engine)
         self.random = Random(self.engine)
         self.phases: dict[str, dict[str, float]] = {}

@@ -6,7 +6,6 @@ Their shapes may follow from a peer's word: a declared input, a table's layout, 
 import math
 
 from mpcnet.errors import ShapeError
-from mpcnet.kernels import memory
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.online.engine import Engine
 
@@ -16,8 +15,7 @@ _BYTES = 32  # for each element while it is made: a share's parts, and a message
 
 
 def room_for_input(engine: Engine, shape: Shape) -> None:
-    if not engine.dry_run:
-        memory.require(_BYTES * math.prod(shape), "sharing an input")
+    engine.protocol.require_memory(_BYTES * math.prod(shape), "sharing an input")
 
 
 def room_for_product(engine: Engine, operation: Bilinear, left: Shape, right: Shape) -> None:
@@ -29,5 +27,4 @@ def room_for_product(engine: Engine, operation: Bilinear, left: Shape, right: Sh
             f"a product of shape {shape} is over the limit of {MAX_PRODUCT:,} elements: "
             "use a smaller batch"
         )
-    if not engine.dry_run:
-        memory.require(_BYTES * size, "a product")
+    engine.protocol.require_memory(_BYTES * size, "a product")

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from mpcnet.errors import ShapeError
-from mpcnet.kernels import memory
 from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.windows import IMAGE, MAX_EXTENT, OUTPUT, WEIGHT, Axis, Convolution
 from mpcnet.online import Tensor, unfinished
@@ -155,8 +154,7 @@ def _convolve_volumes(
     """One convolution of images, whose channels are the slices that a window spans in depth."""
     *leading, channels, _, rows, columns = x.shape
     shape = math.prod(leading) * depth.output, channels * depth.kernel, rows, columns
-    if not engine_of(x, w).dry_run:
-        memory.require(_SLICE_BYTES * math.prod(shape), "conv3d")
+    engine_of(x, w).protocol.require_memory(_SLICE_BYTES * math.prod(shape), "conv3d")
     places = depth.positions().T
     if (outside := (places < 0) | (places >= depth.image)).any():
         x = np.pad(x, [(0, 0)] * (x.ndim - 3) + [(0, 1), (0, 0), (0, 0)])

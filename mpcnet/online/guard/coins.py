@@ -13,7 +13,6 @@ from mpcnet.crypto.streams import SEED_BYTES, Stream
 from mpcnet.kernels.bilinear import Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online.protocols.base import Protocol
-from mpcnet.online.protocols.planned.blanks import blank
 
 if TYPE_CHECKING:
     from mpcnet.online.guard.projections import Projection
@@ -21,20 +20,20 @@ if TYPE_CHECKING:
 _SUBSETS = 2  # the slot after those of the two operands
 
 
-def toss(protocol: Protocol) -> bytes:
-    """A seed that all parties get, and that none could choose or foresee."""
-    words = protocol.open(protocol.random((SEED_BYTES // 8,)), protocol.channel.group)
-    assert words is not None
-    return words.tobytes()
-
-
 class Coins:
-    """The numbers that follow from one seed. In a dry run they are blank."""
+    """The numbers that follow from one seed."""
 
-    def __init__(self, seed: bytes, dry: bool) -> None:
-        self.seed, self._dry = seed, dry
+    def __init__(self, protocol: Protocol, seed: bytes) -> None:
+        self._protocol, self.seed = protocol, seed
         self._stream = Stream("guard", seed)
         self.weights = lru_cache(256)(self._weights)
+
+    @classmethod
+    def tossed(cls, protocol: Protocol) -> "Coins":
+        """Coins from a seed that all parties get, and that none could choose or foresee."""
+        words = protocol.open(protocol.random((SEED_BYTES // 8,)), protocol.channel.group)
+        assert words is not None
+        return cls(protocol, words.tobytes())
 
     def _weights(self, sides: tuple["Projection", ...]) -> tuple[Words, ...]:
         """For the left and for the right operand, rows of uniform integers within ±reach."""
@@ -46,4 +45,4 @@ class Coins:
 
     def subsets(self, index: int, shape: Shape) -> Words:
         """Fresh uniform words. Those of different indices are independent."""
-        return blank(shape) if self._dry else self._stream.words(index, _SUBSETS, shape)
+        return self._protocol.local_words(shape, lambda: self._stream.words(index, _SUBSETS, shape))

@@ -23,7 +23,7 @@ from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.guard import intervals
 from mpcnet.online.guard.claims import Bound, Check, Claim, Sum
-from mpcnet.online.guard.coins import Coins, toss
+from mpcnet.online.guard.coins import Coins
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.guard.products import Operands
 from mpcnet.online.monitor import Monitor, MonitorContext, Outcome
@@ -51,7 +51,7 @@ class Refusals(Monitor):
         self._ranges = self._narrow = False  # which kinds of claims the verdict is about
         self._barred = False
         self._failure: RangeError | None = None
-        self.coins = Coins(toss(self._protocol), engine.dry_run)
+        self.coins = Coins.tossed(self._protocol)
 
     def require(self, faults: Fixed, complaint: str) -> None:
         self._complaints[complaint] = None
@@ -178,7 +178,7 @@ class Refusals(Monitor):
         super().follow(briefing)
         self._barred = briefing.unsettled
         if briefing.seed != self.coins.seed:
-            self.coins = Coins(briefing.seed, self._engine.dry_run)
+            self.coins = Coins(self._protocol, briefing.seed)
 
     def hand_over(self) -> Any:
         claims = self.claims + [Claim(None, (x,)) for x in (self._verdict,) if x]
@@ -190,7 +190,7 @@ class Refusals(Monitor):
     def take_over(self, given: Any) -> None:
         claims, complaints, ranges, narrow, activities, seed = given
         if self.distrusts:  # the lane may have taken inputs since this seed was known
-            self.coins = Coins(sha256(self.coins.seed + seed).digest(), self._engine.dry_run)
+            self.coins = Coins(self._protocol, sha256(self.coins.seed + seed).digest())
         self.activities |= activities
         self._complaints |= complaints
         self._ranges |= ranges
@@ -227,7 +227,7 @@ class Guard(Refusals):
     def chosen(self) -> None:
         """A malicious party may have chosen to suit the coins, so what follows gets new ones."""
         if self.distrusts:
-            self.coins = Coins(toss(self._protocol), self._engine.dry_run)
+            self.coins = Coins.tossed(self._protocol)
 
     def ordered(self, low: Fixed, high: Fixed) -> None:
         if self.distrusts:

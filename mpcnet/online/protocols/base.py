@@ -18,6 +18,7 @@ import numpy.typing as npt
 from blake3 import blake3
 
 from mpcnet.errors import ConfigError
+from mpcnet.kernels import memory
 from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
@@ -95,6 +96,9 @@ class Protocol(ABC):
     """Arithmetic on secrets. `docs/protocols.md` gives each method's rounds and bytes."""
 
     name: ClassVar[str]
+    dry_run: ClassVar[bool] = False  # whether it only counts costs; then all values are 0
+    hides_values: ClassVar[bool] = True  # false only where the parties compute in the clear
+    has_shares: ClassVar[bool] = True  # whether it can hold tensors at all
     copies: ClassVar[int] = 1  # how many parties hold each part of a share
     malicious: ClassVar[bool] = False  # whether it resists a malicious party
     truncated_product: ClassVar[int] = TRUNCATED  # as `TRUNCATED`, for `bilinear`
@@ -209,6 +213,14 @@ class Protocol(ABC):
 
     def close(self) -> None:  # noqa: B027 (most protocols hold nothing)
         """End the run."""
+
+    def require_memory(self, size: int, what: str) -> None:
+        """Refuse a step that would allocate more bytes than the machine has free."""
+        memory.require(size, what)
+
+    def local_words(self, shape: Shape, compute: Callable[[], Words]) -> Words:
+        """Words of this shape that this party computes alone. A dry run skips the computation."""
+        return compute()
 
     def apply(self, operation: Bilinear, left: Words, right: Words) -> Words:
         """A bilinear map on local arrays. A long one runs on a thread, so failures are noticed."""

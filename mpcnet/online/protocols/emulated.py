@@ -21,6 +21,7 @@ class Emulated(Protocol):
     """A share is the value."""
 
     name = "emulated"
+    hides_values = False
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)

@@ -168,7 +168,7 @@ def packed(parts: Iterable[Part]) -> int:
 
 
 class PlannedMasking(Planned, Masking):
-    """The cost of each step of `Masking`. It runs the real circuits as a party with no bits does."""
+    """The cost of each step of `Masking`. It runs the real circuits on blank planes."""
 
     _holds = _first = False
     _take: Any = None  # these would deal in values

@@ -6,7 +6,7 @@ from support.ring import EDGES, opened, opened_bits, secret, signed, words
 from support.runs import run_protocol
 
 from mpcnet.online.guard import intervals
-from mpcnet.online.guard.coins import Coins, toss
+from mpcnet.online.guard.coins import Coins
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.protocols.base import CAPACITY, WORD
 
@@ -56,7 +56,7 @@ def test_an_interval_passes_its_ends_and_fails_all_beyond_its_slack(setup):
 @pytest.mark.parametrize("size", [1, 513, 2048, 2049 + 64])
 def test_the_verdict_is_0_or_a_fresh_uniform_word(setup, size):
     def program(p):
-        coins, found = Coins(toss(p), False), []
+        coins, found = Coins.tossed(p), []
         for places in ([], [0], [size - 1], [size - 1], range(size)):
             x = np.full(size, 5)
             x[list(places)] = 6

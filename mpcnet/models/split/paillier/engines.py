@@ -23,6 +23,7 @@ class NoShares(Protocol):
     """The protocol of a split network's `Party`, so that no tensor can reach a peer."""
 
     name = "paillier"
+    has_shares = False
 
     constant = input = open = random = bilinear = truncate = _refuse
     sign = decompose = and_ = invert = b2a = select = _refuse

@@ -50,6 +50,7 @@ class _Share(Share):
 class Planned(Protocol):
     """A subclass has a real protocol's `name`, and tells the stage what each of its steps sends."""
 
+    dry_run = True
     parts: ClassVar[int]  # of a share
 
     def __init__(self, stage: PlannedChannel) -> None:
@@ -99,6 +100,12 @@ class Planned(Protocol):
             return self._of(result.shape, getattr(shares[0], "memory", None))
         self._work(self.parts * max(result.size, given[0].size) // 2)
         return self._new(result.shape)
+
+    def require_memory(self, size: int, what: str) -> None:
+        """A dry run allocates nothing."""
+
+    def local_words(self, shape: Shape, compute: Callable[[], Words]) -> Words:
+        return blank(shape)
 
     def apply(self, operation: Bilinear, left: Words, right: Words) -> Any:
         self._work(0, self.parts * products(operation, left.shape, right.shape))

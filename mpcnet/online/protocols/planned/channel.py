@@ -88,6 +88,9 @@ class PlannedChannel(Channel):
             self._written = self.rounds
         return {}
 
+    def barrier(self) -> None:
+        self.public.publish(None)
+
     def together(self, *tasks: Callable[[], Any]) -> list[Any]:
         several = len(tasks) > 1
         self.branched += several
