@@ -147,7 +147,7 @@ def for_model(
         if table.gaps is not None:
             values = _refilled(admission, owner, values, table.gaps)
             empty = is_zero(table.gaps.sum((0,)).plus(-values.shape[0]))
-            far = far.product((-empty).plus(1), top=1)
+            far = far.product((-empty).plus(1), bound=1)
         dataset.refuse_far(far, owner, own)
         picks[owner] = values.__getitem__
         if joint.starts is None or not columns:
@@ -235,7 +235,7 @@ def _prepared(admission: Admission, joint: Joint) -> dict[int, Pick]:
         item, take, size = items[me], joint.sources[me].take, _PREPARED_AT_ONCE
         assert take is not None
         integers = blank(item.shape, np.int8)
-        if not admission.engine.rehearsing:
+        if not admission.engine.dry_run:
             batches = np.split(np.arange(item.shape[0]), range(size, item.shape[0], size))
             integers = np.concatenate([encoding.fixed_point(take(x), item) for x in batches])
         return Plain({item.name: Array(integers, item.scale, item.top)})

@@ -89,7 +89,7 @@ def start(party: Party, module: nn.Module, owner: int, weights: Weights | None) 
     with engine.witness.admitting("model", owner):
         for name, like in sorted(state.items()):
             values, scale = weights and weights.tensors[name], _scale(name, engine.precision)
-            fixed = Fixed.input(engine, owner, like.shape, values, scale, engine.top)
+            fixed = Fixed.input(engine, owner, like.shape, values, scale, engine.bound)
             shared[name] = Tensor(fixed, like.dtype)
     module.load_state_dict(shared)
 
@@ -218,10 +218,10 @@ def _features(party: Party, data: Dataset, job: Job, own: Own | None) -> list[di
             named = [(column, None) for column, _ in named]
         if owner == party.id:
             for recipient in sorted(set(job.reveal.model) - {owner}):
-                channel.tell(recipient, named)
+                channel.send_public(recipient, named)
         elif party.id in job.reveal.model:
             try:
-                named = _FEATURES.validate_python(channel.hear(owner))
+                named = _FEATURES.validate_python(channel.receive_public(owner))
             except ValidationError:
                 named = []
             if len(named) != layout.width:

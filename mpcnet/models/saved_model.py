@@ -166,13 +166,13 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
         ],
         own_columns=own.coding.names if own and own.coding else [],
         coding=own.coding if own else dataset.public_coding(job, data),
-        tensors={name: Entry(scale=x.scale, bound=x.top) for name, x in values.items()},
+        tensors={name: Entry(scale=x.scale, bound=x.bound) for name, x in values.items()},
         named=named if len(named) < len(channel.group) else None,
     )
     spelt = header.model_dump(mode="json", exclude={"commitment"})
     if book := ledger.of(party):
         book.model = values, _digest(spelt)
-    if party.engine.rehearsing:
+    if party.engine.dry_run:
         return b""
     return shares_file.encode(spelt, {name: x.export() for name, x in values.items()})
 

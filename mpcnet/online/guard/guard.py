@@ -26,7 +26,7 @@ from mpcnet.online.guard.claims import Bound, Check, Claim, Sum
 from mpcnet.online.guard.coins import Coins, toss
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.guard.products import Operands
-from mpcnet.online.monitor import Briefing, Monitor, Outcome
+from mpcnet.online.monitor import Monitor, MonitorContext, Outcome
 from mpcnet.online.protocols.base import PRODUCT, WORD, Bits, Share
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Refusals(Monitor):
         self._ranges = self._narrow = False  # which kinds of claims the verdict is about
         self._barred = False
         self._failure: RangeError | None = None
-        self.coins = Coins(toss(self._protocol), engine.rehearsing)
+        self.coins = Coins(toss(self._protocol), engine.dry_run)
 
     def require(self, faults: Fixed, complaint: str) -> None:
         self._complaints[complaint] = None
@@ -171,14 +171,14 @@ class Refusals(Monitor):
         self._words = words
         return True
 
-    def briefing(self) -> Briefing:
-        return Briefing(self.phase, self.activities, self.unsettled, self.coins.seed)
+    def worker_context(self) -> MonitorContext:
+        return MonitorContext(self.phase, self.activities, self.unsettled, self.coins.seed)
 
-    def follow(self, briefing: Briefing) -> None:
+    def follow(self, briefing: MonitorContext) -> None:
         super().follow(briefing)
         self._barred = briefing.unsettled
         if briefing.seed != self.coins.seed:
-            self.coins = Coins(briefing.seed, self._engine.rehearsing)
+            self.coins = Coins(briefing.seed, self._engine.dry_run)
 
     def hand_over(self) -> Any:
         claims = self.claims + [Claim(None, (x,)) for x in (self._verdict,) if x]
@@ -190,7 +190,7 @@ class Refusals(Monitor):
     def take_over(self, given: Any) -> None:
         claims, complaints, ranges, narrow, activities, seed = given
         if self.distrusts:  # the lane may have taken inputs since this seed was known
-            self.coins = Coins(sha256(self.coins.seed + seed).digest(), self._engine.rehearsing)
+            self.coins = Coins(sha256(self.coins.seed + seed).digest(), self._engine.dry_run)
         self.activities |= activities
         self._complaints |= complaints
         self._ranges |= ranges
@@ -221,27 +221,27 @@ class Guard(Refusals):
         if self.distrusts:
             self.chosen()
             self._ranges = True
-            least = 0 if (x.scale, x.top) == (0, 1) else -x.top
-            self._between(x, Interval(least, x.top, 0, WORD))
+            least = 0 if (x.scale, x.bound) == (0, 1) else -x.bound
+            self._between(x, Interval(least, x.bound, 0, WORD))
 
     def chosen(self) -> None:
         """A malicious party may have chosen to suit the coins, so what follows gets new ones."""
         if self.distrusts:
-            self.coins = Coins(toss(self._protocol), self._engine.rehearsing)
+            self.coins = Coins(toss(self._protocol), self._engine.dry_run)
 
     def ordered(self, low: Fixed, high: Fixed) -> None:
         if self.distrusts:
             gap, self._ranges = high - low, True
-            self._between(gap, Interval(0, gap.top, 0, gap.top))
+            self._between(gap, Interval(0, gap.bound, 0, gap.bound))
 
-    def bound(self, x: Fixed, top: int, slack: int) -> None:
+    def bound(self, x: Fixed, bound: int, slack: int) -> None:
         self._ranges = True
-        self._between(x, Interval(slack - top, top - slack, slack, x.top))
+        self._between(x, Interval(slack - bound, bound - slack, slack, x.bound))
 
     def sum(self, function: Callable[..., Words], values: Sequence[Fixed], total: Fixed) -> None:
         self._ranges = True
         shares = (self._protocol.linear(lambda part: part.copy(), x.share) for x in values)
-        check = Sum(top := max(x.top for x in values), total.top // top, total.shape)
+        check = Sum(bound := max(x.bound for x in values), total.bound // bound, total.shape)
         self._add(Claim(check, tuple(shares), function=function))
 
     def operands(self, operation: Bilinear, x: Fixed, y: Fixed, outcome: Outcome) -> Any:
