@@ -139,6 +139,11 @@ class Channel:
                 return {peer: small}
         return self._receive(frames.ROUND, receive)
 
+    def barrier(self) -> None:
+        """One round that returns only when every group member has reached it."""
+        peers = sorted(self._lockstep)
+        self.exchange(dict.fromkeys(peers, (np.zeros(1, np.uint8),)), dict.fromkeys(peers, (1,)))
+
     def push(self, peer: int, buffers: Sequence[Array]) -> None:
         """Send buffers for one `pull`, outside any round. Small ones are held until a `flush`."""
         self._hold(peer, frames.PUSH, buffers)
@@ -162,12 +167,12 @@ class Channel:
         """Send all that is held. Every call that can wait does this first."""
         self._transfer({})
 
-    def tell(self, peer: int, message: object) -> None:
-        """Send a public msgpack value for one `hear`. It is held like a `push`."""
+    def send_public(self, peer: int, message: object) -> None:
+        """Send a public msgpack value for one `receive_public`. It is held like a `push`."""
         self._hold(peer, frames.CONTROL, [np.frombuffer(control.pack(message), np.uint8)])
 
-    def hear(self, peer: int) -> object:
-        """The value of the peer's next `tell`."""
+    def receive_public(self, peer: int) -> object:
+        """The value of the peer's next `send_public`."""
         return self._unpack(peer, self._hear([peer])[peer])
 
     def publish(self, value: object) -> dict[int, object]:

@@ -18,11 +18,11 @@ Activity = Literal["input", "matrix product", "optimizer"]
 class Outcome(NamedTuple):
     """What holds for a product's result z, even if the product has overflowed.
 
-    Its integers are within ±`top`, and z·2^shift is within `noise` of the exact product modulo
+    Its integers are within ±`bound`, and z·2^shift is within `noise` of the exact product modulo
     2^modulus.
     """
 
-    top: int
+    bound: int
     shift: int
     noise: int
     modulus: int
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
         return (1 << self.modulus - 2) - 1
 
 
-class Briefing(NamedTuple):
+class MonitorContext(NamedTuple):
     """What the monitor of a party's main process tells those of its lanes, with each call."""
 
     phase: str | None
@@ -43,7 +43,7 @@ class Briefing(NamedTuple):
 
 
 class Monitor:
-    """Is told of every claim. This one takes them on trust, and `Watch` and `Guard` check them."""
+    """Receives every claim and takes it on trust. `PlaintextMonitor` and `Guard` check them."""
 
     claims: Sequence[Any] = ()  # those that wait to be checked
     checks = 0  # how often `check` or `settle` was called
@@ -65,8 +65,8 @@ class Monitor:
     def ordered(self, low: "Fixed", high: "Fixed") -> None:
         """An owner that follows the rules makes low ≤ high, and proved bounds rest on that."""
 
-    def bound(self, x: "Fixed", top: int, slack: int) -> None:
-        """The integers of x must be within ±top. The last `slack` of those may be refused."""
+    def bound(self, x: "Fixed", bound: int, slack: int) -> None:
+        """The integers of x must be within ±bound. The last `slack` of those may be refused."""
 
     def sum(
         self, function: Callable[..., Words], values: Sequence["Fixed"], total: "Fixed"
@@ -117,10 +117,10 @@ class Monitor:
 
     # Between a party's main process and its lanes
 
-    def briefing(self) -> Briefing:
-        return Briefing(self.phase, self.activities)
+    def worker_context(self) -> MonitorContext:
+        return MonitorContext(self.phase, self.activities)
 
-    def follow(self, briefing: Briefing) -> None:
+    def follow(self, briefing: MonitorContext) -> None:
         self.phase = briefing.phase
         self.activities |= briefing.activities
 

@@ -22,8 +22,8 @@ from mpcnet.ml.resuming import State
 from mpcnet.models import context
 from mpcnet.models.checkpoints import states
 from mpcnet.online.engine import Engine
-from mpcnet.online.protocols.planned import Stage
-from mpcnet.online.watch import Watch
+from mpcnet.online.plaintext_monitor import PlaintextMonitor
+from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.witness import Opened
 
 SECONDS = 180.0  # between checkpoints, unless the job gives a number of steps
@@ -108,7 +108,7 @@ class Pace:
     def _poll(self, due: bool) -> bool:
         """Whether any party's time is up."""
         channel = self._channel
-        if isinstance(channel, Stage):
+        if isinstance(channel, PlannedChannel):
             channel.turn(dict.fromkeys(permutations(channel.group, 2), 1))
             return False
         peers = [party for party in channel.group if party != channel.id]
@@ -138,12 +138,12 @@ class Pace:
     def _monitor(self) -> Any:
         """An emulated run's headroom."""
         monitor = self._engine.monitor
-        return np.array(monitor.headroom) if isinstance(monitor, Watch) else None
+        return np.array(monitor.headroom) if isinstance(monitor, PlaintextMonitor) else None
 
     def _load_monitor(self, saved: Any) -> None:
         """Release 0.1.0 kept the guard's secret count of failures here."""
         monitor = self._engine.monitor
-        if isinstance(monitor, Watch):
+        if isinstance(monitor, PlaintextMonitor):
             monitor.headroom = min(monitor.headroom, float(saved))
         elif saved is not None:
             monitor.require(saved, "a value had left the range before the checkpoint")

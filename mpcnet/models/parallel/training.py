@@ -93,7 +93,7 @@ class ParallelGradients:
         def packed() -> list[tuple[Joint, ...]]:
             return [tuple(map(portable, pair)) for pair in pairs]
 
-        if self._team.engine.rehearsing:
+        if self._team.engine.dry_run:
             patterns = tuple(table.pattern(slice(None)) for pair in pairs for table in pair)
             ready: Any = self._fetching.turn(lambda: patterns, lambda: work.fetch(packed()))
         else:
@@ -137,7 +137,7 @@ class ParallelGradients:
             pairs = zip(rest, sizes[1:], strict=True)
             pulls = (partial((x - first).times, size / sum(sizes)) for x, size in pairs)
             mean = reduce(operator.add, first.engine.together(*pulls), first)
-            first = mean.within(max(x.top for x in (first, *rest)))
+            first = mean.within(max(x.bound for x in (first, *rest)))
         buffer.fixed = first
 
 

@@ -15,7 +15,7 @@ from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online.protocols.base import Bits, Protocol, Share
 from mpcnet.online.protocols.planned.blanks import LARGE, blank
-from mpcnet.online.protocols.planned.stage import Stage
+from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Parties
 from mpcnet.preproc.kinds import Address
 
@@ -50,9 +50,10 @@ class _Share(Share):
 class Planned(Protocol):
     """A subclass has a real protocol's `name`, and tells the stage what each of its steps sends."""
 
+    dry_run = True
     parts: ClassVar[int]  # of a share
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: PlannedChannel) -> None:
         Protocol.__init__(self, stage)
         self.stage = stage
         self.live = 0  # bytes
@@ -99,6 +100,12 @@ class Planned(Protocol):
             return self._of(result.shape, getattr(shares[0], "memory", None))
         self._work(self.parts * max(result.size, given[0].size) // 2)
         return self._new(result.shape)
+
+    def require_memory(self, size: int, what: str) -> None:
+        """A dry run allocates nothing."""
+
+    def local_words(self, shape: Shape, compute: Callable[[], Words]) -> Words:
+        return blank(shape)
 
     def apply(self, operation: Bilinear, left: Words, right: Words) -> Any:
         self._work(0, self.parts * products(operation, left.shape, right.shape))
