@@ -16,14 +16,15 @@ from pydantic import JsonValue, ValidationError
 from mpcnet.commitments import encoding, ledger
 from mpcnet.commitments.encoding import About
 from mpcnet.commitments.ledger import Held
-from mpcnet.commitments.records import Plain, Record, digest_of
+from mpcnet.commitments.receipts import Receipt
+from mpcnet.commitments.records import Plain, digest_of
 from mpcnet.commitments.standardizing import AT_ONCE
 from mpcnet.config.job_file import Job
 from mpcnet.data import alignment
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.own_data import Layout, Own, Rows
+from mpcnet.data.source import DataSource
 from mpcnet.errors import IntegrityError, PeerIntegrityError
-from mpcnet.kernels import memory
 from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.online.fixed import Fixed
@@ -61,34 +62,29 @@ def other_than_zero(x: Fixed) -> Fixed:
     return count
 
 
-class Admission:
-    """Making one shares and checks every owner's examples, as they were read.
+class Admission(DataSource):
+    """Making one shares every owner's examples as they were read, and checks their commitments.
 
-    `wanted` has the commitments of an earlier run that is to be repeated. `agree` then gives `own`
-    and `layouts`. `coding` is a trained model's secret coding, or is filled in by training.
+    An audit gives the receipt of the `earlier` run whose examples it prepares again.
     """
-
-    own: Own | None
-    layouts: dict[int, Layout]
 
     def __init__(
         self,
         party: Party,
         job: Job,
         own: Own | None,
+        observer: Observer,
         *,
-        imported: bool,
+        imported: bool = False,
         coding: Mapping[str, Fixed] | None = None,
-        wanted: Sequence[Record] = (),
+        earlier: Receipt | None = None,
     ) -> None:
+        super().__init__(party, job, own, observer, imported=imported, coding=coding)
         book = ledger.of(party)
         assert book is not None
-        assert job.data is not None
-        self.party, self.engine, self.job, self.data = party, party.engine, job, job.data
-        self.read, self.coding, self.state = own, dict(coding or {}), book.state
-        self.facts = book.facts
-        self._book, self._wanted, self._imported = book, wanted, imported
-        held = self.admit(job.task, job.data.owners, self._make)
+        self.ledger, self._earlier = book, earlier.statement if earlier else None
+        self._wanted = [x.record for x in self._earlier.inputs] if self._earlier else []
+        held = self.admit(job.task, self.data.owners, self._make)
         self._salt = held[party.id].salt if party.id in held else None
         self.parts = {owner: Part(self._about(owner, x), x.values) for owner, x in held.items()}
 
@@ -96,13 +92,13 @@ class Admission:
         self, name: str, owners: Sequence[int], make: Callable[[bytes], Plain]
     ) -> dict[int, Held]:
         wanted = {x.holders[0]: x.digest for x in self._wanted if x.what == name}
-        return self._book.admit(name, owners, make if self.party.id in owners else None, wanted)
+        return self.ledger.admit(name, owners, make if self.party.id in owners else None, wanted)
 
     @property
     def fits_joint_means(self) -> bool:
         """An audit repeats a training as it ran, which may have been with each owner's means."""
         joint = alignment.fits_joint_means(self.job)
-        return joint and not self._book.model_lacks(f"coding/{FILLS}")
+        return joint and not self.ledger.model_lacks(f"coding/{FILLS}")
 
     def fills(self, owner: int) -> Fixed | None:
         """One row: what the coding puts in place of an owner's missing numbers."""
@@ -113,10 +109,19 @@ class Admission:
         self.engine.fail_together(PeerIntegrityError(f"{who} {deed}; nothing was released", owner))
 
     def make_room(self, values: int, owner: int) -> None:
-        if not self.engine.dry_run:
-            memory.require(
-                _SHARE_BYTES * values, f"holding the examples of party {owner} as shares"
-            )
+        purpose = f"holding the examples of party {owner} as shares"
+        self.require_memory(_SHARE_BYTES * values, purpose)
+
+    def refuse_as_changed(self, deed: str) -> NoReturn:
+        """Stop because an owner did otherwise than in the earlier run. Which one is unknown."""
+        owners = " or ".join(str(self.engine.channel.members[x]) for x in self.data.owners)
+        problem = f"{owners} {deed} than in the run of task {self.job.task}; nothing was released"
+        self.engine.fail_together(IntegrityError(problem))
+
+    def require_as_earlier(self, same: bool, deed: str) -> None:
+        """The check of something that follows from which rows match."""
+        if not same:
+            self.refuse_as_changed(deed)
 
     def fails(self, faults: Fixed, what: str) -> bool:
         """Whether a secret count is above 0. All parties learn that."""
@@ -133,17 +138,8 @@ class Admission:
         return "categories." if self.data.split == "rows" else f"categories of {owner}."
 
     def _make(self, salt: bytes) -> Plain:
-        own, me = self.read, self.party.id
-        assert own is not None
-        if not self.engine.dry_run:
-            return encoding.encode(self.job, own, salt, self._imported)
-        about = encoding.describe(self.job, own, self._imported)
-        if self.coding and own.coding is None and own.columns:  # a plan has the model's features
-            widths = {place: x.shape[0] for place, x in sorted(self.categories(me).items())}
-            shape = (about.shape[0] + len(widths) - sum(widths.values()),)
-            update = {"shape": shape, "worded": tuple(widths), "gaps": self.fills(me) is not None}
-            about = about.model_copy(update=update)
-        return encoding.outline(about, self.job.precision)
+        assert self.read is not None
+        return encoding.encode(self.job, self.read, salt, self.imported)
 
     def _about(self, owner: int, held: Held) -> About:
         job, problem = self.job, "has committed to its examples in another form than the job reads"
@@ -154,21 +150,21 @@ class Admission:
         worded = list(about.worded)
         fine = (
             about.items(job.precision) == held.record.items,
-            (about.imported, about.ids) == (self._imported, self.data.matches),
+            (about.imported, about.ids) == (self.imported, self.data.matches),
             about.labels in (None, "measurements" if job.measured else "classes"),
             worded == sorted({place for place in worded if place < about.shape[0]}),
             len(about.shape) == 1 if about.form == "table" else not worded,
             not worded if about.imported else about.form not in ("text", "images"),
-            job.task != "train" or self.data.split == "columns" or about.labels,
-            job.task != "train" or not about.gaps or self.data.missing == "mean",
+            not job.trains or self.data.split == "columns" or about.labels,
+            not job.trains or not about.gaps or self.data.missing == "mean",
         )
         if not all(fine):
             self.refuse(owner, problem)
         return about
 
-    def agree(self, own: Own | None, observer: Observer) -> tuple[Own | None, dict[int, Layout]]:
-        """`alignment.agree`, with all that the owners say there held to their commitments."""
-        self.own, self.layouts = alignment.agree(self.party, self.job, own, observer)
+    def align(self, prepared: Own | None = None) -> None:
+        """All that the owners say here is checked against their commitments."""
+        super().align(prepared)
         first = self.layouts[self.data.owners[0]]
         for owner, layout in self.layouts.items():
             if not self._fits(self.parts[owner].about, layout):
@@ -177,8 +173,9 @@ class Admission:
                 other = self.engine.channel.members[self.data.owners[0]]
                 self.refuse(owner, f"or {other} has declared other columns than all agreed on")
         if self.data.matches:
-            self._match()
-        return self.own, self.layouts
+            self._check_matches()
+        if not self.imported:
+            self.observer.stage("preparing the committed examples")
 
     def _fits(self, about: About, layout: Layout) -> bool:
         """A table's width is checked with its categories, and what is prepared as it is shared."""
@@ -193,9 +190,9 @@ class Admission:
             and about.names in (None, encoding.digest_of_names(encoding.in_order(layout.columns)))
         )
 
-    def _match(self) -> None:
+    def _check_matches(self) -> None:
         """Each owner names its matched rows in the common order, and their ids must be the same."""
-        layout, places = next(iter(self.layouts.values())), self._places()
+        layout, places = next(iter(self.layouts.values())), self._exchange_places()
         for owner, part in self.parts.items():
             self.parts[owner] = replace(part, places=places[owner])
             train, test = np.split(places[owner], [layout.train_rows])
@@ -216,7 +213,10 @@ class Admission:
                 )
             )
         digests: JsonValue = {str(owner): digest_of_places(x) for owner, x in places.items()}
-        self.state(f"matched {self.job.task}", {"rows": layout.rows, "places": digests})
+        name, fact = f"matched {self.job.task}", {"rows": layout.rows, "places": digests}
+        self.ledger.state(name, fact)
+        if self._earlier is not None:
+            self.require_as_earlier(self._earlier.facts.get(name) == fact, "matches other rows")
 
     def have_ids(self, rows: Rows, ids: Sequence[str], what: str) -> bool:
         """Whether these matched rows were committed with these public ids. All learn that."""
@@ -226,15 +226,22 @@ class Admission:
             other_than_zero(found - Fixed(self.engine, words, 0, found.top)), what
         )
 
-    def _places(self) -> dict[int, Rows]:
-        """A rehearsal matches nothing, and so must not show the place of any real row."""
+    def find_rows(self, find: Callable[[Own], Rows], count: int) -> Rows:
+        """At an owner: the places of the `count` rows that `find` looks up in its aligned rows."""
+        assert self.own is not None
+        return find(self.own)
+
+    def _own_places(self) -> Rows:
+        """At an owner: the place of each matched row among its committed rows."""
+        assert self.read is not None
+        assert self.own is not None
+        assert self._salt is not None
+        places = np.argsort(encoding.row_order(self.read, self._salt))
+        return places if self.own.kept is None else places[self.own.kept]
+
+    def _exchange_places(self) -> dict[int, Rows]:
         layout, me = next(iter(self.layouts.values())), self.party.id
-        mine = np.arange(layout.rows)
-        if self.engine.dry_run and me in self.parts:
-            mine[layout.train_rows :] += self.parts[me].about.train_rows - layout.train_rows
-        elif self.read is not None and self.own is not None and self._salt is not None:
-            mine = np.argsort(encoding.row_order(self.read, self._salt))
-            mine = mine if self.own.kept is None else mine[self.own.kept]
+        mine = self._own_places() if me in self.parts else np.arange(0)
         found: dict[int, list[Rows]] = {owner: [] for owner in self.parts}
         for start in range(0, layout.rows, _PLACES_AT_ONCE):
             size = 4 * min(_PLACES_AT_ONCE, layout.rows - start)

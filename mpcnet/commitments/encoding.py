@@ -34,7 +34,6 @@ from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Count, Form, Own, Rows, places
 from mpcnet.ml.scaling import REACH, Floats
 from mpcnet.online.fixed import Integers
-from mpcnet.online.protocols.planned.blanks import blank
 
 SCALE = 48  # of a value within ±1
 HASH_TOP = (1 << 48) - 1  # of a class or a category
@@ -118,14 +117,6 @@ def describe(job: Job, own: Own, imported: bool) -> About:
         ids=job.data.matches,
         imported=imported,
     )
-
-
-def outline(about: About, precision: int) -> Plain:
-    """What stands in for the examples in a rehearsal."""
-    blanks = {
-        x.name: Array(blank(x.shape, np.int8), x.scale, x.top) for x in about.items(precision)
-    }
-    return Plain(blanks, about.model_dump(mode="json"))
 
 
 def encode(job: Job, own: Own, salt: bytes, imported: bool) -> Plain:

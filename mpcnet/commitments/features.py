@@ -16,8 +16,9 @@ from mpcnet.commitments import encoding, standardizing
 from mpcnet.commitments.admission import Admission, Part, is_zero, other_than_zero
 from mpcnet.commitments.encoding import HASH_TOP, SCALE
 from mpcnet.commitments.records import Array, Plain
-from mpcnet.commitments.standardizing import AT_ONCE, FINEST, Columns, joined
+from mpcnet.commitments.standardizing import AT_ONCE, FINEST, Columns
 from mpcnet.data import coding
+from mpcnet.data.batches import joined
 from mpcnet.data.own_data import Rows, places
 from mpcnet.errors import InputError
 from mpcnet.ml.scaling import Floats, Moments
@@ -198,7 +199,7 @@ def _of_flags(flags: Fixed) -> Columns:
 def check_spreads(admission: Admission, training: Rows) -> None:
     """At an owner whose training rows would lose their digits beside a value in another row."""
     read, own = admission.read, admission.own
-    if read is None or own is None or admission.engine.dry_run:
+    if read is None or own is None:
         return
     found: list[tuple[str, Floats, Floats]] = []
     if own.coding is not None:

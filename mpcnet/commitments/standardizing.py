@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcnet.commitments.encoding import SCALE
+from mpcnet.data.batches import joined
 from mpcnet.data.own_data import Rows
 from mpcnet.kernels.jit import Words
 from mpcnet.ml import scaling
@@ -36,11 +37,6 @@ class Columns(NamedTuple):
     values: Fixed
     exponents: Fixed
     ends: Fixed
-
-
-def joined(parts: Sequence[Fixed], axis: int = -1) -> Fixed:
-    first, *rest = parts
-    return first.linear(lambda *each: np.concatenate(each, axis), *rest) if rest else first
 
 
 def by_columns(function: Callable[..., Fixed], values: Fixed, *others: Fixed) -> Fixed:

@@ -5,9 +5,10 @@ Which rows are asked for is public, and so is whose they are.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.tensor import FLOAT, INT
+
+
+def joined(parts: Sequence[Fixed], axis: int = -1) -> Fixed:
+    first, *rest = parts
+    return first.linear(lambda *each: np.concatenate(each, axis), *rest) if rest else first
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,6 +64,12 @@ class Joint:
         """Some rows, still unshared."""
         return replace(self, rows=self.rows[rows])
 
+    def sides(self) -> dict[int, slice]:
+        """Each owner's features among those of an example."""
+        widths = [source.shape[0] for source in self.sources.values()]
+        ends = pairwise([0, *accumulate(widths)]) if self.starts is None else zip(widths)
+        return {owner: slice(*x) for owner, x in zip(self.sources, ends, strict=True)}
+
     def pattern(self, index: Any) -> Hashable:
         """All that the cost of `self[index]` depends on."""
         rows = self.rows[index]
@@ -71,8 +83,7 @@ class Joint:
         affine, gaps = self.affine, None
         if self.starts is None:
             shared = engine.together(*(partial(self._share, o, rows) for o in self.sources))
-            first, *rest = (part for (part,) in shared)
-            values = first.linear(lambda *parts: np.concatenate(parts, 1), *rest) if rest else first
+            values = joined([part for (part,) in shared], 1)
         else:
             whose = np.searchsorted(self.starts, rows, "right") - 1
             tasks = [

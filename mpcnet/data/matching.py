@@ -110,7 +110,7 @@ def match(
     return Match(count, sorted(found))
 
 
-def rehearse(stage: PlannedChannel, sizes: Mapping[int, int], count: int) -> None:
+def count_cost(stage: PlannedChannel, sizes: Mapping[int, int], count: int) -> None:
     """Write down the rounds, bytes and work of a matching that finds `count` ids."""
     course = _Course(sizes)
     asker = course.asker

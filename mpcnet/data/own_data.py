@@ -68,7 +68,7 @@ class Own:
     """An owner's rows in the clear: those of `train` and then of `test`, or those of `predict`.
 
     As read, a table has a cell for each column: a number, a place among `spellings`, or NaN.
-    `alignment.agree` gives the rows that are used, with features, and the column of each.
+    `DataSource.align` gives the rows that are used, with features, and the column of each.
     """
 
     path: Path
@@ -114,7 +114,7 @@ def _files(
     faults: Faults,
 ) -> list[File]:
     """A `test` table is read as `train` was, so only once that has no fault."""
-    inputs, files, training = party_file.inputs, list[File](), job.task == "train"
+    inputs, files, training = party_file.inputs, list[File](), job.trains
     gaps = _rule(job, coding) != "refuse"
     kinds: dict[str, Collection[str] | None]
     kinds = {canonical(x.name): x.categories for x in coding.columns} if coding else {}
@@ -141,7 +141,7 @@ def _files(
 def _joined(
     job: Job, files: list[File], imported: bool, coding: Coding | None, faulty: bool
 ) -> Own:
-    data, training = job.data, job.task == "train"
+    data, training = job.data, job.trains
     assert data is not None
     first, by_id = files[0], data.id is not None and data.split == "columns"
     if coding is not None and first.form == "table":
@@ -189,7 +189,7 @@ def _rule(job: Job, coding: Coding | None) -> Missing:
         raise job.error(
             key, f"the model was trained with {coding.missing}, and keeps it; remove this"
         )
-    if coding is None and rule == "mean" and job.task == "predict":
+    if coding is None and rule == "mean" and job.predicts:
         raise job.error(key, "there are no training rows to take a mean of; give a number")
     return rule if coding is None else coding.missing
 

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from mpcnet.commitments import ledger
 from mpcnet.commitments.records import Array, Plain, Strict
 from mpcnet.config.job_file import Job
-from mpcnet.data import alignment, arrays, dataset
+from mpcnet.data import arrays, dataset
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, PeerError
@@ -214,7 +214,7 @@ def _features(party: Party, data: Dataset, job: Job, own: Own | None) -> list[di
     channel, features = party.engine.channel, []
     for owner, layout in data.layouts.items():
         named = own.coding.features() if own and own.coding else []
-        if alignment.keeps_names(party, job):
+        if data.withholds_names:
             named = [(column, None) for column, _ in named]
         if owner == party.id:
             for recipient in sorted(set(job.reveal.model) - {owner}):

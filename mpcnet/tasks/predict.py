@@ -1,21 +1,19 @@
 """`task: predict`: run a saved or an imported model, and open nothing but its predictions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from mpcnet.commitments import ledger
+from mpcnet.commitments.backends import data_source
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
-from mpcnet.data import alignment, dataset, own_data
+from mpcnet.data import own_data
 from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Own
 from mpcnet.ml import scaling
-from mpcnet.ml.scaling import Moments, Scaling
 from mpcnet.models import predictions, predictions_file, saved_model
 from mpcnet.models.architecture import Architecture, check_examples
 from mpcnet.models.clear_model import open_scaled
@@ -25,7 +23,6 @@ from mpcnet.models.predictor import Predictor, open_probabilities
 from mpcnet.models.saved_model import Header, Saved, Trained
 from mpcnet.observer import Observer
 from mpcnet.online import Party
-from mpcnet.online.fixed import Fixed
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,48 +113,14 @@ def _start(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Predic
     job = as_trained(job, saved.header)
     with party.phase("load"):
         model = saved_model.restore(party, saved, architecture)
+        source = data_source(party, job, own, observer, coding=model.coding)
+        features, own = source.for_model(architecture.shape, model.scaling), source.own
         if book := ledger.of(party):
-            from mpcnet.commitments import examples
-            from mpcnet.commitments.admission import Admission
-
-            admission = Admission(party, job, own, imported=False, coding=model.coding)
-            features, own, _ = examples.for_model(
-                admission, architecture.shape, model.scaling, observer
-            )
             book.facts["classes"] = [*architecture.classes] if architecture.classes else None
-        else:
-            own, layouts = alignment.agree(party, job, own, observer)
-            features = dataset.arrange(party, job, own, layouts, model.coding)
-            features = replace(features, shape=architecture.shape)
-            if model.scaling is not None:
-                features = _standardize(features, model.scaling, own)
         unit = model.label_scaling and scaling.label_unit(model.label_scaling)
     columns = partial(predictions_file.usual, architecture.classes)
     size = architecture.rows_at_once
     return Predictor(model.module, own, features, size, partial(_predict, model, unit), columns)
-
-
-def _standardize(features: Joint, saved: Scaling, own: Own | None) -> Joint:
-    """Each owner brings its table within ±1, and the saved scaling follows in secret."""
-    engine, values = features.engine, dataset.table(own)
-    moments = None if values is None else Moments.of_range(values)
-    take = dataset.standardized(values, moments)
-    sources, factors, shifts, start = {}, [], [], 0
-    for owner, source in features.sources.items():
-        mine = owner == engine.channel.id
-        part = Scaling(*(x[start : start + source.shape[0]] for x in saved))
-        if features.fills is not None:  # a column without any value must not count as far from 0
-            present = None if values is None else ~np.isnan(values).all(0)
-            flags = Fixed.input(engine, owner, part.center.shape, present, 0, 1)
-            part = part._replace(center=part.center.product(flags))
-        factor, shift, far = scaling.rejoin(part, owner, moments if mine else None)
-        dataset.refuse_far(far, owner, own)
-        sources[owner] = replace(source, scale=scaling.RANGE_SCALE, largest=1, take=take)
-        factors.append(factor if features.starts is None else factor[None])
-        shifts.append(shift if features.starts is None else shift[None])
-        start += source.shape[0] if features.starts is None else 0
-    affine = dataset.concatenated(*factors), dataset.concatenated(*shifts)
-    return replace(features, sources=sources, affine=affine)
 
 
 def _predict(model: Trained, unit: scaling.Unit | None, batch: Joint, to: list[int]) -> Any:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mpcnet.commitments.backends import data_source
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.yaml_file import Fault
-from mpcnet.data import alignment, dataset, own_data
+from mpcnet.data import own_data
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.names import entitled
 from mpcnet.data.own_data import Own
@@ -84,13 +85,8 @@ def _start(
     party: Party, job: Job, inputs: Inputs, observer: Observer
 ) -> tuple[Trained, Dataset, Own | None]:
     with party.phase("load"):
-        if job.commit:
-            from mpcnet.commitments import examples
-
-            data, own = examples.training(party, job, inputs.own, observer)
-        else:
-            own, layouts = alignment.agree(party, job, inputs.own, observer)
-            data = dataset.share(party, job, own, layouts)
+        source = data_source(party, job, inputs.own, observer)
+        data = source.for_training()
         architecture = (
             SplitArchitecture.of_owners(job, data.layouts, data.classes)
             if job.model.kind == "split"
@@ -101,7 +97,7 @@ def _start(
         module = architecture.build()
         if job.model.owner is not None:
             clear_model.start(party, module, job.model.owner, inputs.weights)
-    return Trained(architecture, module, data.scaling, data.label_scaling), data, own
+    return Trained(architecture, module, data.scaling, data.label_scaling), data, source.own
 
 
 def _evaluate(

@@ -10,7 +10,7 @@ from support.jobs import run_job
 
 from mpcnet.commitments import encoding, receipts
 from mpcnet.commitments.admission import Admission
-from mpcnet.data import alignment, coding, own_rows
+from mpcnet.data import coding, own_rows
 from mpcnet.errors import IntegrityError
 from mpcnet.ml.scaling import Moments
 
@@ -21,12 +21,12 @@ MATCHED = {"split": "columns", "id": "id"}
 
 def lying(monkeypatch, change):
     """Party 1 changes its examples between its commitment and all that it says of them."""
-    agree = Admission.agree
+    align = Admission.align
 
-    def changed(self, own, observer):
-        return agree(self, change(own) if self.party.id == 1 else own, observer)
+    def changed(self):
+        align(self, change(self.own) if self.party.id == 1 else None)
 
-    monkeypatch.setattr(Admission, "agree", changed)
+    monkeypatch.setattr(Admission, "align", changed)
 
 
 def with_layout(**update):
@@ -102,7 +102,7 @@ def test_an_owner_cannot_drop_all_its_features(tmp_path, monkeypatch):
 
 
 def test_no_class_can_be_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr(alignment, "agree_on_classes", lambda *_: ["cat", "Dog"])
+    monkeypatch.setattr(Admission, "classes", lambda *_: ["cat", "Dog"])
     with pytest.raises(IntegrityError, match=r"party 0 .* a label that is none of the classes"):
         trained(tmp_path, "emulated", [FIRST], {"id": "id"})
 

@@ -111,7 +111,7 @@ def test_a_rehearsal_has_the_bytes_and_rounds_of_a_run():
     counts, rounds, sent = zip(*outcome.results, strict=True)
 
     def rehearsed(post):
-        matching.rehearse(stage := PlannedChannel(post), sizes, counts[0])
+        matching.count_cost(stage := PlannedChannel(post), sizes, counts[0])
         stage.trace.cut()
         return stage.trace
 

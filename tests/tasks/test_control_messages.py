@@ -12,7 +12,7 @@ from support.jobs import FEW, columns_of
 from support.resuming import Small
 from support.split import run_split, with_models
 
-from mpcnet.data import dataset
+from mpcnet.ml import scaling
 from mpcnet.net import Channel
 
 # Where a message is heard that may differ, though not in its length. docs/security.md has the list.
@@ -23,9 +23,9 @@ RANDOM = {
     "base.copies_agree",  # hashes of shares, under keys of their holders
     "ledger._claims",  # commitments, which hide their values
     "task._link",  # the digests of the receipts that an audit rests on
-    "telling",  # the proofs' points and coins, and their hashes
+    "broadcast",  # the proofs' points and coins, and their hashes
     "receipts",  # signatures, and digests of commitments
-    "admission._places",  # the places of matched rows, in an order that a secret salt decides
+    "admission._exchange_places",  # of matched rows, in an order that a secret salt decides
     "keeper",  # random names of a run and its attempts
 }
 _RELAYS = {"channel", "stage", "alignment.gather", "names.handed"}
@@ -193,13 +193,13 @@ def test_two_data_sets_of_one_shape_give_the_same_messages(heard, tmp_path, job)
 
 
 def test_the_test_fails_if_an_owner_publishes_its_means(heard, tmp_path, monkeypatch):
-    side_by_side = dataset._side_by_side
+    share_scaling = scaling.share_scaling
 
-    def leaking(engine, joint, moments):
+    def leaking(engine, owner, width, moments):
         engine.channel.publish(moments and moments.mean.tolist())
-        return side_by_side(engine, joint, moments)
+        return share_scaling(engine, owner, width, moments)
 
-    monkeypatch.setattr(dataset, "_side_by_side", leaking)
+    monkeypatch.setattr(scaling, "share_scaling", leaking)
     runs = (heard(of("columns", NETWORK), tmp_path, seed) for seed in (0, 1))
     assert differing(*runs) == {
         "test_control_messages." + "test_the_test_fails_if_an_owner_publishes_its_means"

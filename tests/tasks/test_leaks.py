@@ -7,7 +7,8 @@ from support.committed import run_committed
 from support.jobs import FEW, columns_of, predictions, run_job, run_training
 from support.runs import evaluate, run_program
 
-from mpcnet.data import alignment, shares_file
+from mpcnet.data import own_rows, shares_file
+from mpcnet.data.source import DataSource
 from mpcnet.errors import ConfigError
 from mpcnet.ml import scaling
 from mpcnet.models import clear_model
@@ -96,8 +97,8 @@ def study(tmp_path, common, keys=(), **job):
 def test_too_few_matched_rows_are_refused_before_anything_follows(
     tmp_path, monkeypatch, common, commit
 ):
-    for later in ("_encode", "agree_on_classes"):
-        monkeypatch.setattr(alignment, later, None)
+    monkeypatch.setattr(own_rows, "categories", None)
+    monkeypatch.setattr(DataSource, "classes", None)
     with pytest.raises(
         ConfigError, match=f"data.min_rows.* is 50, .* have in common {common} rows"
     ):

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from mpcnet.commitments.admission import Admission
-from mpcnet.commitments.examples import as_committed
+from mpcnet.commitments.backends import data_source
 from mpcnet.commitments.records import canonical, digest_of
 from mpcnet.config.data_section import USUAL_TOKENS
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
-from mpcnet.data import alignment, dataset
 from mpcnet.data.batches import Joint
-from mpcnet.data.own_data import Layout, Own, Rows, describe
+from mpcnet.data.own_data import Own, Rows, describe
+from mpcnet.data.source import DataSource
 from mpcnet.errors import ConfigError, InputError
 from mpcnet.ml.importers.hub.pictures import ImageSettings
 from mpcnet.models.imported import padding, spans
@@ -40,10 +40,10 @@ def feed(
     own: Own | None,
     observer: Observer,
     coding: Mapping[str, Fixed] | None = None,
-) -> tuple[Imported, Joint, Own | None, dict[int, Layout], Admission | None]:
-    """The model with the shape of its examples, the joint examples, and what `agree` gives.
+) -> tuple[Imported, Joint, DataSource]:
+    """The model with the shape of its examples, the joint examples, and their aligned source.
 
-    With `commit: true` the last is what was committed, and `coding` is a trained model's.
+    `coding` is a trained model's.
     """
     assert job.data is not None
     engine, take = party.engine, None
@@ -51,25 +51,23 @@ def feed(
         length = _length(job, model)
     except Fault as fault:
         engine.fail_together(job.error(fault.key, str(fault)))
-    read, admission = own, None
+    prepared = None
     if own is not None and own.layout.width:
-        own, take = engine.channel.offload(_prepared, job, model, own, length, observer)
-    if job.commit:
-        admission = Admission(party, job, read, imported=True, coding=coding)
+        prepared, take = engine.channel.offload(_prepared, job, model, own, length, observer)
+    source = data_source(party, job, own, observer, imported=True, coding=coding)
+    if isinstance(source, Admission):
         accessories = model.model_dump(mode="json", include=set(Accessories.model_fields))
         # A run that resumes is held to the tokens that it committed to, and not to the spelling of
         # the tokenizer's definition, which differs between releases.
-        admission.facts["accessories"] = digest_of(canonical(accessories))
-        admission.state(
+        source.ledger.facts["accessories"] = digest_of(canonical(accessories))
+        source.ledger.state(
             "labels and images", digest_of(canonical(accessories | {"tokenizer": None}))
         )
-        own, layouts = admission.agree(own, observer)
-    else:
-        own, layouts = alignment.agree(party, job, own, observer)
-    if take is not None and own is not None and own.kept is not None:
-        take = partial(_of_kept, take, own.kept)
-    features = dataset.arrange(party, job, own, layouts, coding)
-    form, shape = layouts[next(iter(features.sources))].form, features.shape
+    source.align(prepared)
+    if take is not None and source.own is not None and source.own.kept is not None:
+        take = partial(_of_kept, take, source.own.kept)
+    features = source.arrange()
+    form, shape = source.form, features.shape
     if form in ("text", "images") and features.starts is None and len(features.sources) > 1:
         problem = f"several owners have {form}, which cannot be joined side by side; set rows"
         engine.fail_together(job.error(("data", "split"), problem))
@@ -77,8 +75,7 @@ def feed(
     if model.takes_integers:
         change = {"scale": 0, "largest": 255 if form == "pixels" else engine.limit}
     if form == "table":
-        table = dataset.table(own)
-        take = None if table is None else table.__getitem__
+        take = None if source.table is None else source.table.__getitem__
     if model.tokenizer is not None:
         change = {"scale": 0, "largest": max(model.tokenizer.size - 1, 1)}
     else:
@@ -97,16 +94,14 @@ def feed(
         shape, last = fitted
         features = replace(features, channels_last=last)
     sources = {
-        owner: replace(source, **change, take=take or source.take)
-        for owner, source in features.sources.items()
+        owner: replace(x, **change, take=take or x.take) for owner, x in features.sources.items()
     }
     features = replace(features, sources=sources, shape=shape)
-    if admission is not None:
+    if isinstance(source, Admission):
         kind = "text" if model.tokenizer else "images" if model.images else None
         if form != kind and (model.tokenizer or form in ("text", "images")):
-            admission.refuse(next(iter(sources)), "has declared examples of another kind")
-        features = as_committed(admission, features)
-    return model.model_copy(update={"shape": shape}), features, own, layouts, admission
+            source.refuse(next(iter(sources)), "has declared examples of another kind")
+    return model.model_copy(update={"shape": shape}), source.unscaled(features), source
 
 
 def _of_kept(take: Take, kept: Rows, rows: Rows) -> np.ndarray:

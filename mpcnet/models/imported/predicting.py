@@ -39,14 +39,14 @@ def start(
     with party.phase("load"):
         model, clear = description.agree(party, job.model.owner, brought)
         _check(party, job, model)
-        model, features, own, _, _ = feeding.feed(party, job, model, own, observer)
+        model, features, source = feeding.feed(party, job, model, own, observer)
         _check_recipients(party, job, model, features)
     observer.stage("sharing the weights")
     with party.phase("weights"):
         inner = loading.fill(party, job.model.owner, model.blueprint, clear)
     module = Fed(inner, model.tokenizer is not None).requires_grad_(False).eval()
     report = running.compare(party, model, module, clear, features)
-    return _predictor(party, job, model, module, own, features, report)
+    return _predictor(party, job, model, module, source.own, features, report)
 
 
 def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Observer) -> Predictor:
@@ -57,7 +57,7 @@ def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Obse
         take = saved_model.shares(party, saved)
         _check(party, job, model)
         coding = saved_model.coding(saved, take)
-        model, features, own, _, _ = feeding.feed(party, job, model, own, observer, coding)
+        model, features, source = feeding.feed(party, job, model, own, observer, coding)
 
         def tensor(name: str, weight: Weight) -> Tensor:
             kind = {"f": float, "b": bool}.get(np.dtype(weight.dtype).kind, np.int64)
@@ -71,7 +71,9 @@ def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Obse
             head.load_state_dict(
                 {name: tensor(f"{running.HEAD}.{name}", Weight(x.shape)) for name, x in state}
             )
-    return _predictor(party, job, model, module.requires_grad_(False).eval(), own, features, {})
+    return _predictor(
+        party, job, model, module.requires_grad_(False).eval(), source.own, features, {}
+    )
 
 
 def _check(party: Party, job: Job, model: Imported) -> None:

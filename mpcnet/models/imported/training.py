@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.commitments import examples
 from mpcnet.config import class_names
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
-from mpcnet.data import alignment, dataset
+from mpcnet.data import alignment
 from mpcnet.data.batches import Joint
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.labels import Labels
@@ -64,14 +63,14 @@ def start(
         if model.gives == "probabilities" and not (fresh or job.measured):
             problem = "the model ends in softmax or sigmoid, which the loss applies itself"
             raise Fault(("model", "head"), f"{problem}; export it without that, or set new")
-        model, features, own, layouts, admission = feeding.feed(party, job, model, own, observer)
+        model, features, source = feeding.feed(party, job, model, own, observer)
         classes: list[str] | None = None
         outputs, places = len(model.labels or ()), None
         if fresh and not job.measured:
-            own = _checked(job, own)
-            classes = alignment.agree_on_classes(party, job, own, layouts)
+            source.own = _checked(job, source.own)
+            classes = source.classes()
         elif outputs and not fresh:
-            own, classes, places = _matched(party, job, own, model.labels, outputs)
+            source.own, classes, places = _matched(party, job, source.own, model.labels, outputs)
     observer.stage("sharing the weights")
     with party.phase("weights"):
         module = Fed(loading.fill(party, owner, model.blueprint, clear), bool(model.tokenizer))
@@ -86,20 +85,16 @@ def start(
             model, module, new = _with_head(model, module, head, features)
         elif not outputs:
             outputs = _width(module, features, embedded=False)
-            own, classes, places = _matched(party, job, own, None, outputs)
+            source.own, classes, places = _matched(party, job, source.own, None, outputs)
         _freeze(job, model, module, new)
         # Labels that were matched are places by now, since a model's names need not be distinct.
         codes = classes if fresh or not classes else list(map(str, range(len(classes))))
-        if admission is None:
-            data = dataset.share(party, job, own, layouts, features, codes)
-        else:
-            data = examples.share(admission, features, codes, places)
-        data = replace(data, classes=classes)
+        data = replace(source.dataset(features, codes, places), classes=classes)
     gives = "classes" if classes else "scores"
     update = {"outputs": outputs, "gives": gives, "labels": classes and tuple(classes)}
     trained = sum(x.size for x in module.parameters() if x.requires_grad)
     report |= {"new_weights": new, "trained_parameters": trained}
-    return Trained(model.model_copy(update=update), module, None, None), data, own, report
+    return Trained(model.model_copy(update=update), module, None, None), data, source.own, report
 
 
 def _checked(job: Job, own: Own | None) -> Own | None:

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
+from mpcnet.commitments.backends import data_source
 from mpcnet.config.job_file import Job
-from mpcnet.data import alignment
 from mpcnet.ml.scaling import Floats, Moments
 from mpcnet.models import predictions, predictions_file
 from mpcnet.models.context import Outcome
@@ -24,7 +24,9 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
         if design.guest not in to:
             problem = f"party {design.guest} is the guest, which computes them; list it here too"
             party.engine.fail_together(job.error(("reveal", "predictions"), problem))
-        own, layouts = alignment.agree(party, job, inputs.own, observer)
+        owners = data_source(party, job, inputs.own, observer)
+        owners.align()
+        own, layouts = owners.own, owners.layouts
         assert own is not None
         rows = layouts[design.guest].rows
         examples = Examples(own, design, party.id, part)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mpcnet.commitments.backends import data_source
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment
@@ -33,7 +34,9 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
     part = inputs.part
     with party.phase("load"):
         parts.check_together(party, part)
-        own, layouts = alignment.agree(party, job, inputs.own, observer)
+        owners = data_source(party, job, inputs.own, observer)
+        owners.align()
+        own, layouts = owners.own, owners.layouts
         assert own is not None
         try:
             if part is not None:
@@ -41,7 +44,7 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
             else:
                 classes = None
                 if not job.measured:
-                    classes = alignment.agree_on_classes(party, job, own, layouts)
+                    classes = owners.classes()
                 design = Design.of(job, layouts, classes)
             layout = layouts[design.guest]
             if job.data.holdout is not None and layout.rows < 2:

@@ -1,6 +1,6 @@
 """What an audit works on once all is checked, and what it answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -30,7 +30,9 @@ class Case:
     model: Trained
     examples: Joint  # those whose predictions are audited
     classes: Tensor | None  # their committed classes, unless the model gives measurements
-    columns: list[tuple[int | None, int]]  # of a table: each feature's owner, and its column there
+    columns: Sequence[
+        tuple[int | None, int]
+    ]  # of a table: each feature's owner, and its column there
     named: dict[str, list[str]]  # the examples' rows and ids, as far as this party knows them
     training: Dataset | None
     own_training: Own | None

@@ -3,6 +3,8 @@
 Their places among the joint rows become public. An id that the job does not name does not.
 """
 
+from functools import partial
+
 import numpy as np
 
 from mpcnet.commitments.admission import Admission
@@ -11,7 +13,6 @@ from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Own, Rows
 from mpcnet.errors import PeerError
 from mpcnet.models import predictions_file
-from mpcnet.online import Party
 
 
 def _audit(job: Job) -> Audit:
@@ -51,36 +52,35 @@ def find(job: Job, own: Own) -> Rows:
     return found
 
 
-def agree(party: Party, job: Job, own: Own | None, count: int) -> Rows:
-    """The places of the audited rows among the owner's `count`. A rehearsal takes the first."""
-    engine, audit, owner = party.engine, _audit(job), owner_of(job)
+def agree(job: Job, source: Admission, count: int) -> Rows:
+    """The places of the audited rows among the owner's `count`, as the owner names them."""
+    engine, audit, owner = source.engine, _audit(job), owner_of(job)
     if audit.rows == "all":
         if count > MAX_AUDITED:
             problem = f"{count:,} predictions are over the limit of {MAX_AUDITED:,}; list some"
             engine.fail_together(job.error(("audit", "rows"), problem))
         return np.arange(count)
     size, packed = len(audit.ids or audit.rows or ()), None
-    if party.id == owner:
-        assert own is not None
-        places = np.arange(size) % count if engine.dry_run else find(job, own)
-        packed = places.astype("<u8").tobytes()
+    if source.party.id == owner:
+        packed = source.find_rows(partial(find, job), size).astype("<u8").tobytes()
     said = engine.channel.publish(packed)[owner]
     engine.monitor.chosen()
     if isinstance(said, bytes) and len(said) == 8 * size:
         places = np.frombuffer(said, "<u8")
         if (places < count).all():
-            return places.astype(np.intp)
+            _check(job, source, places := places.astype(np.intp))
+            return places
     raise PeerError(f"{engine.channel.members[owner]} named no valid rows to audit", owner)
 
 
-def check(job: Job, admission: Admission, places: Rows) -> None:
+def _check(job: Job, admission: Admission, places: Rows) -> None:
     """Hold the owner to the job, unless it alone knows the order of its table, or its ids."""
     audit, data, fine = _audit(job), admission.data, True
     if audit.ids and data.matches:
         what = "whether an audited row has another id than the job names"
         fine = admission.have_ids(places, audit.ids, what)
     elif isinstance(audit.rows, tuple) and (data.id is None or data.split == "rows"):
-        fine = admission.engine.dry_run or tuple((places + 1).tolist()) == audit.rows
+        fine = tuple((places + 1).tolist()) == audit.rows
     if not fine:
         admission.refuse(owner_of(job), "has named other rows to audit than the job does")
 

@@ -3,21 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from mpcnet.commitments import examples, ledger
+from mpcnet.commitments import ledger
 from mpcnet.commitments.admission import Admission
+from mpcnet.commitments.backends import committed_source
 from mpcnet.commitments.ledger import Ledger
-from mpcnet.commitments.records import Record, canonical, digest_of
+from mpcnet.commitments.records import canonical, digest_of
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment
 from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Rows
-from mpcnet.errors import ConfigError, IntegrityError, PeerIntegrityError
+from mpcnet.errors import ConfigError, PeerIntegrityError
 from mpcnet.models import predictions, predictions_file, saved_model
 from mpcnet.models.context import Outcome
 from mpcnet.observer import Observer
@@ -118,32 +119,32 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
     saved_model.check_together(party, inputs.saved)
     model = saved_model.restore(party, inputs.saved, architecture)
     _link(party, book, prediction)
-    then, wanted = _job_of(party, prediction), _wanted(prediction)
-    admission = Admission(
-        party, then, prediction.own, imported=False, coding=model.coding, wanted=wanted
+    source = committed_source(
+        party,
+        prediction.job,
+        prediction.own,
+        observer,
+        coding=model.coding,
+        earlier=prediction.receipt,
     )
-    made = examples.for_model(admission, model.architecture.shape, model.scaling, observer)
-    _check_matching(book, prediction)
-    joint = replace(made.features, shape=architecture.shape)
+    joint = source.for_model(architecture.shape, model.scaling)
     block = _rows_of(joint, selection.owner_of(job))
-    places = selection.agree(party, job, made.own, len(block))
-    selection.check(job, admission, places)
+    places = selection.agree(job, source, len(block))
     book.facts["audited"] = {
         "rows": len(places),
         "positions": digest_of(canonical(places.tolist())),
     }
-    chosen = _recall(book, prediction, joint, block[places], architecture.classes is not None)
+    chosen = _recall(source, prediction, joint, block[places], architecture.classes is not None)
     data = own = None
     if (training := inputs.training) is not None:
-        data, own = examples.training(
-            party, _job_of(party, training), training.own, observer, _wanted(training)
+        trained = committed_source(
+            party, training.job, training.own, observer, earlier=training.receipt
         )
-        _check_matching(book, training)
-        if data.classes != architecture.classes and not party.engine.dry_run:
-            _mismatch(book, training, "names other classes")
+        data, own = trained.for_training(), trained.own
+        trained.require_as_earlier(data.classes == architecture.classes, "names other classes")
         data = replace(data, features=replace(data.features, shape=architecture.shape))
     named = selection.names(
-        job.model_copy(update={"data": prediction.data}), party.id, made.own, places
+        job.model_copy(update={"data": prediction.data}), party.id, source.own, places
     )
     return Case(
         party=party,
@@ -155,7 +156,7 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
         model=model,
         examples=joint.part(block[places]),
         classes=chosen,
-        columns=made.columns,
+        columns=source.origins,
         named=named,
         training=data,
         own_training=own,
@@ -179,49 +180,24 @@ def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
         book.owner.store.keep_receipt(prediction.receipt)
 
 
-def _wanted(run: Earlier) -> list[Record]:
-    return [signed.record for signed in run.receipt.statement.inputs]
-
-
-def _job_of(party: Party, run: Earlier) -> Job:
-    """A rehearsal matches nothing, and keeps as many rows as the receipt says were matched."""
-    facts: dict[str, Any] = run.receipt.statement.facts
-    matched = facts.get(f"matched {run.job.task}")
-    tested = any(record.about.get("test_rows") for record in _wanted(run))  # in an unknown part
-    if not party.engine.dry_run or matched is None or tested:
-        return run.job
-    data = run.data.model_copy(update={"max_rows": matched["rows"]})
-    return run.job.model_copy(update={"data": data})
-
-
-def _check_matching(book: Ledger, run: Earlier) -> None:
-    key = f"matched {run.job.task}"
-    if book.facts.get(key) != run.receipt.statement.facts.get(key) and not book.engine.dry_run:
-        _mismatch(book, run, "matches other rows")
-
-
-def _mismatch(book: Ledger, run: Earlier, deed: str) -> NoReturn:
-    """Which of the owners it is cannot be told."""
-    owners = " or ".join(str(book.engine.channel.members[owner]) for owner in run.data.owners)
-    problem = f"{owners} {deed} than in the run of task {run.job.task}; nothing was released"
-    book.engine.fail_together(IntegrityError(problem))
-
-
 def _rows_of(joint: Joint, owner: int) -> Rows:
     if joint.starts is None:
         return joint.rows
     return np.split(joint.rows, joint.starts[1:])[list(joint.sources).index(owner)]
 
 
-def _recall(book: Ledger, run: Earlier, joint: Joint, rows: Rows, classes: bool) -> Tensor | None:
+def _recall(
+    source: Admission, run: Earlier, joint: Joint, rows: Rows, classes: bool
+) -> Tensor | None:
     """The class that was predicted for each of these rows, from the commitment that has them."""
     audiences = predictions.audiences(run.job, joint)
     to = next(to for part, to in audiences if rows[0] in part.rows)
     committed = np.concatenate([part.rows for part, others in audiences if others == to])
     records = [x for x in run.receipt.statement.outputs if x.about.get("to") == to]
-    if not records or any(item.shape[0] != len(committed) for item in records[0].items):
-        _mismatch(book, run, "brings other rows")
-    values = book.recall(records[0])
+    same = all(item.shape[0] == len(committed) for record in records[:1] for item in record.items)
+    if not (records and same):
+        source.refuse_as_changed("brings other rows")
+    values = source.ledger.recall(records[0])
     if not classes:
         return None
     return likeliest(Tensor(values["predictions"][np.searchsorted(committed, rows)]), 0.5)

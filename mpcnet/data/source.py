@@ -1,0 +1,323 @@
+"""The one way from the owners' files to joint examples: match the rows, encode them, share them.
+
+`DataSource` holds the steps that all jobs have in common. Its subclasses differ in how values
+become shares: `owner_held.OwnerHeld` shares each batch when it is needed, and
+`commitments.examples.Committed` computes on shares that were checked against a commitment.
+`shape_only.ShapeOnly` turns either into its dry run.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from mpcnet.config.job_file import Job
+from mpcnet.data import alignment, own_rows, vocabulary
+from mpcnet.data.batches import Joint, Source
+from mpcnet.data.coding import Coding
+from mpcnet.data.dataset import FILLS, Dataset
+from mpcnet.data.labels import Labels
+from mpcnet.data.own_data import Form, Layout, Own, Rows, places
+from mpcnet.errors import ConfigError, DisagreementError, InputError
+from mpcnet.kernels import memory
+from mpcnet.ml.scaling import FAR, REACH, Scaling
+from mpcnet.observer import Observer
+from mpcnet.online import Party
+from mpcnet.online.fixed import Fixed
+
+
+class Partition(NamedTuple):
+    """The public division of the rows into training rows and held-out rows."""
+
+    by_owner: dict[int, Rows]  # each owner's training rows, numbered among its own rows
+    training: Rows
+    held_out: Rows
+
+
+class DataSource(ABC):
+    """One party's side of the joint examples. All parties call the same methods in the same order.
+
+    `read` has this party's examples as they were read, if it has any. After `align`, `own` has
+    them as the job uses them, and `layouts` has what is public of every owner's. `coding` is the
+    secret part of the tables' coding, which a trained model brings and training fills in.
+    """
+
+    layouts: dict[int, Layout]
+
+    def __init__(
+        self,
+        party: Party,
+        job: Job,
+        own: Own | None,
+        observer: Observer,
+        *,
+        imported: bool = False,
+        coding: Mapping[str, Fixed] | None = None,
+    ) -> None:
+        assert job.data is not None
+        self.party, self.engine, self.job, self.data = party, party.engine, job, job.data
+        self.observer, self.imported, self.coding = observer, imported, dict(coding or {})
+        self.read = self.own = own
+
+    def for_training(self) -> Dataset:
+        """The examples for a model that the job describes. Tables are standardized."""
+        self.align()
+        return self.dataset()
+
+    def for_model(self, shape: tuple[int, ...], scaling: Scaling | None) -> Joint:
+        """The examples in the shape and under the scaling of a model that the parties trained."""
+        self.align()
+        return replace(self._for_model(shape, scaling), shape=shape)
+
+    def align(self, prepared: Own | None = None) -> None:
+        """Match the owners' rows, and then encode their tables.
+
+        An imported model gives the examples with the layout of what it has `prepared` from them.
+        If the owners' examples do not fit together, all parties raise the same error.
+        """
+        party, job, data = self.party, self.job, self.data
+        self.own = own = prepared or self.own
+        for text in own.notices if own else ():
+            self.observer.notice(text)
+        if own is not None and vocabulary.hides_column_kinds(job):
+            self.own = replace(own, layout=own.layout.model_copy(update={"categories": {}}))
+        self._exchange_layouts(unmatched=data.matches)
+        planned = {"planned_rows": alignment.most_matches(job, self.layouts) * data.matches}
+        if data.matches:
+            self._match()
+        else:
+            blocks = [*self.layouts.values()][: None if data.split == "rows" else 1]
+            alignment.require_rows(party, job, [(x.train_rows, x.test_rows) for x in blocks])
+        tables = any(layout.form == "table" for layout in self.layouts.values())
+        if tables:
+            self._encode()
+        if tables or data.matches:
+            self._exchange_layouts(unmatched=False)
+        if tables and data.split == "rows":
+            self.layouts = vocabulary.with_category_names(party, job, self.own, self.layouts)
+        self.layouts = {owner: x.model_copy(update=planned) for owner, x in self.layouts.items()}
+
+    def _exchange_layouts(self, *, unmatched: bool) -> None:
+        self.layouts = alignment.exchange_layouts(self.party, self.job, self.own)
+        rows = sum(layout.rows for layout in self.layouts.values())
+        self.require_memory(64 * rows, "ordering the owners' rows")
+        alignment.require_fit(self.party, self.job, self.layouts, unmatched)
+
+    def _match(self) -> None:
+        """Keep the rows whose ids all owners have, in the first tables and in the test tables."""
+        found, counts = [np.arange(0), np.arange(0)], [0, 0]
+        for test, name in enumerate((self.job.task, "test")):
+            sizes = {k: x.test_rows if test else x.train_rows for k, x in self.layouts.items()}
+            if not min(sizes.values()):
+                continue
+            count, found[test] = self._intersect(sizes, bool(test))
+            if not count:
+                self.engine.fail_together(
+                    DisagreementError(
+                        f"no id is in the `{name}` tables of all owners; check that "
+                        f"{' with '.join(map(repr, self.data.id_columns))} holds the same kind of "
+                        "id in each, spelt alike: letter case and leading zeros count"
+                    )
+                )
+            if self.own is not None and count < (size := sizes[self.party.id]):
+                self.observer.notice(f"{count:,} of the {size:,} rows of `{name}` have a match")
+            what = f"the ids that all `{name}` tables have"
+            self.engine.revealed[what, (count,), self.data.owners] += 1
+            counts[test] = count
+        alignment.require_rows(self.party, self.job, [(counts[0], counts[1])])
+        self.own = self.own and own_rows.cut(self.own, *found)
+
+    def _intersect(self, sizes: Mapping[int, int], test: bool) -> tuple[int, Rows]:
+        """The number of common ids, and at an owner the places of its rows that have them."""
+        from mpcnet.data import matching  # only now, since it loads libsodium
+
+        self.observer.stage(activity := "matching test rows" if test else "matching rows")
+        ids = self.own.ids[test] if self.own and self.own.ids else ()
+        progress = partial(self.observer.progress, activity=activity)
+        count, rows = matching.match(self.engine.channel, sizes, ids, progress)
+        return count, np.array(rows, np.intp)
+
+    def _encode(self) -> None:
+        """Turn this party's table into features, by a trained model's coding or by a new one."""
+        party, job, data, own = self.party, self.job, self.data, self.own
+        by_rows, training, categories = data.split == "rows", np.arange(0), {}
+        if own is not None and own.coding is None:
+            training, _ = alignment.divide(
+                own.layout, data.holdout, job.train.seed, party.id * by_rows
+            )
+            categories = own_rows.categories(own, training)
+        public = self.layouts[data.owners[0]]
+        if by_rows and job.trains:
+            categories = vocabulary.agree_on_categories(party, job, own, public, categories)
+        if own is None or own.layout.form != "table":
+            return
+        columns = public.columns if by_rows else own.columns
+        dates = [columns[at] for at in places(own.dates, columns)]
+        joint_means = alignment.fits_joint_means(job)
+        wanted = Coding.of(columns, categories, data.missing, joint_means, dates)
+        used = own.coding or own_rows.fitted(own, wanted, training)
+        for remark in own_rows.remarks(own, used, training):
+            self.observer.notice(remark)
+        offload = self.engine.channel.offload
+        self.own = own = offload(own_rows.encoded, own, used, self._accepts_unseen())
+        if 0 < len(training) < own.layout.rows and not job.model.imported:
+            for remark in offload(list, own_rows.clipped(own, training)):
+                self.observer.notice(remark)
+        if by_rows:
+            public_names = {"columns": used.names, "categories": used.categories()}
+            self.own = replace(own, layout=own.layout.model_copy(update=public_names))
+
+    def _accepts_unseen(self) -> bool:
+        """Whether a cell may have a category that no training row had."""
+        return self.job.trains or self.data.unseen == "ignore"
+
+    def require_memory(self, size: int, purpose: str) -> None:
+        memory.require(size, purpose)
+
+    @property
+    def withholds_names(self) -> bool:
+        """Whether this party must not send the names of its classes and categories."""
+        return False
+
+    @property
+    def form(self) -> Form:
+        return next(layout.form for layout in self.layouts.values() if layout.width)
+
+    @property
+    def table(self) -> np.ndarray | None:
+        """This party's features, if they stem from columns."""
+        return self.own.features if self.own is not None and self.own.columns else None
+
+    @property
+    def labelled(self) -> list[int]:
+        """The owners that have labels."""
+        return [owner for owner, layout in self.layouts.items() if layout.labelled]
+
+    @property
+    def _starts(self) -> Rows | None:
+        counts = [layout.rows for layout in self.layouts.values()]
+        return np.cumsum([0, *counts[:-1]]) if self.data.split == "rows" else None
+
+    @cached_property
+    def partition(self) -> Partition:
+        holdout, seed, starts = self.data.holdout, self.job.train.seed, self._starts
+        if holdout is not None and all(layout.rows < 2 for layout in self.layouts.values()):
+            error = ConfigError("data.holdout: there are too few rows; remove it")
+            self.engine.fail_together(error)
+        parts = {
+            owner: alignment.divide(layout, holdout, seed, 0 if starts is None else owner)
+            for owner, layout in self.layouts.items()
+        }
+        blocks = list(zip([0] if starts is None else starts, parts.values(), strict=False))
+        joint = (np.concatenate([start + part[at] for start, part in blocks]) for at in (0, 1))
+        return Partition({owner: part[0] for owner, part in parts.items()}, *joint)
+
+    def arrange(self) -> Joint:
+        """The aligned features as their owners have them, but with pixels brought to 0..1.
+
+        In training the joint means start as 0, which is what they are in a standardized table.
+        """
+        engine, own, sources = self.engine, self.own, {}
+        for owner, layout in self.layouts.items():
+            if layout.width:
+                largest, divisor = (1, 255) if layout.form == "pixels" else (REACH + 1, 1)
+                take = partial(_take, own.features, divisor) if own else None
+                sources[owner] = Source(layout.shape, engine.precision, largest, take)
+        counts, starts = [layout.rows for layout in self.layouts.values()], self._starts
+        rows = np.arange(counts[0] if starts is None else sum(counts))
+        shape, fills = alignment.example_shape(self.job, self.layouts), self.coding.get(FILLS)
+        if alignment.fits_joint_means(self.job) and self.form == "table":
+            fills = Fixed.public(engine, np.zeros((1, *shape)), engine.precision)
+        return Joint(engine, sources, starts, rows, shape, fills=fills)
+
+    def unscaled(self, arranged: Joint) -> Joint:
+        """The features for a model that takes them as they are, with no standardization."""
+        return arranged
+
+    def classes(self) -> list[str]:
+        """The classes that the job lists, or else all that the owners' training rows have."""
+        if self.data.classes is not None:
+            return list(self.data.classes)
+        own = self.own
+        labels = own.labels if own is not None and isinstance(own.labels, Labels) else None
+        return self._agree_on_classes(labels)
+
+    def _agree_on_classes(self, labels: Labels | None) -> list[str]:
+        """An owner stops if a label of its `test` table is none of the classes."""
+        own = self.own
+        trained = labels.first(own.layout.train_rows) if own and labels else None
+        classes = vocabulary.agree_on_classes(self.party, self.job, self.labelled, trained)
+        if own and labels:
+            labels.check_among(classes, own.place)
+        return classes
+
+    def dataset(
+        self,
+        unscaled: Joint | None = None,
+        classes: list[str] | None = None,
+        places: Mapping[str, int] | None = None,
+    ) -> Dataset:
+        """The aligned examples with their labels.
+
+        With features that stay `unscaled`, measurements are not standardized either. The `classes`
+        are agreed unless they are given. `places` has the class of every key that a label may
+        have, if there are more keys than the classes' names.
+        """
+        _, training, held_out = self.partition
+        standardize, label_scaling = unscaled is None, None
+        features, scaling = self._fit(self.arrange() if unscaled is None else unscaled, standardize)
+        blank = Joint(self.engine, {}, features.starts, features.rows, ())
+        if self.job.measured:
+            labels, label_scaling = self._measurements(replace(blank, shape=(1,)), standardize)
+        else:
+            classes = classes or self.classes()
+            labels = replace(blank, sources=self._class_labels(classes, places))
+        return Dataset(
+            features=features,
+            labels=labels,
+            training=training,
+            held_out=held_out,
+            layouts=self.layouts,
+            form=self.form,
+            classes=classes,
+            scaling=scaling,
+            label_scaling=label_scaling,
+            coding=self.coding,
+            withholds_names=self.withholds_names,
+        )
+
+    def _refuse_far(self, far: Fixed, owner: int) -> None:
+        """Show an owner which of its features a saved scaling cannot take. It stops at any."""
+        flags = far.reveal([owner], f"which features of party {owner} are out of range")
+        if flags is not None and self.own is not None and flags.any():
+            raise InputError(
+                f"{self.own.path}, column {self.own.columns[flags.argmax()]!r}: a value is over "
+                f"{FAR:,} standard deviations from those that the model was trained on; "
+                "correct it, or check the column's unit"
+            )
+        self.engine.monitor.input(far.assume(0))  # a malicious owner would not stop
+
+    @abstractmethod
+    def _fit(self, joint: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
+        """The features for training, and a table's scaling. It fills in the secret coding."""
+
+    @abstractmethod
+    def _class_labels(
+        self, classes: list[str], places: Mapping[str, int] | None
+    ) -> dict[int, Source]:
+        """For each owner of labels, the places of its rows' labels among the classes."""
+
+    @abstractmethod
+    def _measurements(self, blank: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
+        """The labels as numbers, in a joint array that has no sources yet, and their scaling."""
+
+    @abstractmethod
+    def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> Joint:
+        """The features under a saved scaling, which only a model of tables has."""
+
+
+def _take(values: np.ndarray, divisor: int, rows: Rows) -> np.ndarray:
+    return np.asarray(values[rows], np.float64) / divisor
