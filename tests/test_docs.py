@@ -6,19 +6,26 @@ import re
 import runpy
 import shlex
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
+from sklearn.datasets import load_breast_cancer
+from sklearn.neighbors import NearestCentroid
 from support.manual import local_on_threads
 from support.processes import Study, mpcnet, run
 from support.receipts import command
 
 from mpcnet.config.job_file import Job, load_job
+from mpcnet.config.model_kinds import MODEL_KINDS, KindSpec
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.table_options import Input
 from mpcnet.ml import functional, nn
+from mpcnet.net import Link
+from mpcnet.plan.sizes import Sizes
+from mpcnet.plan.study import plan_study
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -98,6 +105,27 @@ def test_the_first_program_as_a_job(tmp_path):
     local_on_threads(tmp_path)
     results = [list(np.load(tmp_path / f"out/party{n}/result.npz").values()) for n in range(2)]
     assert results == [pytest.approx([400, 1], abs=0.01), pytest.approx([400], abs=0.01)]
+
+
+def test_the_model_kind_that_contributing_adds(tmp_path, monkeypatch):
+    page = ROOT / "CONTRIBUTING.md"
+    module = types.ModuleType("mpcnet.models.centroids")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(*blocks(page, "python"), vars(module))
+    ((name, spec),) = eval("{" + blocks(page, "text")[0] + "}", {"KindSpec": KindSpec}).items()
+    monkeypatch.setitem(MODEL_KINDS, name, spec)
+
+    with Study(tmp_path) as study:
+        study.edit("job.yaml", **yaml.safe_load(*blocks(page, "yaml")))
+        data = yaml.safe_load((tmp_path / "job.yaml").read_text())["data"]
+        study.edit("job.yaml", data=data | {"holdout": None})
+        local_on_threads(tmp_path)
+        report = study.report(0)
+    x, y = load_breast_cancer(return_X_y=True)
+    x = (x - x.mean(0)) / x.std(0)
+    expected = NearestCentroid().fit(x, y).score(x, y)
+    assert report["metrics"]["accuracy"] == pytest.approx(expected, abs=0.002)
+    assert plan_study(tmp_path, Link(), Sizes())["rounds"] == report["rounds"]
 
 
 def test_each_protocol_to_choose_from_gives_a_study(tmp_path):
