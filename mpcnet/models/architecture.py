@@ -1,20 +1,21 @@
-"""A model's public side: its layers, what it takes and what it gives. It is plain, checked data."""
+"""The description of a model that is a sequence of the job file's layers."""
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from mpcnet.config import layers
 from mpcnet.config.job_file import Job
-from mpcnet.config.layer_kinds import Fit, Layer, Linear, Shape, Size
+from mpcnet.config.layer_kinds import Fit, Layer, Linear, Shape
 from mpcnet.config.layers import Layers, walk
-from mpcnet.config.yaml_file import Fault, Key, Section
-from mpcnet.data.own_data import Classes, Form, Own, describe
+from mpcnet.config.yaml_file import Fault, Key
+from mpcnet.data.own_data import Form, Own, describe
 from mpcnet.errors import InputError
 from mpcnet.ml import nn
 from mpcnet.ml.summary import Costs
+from mpcnet.models.description import Description
 
 _KEY = ("model", "layers")
 _VALUES_AT_ONCE = 1 << 22  # in all layers together, when no batch size is given
@@ -22,28 +23,25 @@ _ROWS_AT_ONCE = 1 << 14
 IDLE = ("Dropout", "Identity", "Flatten")  # a trained model's rows of features pass them unchanged
 
 
-class Architecture(Section):
-    kind: Literal["logistic", "linear", "network"]
+class Architecture(Description):
     layers: Layers
-    form: Form
-    shape: Annotated[tuple[Size, ...], Field(min_length=1)]  # of an example, as the layers take it
-    classes: Classes | None = None  # or the model gives a measurement
 
     @classmethod
-    def of(cls, job: Job, form: Form, shape: Shape, classes: list[str] | None) -> Self:
-        """The job's model for such examples. A Fault names the layer that does not fit."""
-        given: Any = job.model.layers
-        if given is None:
-            outputs = len(classes) if classes and len(classes) > 2 else 1
-            given, shape = [Linear(kind="Linear", out_features=outputs)], (math.prod(shape),)
-        else:
-            shape = as_taken(given, shape)
+    def of(
+        cls,
+        job: Job,
+        form: Form,
+        shape: Shape,
+        classes: list[str] | None,
+        given: Sequence[Layer] = (),
+    ) -> Self:
+        """The job's layers, or those `given`, for such examples. A Fault names one that misfits."""
+        given = tuple(given or job.model.layers or ())
+        shape = as_taken(given, shape)
         made = cls.model_construct(
-            kind=job.model.kind, layers=tuple(given), form=form, shape=shape, classes=classes
+            kind=job.model.kind, layers=given, form=form, shape=shape, classes=classes
         )
         made.check()
-        if job.reveal.model:
-            made.ends(job)
         return made
 
     @model_validator(mode="after")
@@ -66,33 +64,19 @@ class Architecture(Section):
 
     @property
     def rows_at_once(self) -> int:
-        """A batch size for running the model, which bounds its memory."""
         values = self.fit.values + math.prod(self.shape)
         return min(max(_VALUES_AT_ONCE // values, 1), _ROWS_AT_ONCE)
 
-    @property
-    def every_layer(self) -> Sequence[Layer]:
-        return self.layers
-
     def ends(self, job: Job) -> tuple[dict[str, slice], str | None]:
-        """The prefixes of the linear layers that take in the features' scaling, each with its
-        columns, and the prefix of the one that takes in the label's.
-        """
+        firsts = {self._prefix(0): slice(None)} if self.form == "table" else {}
+        return firsts, self._prefix(-1) if self.classes is None else None
 
-        def prefix(end: int) -> str:
-            return f"{linear_end(self.layers, end, _KEY)}." if self.kind == "network" else ""
-
-        firsts = {prefix(0): slice(None)} if self.form == "table" else {}
-        return firsts, prefix(-1) if self.classes is None else None
+    def _prefix(self, end: int) -> str:
+        return f"{linear_end(self.layers, end, _KEY)}."
 
     def build(self) -> nn.Module:
-        """The module. A network starts as PyTorch's does, but in secret, and the others at 0."""
-        network = sequence(self.layers, self.shape)
-        if self.kind == "network":
-            return network
-        module: nn.Module = network[0]
-        module.load_state_dict({name: x * 0 for name, x in module.state_dict().items()})
-        return module
+        """The weights start as PyTorch's do, but in secret."""
+        return sequence(self.layers, self.shape)
 
 
 def layer_costs(model: nn.Module, costs: Costs) -> dict[str, dict[str, Any]]:

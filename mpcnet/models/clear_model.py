@@ -20,7 +20,7 @@ from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, PeerError
 from mpcnet.ml import nn, scaling
 from mpcnet.ml.scaling import Floats, Unit
-from mpcnet.models.architecture import Architecture
+from mpcnet.models.description import Description
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed, Integers, encode
@@ -166,10 +166,8 @@ def reveal(
     state = model.module.state_dict()
     values = {name: tensor.fixed for name, tensor in state.items()}
     units: dict[str, Unit] = {}
-    own_kind = isinstance(model.architecture, Architecture)
-    firsts, last = (
-        model.architecture.ends(job) if isinstance(model.architecture, Architecture) else ({}, "")
-    )
+    description = model.architecture
+    firsts, last = description.ends(job) if isinstance(description, Description) else ({}, "")
     for first, columns in firsts.items():
         assert model.scaling is not None
         weight, bias = f"{first}weight", f"{first}bias"
@@ -181,7 +179,7 @@ def reveal(
         units[weight] = units[weight].times(unit) if weight in units else unit
         values[bias] += model.label_scaling.center
     dtypes = {
-        name: "float32" if x.scale and not own_kind else state[name].dtype.name
+        name: "float32" if x.scale and job.model.imported else state[name].dtype.name
         for name, x in values.items()
     }
     metadata = {

@@ -27,8 +27,11 @@ _SANE = 1 << 14  # a model with a larger output or loss has diverged
 
 
 class Fitted(NamedTuple):
+    """The report's entries. Training on minibatches also gives what `underfitting` needs."""
+
     report: dict[str, Any]
-    snapshot: Mapping[str, Tensor] | None  # of the module, for `underfitting`
+    minibatches: bool = False
+    snapshot: Mapping[str, Tensor] | None = None  # of the module, three quarters of the way
 
 
 def epochs_of(job: Job, rows: int) -> training.Epochs:
@@ -75,8 +78,8 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunCon
     pace = Pace(party.engine, context.checkpoints, products, settings.checkpoint_every)
     step = underfitting.step_to_compare(epochs_of(job, len(labels)).total)
     earlier = underfitting.Snapshot(pace, model, step)
-    workers = context.workers
-    parallel = workers and ParallelGradients(workers, model, loss, architecture.outputs or 1)
+    workers, width = context.workers, architecture.outputs or 1
+    parallel = ParallelGradients(workers, model, loss, width) if workers else None
     with party.phase("train"), Costs(model) as costs:
         history = training.fit(
             model,
@@ -100,6 +103,7 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunCon
         if parallel:
             parallel.work.charge(costs)
     report: dict[str, Any] = {
+        "optimizer": job.optimizer,
         "steps": history.steps,
         "stopped": history.stopped,
         "layers": layer_costs(model, costs),
@@ -117,7 +121,7 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunCon
             if to := job.reveal.learning_rate:
                 place = best.reveal(to, name="the best learning rate")
                 report |= {} if place is None else {"learning_rate": rates[int(place)]}
-    return Fitted(report, snapshot)
+    return Fitted(report, True, snapshot)
 
 
 def loss_for(job: Job, outputs: int | None) -> Callable[..., Tensor]:

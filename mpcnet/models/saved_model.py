@@ -8,10 +8,10 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, ValidationError
 
 from mpcnet.commitments import ledger, receipts, store
 from mpcnet.commitments.receipts import Receipt
@@ -19,6 +19,7 @@ from mpcnet.commitments.records import Opening, canonical, digest_of
 from mpcnet.commitments.store import Seed
 from mpcnet.config.data_section import Split
 from mpcnet.config.job_file import Job
+from mpcnet.config.model_kinds import MODEL_KINDS
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment, arrays, dataset, names, shares_file
 from mpcnet.data.coding import Coding
@@ -33,9 +34,9 @@ from mpcnet.errors import (
 )
 from mpcnet.ml import nn
 from mpcnet.ml.scaling import Scaling
-from mpcnet.models.architecture import Architecture
+from mpcnet.models.description import Description
 from mpcnet.models.imported.description import Imported
-from mpcnet.models.split.on_shares import SplitArchitecture
+from mpcnet.models.registry import kind_named
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.protocols.base import Share
@@ -78,10 +79,22 @@ class Commitment(BaseModel):
     seed: Seed = Field(repr=False)
 
 
+def _described(given: Any) -> BaseModel:
+    """A model's description, validated by the class that its kind names."""
+    if isinstance(given, BaseModel):
+        return given
+    kind = kind_named(given.get("kind") if isinstance(given, dict) else None)
+    return kind.description.model_validate(given)
+
+
+def _spelt(description: BaseModel) -> Any:
+    return description.model_dump(mode="json")
+
+
 class Header(Stamp):
     """The same at every party, but for the keys in `_PRIVATE` and the names of the classes."""
 
-    model: Annotated[Architecture | SplitArchitecture | Imported, Field(discriminator="kind")]
+    model: Annotated[Description | Imported, PlainValidator(_described), PlainSerializer(_spelt)]
     parties: list[int]
     split: Split
     owners: Annotated[list[Owner], Field(min_length=1)]
@@ -91,6 +104,11 @@ class Header(Stamp):
     commitment: Commitment | None = None
     # The parties whose files have the names of classes and categories, unless all have them
     named: Annotated[list[int], Field(min_length=1)] | None = None
+
+    @property
+    def imported(self) -> bool:
+        """Whether the model was imported, and so says itself how examples are read and scaled."""
+        return MODEL_KINDS[self.model.kind].imported
 
     @property
     def has_names(self) -> bool:
@@ -106,7 +124,7 @@ class Header(Stamp):
         by_rows, coding = self.split == "rows", self.own_coding()
         if coding is not None and coding.joint_means != (_CODING + dataset.FILLS in self.tensors):
             return False
-        if isinstance(self.model, Imported):
+        if self.imported:
             return True
         sizes = {owner.id: math.prod(owner.shape) for owner in self.owners}
         joint = set(sizes.values()) if by_rows else {sum(sizes.values())}
@@ -120,7 +138,7 @@ class Header(Stamp):
 class Trained:
     """A secret model. The module works on standardized features and labels."""
 
-    architecture: Architecture | Imported
+    architecture: Description | Imported
     module: nn.Module
     scaling: Scaling | None
     label_scaling: Scaling | None
@@ -216,15 +234,17 @@ def read(path: Path, job: Job, party: int) -> Saved:
     saved = Saved(path, *decode(path, job, party, Header))
     if not saved.header.is_whole():
         raise invalid(path)
-    if job.model.kind == "split":
-        _check_split(saved, job)
+    if job.model.spec.saved and job.model.spec.trainable:
+        _check_kind(saved, job)
     if job.commit:
         commitment(saved)
     return saved
 
 
-def _check_split(saved: Saved, job: Job) -> None:
-    if not isinstance(model := saved.header.model, SplitArchitecture):
+def _check_kind(saved: Saved, job: Job) -> None:
+    """The job names the model's kind, and may repeat its description."""
+    model = saved.header.model
+    if model.kind != job.model.kind or not isinstance(model, Description):
         problem = f"{saved.path} holds a model of kind {model.kind}; set `kind: trained`"
         raise job.error(("model", "kind"), problem)
     try:
@@ -336,8 +356,7 @@ def with_names(party: Party, job: Job, saved: Saved) -> Saved:
     if classes := names.handed(channel, sender, needing, model.classes, Classes | None):  # type: ignore[arg-type]
         if len(classes) != len(model.classes or ()):
             raise PeerError(f"{channel.members[sender]} sent no valid classes", sender)
-        key = "labels" if isinstance(model, Imported) else "classes"
-        model = model.model_copy(update={key: classes})
+        model = model.model_copy(update={model.CLASSES: classes})
     needing = [x for x in job.data.owners if x not in header.named and header.split == "rows"]
     mine = coding.categories() if coding else {}
     if (told := names.handed(channel, sender, needing, mine, dict[str, list[str]])) and coding:
@@ -347,7 +366,7 @@ def with_names(party: Party, job: Job, saved: Saved) -> Saved:
     return replace(saved, header=header.model_copy(update={"model": model, "coding": coding}))
 
 
-def restore(party: Party, saved: Saved, architecture: Architecture) -> Trained:
+def restore(party: Party, saved: Saved, architecture: Description) -> Trained:
     take, scalings = shares(party, saved), []
     module = architecture.build().requires_grad_(False).eval()
     state = module.state_dict().items()

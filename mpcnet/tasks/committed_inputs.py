@@ -13,6 +13,8 @@ from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Own
 from mpcnet.errors import Error, InputError
 from mpcnet.ml.importers import loading
+from mpcnet.models import clear_model
+from mpcnet.models.clear_model import Weights
 from mpcnet.models.imported.description import Brought, Found
 from mpcnet.online import Party
 from mpcnet.online.alone import alone
@@ -26,9 +28,11 @@ def of_examples(job: Job, own: Own | None, imported: bool) -> dict[str, Make]:
     return {job.task: lambda salt: encoding.encode(job, own, salt, imported)}
 
 
-def of_model(job: Job, model: Brought | None) -> dict[str, Make]:
-    """What encodes an imported model, which may take long to fetch."""
-    if model is None:
+def of_model(job: Job, model: Weights | Brought | None, *, quickly: bool) -> dict[str, Make]:
+    """What encodes an owner's model. `quickly` omits an imported one, which may need fetching."""
+    if isinstance(model, Weights):
+        return {"model": lambda _: clear_model.plain(model, job.precision)}
+    if model is None or quickly:
         return {}
     return {"model": of_named(job, "model", model.clear if isinstance(model, Found) else model)}
 

@@ -1,10 +1,8 @@
 """`task: train`: fit a model on the joint examples, and open what the job names."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from mpcnet.commitments.backends import data_source
 from mpcnet.commitments.owning import Make
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
@@ -14,16 +12,12 @@ from mpcnet.data.dataset import Dataset
 from mpcnet.data.names import entitled
 from mpcnet.data.own_data import Own
 from mpcnet.ml import metrics, scaling
-from mpcnet.models import clear_model, fitting, newton, saved_model, underfitting
-from mpcnet.models.architecture import Architecture, check_batches
-from mpcnet.models.clear_model import Weights
+from mpcnet.models import clear_model, fitting, underfitting
 from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.evaluation import metric_names, problem_of, reported
-from mpcnet.models.imported.description import Brought, read_early
 from mpcnet.models.parallel import predicting
+from mpcnet.models.registry import kind_of
 from mpcnet.models.saved_model import Trained
-from mpcnet.models.split.on_shares import SplitArchitecture
-from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 from mpcnet.tasks import committed_inputs
 
@@ -31,83 +25,42 @@ from mpcnet.tasks import committed_inputs
 @dataclass(frozen=True, repr=False)
 class Inputs:
     own: Own | None
-    weights: Weights | None = None
-    brought: Brought | None = None
+    brought: Any = None  # at the model's owner, what `ModelKind.read` returned
 
 
 def load(job: Job, party_file: PartyFile) -> Inputs:
     """Read and check this party's files. It needs no peer."""
     assert job.data is not None
-    party, paths, imported = party_file.id, party_file.inputs, job.model.imported
-    own = None
-    if party in job.data.owners:
-        own = own_data.read(job, party_file, job.data.label, imported)
-    if party != job.model.owner:
-        return Inputs(own)
-    if imported:
-        return Inputs(own, brought=read_early(party_file.source("model")))
-    return Inputs(own, clear_model.read(paths["model"]))
+    kind, own = kind_of(job), None
+    if party_file.id in job.data.owners:
+        own = own_data.read(job, party_file, job.data.label, job.model.imported)
+    return Inputs(own, kind.read(party_file) if party_file.id == job.model.owner else None)
 
 
 def makers(job: Job, party_file: PartyFile, inputs: Inputs | None = None) -> dict[str, Make]:
     loaded = inputs or load(job, party_file)
-    found = committed_inputs.of_examples(job, loaded.own, job.model.imported)
-    if (weights := loaded.weights) is not None:
-        found["model"] = lambda _: clear_model.plain(weights, job.precision)
-    return found if inputs else found | committed_inputs.of_model(job, loaded.brought)
+    examples = committed_inputs.of_examples(job, loaded.own, job.model.imported)
+    return examples | committed_inputs.of_model(job, loaded.brought, quickly=inputs is not None)
 
 
 def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     assert job.data is not None
+    kind = kind_of(job)
     try:
-        if job.model.imported:
-            from mpcnet.models.imported import training
-
-            model, data, own, report = training.start(
-                party, job, inputs.brought, inputs.own, context
-            )
-        else:
-            model, data, own, report = *_start(party, job, inputs, context.observer), {}
+        model, data, own, entries = kind.build(party, job, inputs.own, inputs.brought, context)
         names = metric_names(job, data.classes)
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
     known = job.data.classes or party.id in entitled(job, party.engine.channel)
     classes = {"classes": data.classes if known else None, "class_count": len(data.classes or ())}
-    report = {"rows": len(data.features), **classes, **report}
-    report["optimizer"], snapshot = job.optimizer, None
-    if job.optimizer == "newton":
-        report |= newton.fit(party, job, model.module, data, context)
-    else:
-        entries, snapshot = fitting.fit(party, job, model, data, context)
-        report |= entries
+    fitted = kind.fit(party, job, model, data, context)
+    report = {"rows": len(data.features), **classes, **entries, **fitted.report}
     if job.reveal.metrics:
         context.observer.stage("evaluating")
         with party.phase("evaluate"):
-            report |= _evaluate(job, model, data, names, snapshot, context)
+            report |= _evaluate(job, model, data, names, fitted, context)
     with party.phase("save"):
-        files = {"model.shares": saved_model.encode(party, job, model, data, own)}
-        if job.reveal.model:
-            files |= clear_model.reveal(party, job, model, data, own)
-    return Outcome(files, report)
-
-
-def _start(
-    party: Party, job: Job, inputs: Inputs, observer: Observer
-) -> tuple[Trained, Dataset, Own | None]:
-    with party.phase("load"):
-        source = data_source(party, job, inputs.own, observer)
-        data = source.for_training()
-        architecture = (
-            SplitArchitecture.of_owners(job, data.layouts, data.classes)
-            if job.model.kind == "split"
-            else Architecture.of(job, data.form, data.features.shape, data.classes)
-        )
-        check_batches(job, architecture.every_layer, len(data.training))
-        data = replace(data, features=replace(data.features, shape=architecture.shape))
-        module = architecture.build()
-        if job.model.owner is not None:
-            clear_model.start(party, module, job.model.owner, inputs.weights)
-    return Trained(architecture, module, data.scaling, data.label_scaling), data, source.own
+        return Outcome(kind.save(party, job, model, data, own), report)
 
 
 def _evaluate(
@@ -115,7 +68,7 @@ def _evaluate(
     model: Trained,
     data: Dataset,
     names: tuple[str, ...],
-    snapshot: Mapping[str, Tensor] | None,
+    fitted: fitting.Fitted,
     context: RunContext,
 ) -> dict[str, Any]:
     assert job.data is not None
@@ -130,12 +83,12 @@ def _evaluate(
     outputs = predicting.outputs(model.module, features, size, context.workers)
     values = reported(_scores(job, model, outputs, targets, names, problem_of(data.classes)))
     report = {"metrics": values, "metrics_on": source} if values else {}
-    if job.optimizer == "newton":
+    if not fitted.minibatches:
         return report
     steps, earlier = fitting.epochs_of(job, len(data.training)).total, None
     places = underfitting.sample(len(rows), steps * job.train.batch_size)
-    if snapshot is not None:
-        with underfitting.rewound(model.module, snapshot):
+    if fitted.snapshot is not None:
+        with underfitting.rewound(model.module, fitted.snapshot):
             earlier = predicting.outputs(model.module, features.part(places), size, context.workers)
     bits = underfitting.verdicts(job, outputs, targets, places, earlier)
     opened = bits.reveal(to, name=underfitting.WHAT)

@@ -101,6 +101,7 @@ def test_faults(load, layers, message):
     ],
 )
 def test_a_misfit_is_named_by_its_layer(load, layers, form, key, message):
+    job, shape = load(layers), (8,) if form == "table" else (8, 8)
     with pytest.raises(Fault, match=message) as caught:
-        Architecture.of(load(layers), form, (8,) if form == "table" else (8, 8), list("abc"))
+        Architecture.of(job, form, shape, list("abc")).ends(job)
     assert caught.value.key == ("model", "layers", *key)

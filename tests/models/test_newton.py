@@ -20,7 +20,7 @@ from support.runs import setups
 
 from mpcnet.errors import ConvergenceError
 from mpcnet.ml.glm import problem as sizes
-from mpcnet.models import newton
+from mpcnet.models import linear
 from mpcnet.models.checkpoints import pace
 from mpcnet.observer import Observer
 from mpcnet.runtime.checkpoints import binding
@@ -70,7 +70,7 @@ def test_rare_positives_get_their_true_risk_and_one_bit_is_opened(tmp_path, setu
     opened = [
         x for x in first.revealed if not x["what"].startswith(("model ", "whether any value"))
     ]
-    assert [x["what"] for x in opened] == [newton.CONVERGED, "accuracy", "auc", "loss"]
+    assert [x["what"] for x in opened] == [linear.CONVERGED, "accuracy", "auc", "loss"]
     assert (opened[0]["shape"], opened[0]["times"]) == ([], 1)
 
 

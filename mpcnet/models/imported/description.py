@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -48,7 +48,9 @@ class Accessories(Public):
 
 
 class Imported(Accessories):
-    """An imported model's public side. `model.shares` holds it, in place of an `Architecture`."""
+    """An imported model's public side. `model.shares` holds it, in place of a `Description`."""
+
+    CLASSES: ClassVar[str] = "labels"  # the field that has the classes' names
 
     kind: Literal["imported"] = "imported"
     text: Annotated[str, Field(repr=False)]  # its blueprint, encoded

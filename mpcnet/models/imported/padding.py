@@ -16,7 +16,6 @@ from mpcnet.ml.importers.hub.files import PREPARATION, Files
 from mpcnet.ml.importers.hub.text import MAX_TOKENS, Tokenizer, read_tokenizer
 from mpcnet.ml.importers.hub.text_backend import Text
 from mpcnet.models import saved_model
-from mpcnet.models.imported.description import Imported
 
 WASTE = 1 / 4  # the part of the padded length from which a run remarks on it
 
@@ -77,7 +76,7 @@ def tokenizer_at_hand(job: Job, file: PartyFile, source: str | Path | None) -> T
     """
     if source is None and job.pretrained:
         model = saved_model.read(file.inputs["model"], job, file.id).header.model
-        return model.tokenizer if isinstance(model, Imported) else None
+        return getattr(model, "tokenizer", None)
     if (source := source or _owners_model(job, file)) is None:
         return None
     if os.path.exists(source):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from mpcnet.models.imported.description import Brought, Imported
 from mpcnet.models.imported.meaning import EMBEDDINGS, Meaning
 from mpcnet.models.imported.running import Fed
 from mpcnet.models.predictor import Predictor, open_probabilities
-from mpcnet.models.saved_model import Saved
+from mpcnet.models.saved_model import Saved, Trained
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 
@@ -52,29 +52,32 @@ def start(
 
 def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Observer) -> Predictor:
     """The same for a model that was imported and trained, from its shares."""
-    model = saved.header.model
-    assert isinstance(model, Imported)
     with party.phase("load"):
-        take = saved_model.shares(party, saved)
+        trained = restore(party, saved)
+        model, module = cast(Imported, trained.architecture), cast(Fed, trained.module)
         _check(party, job, model)
-        coding = saved_model.coding(saved, take)
-        model, features, source = feeding.feed(party, job, model, own, observer, coding)
+        model, features, source = feeding.feed(party, job, model, own, observer, trained.coding)
+    return _predictor(party, job, model, module, source.own, features, {})
 
-        def tensor(name: str, weight: Weight) -> Tensor:
-            kind = {"f": float, "b": bool}.get(np.dtype(weight.dtype).kind, np.int64)
-            return Tensor(take(name, weight.shape), np.dtype(kind))
 
-        weights = {name: tensor(name, x) for name, x in model.blueprint.weights().items()}
-        module = Fed(model.blueprint.build(weights), model.tokenizer is not None)
-        if model.added_head and model.outputs:
-            module.head = head = nn.Linear(model.added_head, model.outputs)
-            state = head.state_dict().items()
-            head.load_state_dict(
-                {name: tensor(f"{running.HEAD}.{name}", Weight(x.shape)) for name, x in state}
-            )
-    return _predictor(
-        party, job, model, module.requires_grad_(False).eval(), source.own, features, {}
-    )
+def restore(party: Party, saved: Saved) -> Trained:
+    """A model that was imported and trained, from this party's shares."""
+    model, take = cast(Imported, saved.header.model), saved_model.shares(party, saved)
+
+    def tensor(name: str, weight: Weight) -> Tensor:
+        kind = {"f": float, "b": bool}.get(np.dtype(weight.dtype).kind, np.int64)
+        return Tensor(take(name, weight.shape), np.dtype(kind))
+
+    weights = {name: tensor(name, x) for name, x in model.blueprint.weights().items()}
+    module = Fed(model.blueprint.build(weights), model.tokenizer is not None)
+    if model.added_head and model.outputs:
+        module.head = head = nn.Linear(model.added_head, model.outputs)
+        state = head.state_dict().items()
+        head.load_state_dict(
+            {name: tensor(f"{running.HEAD}.{name}", Weight(x.shape)) for name, x in state}
+        )
+    module.requires_grad_(False).eval()
+    return Trained(model, module, None, None, saved_model.coding(saved, take))
 
 
 def _check(party: Party, job: Job, model: Imported) -> None:

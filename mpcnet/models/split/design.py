@@ -15,6 +15,7 @@ from mpcnet.config.yaml_file import Fault, Key, PartyId, Section
 from mpcnet.data.own_data import Classes, Form, Layout
 from mpcnet.ml import nn
 from mpcnet.models import architecture
+from mpcnet.models.description import outputs_for
 from mpcnet.models.split.paillier.interactive import Feed
 from mpcnet.models.split.paillier.network import GuestNetwork, HostNetwork, OwnWeights
 
@@ -169,8 +170,7 @@ def _bottom(job: Job, given: tuple[Layer, ...], layout: Layout) -> Bottom:
 
 
 def top_of(job: Job, classes: list[str] | None) -> tuple[Layer, ...]:
-    outputs = len(classes) if classes and len(classes) > 2 else 1
-    return job.model.top or (Linear(kind="Linear", out_features=outputs),)
+    return job.model.top or (Linear(kind="Linear", out_features=outputs_for(classes)),)
 
 
 def check_layers(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -15,9 +15,11 @@ from mpcnet.config.layer_kinds import Fit, Layer
 from mpcnet.config.split_section import Activation, Width
 from mpcnet.config.yaml_file import Fault, PartyId
 from mpcnet.data import alignment
+from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import Layout
 from mpcnet.ml import nn
-from mpcnet.models.architecture import Architecture, check_end, linear_end, sequence
+from mpcnet.models.architecture import Architecture, check_batches, check_end, linear_end, sequence
+from mpcnet.models.kind import ModelKind
 from mpcnet.models.split.design import Bottom, bottom_key, bottoms_of, check_layers, top_of
 from mpcnet.online import Tensor
 
@@ -44,7 +46,6 @@ class Bottoms(nn.Module):
 class SplitArchitecture(Architecture):
     """`layers` are those of the top network, and `shape` is that of all owners' parts together."""
 
-    kind: Literal["split"]  # type: ignore[assignment]
     bottoms: dict[PartyId, Bottom] = Field(min_length=1)  # of every owner that has features
     size: Width
     activation: Activation
@@ -55,7 +56,7 @@ class SplitArchitecture(Architecture):
         """The job's model for such examples. A Fault names what does not fit."""
         bottoms, interactive = bottoms_of(job, layouts), job.model.interactive
         made = cls.model_construct(
-            kind="split",
+            kind=job.model.kind,
             layers=top_of(job, classes),
             form=layouts[next(iter(bottoms))].form,
             shape=alignment.example_shape(job, layouts),
@@ -66,8 +67,6 @@ class SplitArchitecture(Architecture):
             dropout=interactive.dropout,
         )
         made.check()
-        if job.reveal.model:
-            made.ends(job)
         return made
 
     def check(self) -> None:
@@ -116,6 +115,15 @@ class SplitArchitecture(Architecture):
                 "top": sequence(self.layers, row),
             }
         )
+
+
+class SplitNetwork(ModelKind):
+    description = SplitArchitecture
+
+    def describe(self, job: Job, data: Dataset) -> SplitArchitecture:
+        made = SplitArchitecture.of_owners(job, data.layouts, data.classes)
+        check_batches(job, made.every_layer, len(data.training))
+        return made
 
 
 def _parts(bottoms: Mapping[int, Bottom]) -> dict[int, slice]:

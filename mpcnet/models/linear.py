@@ -1,4 +1,4 @@
-"""`optimizer: newton`: a job's logistic or linear model, solved to its optimum."""
+"""`kind: logistic` and `kind: linear`: one linear layer, by default solved by Newton's method."""
 
 import math
 from collections.abc import Callable
@@ -6,21 +6,55 @@ from typing import Any
 
 import numpy as np
 
+from mpcnet.config import layer_kinds
 from mpcnet.config.job_file import Job
 from mpcnet.data import alignment
 from mpcnet.data.dataset import Dataset
 from mpcnet.errors import ConvergenceError
 from mpcnet.ml import glm, nn
 from mpcnet.ml.resuming import State
+from mpcnet.models.architecture import Architecture, sequence
 from mpcnet.models.checkpoints.pace import Pace
 from mpcnet.models.context import RunContext
+from mpcnet.models.description import outputs_for
+from mpcnet.models.fitting import Fitted
+from mpcnet.models.kind import ModelKind
 from mpcnet.models.parallel import chunks
+from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 
 CONVERGED = "whether the fit has converged"
 
 
-def fit(
+class LinearArchitecture(Architecture):
+    """Its module is the layer itself, which starts at zero."""
+
+    def build(self) -> nn.Module:
+        module: nn.Module = sequence(self.layers, self.shape)[0]
+        module.load_state_dict({name: x * 0 for name, x in module.state_dict().items()})
+        return module
+
+    def _prefix(self, end: int) -> str:
+        return ""
+
+
+class Linear(ModelKind):
+    description = LinearArchitecture
+
+    def describe(self, job: Job, data: Dataset) -> Architecture:
+        layer = layer_kinds.Linear(kind="Linear", out_features=outputs_for(data.classes))
+        shape = (math.prod(data.features.shape),)
+        return LinearArchitecture.of(job, data.form, shape, data.classes, (layer,))
+
+    def fit(
+        self, party: Party, job: Job, model: Trained, data: Dataset, context: RunContext
+    ) -> Fitted:
+        if job.optimizer != "newton":
+            return super().fit(party, job, model, data, context)
+        return Fitted(_solve(party, job, model.module, data, context))
+
+
+def _solve(
     party: Party, job: Job, module: nn.Module, data: Dataset, context: RunContext
 ) -> dict[str, Any]:
     """Give the linear layer its optimal weights, and return the entries for the report."""
@@ -38,7 +72,7 @@ def fit(
             problem,
             [data.features.part(data.training), data.labels.part(data.training)],
             balanced=job.train.balanced,
-            workers=context.workers and chunks.SolverWorkers(context.workers),
+            workers=chunks.SolverWorkers(context.workers) if context.workers else None,
         )
         pace = Pace(
             engine, context.checkpoints, problem.rows * problem.size, job.train.checkpoint_every
@@ -49,7 +83,7 @@ def fit(
         found = Tensor(coefficients.rescale(engine.precision))
         module.load_state_dict({"weight": found[:, :-1], "bias": found[:, -1]})
     layers = {"0": {"type": "Linear", **party.phases["train"]}}
-    return {"steps": iterations, "stopped": None, "layers": layers}
+    return {"optimizer": "newton", "steps": iterations, "stopped": None, "layers": layers}
 
 
 def _planned_rows(job: Job, data: Dataset) -> int:

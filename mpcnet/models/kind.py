@@ -1,0 +1,123 @@
+"""The interface of a model kind.
+
+A new kind is a module with a `ModelKind` and its `Description`, and a line in
+`config.model_kinds.MODEL_KINDS`. Only `description`, `describe` and `Description.build` are
+required. By default the module is trained on minibatches, and saved and run as its `state_dict`.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel
+
+from mpcnet.commitments import ledger
+from mpcnet.commitments.backends import data_source
+from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
+from mpcnet.data.batches import Joint
+from mpcnet.data.dataset import Dataset
+from mpcnet.data.own_data import Own
+from mpcnet.ml import scaling
+from mpcnet.models import clear_model, fitting, predictions_file, saved_model
+from mpcnet.models.context import RunContext
+from mpcnet.models.description import Description
+from mpcnet.models.fitting import Fitted
+from mpcnet.models.predictor import Predictor, open_probabilities
+from mpcnet.models.saved_model import Saved, Trained
+from mpcnet.online import Party
+
+
+class Built(NamedTuple):
+    """A model as training finds it, the joint examples, this party's own, and report entries."""
+
+    model: Trained
+    data: Dataset
+    own: Own | None
+    report: dict[str, Any]
+
+
+class ModelKind:
+    """How the models of one kind are trained, saved and run.
+
+    Methods that take a party are called by all computing parties at once.
+    """
+
+    description: ClassVar[type[BaseModel]]  # which validates the `model` of a model.shares
+
+    def validate(self, job: Job) -> None:
+        """Raise a Fault for a key of the job that this kind cannot follow. No peer is met yet."""
+
+    def read(self, party_file: PartyFile) -> Any:
+        """What `model.owner` brings as its input `model`. By default that is starting weights."""
+        return clear_model.read(party_file.inputs["model"])
+
+    def describe(self, job: Job, data: Dataset) -> Description:
+        """The job's model for these examples. A Fault names what does not fit."""
+        raise NotImplementedError
+
+    def build(
+        self, party: Party, job: Job, own: Own | None, brought: Any, context: RunContext
+    ) -> Built:
+        """Share the examples, and make the untrained model. `brought` stems from `read`."""
+        with party.phase("load"):
+            source = data_source(party, job, own, context.observer)
+            data = source.for_training()
+            description = self.describe(job, data)
+            if job.reveal.model:
+                description.ends(job)  # so that no training is wasted on what cannot be revealed
+            data = replace(data, features=replace(data.features, shape=description.shape))
+            module = description.build()
+            if job.model.owner is not None:
+                clear_model.start(party, module, job.model.owner, brought)
+        model = Trained(description, module, data.scaling, data.label_scaling)
+        return Built(model, data, source.own, {})
+
+    def fit(
+        self, party: Party, job: Job, model: Trained, data: Dataset, context: RunContext
+    ) -> Fitted:
+        """Train the module in place, on the rows `data.training`."""
+        return fitting.fit(party, job, model, data, context)
+
+    def save(
+        self, party: Party, job: Job, model: Trained, data: Dataset, own: Own | None
+    ) -> dict[str, bytes]:
+        """This party's files: its shares, and the model in the clear if it is to get that."""
+        files = {"model.shares": saved_model.encode(party, job, model, data, own)}
+        if job.reveal.model:
+            files |= clear_model.reveal(party, job, model, data, own)
+        return files
+
+    def load(self, party: Party, saved: Saved) -> Trained:
+        """The model from this party's shares, after `saved_model.check_together`."""
+        assert isinstance(saved.header.model, Description)
+        return saved_model.restore(party, saved, saved.header.model)
+
+    def predict(
+        self, party: Party, job: Job, own: Own | None, given: Any, context: RunContext
+    ) -> Predictor:
+        """Share the examples, and say how a batch of them is predicted and opened.
+
+        `given` is the `Saved` model. An imported kind may instead get what `read` returned, which
+        is None at all parties but the owner.
+        """
+        with party.phase("load"):
+            model = self.load(party, given)
+            description = model.architecture
+            source = data_source(party, job, own, context.observer, coding=model.coding)
+            features = source.for_model(description.shape, model.scaling)
+            if book := ledger.of(party):
+                book.facts["classes"] = [*description.classes] if description.classes else None
+            unit = model.label_scaling and scaling.label_unit(model.label_scaling)
+        columns = partial(predictions_file.usual, description.classes)
+        size, predict = description.rows_at_once, partial(_predict, model, unit)
+        return Predictor(model.module, source.own, features, size, predict, columns)
+
+
+def _predict(model: Trained, unit: scaling.Unit | None, batch: Joint, to: list[int]) -> Any:
+    """Each class's probability, or the raw measurement, at the recipients."""
+    outputs = model.module(batch[:])
+    if model.label_scaling is not None:
+        raw = scaling.blurred(outputs.fixed + model.label_scaling.center)
+        return clear_model.open_scaled(raw, unit, to, "predictions")
+    return open_probabilities(outputs, to)
