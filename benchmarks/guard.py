@@ -19,9 +19,9 @@ WORKLOADS = ["multiply", "relu", "matmul", "logistic", "mlp", "lenet", "bert-lay
 
 def alternate(script, party):
     """The trials with `guard: false`, and those with the guard, after a warm-up of each."""
-    from mpcnet.online.guard import Refusals
+    from mpcnet.online.guard import RequiredChecks
 
-    monitors, trials = [Refusals(party.engine), party.engine.monitor], ([], [])
+    monitors, trials = [RequiredChecks(party.engine), party.engine.monitor], ([], [])
     for _ in range(1 + script.repeat):
         for monitor, own in zip(monitors, trials, strict=True):
             party.engine.monitor = monitor

@@ -11,8 +11,8 @@ STATED = {name: figure for figure, names in ROWS for name in re.findall("`(.*?)`
 
 # These bound no peer's word and no file, or are the flags of a benchmark.
 INTERNAL = re.compile(
-    r"(bench|cli|crypto|kernels\.(residues|windows)|preproc\.ot|vertical\.split\.workers)\."
-    r"|net\.(gauge|link|probe)\.|.*\.MAX_(REFUSALS|DIFFERENCES)$"
+    r"(bench|cli|crypto|kernels\.(residues|windows)|preproc\.ot|models\.split\.paillier\.workers)\."
+    r"|net\.(link|measurement|probe)\.|.*\.MAX_(REFUSALS|DIFFERENCES)$"
 )
 
 

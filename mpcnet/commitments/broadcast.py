@@ -22,7 +22,7 @@ def send(
     """One round in which each sender gives `size` bytes to each receiver."""
     channel, me = engine.channel, engine.channel.id
     if isinstance(channel, PlannedChannel):
-        channel.turn({(a, b): size for a in senders for b in receivers if a != b})
+        channel.record_round({(a, b): size for a in senders for b in receivers if a != b})
         return dict.fromkeys(senders, b"")
     buffer = np.frombuffer(mine, np.uint8)
     arrived = channel.exchange(

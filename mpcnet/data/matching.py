@@ -120,9 +120,9 @@ def rehearse(stage: PlannedChannel, sizes: Mapping[int, int], count: int) -> Non
         work[asker] = asked + answered * len(course.answerers)
         for owner, multiplications in work.items():
             stage.trace.work((owner,), _STEPS_PER_ID * multiplications, 0, 0)
-        stage.turn(messages)
+        stage.record_round(messages)
     stage.publish(count if stage.id == asker else 0)
-    stage.turn(course.result(count))
+    stage.record_round(course.result(count))
 
 
 _Turn = Callable[[Mapping[int, bytes | Bytes]], dict[int, Bytes]]

@@ -24,7 +24,7 @@ Rows = npt.NDArray[np.intp]
 _STATE = Tensor, int, float, str
 
 
-class Elsewhere(Protocol):
+class GradientWorkers(Protocol):
     """Finds the gradients of `fit`'s model and loss in other processes."""
 
     classes: int

@@ -40,7 +40,7 @@ class History:
         self.loss, self.validation = list(state["loss"]), list(state["validation"])
 
 
-class Watch:
+class LossMonitor:
     """Keeps each epoch's mean loss, opens it to those named, and tells all whether to stop."""
 
     def __init__(self, to: int | Sequence[int], low: float | None, growth: float) -> None:
@@ -77,7 +77,9 @@ class Watch:
         return "low loss" if low else None
 
 
-def watch_for(to: int | Sequence[int] | None, low: float | None, divergence: float) -> Watch | None:
+def loss_monitor(
+    to: int | Sequence[int] | None, low: float | None, divergence: float
+) -> LossMonitor | None:
     growth = DIVERGENCE if divergence is True else float(divergence)
     if growth and not 1 <= growth < math.inf:
         raise ConfigError("stop_on_divergence must be True, or a factor of at least 1")
@@ -92,4 +94,4 @@ def watch_for(to: int | Sequence[int] | None, low: float | None, divergence: flo
         return None
     if not set(np.ravel(to).tolist()) <= set(group := Engine.current().channel.group):
         raise ConfigError(f"reveal_loss must name computing parties, which are {list(group)}")
-    return Watch(to, low, growth)
+    return LossMonitor(to, low, growth)

@@ -21,7 +21,7 @@ from mpcnet.ml import metrics as scoring
 from mpcnet.ml import resuming, steps
 from mpcnet.ml.layers.module import Module, secret
 from mpcnet.ml.layers.replicas import Replicas, summed
-from mpcnet.ml.stopping import History, watch_for
+from mpcnet.ml.stopping import History, loss_monitor
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.engine import Engine
@@ -40,7 +40,7 @@ def shuffled(count: int, seed: int, purpose: str, number: int) -> Rows:
 
 
 @dataclass(frozen=True, repr=False)
-class _Part:
+class _RowSubset:
     """Some rows of data."""
 
     data: Any
@@ -250,7 +250,7 @@ def _split(x: Any, y: Any, share: float) -> tuple[Any, Any, tuple[Any, Any]]:
         raise ConfigError("validation_split must be between 0 and 1, and leave rows on both sides")
 
     def part(data: Any, rows: Rows) -> Any:
-        return data[rows] if isinstance(data, np.ndarray) else _Part(data, rows)
+        return data[rows] if isinstance(data, np.ndarray) else _RowSubset(data, rows)
 
     first, last = np.arange(kept), np.arange(kept, len(x))
     return part(x, first), part(y, first), (part(x, last), part(y, last))
@@ -325,7 +325,7 @@ def fit(
     stop_on_divergence: bool | float = False,
     progress: Callable[[int, int], None] | None = None,
     checkpoints: resuming.Checkpoints | None = None,
-    workers: steps.Elsewhere | None = None,
+    workers: steps.GradientWorkers | None = None,
 ) -> History:
     """Train a model. `docs/ml.md` describes the options.
 
@@ -352,7 +352,7 @@ def fit(
     if not callable(loss):
         raise ConfigError("loss must be a function or a module, such as nn.CrossEntropyLoss()")
     loop = Epochs(len(x), batch_size, epochs, max_steps)
-    watch = watch_for(reveal_loss, stop_below, stop_on_divergence)
+    watch = loss_monitor(reveal_loss, stop_below, stop_on_divergence)
     resample = balanced and isinstance(y, np.ndarray)
     balance = _Balance(y) if balanced and not resample else None
 
@@ -366,9 +366,9 @@ def fit(
         summed(losses).backward()
         return update(lambda: gathered(model, losses).detach())
 
-    def step_on(lanes: steps.Elsewhere, batch: list[Any]) -> Any:
-        weights = balance.weights(lanes.classes) if balance else None
-        losses = lanes.backward(batch, weights, watch is not None)
+    def step_on(workers: steps.GradientWorkers, batch: list[Any]) -> Any:
+        weights = balance.weights(workers.classes) if balance else None
+        losses = workers.backward(batch, weights, watch is not None)
         return update(lambda: losses)
 
     def update(losses: Callable[[], Any]) -> Any:

@@ -22,7 +22,7 @@ from mpcnet.net.divergence import History
 from mpcnet.net.frames import Array, Bytes, Tag
 from mpcnet.net.operands import Operand, Operands
 from mpcnet.net.roster import Member
-from mpcnet.net.round_scheduler import Arrived, Receive, Send, Strands
+from mpcnet.net.round_scheduler import Arrived, Receive, RoundScheduler, Send
 
 T = TypeVar("T")
 
@@ -94,7 +94,7 @@ class Channel:
         self._operations = 0
         self._digest = 0
         self._remember = transport.history.append
-        self._strands = Strands(self._round)
+        self._scheduler = RoundScheduler(self._round)
 
     @property
     def reconnections(self) -> int:
@@ -125,7 +125,7 @@ class Channel:
 
         In that case its pushes stay held, so a party that only pushes wakes its peer seldom.
         """
-        return self._strands.round(send, receive)
+        return self._scheduler.round(send, receive)
 
     def _round(self, send: Send, receive: Receive) -> Arrived:
         self.rounds += 1
@@ -173,11 +173,11 @@ class Channel:
 
     def receive_public(self, peer: int) -> object:
         """The value of the peer's next `send_public`."""
-        return self._unpack(peer, self._hear([peer])[peer])
+        return self._unpack(peer, self._receive_packed([peer])[peer])
 
     def publish(self, value: object) -> dict[int, object]:
         """One round that gives each group member the same msgpack value from every one, by id."""
-        if self._strands.depth:
+        if self._scheduler.depth:
             raise ProgramError("a value cannot be published inside `together`")
         packed = control.pack(value)
         self.note("publish")
@@ -185,7 +185,7 @@ class Channel:
         peers = sorted(self._lockstep)
         for peer in peers:
             self._put(peer, frames.CONTROL, [np.frombuffer(packed, np.uint8)])
-        messages = dict(sorted((self._hear(peers) | {self.id: packed}).items()))
+        messages = dict(sorted((self._receive_packed(peers) | {self.id: packed}).items()))
         if self.confirm is not None:
             self.confirm(messages)
         return {party: self._unpack(party, message) for party, message in messages.items()}
@@ -196,7 +196,7 @@ class Channel:
         Tasks advance in argument order, each up to its next `exchange`. An exception in one ends
         the others.
         """
-        return [tasks[0]()] if len(tasks) == 1 else self._strands.together(tasks)
+        return [tasks[0]()] if len(tasks) == 1 else self._scheduler.together(tasks)
 
     def offload(self, function: Callable[..., T], *args: Any) -> T:
         """Run a long call in a thread, so that a peer's failure is raised at once."""
@@ -276,7 +276,7 @@ class Channel:
             if self._streams[peer].write(outbox.seal()):
                 del self._unsent[peer]
 
-    def _hear(self, peers: Sequence[int]) -> dict[int, bytes]:
+    def _receive_packed(self, peers: Sequence[int]) -> dict[int, bytes]:
         packed = {peer: bytearray() for peer in peers}
         self._transfer(
             {p: frames.read_control(self._tag(p, frames.CONTROL), packed[p]) for p in peers}

@@ -24,10 +24,10 @@ from mpcnet.errors import LostWorkerError, PeerError
 from mpcnet.net import divergence, identity, stalls
 from mpcnet.net.control import Malformed, printable
 from mpcnet.net.handshake import Handshaker
-from mpcnet.net.line import BRIEF, Line
 from mpcnet.net.mesh import Mesh
+from mpcnet.net.message_stream import BRIEF, MessageStream
 from mpcnet.net.notices import Notice
-from mpcnet.net.peer_connection import Tie
+from mpcnet.net.peer_connection import PeerConnection
 from mpcnet.net.roster import Endpoint
 from mpcnet.net.tls import STRIDE, Connection
 
@@ -67,15 +67,15 @@ class ControlThread:
         self.news: deque[tuple[bool, str]] = deque(maxlen=64)
         self.mesh = Mesh(endpoint, handshaker, agenda, self, group, without)
         self._endpoint, self._handshaker, self._group = endpoint, handshaker, group
-        self._last_words: dict[str, Any] | None = None
+        self._final_message: dict[str, Any] | None = None
         self._source = endpoint.id
         self._earliest, self._deadline = 0.0, float("inf")
         self._missed: set[int] = set()  # peers that the user was told of waiting for
-        self._reconnections = dict.fromkeys(self.mesh.ties, 0)  # that the user was told of
+        self._reconnections = dict.fromkeys(self.mesh.connections, 0)  # that the user was told of
         self._stalls: dict[int, tuple[stalls.Stall | None, int]] = {}
         self._histories: dict[int, list[divergence.Entry]] = {}
         self._symptom = ""
-        self._credit = dict.fromkeys(self.mesh.ties, (float(BURST), monotonic()))
+        self._credit = dict.fromkeys(self.mesh.connections, (float(BURST), monotonic()))
         self._tasks: set[asyncio.Task[None]] = set()
         self._over = asyncio.Event()
         self._loop = uvloop.new_event_loop()
@@ -109,11 +109,11 @@ class ControlThread:
 
     def reconnections(self) -> int:
         """How many connections have been made again."""
-        return sum(tie.reconnections for tie in self.mesh.ties.values())
+        return sum(connection.reconnections for connection in self.mesh.connections.values())
 
     def withdraw(self, notice: Notice, patience: float) -> None:
         """Before `start`: make telling the peers this thread's only work."""
-        self.notice, self._last_words = notice, {"stop": notice.fields}
+        self.notice, self._final_message = notice, {"stop": notice.fields}
         self._deadline = monotonic() + patience
 
     def stop(self, notice: Notice, source: int, error: PeerError | None = None) -> None:
@@ -123,7 +123,7 @@ class ControlThread:
             return  # but a peer that stops because of an excused party does end the run
         if notice.code == "excused" and notice.culprit != me:
             return  # the greeting of whoever excused it is still to come
-        if self._last_words is None:
+        if self._final_message is None:
             self.notice, self._source = notice, source
             self.error = error or notice.error(self._endpoint.members, me, source)
             if notice.code == "absent" and notice.culprit in self.mesh.missing():
@@ -138,7 +138,7 @@ class ControlThread:
                 self.on_failure(self.error)
             if notice.code == "twin":  # the second process is not among the peers that are counted
                 self._earliest = monotonic() + LINGER
-            self._say_last(
+            self._send_final(
                 words, _LONGER.get(notice.code, LINGER if notice.lane is None else REGROUP)
             )
         elif error and self.notice and self.notice.code in _LONGER and self._source != me:
@@ -161,9 +161,9 @@ class ControlThread:
         if self._over.is_set():
             return
         mesh, notice, now = self.mesh, self.notice, monotonic()
-        for tie in self._awaited().values():
-            tie.mend(self._spawn)
-        if self._last_words is None:
+        for connection in self._awaited().values():
+            connection.repair(self._spawn)
+        if self._final_message is None:
             if not mesh.missing():
                 mesh.complete = True
                 self._handshaker.ignore_dates()
@@ -180,39 +180,39 @@ class ControlThread:
     def adopt(self, peer: int, data: Connection) -> None:
         """Look after a new data connection."""
         data.on_break = data.on_spent = partial(self.post, self.review)
-        data.on_stride = partial(self.post, self.mesh.ties[peer].acknowledge)
+        data.on_stride = partial(self.post, self.mesh.connections[peer].acknowledge)
         data.retain()
-        self.mesh.ties[peer].beat()
+        self.mesh.connections[peer].beat()
 
     def lose(self, peer: int, code: str) -> None:
         """Give a peer up, which ends the run unless this party has finished."""
-        tie = self.mesh.ties[peer]
-        if not tie.parted and not self._over.is_set():
-            tie.parted = True
+        connection = self.mesh.connections[peer]
+        if not connection.departed and not self._over.is_set():
+            connection.departed = True
             self.mesh.told.add(peer)
             me, members, notice = self._endpoint.id, self._endpoint.members, Notice(peer, code)
             error = notice.error(members, me, me)
             if code == "silent" and peer in self._handshaker.obstacles:
                 error.args = (f"{error} ({self._handshaker.absence(members[peer])})",)
-            self.stop(notice, me, error if self._last_words is None else None)
+            self.stop(notice, me, error if self._final_message is None else None)
             self.review()
 
-    async def listen(self, peer: int, line: Line) -> None:
+    async def listen(self, peer: int, stream: MessageStream) -> None:
         """Read a watch line up to the peer's notice."""
-        tie, parties = self.mesh.ties[peer], len(self._endpoint.members)
-        tie.beat()
-        if self._last_words is not None:
-            line.send(self._last_words)
+        connection, parties = self.mesh.connections[peer], len(self._endpoint.members)
+        connection.beat()
+        if self._final_message is not None:
+            stream.send(self._final_message)
         self.review()
-        while "stop" not in (message := await line.receive()):
-            if tie.hear(message) < STRIDE // 2:
+        while "stop" not in (message := await stream.receive()):
+            if connection.receive(message) < STRIDE // 2:
                 self._charge(peer)
-            if line.size > BRIEF:
+            if stream.size > BRIEF:
                 raise Malformed
             if "beat" in message:
                 self._record(peer, stalls.parse(message["beat"], peer, parties))
             elif "goodbye" in message:
-                tie.finished = True
+                connection.finished = True
                 self.review()
             elif "received" not in message:
                 raise Malformed
@@ -221,8 +221,8 @@ class ControlThread:
             self._histories[peer] = divergence.parse(message["history"])
         self._symptom = self._symptom or printable(message.get("symptom", ""), 400)
         self.stop(notice, peer)
-        await line.flushed.wait()
-        tie.parted = True
+        await stream.flushed.wait()
+        connection.departed = True
         self.mesh.told.add(peer)
 
     def _charge(self, peer: int) -> None:
@@ -234,13 +234,13 @@ class ControlThread:
             raise Malformed
         self._credit[peer] = credit, now
 
-    def _awaited(self) -> dict[int, Tie]:
+    def _awaited(self) -> dict[int, PeerConnection]:
         """The peers that are in the run, or have yet to swap last words with this party."""
-        ties, leaving = self.mesh.ties, self._last_words is not None
+        connections, leaving = self.mesh.connections, self._final_message is not None
         return {
-            peer: tie
+            peer: connection
             for peer in self.mesh.peers
-            if (tie := ties[peer]).present and not (leaving and tie.finished)
+            if (connection := connections[peer]).present and not (leaving and connection.finished)
         }
 
     def _record(self, party: int, stall: stalls.Stall | None) -> None:
@@ -250,16 +250,16 @@ class ControlThread:
     def _leave(self, notice: Notice | None, patience: float) -> None:
         if notice is not None:
             self.stop(notice, self._endpoint.id)
-        elif self._last_words is None:
-            self._say_last({"goodbye": True}, patience)
+        elif self._final_message is None:
+            self._send_final({"goodbye": True}, patience)
         self._deadline = min(self._deadline, monotonic() + patience)
         self.review()
 
-    def _say_last(self, words: dict[str, Any], patience: float) -> None:
-        self._last_words, self._deadline = words, monotonic() + patience
-        for tie in self.mesh.ties.values():
-            if tie.line is not None:
-                tie.line.send(words)
+    def _send_final(self, words: dict[str, Any], patience: float) -> None:
+        self._final_message, self._deadline = words, monotonic() + patience
+        for connection in self.mesh.connections.values():
+            if connection.control is not None:
+                connection.control.send(words)
 
     def _check_certificates(self) -> None:
         """Stop waiting for a peer whose listed certificate can make no connection.
@@ -299,32 +299,32 @@ class ControlThread:
             waited += elapsed
             if self.notice is None:
                 self._record(me, stall := self.stall)
-                for peer, tie in self._awaited().items():
-                    tie.age(elapsed)
-                    if tie.outage >= timeout:
+                for peer, connection in self._awaited().items():
+                    connection.age(elapsed)
+                    if connection.outage >= timeout:
                         self.lose(peer, "silent")
-                    elif self.mesh.complete and not tie.broken:
+                    elif self.mesh.complete and not connection.broken:
                         self._handshaker.obstacles.pop(peer, None)
-                for tie in self.mesh.ties.values():
-                    tie.beat(stall)
-                self._tell_news()
-            if self._last_words is None and not self.mesh.complete:
+                for connection in self.mesh.connections.values():
+                    connection.beat(stall)
+                self._queue_news()
+            if self._final_message is None and not self.mesh.complete:
                 self._check_certificates()
-            if self._last_words is None:
+            if self._final_message is None:
                 if not self.mesh.complete and waited >= timeout and self.mesh.missing():
                     self.stop(Notice(self.mesh.missing()[0], "absent"), me)
                 self._look_for_deadlock()
             self.review()
 
-    def _tell_news(self) -> None:
+    def _queue_news(self) -> None:
         for peer in self.mesh.peers if self.notice is None else ():
-            tie, member = self.mesh.ties[peer], self._endpoint.members[peer]
-            if tie.outage >= tie.patience:
+            connection, member = self.mesh.connections[peer], self._endpoint.members[peer]
+            if connection.outage >= connection.patience:
                 if peer not in self._missed:
                     self._missed.add(peer)
                     self.news.append((True, f"waiting for {member}"))
-            elif tie.reconnections > self._reconnections[peer]:
-                self._reconnections[peer] = tie.reconnections
+            elif connection.reconnections > self._reconnections[peer]:
+                self._reconnections[peer] = connection.reconnections
                 self._missed.discard(peer)
                 self.news.append((False, f"reconnected to {member}"))
             elif peer in self._missed:
@@ -360,7 +360,7 @@ class ControlThread:
             self._spawn(self.mesh.dial(peer))
         self.review()
         await self._over.wait()
-        self._tell_news()
+        self._queue_news()
         while self._tasks:
             for task in self._tasks:
                 task.cancel()

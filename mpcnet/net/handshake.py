@@ -14,7 +14,7 @@ from typing import Any
 
 from mpcnet.net import sockets, tls
 from mpcnet.net.control import Malformed
-from mpcnet.net.line import Line
+from mpcnet.net.message_stream import MessageStream
 from mpcnet.net.roster import Endpoint, Member
 
 HANDSHAKE_SECONDS = 10.0
@@ -23,7 +23,7 @@ BACKLOG = 4 * MAX_PENDING
 MAX_REFUSALS = 4
 
 # Talks to a member whose certificate is checked. The line is closed when it returns.
-Visit = Callable[[Line, int], Awaitable[None]]
+Visit = Callable[[MessageStream, int], Awaitable[None]]
 Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 _NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which `ssl` does not name
@@ -51,7 +51,7 @@ class Handshaker:
     def __init__(self, endpoint: Endpoint) -> None:
         self.refusals: dict[str, None] = {}  # an ordered set
         self.obstacles: dict[int, str] = {}  # by peer, why the last call to it failed
-        self.shut: set[int] = set()  # peers whose port refused the last call
+        self.refusing: set[int] = set()  # peers whose port refused the last call
         self._endpoint = endpoint
         self._client, self._server = tls.contexts(endpoint)
         self._ids = {member.certificate: member.id for member in endpoint.members}
@@ -82,18 +82,18 @@ class Handshaker:
 
     async def call(self, member: Member, visit: Visit) -> str | None:
         """Try once to reach a member. If it refused this party's certificate, return why."""
-        line, known, shut = None, None, False
+        stream, known, refusing = None, None, False
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 last = self._reached.get(member.id)
                 sock = await sockets.connect(member.host, member.port, HANDSHAKE_SECONDS, last)
-                line = Line(tls.Connection(sock, self._client))
-                known = self._identify(await line.handshake())
+                stream = MessageStream(tls.Connection(sock, self._client))
+                known = self._identify(await stream.handshake())
             if known == member.id:
                 self._reached[known] = sock.getpeername()
-            await visit(line, known)
+            await visit(stream, known)
         except (OSError, Malformed, UnicodeError) as error:
-            shut = isinstance(error, ConnectionRefusedError)
+            refusing = isinstance(error, ConnectionRefusedError)
             if known == member.id and (refusal := _refusal(error)):
                 own = self._endpoint
                 cause = refusal.format(certificate=own.certificate, id=own.id)
@@ -101,9 +101,9 @@ class Handshaker:
             if member.id not in self.obstacles or not isinstance(error, ConnectionError):
                 self.obstacles[member.id] = _reason(error)
         finally:
-            self.shut = self.shut | {member.id} if shut else self.shut - {member.id}
-            if line is not None:
-                line.close()
+            self.refusing = self.refusing | {member.id} if refusing else self.refusing - {member.id}
+            if stream is not None:
+                stream.close()
         return None
 
     def absence(self, member: Member) -> str:
@@ -137,25 +137,25 @@ class Handshaker:
         oldest.cancel()
 
     async def _answer(self, sock: socket.socket, host: str, visit: Visit) -> None:
-        task, line = asyncio.current_task(), None
+        task, stream = asyncio.current_task(), None
         assert task is not None
         try:
-            line = Line(tls.Connection(sock, self._server))
-            self._pending[task] = host, line.connection
+            stream = MessageStream(tls.Connection(sock, self._server))
+            self._pending[task] = host, stream.connection
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                known = self._identify(await line.handshake())
+                known = self._identify(await stream.handshake())
             self._pending.pop(task, None)
-            await visit(line, known)
+            await visit(stream, known)
         except (OSError, Malformed) as error:
             if task in self._pending:
                 self._refuse(f"{host} ({_reason(error)})", error)
                 await asyncio.sleep(0.1)  # let the alert arrive before any reset
         finally:
             self._pending.pop(task, None)
-            if line is None:
+            if stream is None:
                 sock.close()
             else:
-                line.close()
+                stream.close()
 
     def _refuse(self, refusal: str, error: Exception) -> None:
         if len(self.refusals) >= MAX_REFUSALS and refusal not in self.refusals:

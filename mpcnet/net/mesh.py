@@ -21,7 +21,7 @@ from mpcnet.errors import DisagreementError, PeerError
 from mpcnet.net import peer_connection, terms
 from mpcnet.net.control import Malformed
 from mpcnet.net.handshake import Handshaker
-from mpcnet.net.line import Line
+from mpcnet.net.message_stream import MessageStream
 from mpcnet.net.notices import Notice, twins
 from mpcnet.net.roster import Endpoint
 from mpcnet.net.tls import Connection
@@ -30,7 +30,7 @@ from mpcnet.net.tls import Connection
 MAX_GREETINGS = 16
 
 
-class Keeper(peer_connection.Keeper, Protocol):
+class MeshEvents(peer_connection.PeerEvents, Protocol):
     """Takes what comes of the greetings."""
 
     notice: Notice | None
@@ -50,7 +50,7 @@ class Mesh:
         endpoint: Endpoint,
         handshaker: Handshaker,
         agenda: list[Any] | None,
-        keeper: Keeper,
+        events: MeshEvents,
         group: Collection[int],
         without: Collection[int],
     ) -> None:
@@ -60,15 +60,15 @@ class Mesh:
         self.data: dict[int, Connection] = {}
         self.told: set[int] = set()  # peers known to be stopping
         self.complete = False
-        self._endpoint, self._handshaker, self._agenda, self._keeper = (
+        self._endpoint, self._handshaker, self._agenda, self._events = (
             endpoint,
             handshaker,
             agenda,
-            keeper,
+            events,
         )
         self._process = secrets.token_bytes(16)
-        self.ties = {
-            p: peer_connection.Tie(endpoint, p, self._process, handshaker, keeper)
+        self.connections = {
+            p: peer_connection.PeerConnection(endpoint, p, self._process, handshaker, events)
             for p in self.peers
         }
         self._greetings: dict[int, list[asyncio.Task[Any]]] = {}
@@ -76,7 +76,11 @@ class Mesh:
 
     def missing(self) -> list[int]:
         """The peers that are not known to share both connections with this party."""
-        whole = [p for p, tie in self.ties.items() if tie.present and tie.confirmed]
+        whole = [
+            p
+            for p, connection in self.connections.items()
+            if connection.present and connection.confirmed
+        ]
         return [p for p in self.peers if p not in self.data or p not in whole]
 
     async def dial(self, peer: int) -> None:
@@ -87,32 +91,32 @@ class Mesh:
             if refusal := await self._handshaker.call(member, partial(self._greet, peer)):
                 self.told.add(peer)
                 error = PeerError(f"{member} {refusal}", peer)
-                self._keeper.stop(Notice(self._endpoint.id, "refused"), self._endpoint.id, error)
+                self._events.stop(Notice(self._endpoint.id, "refused"), self._endpoint.id, error)
             pause = min(2 * pause, 0.4)
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._arrived[peer].wait()
 
-    async def answer(self, line: Line, peer: int) -> None:
+    async def answer(self, stream: MessageStream, peer: int) -> None:
         """Greet a member that called."""
         ours = None
         with self._among_greetings(peer):
             async with asyncio.timeout(self._endpoint.timeout):
-                theirs = await line.receive()
-                if "again" in theirs and peer in self.ties:
-                    use = await self.ties[peer].answer(line, theirs)
+                theirs = await stream.receive()
+                if "again" in theirs and peer in self.connections:
+                    use = await self.connections[peer].answer(stream, theirs)
                 else:
                     use = self._welcome(theirs, peer)
-                    line.send(ours := self._greeting(peer, use))
-                    await line.flushed.wait()
+                    stream.send(ours := self._greeting(peer, use))
+                    await stream.flushed.wait()
         if "probe" in theirs:  # `mpcnet check` only looks
             return
         if ours is None:
-            await self.ties[peer].serve(line, use)
+            await self.connections[peer].serve(stream, use)
             return
         if peer in self._arrived and use:
             self._arrived[peer].set()
-        await self._settle(line, peer, ours, use)
+        await self._settle(stream, peer, ours, use)
 
     @contextmanager
     def _among_greetings(self, peer: int) -> Iterator[None]:
@@ -132,16 +136,16 @@ class Mesh:
         me = self._endpoint.id
         if self.complete or "again" in theirs or "probe" in theirs or not self._judge(theirs, peer):
             return None
-        if peer not in self.peers or self.ties[peer].confirmed:
+        if peer not in self.peers or self.connections[peer].confirmed:
             return None
         use = "watch" if peer < me else "data"  # again, if the reply to an earlier call was lost
         return use if (theirs.get("to"), theirs.get("use")) == (me, use) else None
 
-    async def _greet(self, target: int, line: Line, peer: int) -> None:
+    async def _greet(self, target: int, stream: MessageStream, peer: int) -> None:
         ours = self._greeting(target, self._need(target))
         async with asyncio.timeout(self._endpoint.timeout):
-            line.send(ours)
-            theirs = await line.receive()
+            stream.send(ours)
+            theirs = await stream.receive()
         if self.complete:
             return
         if "probe" in theirs:
@@ -159,18 +163,18 @@ class Mesh:
         self._handshaker.obstacles[target] = "it answered, but must also be able to call this party"
         # The callee keeps a connection that it agreed to, and would take its closing for a crash.
         agreed = theirs.get("use") == ours["use"]
-        await self._settle(line, peer, ours, ours["use"] if agreed else None)
+        await self._settle(stream, peer, ours, ours["use"] if agreed else None)
 
     def _need(self, peer: int) -> str | None:
         """What a call to a peer is for, if that connection is still lacking."""
         if peer not in self.peers:
             return None
         if self._endpoint.id < peer:
-            return None if self.ties[peer].watched else "watch"
+            return None if self.connections[peer].has_control else "watch"
         return None if peer in self.data else "data"
 
     def _greeting(self, to: int, use: str | None) -> dict[str, Any]:
-        notice = self._keeper.notice
+        notice = self._events.notice
         return {
             "id": self._endpoint.id,
             "to": to,
@@ -182,21 +186,23 @@ class Mesh:
             "stop": notice and notice.fields,
         }
 
-    async def _settle(self, line: Line, peer: int, ours: dict[str, Any], use: object) -> None:
+    async def _settle(
+        self, stream: MessageStream, peer: int, ours: dict[str, Any], use: object
+    ) -> None:
         if ours["stop"]:
             self.told.add(peer)
         elif use == "watch":
-            await self.ties[peer].hold(line)
+            await self.connections[peer].hold(stream)
         elif use == "data" and peer in self.peers:
             if peer in self.data:
                 self.data[peer].close()
-            self.data[peer] = self.ties[peer].data = line.detach()
-            self._keeper.adopt(peer, self.data[peer])
-        self._keeper.review()
+            self.data[peer] = self.connections[peer].data = stream.detach()
+            self._events.adopt(peer, self.data[peer])
+        self._events.review()
 
     def _judge(self, greeting: dict[str, Any], peer: int) -> bool:
         """Act on the greeting of the holder of `peer`'s certificate; say if the run can go on."""
-        me, members, stop = self._endpoint.id, self._endpoint.members, self._keeper.stop
+        me, members, stop = self._endpoint.id, self._endpoint.members, self._events.stop
         claimed, process = greeting.get("id"), greeting.get("process")
         if not isinstance(claimed, int) or not isinstance(process, bytes):
             raise Malformed
@@ -205,7 +211,7 @@ class Mesh:
         if me in (claimed, peer):
             self.told.add(peer)
             stop(Notice(me, "twin"), me)
-        elif not self.ties[peer].recognize(process):
+        elif not self.connections[peer].recognize(process):
             stop(Notice(peer, "twin"), me)
         elif difference := self._difference(greeting.get("agenda"), claimed, peer):
             self.told.add(peer)
@@ -222,7 +228,7 @@ class Mesh:
             stop(Notice(me, "excused"), peer)
         else:
             self._excuse(excused)
-        return self._keeper.notice is None
+        return self._events.notice is None
 
     def _excusing(self, greeting: dict[str, Any], peer: int) -> list[int]:
         """Those whom `peer` runs without, as far as it may say so."""
@@ -235,7 +241,7 @@ class Mesh:
         self.excused.update(parties)
         self.peers = [peer for peer in self.peers if peer not in parties]
         for party in self.excused & self.data.keys():
-            self.ties[party].data = None
+            self.connections[party].data = None
             self.data.pop(party).close()
 
     def _difference(self, agenda: object, claimed: int, peer: int) -> str | None:

@@ -21,7 +21,7 @@ from typing import Any, Protocol
 
 from mpcnet.net import handshake
 from mpcnet.net.control import Malformed
-from mpcnet.net.line import BRIEF, Line
+from mpcnet.net.message_stream import BRIEF, MessageStream
 from mpcnet.net.roster import Endpoint
 from mpcnet.net.tls import Connection
 
@@ -32,7 +32,7 @@ GONE = 0.4
 # Seconds from one call to the next, if it has failed, and if it is still unanswered.
 _RETRY, _OVERLAP = 0.2, 1.0
 # What has broken the watch line has likely broken the other too, so that is given less time.
-_HASTE = 6
+_SPEEDUP = 6
 _USES = ("watch", "data")
 # New keys: for the data that the lower id sends, for that of the higher id, and for the watch line.
 _DATA_KEYS = ("lower key", "higher key")
@@ -40,10 +40,10 @@ _WATCH_KEY = "watch key"
 _ORDERS = (*_USES, *_DATA_KEYS, _WATCH_KEY)
 
 
-class Keeper(Protocol):
+class PeerEvents(Protocol):
     """Takes what comes of a tie."""
 
-    def listen(self, peer: int, line: Line) -> Awaitable[None]:
+    def listen(self, peer: int, stream: MessageStream) -> Awaitable[None]:
         """Read a watch line up to the peer's notice."""
 
     def lose(self, peer: int, code: str) -> None:
@@ -53,7 +53,7 @@ class Keeper(Protocol):
         """Look again at what there is to do."""
 
 
-class Tie:
+class PeerConnection:
     """`process` is the random number by which peers know this process."""
 
     def __init__(
@@ -62,19 +62,19 @@ class Tie:
         peer: int,
         process: bytes,
         caller: handshake.Handshaker,
-        keeper: Keeper,
+        events: PeerEvents,
     ) -> None:
-        self.line: Line | None = None
+        self.control: MessageStream | None = None
         self.data: Connection | None = None
-        self.watched = False  # it has had a watch line
+        self.has_control = False  # it has had a watch line
         self.confirmed = False  # the peer has shown that it has both connections
         self.finished = False  # the peer has said goodbye
-        self.parted = False  # the peer has sent its notice, or was given up
+        self.departed = False  # the peer has sent its notice, or was given up
         self.reconnections = 0
         self.patience = min(QUIET, endpoint.timeout / 3)
         self._member, self._leads = endpoint.members[peer], endpoint.id < peer
-        self._process, self._handshaker, self._keeper = process, caller, keeper
-        self._theirs: bytes | None = None
+        self._process, self._handshaker, self._events = process, caller, events
+        self._peer_process: bytes | None = None
         self._own_key = _DATA_KEYS[not self._leads]
         self._epochs = dict.fromkeys((*_USES, *_DATA_KEYS), 0)
         self._holders: dict[str, asyncio.Task[Any] | None] = {}
@@ -83,22 +83,22 @@ class Tie:
         self._outage = dict.fromkeys(_USES, 0.0)  # on any
         self._due = 0  # data that the peer says it has sent
         self._counts = (0, 0)
-        self._transfer: Line | None = None
+        self._transfer: MessageStream | None = None
         self._expecting = False
-        self._wary = False  # no data has come since the watch line was replaced
+        self._suspect_data = False  # no data has come since the watch line was replaced
         self._next_call = 0.0
         self._signs = 0  # of life
 
     def recognize(self, process: bytes) -> bool:
         """Whether this is the peer's process: the first that greeted with its certificate."""
-        if self._theirs is None:
-            self._theirs = process
-        return process == self._theirs
+        if self._peer_process is None:
+            self._peer_process = process
+        return process == self._peer_process
 
     @property
     def present(self) -> bool:
         """Whether the peer has joined, and has neither stopped nor been given up."""
-        return self.watched and not self.parted
+        return self.has_control and not self.departed
 
     @property
     def outage(self) -> float:
@@ -114,13 +114,13 @@ class Tie:
 
     def beat(self, stall: object = None) -> None:
         """Send a heartbeat, unless the last is still held up."""
-        if self.line is not None and self.line.flushed.is_set():
+        if self.control is not None and self.control.flushed.is_set():
             sent, received = (self.data.sent, self.data.receipt()) if self.data else (0, 0)
-            self.line.send(
+            self.control.send(
                 {"beat": stall, "sent": sent, "received": received, "broken": self._complain()}
             )
 
-    def hear(self, message: dict[str, Any]) -> int:
+    def receive(self, message: dict[str, Any]) -> int:
         """Take a message on the watch line, and return the bytes that it newly acknowledges."""
         self._quiet["watch"] = self._outage["watch"] = 0.0
         self._signs += 1
@@ -128,15 +128,15 @@ class Tie:
             self._due, self._complaints = _count(message, "sent"), _complaints(message)
             if self._due and not self.confirmed:
                 self.confirmed = True
-                self._keeper.review()
+                self._events.review()
         if "received" in message and self.data is not None:
             return self.data.acknowledge(_count(message, "received"))
         return 0
 
     def acknowledge(self) -> None:
         """Tell the peer, ahead of the next heartbeat, what it need not keep any longer."""
-        if self.line is not None and self.data is not None and self.line.flushed.is_set():
-            self.line.send({"received": self.data.receipt()})
+        if self.control is not None and self.data is not None and self.control.flushed.is_set():
+            self.control.send({"received": self.data.receipt()})
 
     def age(self, elapsed: float) -> None:
         """Let time pass."""
@@ -150,71 +150,71 @@ class Tie:
         else:
             hungry = not data.probe() and self._due > data.received
         stuck = hungry and data.received == before[0]
-        self._wary = self._wary and data.received == before[0]
-        haste = _HASTE if self._wary else 1
+        self._suspect_data = self._suspect_data and data.received == before[0]
+        haste = _SPEEDUP if self._suspect_data else 1
         self._quiet["data"] = self._quiet["data"] + haste * elapsed if stuck else 0.0
         down = stuck or data.error is not None or data.spent or "data" in self.broken
         still = down and self._counts == before
         self._outage["data"] = self._outage["data"] + elapsed if still else 0.0
 
-    def mend(self, spawn: handshake.Spawn) -> None:
+    def repair(self, spawn: handshake.Spawn) -> None:
         """Call the peer, if a connection is broken and it is time to."""
         if self.data is not None and self.data.garbled:
-            self._keeper.lose(self._member.id, "garbled")
+            self._events.lose(self._member.id, "garbled")
         elif self.broken and (now := monotonic()) >= self._next_call:
             self._next_call = now + _OVERLAP
             spawn(self._call(now))
 
-    async def hold(self, line: Line) -> None:
+    async def hold(self, stream: MessageStream) -> None:
         """Serve a watch line until it ends or is replaced."""
         self._take_over("watch")
-        self.line, self.watched = line, True
+        self.control, self.has_control = stream, True
         try:
-            await self._keeper.listen(self._member.id, line)
+            await self._events.listen(self._member.id, stream)
         except Malformed:
-            self._keeper.lose(self._member.id, "malformed")
+            self._events.lose(self._member.id, "malformed")
         except OSError:
             pass
         finally:
-            if self.line is line:
-                self.line = self._holders["watch"] = None
-                self._keeper.review()
+            if self.control is stream:
+                self.control = self._holders["watch"] = None
+                self._events.review()
 
-    async def answer(self, line: Line, theirs: dict[str, Any]) -> str | None:
+    async def answer(self, stream: MessageStream, theirs: dict[str, Any]) -> str | None:
         """Reply to a call that replaces a connection, and return the use that is agreed."""
-        line.send({"process": self._process, "broken": self._complain()})
-        if self._theirs and (theirs["again"], theirs.get("process")) == (
+        stream.send({"process": self._process, "broken": self._complain()})
+        if self._peer_process and (theirs["again"], theirs.get("process")) == (
             self._process,
-            self._theirs,
+            self._peer_process,
         ):
-            return await self._agree(line, theirs)
-        await line.flushed.wait()
+            return await self._agree(stream, theirs)
+        await stream.flushed.wait()
         return None
 
-    async def serve(self, line: Line, use: str | None) -> None:
+    async def serve(self, stream: MessageStream, use: str | None) -> None:
         """Put a new line to its use."""
         if use == "watch":
-            self._wary, self._next_call = True, 0.0
+            self._suspect_data, self._next_call = True, 0.0
             self.reconnections += 1
-            await self.hold(line)
+            await self.hold(stream)
         elif use == _WATCH_KEY:
             self._next_call = 0.0
-            await self.hold(line)
+            await self.hold(stream)
         elif use == "data" and self.data is not None:
-            await self._resume(line, self.data)
+            await self._resume(stream, self.data)
         elif use in _DATA_KEYS and self.data is not None:
-            await self._renew(line, self.data, use)
+            await self._renew(stream, self.data, use)
 
     def _complain(self) -> dict[str, int]:
         """The epochs of the connections that this side finds broken, and of its used-up keys."""
         cut = {
-            "watch": self.line is None,
+            "watch": self.control is None,
             "data": self.data is not None and self.data.error is not None and not self._transfer,
         }
         uses = [use for use in _USES if cut[use] or self._quiet[use] >= self.patience]
         if self.data is not None and self.data.spent and not self._holders.get(self._own_key):
             uses.append(self._own_key)
-        if self.line is not None and self.line.connection.worn:
+        if self.control is not None and self.control.connection.worn:
             uses.append(_WATCH_KEY)
         return {use: self._epochs[_replaced(use)] for use in uses}
 
@@ -228,68 +228,70 @@ class Tie:
         peer = self._member.id
         await self._handshaker.call(self._member, self._greet)
         self._next_call = min(self._next_call, began + _RETRY)
-        if peer in self._handshaker.shut and "watch" in self._complain():
+        if peer in self._handshaker.refusing and "watch" in self._complain():
             signs = self._signs
             await asyncio.sleep(GONE)
-            if peer in self._handshaker.shut and self._signs == signs:
-                self._keeper.lose(peer, "closed")
+            if peer in self._handshaker.refusing and self._signs == signs:
+                self._events.lose(peer, "closed")
 
-    async def _greet(self, line: Line, peer: int) -> None:
+    async def _greet(self, stream: MessageStream, peer: int) -> None:
         if peer != self._member.id:
             raise OSError("another party answers there")
         async with asyncio.timeout(handshake.HANDSHAKE_SECONDS):
-            line.send({"again": self._theirs, "process": self._process, "broken": self._complain()})
-            theirs = await line.receive(BRIEF)
-            if theirs.get("process") != self._theirs:
+            stream.send(
+                {"again": self._peer_process, "process": self._process, "broken": self._complain()}
+            )
+            theirs = await stream.receive(BRIEF)
+            if theirs.get("process") != self._peer_process:
                 if "watch" in self._complain():
-                    self._keeper.lose(peer, "restarted")
+                    self._events.lose(peer, "restarted")
                 raise OSError("another process answers there")
-            use = await self._agree(line, theirs)
-        await self.serve(line, use)
+            use = await self._agree(stream, theirs)
+        await self.serve(stream, use)
 
-    async def _agree(self, line: Line, theirs: dict[str, Any]) -> str | None:
+    async def _agree(self, stream: MessageStream, theirs: dict[str, Any]) -> str | None:
         self._complaints = _complaints(theirs)
         self._signs += 1
         if self._leads:
             use = next(iter(self.broken), None)
             epoch = 0 if use is None else self._epochs[_replaced(use)] + 1
-            line.send({"use": use, "epoch": epoch})
+            stream.send({"use": use, "epoch": epoch})
         else:
-            order = await line.receive(BRIEF)
+            order = await stream.receive(BRIEF)
             use, epoch = order.get("use"), _count(order, "epoch")
         if use not in _ORDERS or epoch <= self._epochs[_replaced(use)]:
             return None
         self._epochs[_replaced(use)] = epoch
         return use
 
-    async def _resume(self, line: Line, data: Connection) -> None:
+    async def _resume(self, stream: MessageStream, data: Connection) -> None:
         """Swap what each side has missed, then move the data connection to this line's socket."""
         self._take_over("data")
-        self._transfer, self._expecting, self._wary = line, True, False
+        self._transfer, self._expecting, self._suspect_data = stream, True, False
         data.sever()
         try:
-            line.send({"sent": data.sent, "received": data.received})
-            theirs = await line.receive(BRIEF)
+            stream.send({"sent": data.sent, "received": data.received})
+            theirs = await stream.receive(BRIEF)
             left = data.shortfall(_count(theirs, "sent"))
-            line.send_bytes(data.backlog(_count(theirs, "received")))
+            stream.send_bytes(data.backlog(_count(theirs, "received")))
             while left:
-                data.deliver(piece := await line.receive_bytes(left))
+                data.deliver(piece := await stream.receive_bytes(left))
                 left -= len(piece)
             self._expecting = False
-            await line.flushed.wait()
-            if line.connection.error is None:
-                data.splice(line.detach())
+            await stream.flushed.wait()
+            if stream.connection.error is None:
+                data.splice(stream.detach())
                 self._next_call = 0.0
                 self.reconnections += 1
         except Malformed:
-            self._keeper.lose(self._member.id, "malformed")
+            self._events.lose(self._member.id, "malformed")
         finally:
-            if self._transfer is line:
+            if self._transfer is stream:
                 self._transfer = self._holders["data"] = None
                 data.on_change()
-                self._keeper.review()
+                self._events.review()
 
-    async def _renew(self, line: Line, data: Connection, use: str) -> None:
+    async def _renew(self, stream: MessageStream, data: Connection, use: str) -> None:
         """Give this line's session to one direction of the data, first at its reader.
 
         If the reader's reply is lost, the writer's key stays spent, and it asks again.
@@ -298,22 +300,22 @@ class Tie:
         try:
             async with asyncio.timeout(self.patience):
                 if use != self._own_key:
-                    start = _count(await line.receive(BRIEF), "start")
-                    with data.expect(line.connection, start):
-                        line.send({"start": start})
-                    await line.flushed.wait()
+                    start = _count(await stream.receive(BRIEF), "start")
+                    with data.expect(stream.connection, start):
+                        stream.send({"start": start})
+                    await stream.flushed.wait()
                 elif data.spent:
-                    line.send({"start": data.encrypted()})
-                    await line.receive(BRIEF)
-                    data.renew(line.connection)
+                    stream.send({"start": data.encrypted()})
+                    await stream.receive(BRIEF)
+                    data.renew(stream.connection)
             self._next_call = 0.0
         except Malformed:
-            self._keeper.lose(self._member.id, "malformed")
+            self._events.lose(self._member.id, "malformed")
         finally:
             if self._holders[use] is asyncio.current_task():
                 self._holders[use] = None
                 self._complaints.pop(use, None)
-                self._keeper.review()
+                self._events.review()
 
     def _take_over(self, use: str) -> None:
         if (holder := self._holders.get(use)) is not None:

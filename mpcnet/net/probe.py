@@ -24,9 +24,9 @@ from typing import Any
 
 import uvloop
 
-from mpcnet.net import gauge, identity, sockets, tls
+from mpcnet.net import identity, measurement, sockets, tls
 from mpcnet.net.control import Malformed, printable
-from mpcnet.net.line import Line
+from mpcnet.net.message_stream import MessageStream
 from mpcnet.net.roster import Endpoint, Member
 
 CALL_SECONDS = 4.0  # to connect, and again for a handshake and for an answer
@@ -37,7 +37,7 @@ PAUSE = 0.25  # seconds between two calls
 MAX_PENDING = 128
 
 _WRONG_PLACE = ("foreign", "certificate", "flawed", "mute")
-_TELLING = (*_WRONG_PLACE, "rejected")  # obstacles that waiting will not remove
+_PERMANENT = (*_WRONG_PLACE, "rejected")  # obstacles that waiting will not remove
 
 
 @dataclasses.dataclass
@@ -60,7 +60,7 @@ class Contact:
     faults: list[str] = dataclasses.field(default_factory=list)  # its own, by class of error
     its_call: tuple[str, str] | None = None  # the address that it dials, and the obstacle there
     objection: tuple[str, str] | None = None  # what it lists for this party, and any flaw
-    figures: gauge.Figures | None = None
+    figures: measurement.LinkFigures | None = None
     finished: bool = False
     broke_off: bool = False
 
@@ -139,7 +139,7 @@ class Probe:
                 continue
             if contact.reached and contact.state != "checking" and not self.awaits(contact):
                 break
-            if contact.state or contact.obstacle in _TELLING:
+            if contact.state or contact.obstacle in _PERMANENT:
                 found = found or monotonic()
                 explained = contact.objection or contact.obstacle in _WRONG_PLACE
                 deadline = found + (LINGER if explained else GRACE)
@@ -162,39 +162,39 @@ class Probe:
 
     async def _call(self, member: Member) -> None:
         """Call once, and note how that fared."""
-        contact, line, stage = self._contacts[member.id], None, "connect"
+        contact, stream, stage = self._contacts[member.id], None, "connect"
         try:
             async with asyncio.timeout(3 * CALL_SECONDS):  # a resolver has its own long waits
                 sock = await sockets.connect(member.host, member.port, CALL_SECONDS)
-            line, stage = Line(_Quiet(sock, self._client)), "handshake"
+            stream, stage = MessageStream(_Quiet(sock, self._client)), "handshake"
             async with asyncio.timeout(CALL_SECONDS):
                 began = monotonic()
-                contact.presented = await line.handshake()
+                contact.presented = await stream.handshake()
                 trip = monotonic() - began
             if objection := self._objection(member, contact.presented):
                 contact.obstacle, stage = objection, "objecting"
-                await self._object(line, member, contact.presented)
+                await self._object(stream, member, contact.presented)
                 return
             stage = "answer"
             async with asyncio.timeout(CALL_SECONDS):
                 began = monotonic()
-                line.send(self._hello)
-                theirs = await line.receive()
+                stream.send(self._hello)
+                theirs = await stream.receive()
                 trip = min(trip, monotonic() - began)
             token = self._note(contact, theirs)
             contact.reached, contact.obstacle, stage = True, None, "talk"
             if token is None:
-                contact.figures = contact.figures or gauge.Figures(trip)
+                contact.figures = contact.figures or measurement.LinkFigures(trip)
             elif member.id != self._endpoint.id:
                 self._answered.add(token)
-                await self._talk(line, member, token)
+                await self._talk(stream, member, token)
         except (OSError, Malformed, UnicodeError) as error:
-            left = contact.obstacle in _TELLING and stage != "answer"
+            left = contact.obstacle in _PERMANENT and stage != "answer"
             if stage not in ("objecting", "talk") and not (contact.reached or left):
                 contact.obstacle = _obstacle(stage, error)
         finally:
-            if line is not None:
-                line.close()
+            if stream is not None:
+                stream.close()
 
     def _objection(self, member: Member, presented: bytes) -> str | None:
         if presented != member.certificate:
@@ -203,15 +203,15 @@ class Probe:
             return "mute"
         return "flawed" if identity.flaw(presented) else None
 
-    async def _object(self, line: Line, member: Member, presented: bytes) -> None:
+    async def _object(self, stream: MessageStream, member: Member, presented: bytes) -> None:
         """Tell a peer why it is not trusted, which it could not learn from its own calls."""
         others = [other.certificate for other in self._endpoint.members if other.id != member.id]
         if self._server is not None and member.certificate and presented not in others:
             listed = identity.fingerprint(member.certificate)
             flaw = identity.flaw(member.certificate)
-            line.send({"probe": 1, "lists": listed, "lapse": flaw.text if flaw else ""})
+            stream.send({"probe": 1, "lists": listed, "lapse": flaw.text if flaw else ""})
             async with asyncio.timeout(CALL_SECONDS):
-                await line.receive()
+                await stream.receive()
 
     async def _accept(self, listener: socket.socket, context: ssl.SSLContext) -> None:
         pending: dict[asyncio.Task[Any], None] = {}
@@ -232,19 +232,19 @@ class Probe:
         callers = {member.certificate: member for member in self._endpoint.members}
         with sock, contextlib.suppress(OSError, Malformed), contextlib.ExitStack() as held:
             held.callback(pending.pop, asyncio.current_task(), None)
-            line = held.enter_context(contextlib.closing(Line(_Quiet(sock, context))))
+            stream = held.enter_context(contextlib.closing(MessageStream(_Quiet(sock, context))))
             async with asyncio.timeout(2 * CALL_SECONDS):
-                if (member := callers.get(await line.handshake())) is None:
+                if (member := callers.get(await stream.handshake())) is None:
                     return
                 pending.pop(asyncio.current_task(), None)
-                theirs = await line.receive()
+                theirs = await stream.receive()
                 contact = self._contacts[member.id]
                 token = self._note(contact, theirs)
                 contact.called = True
-                line.send({"probe": 1} if token is None else self._hello)
-                await line.flushed.wait()
+                stream.send({"probe": 1} if token is None else self._hello)
+                await stream.flushed.wait()
             if token is not None and member.id != self._endpoint.id:
-                await self._talk(line, member, token)
+                await self._talk(stream, member, token)
 
     def _note(self, contact: Contact, message: dict[str, Any]) -> bytes | None:
         """Take in a peer's first message. Return its token if it is a probe that would talk."""
@@ -266,7 +266,7 @@ class Probe:
                 raise Malformed
         return None
 
-    async def _talk(self, line: Line, member: Member, token: bytes) -> None:
+    async def _talk(self, stream: MessageStream, member: Member, token: bytes) -> None:
         """Measure the link and swap accounts of the calls, on the line that the lower id picks."""
         contact, lower = self._contacts[member.id], self._endpoint.id < member.id
         chosen = lower and token not in self._met
@@ -275,23 +275,23 @@ class Probe:
         try:
             async with asyncio.timeout(MEASURE_SECONDS * len(self._contacts)):
                 if lower and not chosen:
-                    line.send({"turn": False})
-                    await line.flushed.wait()
+                    stream.send({"turn": False})
+                    await stream.flushed.wait()
                     return
-                if not lower and not (chosen := bool((await line.receive()).get("turn"))):
+                if not lower and not (chosen := bool((await stream.receive()).get("turn"))):
                     return
                 async with self._turn:
-                    line.send({"turn": True})
+                    stream.send({"turn": True})
                     if lower:
-                        await line.receive()
+                        await stream.receive()
                     async with asyncio.timeout(MEASURE_SECONDS):
-                        contact.figures = await gauge.measure(line, lower)
+                        contact.figures = await measurement.measure(stream, lower)
                 if token not in self._answered:  # earlier calls may have come before it listened
                     await self._call(member)
                 dialled = sockets.address(member.host, member.port)
-                line.send({"dialled": dialled, "obstacle": contact.obstacle})
-                theirs = await line.receive()
-                await line.flushed.wait()
+                stream.send({"dialled": dialled, "obstacle": contact.obstacle})
+                theirs = await stream.receive()
+                await stream.flushed.wait()
                 if obstacle := theirs.get("obstacle"):
                     contact.its_call = printable(theirs.get("dialled"), 300), printable(obstacle)
                 contact.finished, contact.broke_off = True, False

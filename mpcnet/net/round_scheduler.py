@@ -22,53 +22,53 @@ Arrived = dict[int, list[Bytes]]
 Round = Callable[[Send, Receive], Arrived]
 
 # A new greenlet maps fresh memory, which costs as much as a round, so some are kept.
-_IDLE_STRANDS = 64
+_IDLE_FIBERS = 64
 
 
-class Strands:
-    """`round` is what the code that is running must call for a round. Alone, it is `alone`."""
+class RoundScheduler:
+    """`round` is what the code that is running must call for a round. Alone, it is `direct`."""
 
-    def __init__(self, alone: Round) -> None:
-        self.round = alone
+    def __init__(self, direct: Round) -> None:
+        self.round = direct
         self.depth = 0
         self.idle: list[Any] = []
 
     def together(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-        team = _Team(self, tasks)
+        group = _TaskGroup(self, tasks)
         self.depth += 1
         try:
-            return team.run()
+            return group.run()
         except BaseException as error:
-            failure = team.failure or error
+            failure = group.failure or error
         finally:
-            if team.strands:
-                team.end()
-            self.round = team.outer
+            if group.fibers:
+                group.end()
+            self.round = group.outer
             self.depth -= 1
         raise failure
 
 
-class _Team:
+class _TaskGroup:
     """The tasks of one `together`."""
 
     __slots__ = (
         "begun",
         "context",
         "failure",
+        "fibers",
         "outer",
         "owner",
         "replies",
         "results",
-        "strands",
         "tasks",
     )
 
-    def __init__(self, owner: Strands, tasks: Sequence[Callable[[], Any]]) -> None:
+    def __init__(self, owner: RoundScheduler, tasks: Sequence[Callable[[], Any]]) -> None:
         self.owner, self.outer, self.tasks = owner, owner.round, tasks
         self.context = copy_context()
         self.results: list[Any] = [None] * len(tasks)
         self.begun = 0
-        self.strands: dict[int, Any] = {}  # of the tasks that wait for a reply
+        self.fibers: dict[int, Any] = {}  # of the tasks that wait for a reply
         self.replies: dict[int, Any] = {}
         self.failure: BaseException | None = None
 
@@ -80,7 +80,7 @@ class _Team:
             self.results[index] = self.context.copy().run(tasks[index])
         if self.failure is not None:
             raise self.failure
-        while self.strands and (requests := self._advance()):
+        while self.fibers and (requests := self._advance()):
             self.replies = self._merge(requests)
         return self.results
 
@@ -92,7 +92,7 @@ class _Team:
             except BaseException as error:
                 self.failure = error
             else:
-                if self.strands:
+                if self.fibers:
                     self.owner.round = self._lead
                 reply: Arrived = self.replies.pop(-1)
                 return reply
@@ -101,25 +101,25 @@ class _Team:
 
     def _advance(self) -> dict[int, tuple[Send, Receive]]:
         """Run each strand up to its next round."""
-        owner, strands, home = self.owner, self.strands, getcurrent()
+        owner, fibers, home = self.owner, self.fibers, getcurrent()
         for index in range(self.begun, len(self.tasks)):
             self.replies[index] = [self.tasks[index]]
         self.begun = len(self.tasks)
         requests = {}
         for index, reply in self.replies.items():
-            if index not in strands:
-                strands[index] = strand = owner.idle.pop() if owner.idle else greenlet(_serve)
-                strand.parent, strand.gr_context = home, self.context.copy()
+            if index not in fibers:
+                fibers[index] = fiber = owner.idle.pop() if owner.idle else greenlet(_serve)
+                fiber.parent, fiber.gr_context = home, self.context.copy()
             owner.round = home.switch
-            outcome = strands[index].switch(reply)
+            outcome = fibers[index].switch(reply)
             if isinstance(outcome, tuple):
                 requests[index] = outcome
-            elif strands[index].dead:  # it was made to exit, and so is the caller
+            elif fibers[index].dead:  # it was made to exit, and so is the caller
                 raise outcome
             else:
                 self.results[index] = outcome.pop()
-                owner.idle.append(strands.pop(index))
-                del owner.idle[_IDLE_STRANDS:]
+                owner.idle.append(fibers.pop(index))
+                del owner.idle[_IDLE_FIBERS:]
         return requests
 
     def _merge(self, requests: dict[int, tuple[Send, Receive]]) -> dict[int, Any]:
@@ -144,10 +144,10 @@ class _Team:
 
     def end(self) -> None:
         """Make the waiting tasks exit."""
-        for strand in filter(None, self.strands.values()):  # a dead greenlet is false
+        for fiber in filter(None, self.fibers.values()):  # a dead greenlet is false
             self.owner.round = getcurrent().switch
             with suppress(Exception):
-                strand.throw()
+                fiber.throw()
 
 
 def _serve(box: list[Any]) -> None:

@@ -52,42 +52,42 @@ def run(
     handshaker = handshaker or Handshaker(endpoint)
     sections = agenda(endpoint, lockstep, terms, links)
     handshaker.listen()
-    watch = ControlThread(endpoint, handshaker, sections, lockstep, without)
+    control = ControlThread(endpoint, handshaker, sections, lockstep, without)
 
     def pass_news() -> None:
-        while watch.news:
-            waiting, text = watch.news.popleft()
+        while control.news:
+            waiting, text = control.news.popleft()
             if (listener := on_wait if waiting else on_news) is not None:
                 listener(text)
 
-    transport = LoopTransport(endpoint.id, watch, pass_news)
+    transport = LoopTransport(endpoint.id, control, pass_news)
 
     def program() -> T:
-        _join(endpoint, watch, pass_news)
+        _join(endpoint, control, pass_news)
         transport.open(links)
         channel = Channel(endpoint.id, endpoint.members, lockstep, transport)
-        channel.count_reconnections = watch.reconnections
+        channel.count_reconnections = control.reconnections
         result = body(channel)
         channel.finish()
         return result
 
-    watch.start()
+    control.start()
     try:
         result = transport.drive(program)
     except BaseException as error:
-        _stop(endpoint, watch, error)
+        _stop(endpoint, control, error)
         raise
-    watch.end(None, endpoint.timeout + LINGER, pass_news)
+    control.end(None, endpoint.timeout + LINGER, pass_news)
     return result
 
 
-def _stop(endpoint: Endpoint, watch: ControlThread, error: BaseException) -> None:
+def _stop(endpoint: Endpoint, control: ControlThread, error: BaseException) -> None:
     """Tell the peers. After a lost worker they meet again, so all must know who will not come."""
     lost = isinstance(error, LostWorkerError)
-    watch.end(Notice.of(endpoint.id, error), REGROUP if lost else LINGER / 2)
-    if lost and watch.error is not None and not isinstance(watch.error, LostWorkerError):
-        raise watch.error from None
-    if not lost and watch.notice is not None and watch.notice.lane is not None:
+    control.end(Notice.of(endpoint.id, error), REGROUP if lost else LINGER / 2)
+    if lost and control.error is not None and not isinstance(control.error, LostWorkerError):
+        raise control.error from None
+    if not lost and control.notice is not None and control.notice.lane is not None:
         withdraw(endpoint, error, min(REGROUP, endpoint.timeout))
 
 
@@ -103,17 +103,17 @@ def _links(endpoint: Endpoint, link: Links) -> dict[tuple[int, int], Link]:
     return links
 
 
-def _join(endpoint: Endpoint, watch: ControlThread, pass_news: Callable[[], None]) -> None:
+def _join(endpoint: Endpoint, control: ControlThread, pass_news: Callable[[], None]) -> None:
     announced = set()
-    while not watch.settled.wait(0.2):
-        for peer in watch.mesh.missing():
-            if watch.notice is None and peer not in announced:
+    while not control.settled.wait(0.2):
+        for peer in control.mesh.missing():
+            if control.notice is None and peer not in announced:
                 announced.add(peer)
-                watch.news.append((True, f"waiting for {endpoint.members[peer]}"))
+                control.news.append((True, f"waiting for {endpoint.members[peer]}"))
         pass_news()
-    if not watch.mesh.complete:
-        assert watch.error is not None
-        raise watch.error
+    if not control.mesh.complete:
+        assert control.error is not None
+        raise control.error
 
 
 def withdraw(endpoint: Endpoint, error: BaseException, patience: float) -> None:
@@ -125,10 +125,10 @@ def withdraw(endpoint: Endpoint, error: BaseException, patience: float) -> None:
         handshaker = Handshaker(endpoint)
         with suppress(ConfigError):  # peers can still be called
             handshaker.listen()
-        watch = ControlThread(endpoint, handshaker, None, ())
-        watch.withdraw(Notice.of(endpoint.id, error), patience)
-        watch.start()
+        control = ControlThread(endpoint, handshaker, None, ())
+        control.withdraw(Notice.of(endpoint.id, error), patience)
+        control.start()
         try:
-            watch.settled.wait(patience + LINGER)
+            control.settled.wait(patience + LINGER)
         finally:
-            watch.end(None, 0)
+            control.end(None, 0)

@@ -45,12 +45,12 @@ class LoopTransport:
     `meanwhile` is called every TICK for which the program waits.
     """
 
-    def __init__(self, me: int, watch: ControlThread, meanwhile: Callable[[], None]) -> None:
-        self.streams: Mapping[int, Stream] = watch.mesh.data
-        self.history = watch.history
+    def __init__(self, me: int, control: ControlThread, meanwhile: Callable[[], None]) -> None:
+        self.streams: Mapping[int, Stream] = control.mesh.data
+        self.history = control.history
         self.failure: PeerError | None = None
-        self._me, self._watch, self._meanwhile = me, watch, meanwhile
-        self._connections = watch.mesh.data
+        self._me, self._control, self._meanwhile = me, control, meanwhile
+        self._connections = control.mesh.data
         self._shaped: dict[int, Shaped] = {}
         self._loop = uvloop.new_event_loop()
         self._hub = getcurrent()
@@ -63,7 +63,7 @@ class LoopTransport:
         self._waits = 0
         self._give_up = 0.0
         self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
-        watch.on_failure = self._fail
+        control.on_failure = self._fail
 
     def drive(self, program: Callable[[], T]) -> T:
         """Run the program to its end, once, and release the loop."""
@@ -73,17 +73,17 @@ class LoopTransport:
             resolve(outcome, program)
             self._chores.append(self._loop.stop)
 
-        self._waiter = strand = greenlet(main)
-        strand.gr_context = copy_context()
+        self._waiter = fiber = greenlet(main)
+        fiber.gr_context = copy_context()
         self._loop.set_exception_handler(lambda loop, context: self._raise(context["exception"]))
-        self._loop.call_soon(self._resume, strand.switch)
+        self._loop.call_soon(self._resume, fiber.switch)
         self._loop.call_later(TICK, self._tick, -1)
         try:
-            while not strand.dead:
+            while not fiber.dead:
                 try:
                     self._loop.run_forever()
                 except BaseException as error:  # Ctrl-C, while the program waits
-                    if not strand:
+                    if not fiber:
                         raise
                     self._raise(error)
             return outcome.result(0)
@@ -120,7 +120,7 @@ class LoopTransport:
             self._suspend()
         finally:
             self._readers = self._writers = ()
-            self._watch.stall = None
+            self._control.stall = None
             if writers:
                 self._chores.append(partial(self._remove_writers, tuple(writers)))
 
@@ -147,7 +147,7 @@ class LoopTransport:
 
     def diverged(self, peer: int, symptom: str) -> PeerError:
         """Tell every party that `peer` is out of step, and return the error to raise."""
-        self._watch.post(self._watch.diverge, peer, symptom)
+        self._control.post(self._control.diverge, peer, symptom)
         while self.failure is None:
             self._suspend()
         return self.failure
@@ -220,7 +220,7 @@ class LoopTransport:
     def _readable(self, peer: int, connection: Connection) -> None:
         if peer in self._readers and connection.error is None:
             self._resume(self._waiter.switch)
-        elif self._watch.stall is None or not connection.read_ahead():
+        elif self._control.stall is None or not connection.read_ahead():
             self._registered.discard(peer)
             self._loop.remove_reader(self._handles[peer].fileno())
 
@@ -232,7 +232,7 @@ class LoopTransport:
             self._wake()
         elif waits == self._waits and (self._readers or self._writers):
             readers, writers = self._readers, self._writers
-            self._watch.stall = {
+            self._control.stall = {
                 p: Flow(s.sent, s.received, p in readers, p in writers, _full(s, p in readers))
                 for p, s in self._connections.items()
             }

@@ -71,9 +71,9 @@ class Agreement:
 
     def _differing(self, digest: bytes) -> list[int]:
         """Two rounds that find the peers with another hash."""
-        if isinstance(stage := self._channel, PlannedChannel):
+        if isinstance(planned := self._channel, PlannedChannel):
             for _ in range(2):
-                stage.turn(dict.fromkeys(permutations(stage.group, 2), MESSAGE_BYTES))
+                planned.record_round(dict.fromkeys(permutations(planned.group, 2), MESSAGE_BYTES))
             return []
         test = EqualityTest(digest)
         offers = self._round(dict.fromkeys(self._peers, test.offer))

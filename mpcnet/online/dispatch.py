@@ -49,12 +49,12 @@ def user_frame() -> tuple[FrameType | None, int]:
     A job's own task has none: what started the party is no caller.
     """
     frame: FrameType | None = sys._getframe()
-    strand, level = getcurrent(), 0
+    fiber, level = getcurrent(), 0
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         in_together = frame.f_code.co_filename == round_scheduler.__file__
         frame, level = frame.f_back, level + 1
-        if frame is None and in_together and (strand := strand.parent) is not None:
-            frame = strand.gr_frame
+        if frame is None and in_together and (fiber := fiber.parent) is not None:
+            frame = fiber.gr_frame
     return frame, level
 
 

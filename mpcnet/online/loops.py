@@ -68,19 +68,19 @@ class CountedLoop(Loop):
 
     def __init__(self, engine: "Engine", protocol: "Planned") -> None:
         super().__init__(engine)
-        self._protocol, self._stage = protocol, protocol.stage
+        self._protocol, self._channel = protocol, protocol.channel
         self._turns: dict[Hashable, _Turn] = {}
 
     def once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
-        stage, engine, monitor = self._stage, self._engine, self._engine.monitor
-        if stage.branched or stage.looping or (given := key()) is None:
+        channel, engine, monitor = self._channel, self._engine, self._engine.monitor
+        if channel.branched or channel.looping or (given := key()) is None:
             return step()
-        stage.flush()  # which raises a peer's failure
-        stage.trace.cut()
+        channel.flush()  # which raises a peer's failure
+        channel.trace.cut()
         whole = given, (lent := self._lent()), self._statuses()
         last = self._turns.get(whole)
         if last and last.proven and all(lender() for lender in last.lenders) and self._again(last):
-            stage.repeat(last.stretch)
+            channel.repeat(last.stretch)
             engine.revealed.update(last.revealed)
             for operands, status in zip(self._operands(), last.statuses, strict=True):
                 operands.status = status
@@ -88,14 +88,14 @@ class CountedLoop(Loop):
                 instead()
             result: T = last.result
             return result
-        revealed, start = engine.revealed.copy(), stage.trace.items
+        revealed, start = engine.revealed.copy(), channel.trace.items
         checks, waiting, count = monitor.checks, monitor.outline(), len(monitor.claims)
-        stage.looping = True
+        channel.looping = True
         try:
             result = step()
         finally:
-            stage.looping = False
-        stretch = stage.trace.cut()
+            channel.looping = False
+        stretch = channel.trace.cut()
         kept = {opening.address: opening for opening in self._protocol.openings}
         parts = (pair for fork in stretch.forks for pair in zip(fork.parts, lent, strict=True))
         checked = monitor.checks != checks
@@ -123,10 +123,15 @@ class CountedLoop(Loop):
         return monitor.outline() == turn.waiting
 
     def _operands(self) -> list[Operands]:
-        return [self._stage.operands, *(lane.stage.operands for lane in self._stage.lanes)]
+        return [
+            self._channel.operands,
+            *(worker.channel.operands for worker in self._channel.workers),
+        ]
 
     def _statuses(self) -> tuple[Status, ...]:
         return tuple(operands.status for operands in self._operands())
 
     def _lent(self) -> tuple[frozenset[tuple[int, int]], ...]:
-        return tuple(frozenset(x.address for x in lane.openings) for lane in self._stage.lanes)
+        return tuple(
+            frozenset(x.address for x in worker.openings) for worker in self._channel.workers
+        )

@@ -120,9 +120,9 @@ class Monitor:
     def worker_context(self) -> MonitorContext:
         return MonitorContext(self.phase, self.activities)
 
-    def follow(self, briefing: MonitorContext) -> None:
-        self.phase = briefing.phase
-        self.activities |= briefing.activities
+    def follow(self, context: MonitorContext) -> None:
+        self.phase = context.phase
+        self.activities |= context.activities
 
     def hand_over(self) -> Any:
         """Give up all that is unsettled, for the main's `take_over`."""

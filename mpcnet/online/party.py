@@ -16,7 +16,7 @@ from mpcnet.net.control import printable as printable
 from mpcnet.online import protocols
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, Fixed
-from mpcnet.online.guard import Guard, Refusals
+from mpcnet.online.guard import Guard, RequiredChecks
 from mpcnet.online.meter import Meter
 from mpcnet.online.plaintext_monitor import PlaintextMonitor
 from mpcnet.online.protocols.base import Protocol
@@ -63,7 +63,7 @@ class Party:
         elif protocol.has_shares and guard:
             self.engine.monitor = Guard(self.engine, protocol.malicious or committed)
         elif protocol.has_shares:
-            self.engine.monitor = Refusals(self.engine)
+            self.engine.monitor = RequiredChecks(self.engine)
         self.random = Random(self.engine)
         self.phases: dict[str, dict[str, float]] = {}
         self.inputs = inputs

@@ -38,7 +38,9 @@ class Costs:
         self, stages: Sequence[PlannedChannel], link: Link, dealer: int | None, ot: bool
     ) -> None:
         self._group, self._dealer, self._ot = stages[0].group, dealer, ot
-        meshes = list(zip(*([x, *(lane.stage for lane in x.lanes)] for x in stages), strict=True))
+        meshes = list(
+            zip(*([x, *(lane.channel for lane in x.workers)] for x in stages), strict=True)
+        )
         self.traces = [mesh[0].trace for mesh in meshes]
         self._among = [sum((x.told for x in mesh), mesh[0].trace.sent()) for mesh in meshes]
         count = len(meshes) - 1

@@ -36,7 +36,7 @@ class Needs:
 
     @classmethod
     def of(cls, stage: PlannedChannel) -> "Needs":
-        return cls(stage.trace, [cls(lane.stage.trace) for lane in stage.lanes])
+        return cls(stage.trace, [cls(lane.channel.trace) for lane in stage.workers])
 
     def kinds(self) -> Iterator[Kind]:
         """Each item's kind. A borrowed mask names an earlier item's serial number."""

@@ -27,13 +27,13 @@ class RehearsedTeam(Team):
     ) -> None:
         super().__init__(engine, count)
         assert isinstance(engine.protocol, Planned)
-        self._stage = engine.protocol.stage
+        self._stage = engine.protocol.channel
 
         def desk() -> Desk:
             meter = Meter(stage := PlannedChannel(self._stage.public))
             own = start(stage)
             assert isinstance(own.protocol, Planned)
-            self._stage.lanes.append(own.protocol)
+            self._stage.workers.append(own.protocol)
             return Desk(own, meter)
 
         contexts = [Context() for _ in range(count)]
@@ -73,8 +73,8 @@ class RehearsedTeam(Team):
 
     def _fork(self, out: list[int], back: list[int], step: bool = False) -> None:
         parts, main = [], self._stage.trace
-        for lane, given in zip(self._stage.lanes, out, strict=True):
-            trace = lane.stage.trace
+        for lane, given in zip(self._stage.workers, out, strict=True):
+            trace = lane.channel.trace
             trace.given = max(trace.given, step * self._installed + given)
             parts.append(trace.news())
         fork = Fork(tuple(parts), tuple(out), tuple(back), step)

@@ -27,7 +27,7 @@ from mpcnet.kernels.memory import keep_freed_memory, require
 from mpcnet.net import Channel
 from mpcnet.preproc import kinds
 from mpcnet.preproc.kinds import Kind, Part
-from mpcnet.preproc.ordering import MAX_SPARES, Ordering, Turn
+from mpcnet.preproc.ordering import MAX_SPARES, Allocation, Ordering
 from mpcnet.preproc.source import Item
 
 _LONG_WORDS = 1 << 20  # an item that works on this many is derived off the event loop
@@ -77,7 +77,7 @@ def send_items(channel: Channel, streams: list[Stream], kind: Kind, serials: ran
         channel.push(channel.group[-1], corrections)
 
 
-def hear_from_all(channel: Channel) -> object:
+def receive_from_all(channel: Channel) -> object:
     """The next message, which every computing party must have sent alike."""
     first, *others = channel.group
     order = channel.receive_public(first)
@@ -96,8 +96,8 @@ def bad_order(channel: Channel, error: ValueError) -> PeerError:
     return PeerError(f"{channel.members[first]} sent a bad order: {error}", first)
 
 
-def _hear_order(channel: Channel) -> tuple[Kind, int] | str | None:
-    order = hear_from_all(channel)
+def _receive_order(channel: Channel) -> tuple[Kind, int] | str | None:
+    order = receive_from_all(channel)
     if order is None:
         return None
     if order == _MARK:
@@ -121,7 +121,7 @@ def serve(channel: Channel) -> None:
         streams.append(Stream("dealer", seed))
     serial = 0
     busy, cpu, sent = 0.0, time.process_time(), channel.bytes_sent
-    while order := _hear_order(channel):
+    while order := _receive_order(channel):
         if isinstance(order, str):
             spent = time.process_time() - cpu
             costs = np.array([busy, spent, channel.bytes_sent - sent, peak_memory()])
@@ -150,13 +150,16 @@ class DealerSource:
         self._arrived: dict[int, list[Words]] = {}
 
     def take(self, kind: Kind) -> Item:
-        turn = self._ordering.take(kind)
-        if turn.ordered:
-            self._channel.send_public(self._dealer, [kind.encode(), len(turn.ordered)])
+        allocation = self._ordering.take(kind)
+        if allocation.ordered:
+            self._channel.send_public(self._dealer, [kind.encode(), len(allocation.ordered)])
             if self._corrected:
-                self._due.extend((serial, turn.derived) for serial in turn.ordered)
-        masks = [_mask(self._stream, kind, turn.serial, *place) for place in enumerate(turn.masks)]
-        return Item(turn.serial, masks, lambda: self._derived(turn))
+                self._due.extend((serial, allocation.derived) for serial in allocation.ordered)
+        masks = [
+            _mask(self._stream, kind, allocation.serial, *place)
+            for place in enumerate(allocation.masks)
+        ]
+        return Item(allocation.serial, masks, lambda: self._derived(allocation))
 
     def close(self) -> None:
         """Dismiss the dealer, and drop the spares."""
@@ -179,10 +182,10 @@ class DealerSource:
         self._arrived.clear()
         self._ordering.clear()
 
-    def _derived(self, turn: Turn) -> list[Words]:
-        serial = turn.serial
+    def _derived(self, allocation: Allocation) -> list[Words]:
+        serial = allocation.serial
         if not self._corrected:
-            slots = enumerate(turn.derived, len(turn.masks))
+            slots = enumerate(allocation.derived, len(allocation.masks))
             return [self._stream.words(serial, slot, part.shape) for slot, part in slots]
         while serial not in self._arrived:
             self._receive()

@@ -17,7 +17,7 @@ MAX_SPARES = 32  # items of one kind that are ordered ahead of use
 SPARE_WORDS = 1 << 18  # and their size in all: larger items wait on bandwidth, not on latency
 
 
-class Turn(NamedTuple):
+class Allocation(NamedTuple):
     """The item to use, those of its kind to order first (often none), and the kind's parts."""
 
     serial: int
@@ -27,7 +27,7 @@ class Turn(NamedTuple):
 
 
 @dataclass
-class _Shelf:
+class _Spares:
     """The items of one kind that are ordered and not yet taken."""
 
     masks: tuple[Part, ...]
@@ -49,27 +49,29 @@ class Ordering:
     ) -> None:
         self.count = first
         self._spares, self._spare_words = spares, spare_words
-        self._shelves: dict[Kind, _Shelf] = {}
+        self._pools: dict[Kind, _Spares] = {}
 
-    def take(self, kind: Kind) -> Turn:
-        shelf = self._shelves.get(kind) or self._new_shelf(kind)
-        shelf.uses += 1
-        spares, first = min(shelf.uses // 2, shelf.room), self.count
-        if len(shelf.serials) <= (spares + 1) // 2:
-            self.count += spares + 1 - len(shelf.serials)
-            shelf.serials.extend(range(first, self.count))
-        return Turn(shelf.serials.popleft(), range(first, self.count), shelf.masks, shelf.derived)
+    def take(self, kind: Kind) -> Allocation:
+        pool = self._pools.get(kind) or self._new_pool(kind)
+        pool.uses += 1
+        spares, first = min(pool.uses // 2, pool.room), self.count
+        if len(pool.serials) <= (spares + 1) // 2:
+            self.count += spares + 1 - len(pool.serials)
+            pool.serials.extend(range(first, self.count))
+        return Allocation(
+            pool.serials.popleft(), range(first, self.count), pool.masks, pool.derived
+        )
 
     def clear(self) -> None:
         """Give up the spares, and forget what has come up."""
-        self._shelves.clear()
+        self._pools.clear()
 
-    def _new_shelf(self, kind: Kind) -> _Shelf:
+    def _new_pool(self, kind: Kind) -> _Spares:
         room = min(self._spares, self._spare_words // (checked_words(kind) + 1))
-        shelf = _Shelf(kind.masks(), kind.derived(), room)
-        if not any(map(kind.borrowed, range(len(shelf.masks)))):  # those seldom come up again
-            self._shelves[kind] = shelf
-        return shelf
+        pool = _Spares(kind.masks(), kind.derived(), room)
+        if not any(map(kind.borrowed, range(len(pool.masks)))):  # those seldom come up again
+            self._pools[kind] = pool
+        return pool
 
 
 def checked_words(kind: Kind) -> int:

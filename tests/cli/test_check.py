@@ -18,7 +18,7 @@ from support.certificates import FLAWED, issue
 from support.processes import Study, finish, wait_until
 
 from mpcnet.errors import IntegrityError
-from mpcnet.net import gauge, identity, probe, sockets, terms
+from mpcnet.net import identity, measurement, probe, sockets, terms
 from mpcnet.observer import Observer
 from mpcnet.runtime import runner
 from mpcnet.runtime.check import checking
@@ -30,7 +30,7 @@ LAB, CLINIC, HELPER = "party 1 (lab)", "party 0 (clinic)", "party 2 (helper)"
 
 @pytest.fixture(autouse=True)
 def _brisk(monkeypatch):
-    monkeypatch.setattr(gauge, "MAX_BYTES", 1 << 18)
+    monkeypatch.setattr(measurement, "MAX_BYTES", 1 << 18)
     monkeypatch.setattr(probe, "PAUSE", 0.03)
     monkeypatch.setattr(probe, "LINGER", 0.5)
     monkeypatch.setattr(probe, "GRACE", 1.0)
@@ -114,7 +114,7 @@ def closed_port():
 
 
 def test_a_sound_study_is_measured_one_link_at_a_time_and_left_as_it_was(study, monkeypatch):
-    before, measure = sorted(study.folder.rglob("*")), gauge.measure
+    before, measure = sorted(study.folder.rglob("*")), measurement.measure
     busy, overlaps, sent = set(), [], []
 
     async def watched(line, first):
@@ -125,7 +125,7 @@ def test_a_sound_study_is_measured_one_link_at_a_time_and_left_as_it_was(study, 
         sent.append(line.connection.sent)
         return figures
 
-    monkeypatch.setattr(gauge, "measure", watched)
+    monkeypatch.setattr(measurement, "measure", watched)
     checks = together(study)
     for party, checked in enumerate(checks):
         assert (checked.status, checked.texts("warning")) == (0, []), checked.shown
@@ -134,7 +134,7 @@ def test_a_sound_study_is_measured_one_link_at_a_time_and_left_as_it_was(study, 
     checks[0].has("ok", LAB, "round trip", "bit/s to it", "bit/s from it")
     assert checks[0].peers[0]["bits_per_second_to"] == checks[1].peers[0]["bits_per_second_from"]
     assert overlaps == [False] * 6
-    assert max(sent) < gauge.MAX_BYTES + 10_000
+    assert max(sent) < measurement.MAX_BYTES + 10_000
     assert sorted(study.folder.rglob("*")) == before
 
 

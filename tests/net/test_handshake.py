@@ -13,7 +13,7 @@ from support.processes import wait_until
 from support.relay import Network
 
 from mpcnet.errors import PeerError
-from mpcnet.net import control, handshake, line, mesh, peer_connection, run, tls
+from mpcnet.net import control, handshake, mesh, message_stream, peer_connection, run, tls
 
 
 def body(channel):
@@ -118,7 +118,7 @@ def test_a_member_cannot_fill_the_door_or_send_an_endless_handshake(endpoints, s
     "messages",
     [
         [{"received": 0}] * 5000,
-        [{"received": 0, "padding": bytes(line.BRIEF)}],
+        [{"received": 0, "padding": bytes(message_stream.BRIEF)}],
         [{"received": -1}],
         [{"beat": None, "sent": 0, "received": 0, "broken": {"data": "0"}}],
         [{"other": 1}],
@@ -127,11 +127,11 @@ def test_a_member_cannot_fill_the_door_or_send_an_endless_handshake(endpoints, s
 def test_a_peer_that_floods_or_garbles_its_watch_line_is_refused(
     endpoints, start, monkeypatch, messages
 ):
-    beat, queued = peer_connection.Tie.beat, list(messages)
+    beat, queued = peer_connection.PeerConnection.beat, list(messages)
 
     def flooding(self, stall=None):
         while self._member.id == 0 and self.confirmed and queued:
-            self.line.send(queued.pop())
+            self.control.send(queued.pop())
         beat(self, stall)
 
     def idle(channel):
@@ -139,7 +139,7 @@ def test_a_peer_that_floods_or_garbles_its_watch_line_is_refused(
             channel.note("add")
             time.sleep(0.01)
 
-    monkeypatch.setattr(peer_connection.Tie, "beat", flooding)
+    monkeypatch.setattr(peer_connection.PeerConnection, "beat", flooding)
     errors = [wait() for wait in [start(run, party, {}, idle) for party in endpoints(2)]]
     assert [type(error) for error in errors] == [PeerError] * 2
     assert str(errors[0]) == "party 1 (lab) sent a message that breaks the protocol"

@@ -13,7 +13,7 @@ from support.processes import wait_until
 from support.relay import Network
 
 from mpcnet.errors import PeerError
-from mpcnet.net import Link, control_thread, line, peer_connection, run, tls
+from mpcnet.net import Link, control_thread, message_stream, peer_connection, run, tls
 
 LIMIT = 40  # records
 
@@ -107,8 +107,8 @@ def test_heartbeats_get_new_keys_too(endpoints, start, records, monkeypatch):
 @pytest.mark.parametrize(("lost", "refusing"), [("use", 0), ("start", 0), ("reply", 1)])
 def test_a_renewal_that_breaks_off_is_repeated(endpoints, start, monkeypatch, refusing, lost):
     """Only one party can dial, and every other message of one kind is lost with its line."""
-    receive, seen, asked = line.Line.receive, Counter(), set()
-    send = line.Line.send
+    receive, seen, asked = message_stream.MessageStream.receive, Counter(), set()
+    send = message_stream.MessageStream.send
 
     def sending(self, message):
         if "start" in message:
@@ -125,8 +125,8 @@ def test_a_renewal_that_breaks_off_is_repeated(endpoints, start, monkeypatch, re
             raise ConnectionResetError
         return message
 
-    monkeypatch.setattr(line.Line, "send", sending)
-    monkeypatch.setattr(line.Line, "receive", lossy)
+    monkeypatch.setattr(message_stream.MessageStream, "send", sending)
+    monkeypatch.setattr(message_stream.MessageStream, "receive", lossy)
     with closing(Network(endpoints(2))) as net:
 
         def body(channel):

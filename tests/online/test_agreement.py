@@ -15,7 +15,7 @@ from mpcnet.crypto import equality
 from mpcnet.ml import nn, optim
 from mpcnet.models.checkpoints.pace import Pace
 from mpcnet.net import frames
-from mpcnet.online.protocols.fantastic import circle
+from mpcnet.online.protocols.fantastic import sharing
 
 INPUTS = [{"x": np.arange(3.0)}]
 SETUPS = ["emulated", "replicated", "additive2", "fantastic4"]
@@ -153,12 +153,12 @@ def test_a_hash_of_fantastic4_has_a_salt_that_a_difference_hides():
 
     def program(party):
         x = party.input("x", 0) + (party.id == 0)
-        salts[party.id] = party.engine.protocol._circle._salts
+        salts[party.id] = party.engine.protocol._sharing._salts
         x * x
 
     with pytest.raises(DisagreementError):
         run_program("fantastic4", program, INPUTS)
-    assert len(salts[0][2]) == circle.SALT_BYTES
+    assert len(salts[0][2]) == sharing.SALT_BYTES
     assert salts[0][2].tobytes() != salts[1][2].tobytes() == salts[3][2].tobytes()
 
 

@@ -127,7 +127,7 @@ def answered(messages):
     members = tuple(Member(i, f"site{i}", "memory", 0, b"%d" % i) for i in range(3))
     endpoint, call = Endpoint(1, members, None, None), Call(messages)
     agenda = terms.agenda(endpoint, (0, 1), {"task": "train"}, {})
-    watch = ControlThread(endpoint, SimpleNamespace(absence=str, refusals=()), agenda, (0, 1))
-    with closing(watch._loop) as loop, suppress(ConnectionResetError, control.Malformed):
-        loop.run_until_complete(watch.mesh.answer(call, 0))
-    return call.sent, watch.error
+    thread = ControlThread(endpoint, SimpleNamespace(absence=str, refusals=()), agenda, (0, 1))
+    with closing(thread._loop) as loop, suppress(ConnectionResetError, control.Malformed):
+        loop.run_until_complete(thread.mesh.answer(call, 0))
+    return call.sent, thread.error

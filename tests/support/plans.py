@@ -126,7 +126,7 @@ def planned(setup, program, inputs=(), workers=1, **options):
     return SimpleNamespace(
         sent=list(map(sum, zip(*sent, strict=True))),
         lanes=sent[1:],
-        lane_kinds=[list(lane.stage.trace.kinds()) for lane in stage.lanes],
+        lane_kinds=[list(lane.channel.trace.kinds()) for lane in stage.workers],
         rounds=stage.trace.rounds(),
         kinds=list(stage.trace.kinds()),
         revealed=party.revealed,

@@ -109,7 +109,7 @@ class Pace:
         """Whether any party's time is up."""
         channel = self._channel
         if isinstance(channel, PlannedChannel):
-            channel.turn(dict.fromkeys(permutations(channel.group, 2), 1))
+            channel.record_round(dict.fromkeys(permutations(channel.group, 2), 1))
             return False
         peers = [party for party in channel.group if party != channel.id]
         heard = channel.exchange(

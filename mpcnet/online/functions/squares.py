@@ -125,15 +125,15 @@ def divided(terms: Terms, divisor: float, scale: int | None = None) -> Fixed:
     return _sum(terms, scale - math.frexp(divisor / _GAIN)[1]).times(1 / divisor, scale)
 
 
-def _top(terms: Terms, scale: int) -> int:
+def _bound_at(terms: Terms, scale: int) -> int:
     return sum(math.ceil(size_of(term) * Fraction(2) ** scale) for term in terms)
 
 
 def _sum(terms: Terms, scale: int) -> Fixed:
     """The sum at a scale. Its terms may be far larger than it is, so a coarser view is claimed."""
-    if _top(terms, scale) <= CAPACITY:
+    if _bound_at(terms, scale) <= CAPACITY:
         return _view(terms, scale).shifted(-scale)
-    large = [term for term in terms if _top([term], scale) > CAPACITY >> 16]
+    large = [term for term in terms if _bound_at([term], scale) > CAPACITY >> 16]
     view, coarse = terms[0].engine.together(
         partial(_view, terms, scale), partial(_sum, large, scale - _STEP)
     )

@@ -69,7 +69,7 @@ def digits(
     `bounds` bound x, y and z, and z is yet to be multiplied by weights that add up to `growth` in
     size. If the product is right, D is within ±`noise`.
     """
-    x_top, y_top, z_top = bounds
+    x_bound, y_bound, z_bound = bounds
     wrong = (1 << modulus) - noise  # the least size of D for a wrong product
     width = _width(terms)
 
@@ -82,10 +82,12 @@ def digits(
         """The start and the bound of each digit."""
         return [(at, _ceiling(bound, at) if at == cuts[-1] else 1 << width) for at in cuts]
 
-    left, right = starts(x_top, y_top), starts(y_top, x_top)
-    pairs = [(i + j, a * b * terms) for i, a in sizes(left, x_top) for j, b in sizes(right, y_top)]
+    left, right = starts(x_bound, y_bound), starts(y_bound, x_bound)
+    pairs = [
+        (i + j, a * b * terms) for i, a in sizes(left, x_bound) for j, b in sizes(right, y_bound)
+    ]
     lost = [(1 << cuts.start) - 1 for cuts in (left, right)]
-    dropped = terms * (lost[0] * y_top + lost[1] * x_top + lost[0] * lost[1])
+    dropped = terms * (lost[0] * y_bound + lost[1] * x_bound + lost[0] * lost[1])
 
     def candidate(place: int, known: int) -> tuple[Level, int] | None:
         """The level, and the bound on D once it has passed. None if it might wrap."""
@@ -101,11 +103,11 @@ def digits(
         slack = min(spare if spare >= 0 else most, CAPACITY - most)
         if bound >= WORD or slack < 0:
             return None
-        shown = cut if cut < max(z_top.bit_length(), 1) else None
+        shown = cut if cut < max(z_bound.bit_length(), 1) else None
         level = Level(exponent, shown, Interval(-most, most, slack, bound))
         return level, most + slack + error << exponent
 
-    known = x_top * y_top * terms + (z_top * growth << shift)
+    known = x_bound * y_bound * terms + (z_bound * growth << shift)
     levels, lowest = [], -((left.start + right.start) // width)
     while known >= wrong:
         place = next(at for at in count(lowest) if candidate(at, known))

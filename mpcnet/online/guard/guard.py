@@ -35,7 +35,7 @@ BATCH = 1 << 21  # words of each part of the shares that may wait to be checked
 OPENED = "whether any value left the range"
 
 
-class Refusals(Monitor):
+class RequiredChecks(Monitor):
     """For `guard: false`: checks only what operations `require`, and trusts every bound."""
 
     def __init__(self, engine: Engine) -> None:
@@ -174,11 +174,11 @@ class Refusals(Monitor):
     def worker_context(self) -> MonitorContext:
         return MonitorContext(self.phase, self.activities, self.unsettled, self.coins.seed)
 
-    def follow(self, briefing: MonitorContext) -> None:
-        super().follow(briefing)
-        self._barred = briefing.unsettled
-        if briefing.seed != self.coins.seed:
-            self.coins = Coins(self._protocol, briefing.seed)
+    def follow(self, context: MonitorContext) -> None:
+        super().follow(context)
+        self._barred = context.unsettled
+        if context.seed != self.coins.seed:
+            self.coins = Coins(self._protocol, context.seed)
 
     def hand_over(self) -> Any:
         claims = self.claims + [Claim(None, (x,)) for x in (self._verdict,) if x]
@@ -209,7 +209,7 @@ def _outline(claims: Sequence[Claim]) -> Hashable:
     return tuple(claim.key for claim in claims)
 
 
-class Guard(Refusals):
+class Guard(RequiredChecks):
     """Checks every claim, and inputs too if it `distrusts` their owners."""
 
     def __init__(self, engine: Engine, distrusts: bool) -> None:

@@ -154,24 +154,24 @@ class PlannedAdditive(PlannedMasking):
 
     name, parts = Additive.name, 1
 
-    def __init__(self, stage: PlannedChannel) -> None:
-        super().__init__(stage, stage.group)
+    def __init__(self, channel: PlannedChannel) -> None:
+        super().__init__(channel, channel.group)
 
     def _use(self, kind: Kind, opened: Sequence[Part], *borrowed: Address | None) -> None:
-        trace, material = self.stage.trace, Held(self, 8 * kind.words())
+        trace, held = self.channel.trace, Held(self, 8 * kind.words())
         serial = trace.take(kind, *borrowed)
         self._work(2 * kind.words())
         if opened:
             self._swap(opened)
         trace.add(Finish(trace.items - serial))
-        del material
+        del held
 
     def _reshare(self, shape: Shape) -> Share:
         return self._new(shape)
 
     def _open(self, size: int, to: Sequence[int]) -> None:
         ways = permutations(self._holders, 2)
-        self.stage.turn({way: 8 * size for way in ways if way[1] in to})
+        self.channel.record_round({way: 8 * size for way in ways if way[1] in to})
 
     def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
         self._work(len(self._holders) * math.prod(shape))
@@ -180,7 +180,7 @@ class PlannedAdditive(PlannedMasking):
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
         kept = [share.opening and share.opening.address for share in (x, y)]
         new = [(index, share) for index, share in enumerate((x, y)) if not kept[index]]
-        serial, parts = self.stage.trace.items, [Part(share.shape) for _, share in new]
+        serial, parts = self.channel.trace.items, [Part(share.shape) for _, share in new]
         self._use(Triple(operation, x.shape, y.shape), parts, *kept)
         for (index, share), part in zip(new, parts, strict=True):
             if part.size >= _KEEP_OPENING:

@@ -174,10 +174,10 @@ class PlannedMasking(Planned, Masking):
     _take: Any = None  # these would deal in values
     _share: Any = None
 
-    def __init__(self, stage: PlannedChannel, holders: Parties) -> None:
-        super().__init__(stage)
+    def __init__(self, channel: PlannedChannel, holders: Parties) -> None:
+        super().__init__(channel)
         self._holders = holders
-        stage.turn(dict.fromkeys(permutations(stage.group, 2), SEED_BYTES))
+        channel.record_round(dict.fromkeys(permutations(channel.group, 2), SEED_BYTES))
 
     @abstractmethod
     def _use(self, kind: Kind, opened: Sequence[Part]) -> None:
@@ -191,7 +191,7 @@ class PlannedMasking(Planned, Masking):
         size, count = packed(parts), len(self._holders)
         self._work(count * size // 8, 0, self._holders)
         buffers = Held(self, (count + 1) * size)
-        self.stage.turn(dict.fromkeys(permutations(self._holders, 2), size))
+        self.channel.record_round(dict.fromkeys(permutations(self._holders, 2), size))
         del buffers
 
     def _digits(self, x: Share, low: int, high: int, offsets: Words) -> tuple[Words, Words, Words]:

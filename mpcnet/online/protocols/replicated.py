@@ -353,20 +353,20 @@ class PlannedReplicated(PlannedMasking):
     name, parts, copies = Replicated.name, 2, Replicated.copies
     truncated_product, multiplies_wide = Replicated.truncated_product, True
 
-    def __init__(self, stage: PlannedChannel) -> None:
-        super().__init__(stage, (0, 1))
+    def __init__(self, channel: PlannedChannel) -> None:
+        super().__init__(channel, (0, 1))
         for party in self._holders:
-            stage.stream((HELPER, party), SEED_BYTES)
+            channel.record_push((HELPER, party), SEED_BYTES)
 
     def _deal(self, parts: Sequence[Part]) -> None:
         self._work(2 * sum(part.size for part in parts))
-        self.stage.stream((HELPER, 1), packed(parts))
+        self.channel.record_push((HELPER, 1), packed(parts))
 
     def _use(self, kind: Kind, opened: Sequence[Part]) -> None:
-        material = Held(self, 8 * kind.words())
+        held = Held(self, 8 * kind.words())
         self._deal(kind.derived())
         self._swap(opened)
-        del material
+        del held
 
     def _reshare(self, shape: Shape) -> Share:
         share = self._new(shape)
@@ -374,7 +374,7 @@ class PlannedReplicated(PlannedMasking):
         return share
 
     def _open(self, size: int, to: Sequence[int]) -> None:
-        self.stage.turn({(int(party == 0), party): 8 * size for party in to})
+        self.channel.record_round({(int(party == 0), party): 8 * size for party in to})
 
     def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
         size = math.prod(shape)
@@ -382,16 +382,16 @@ class PlannedReplicated(PlannedMasking):
         if owner == HELPER:
             self._deal([Part(shape)])
             return self._new(shape)
-        self.stage.turn({(owner, 1 - owner): 8 * size})
+        self.channel.record_round({(owner, 1 - owner): 8 * size})
         share = self._new(shape)
         share.opening = ONE_MASK
         return share
 
     def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
         fields = Part((wide.FIELDS + sum(wide_carries(x, y)), *x.shape), width=shift)
-        material = Held(self, 8 * fields.size)
+        held = Held(self, 8 * fields.size)
         self._deal([Part(x.shape), fields])
-        del material
+        del held
         return self._reshare(x.shape)
 
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:

@@ -19,7 +19,7 @@ SPARE_BYTES = 1 << 21  # and the traffic of those: larger items wait on bandwidt
 MAX_KINDS = 1024  # that are remembered; the one that was used longest ago goes first
 
 
-class Turn(NamedTuple):
+class Allocation(NamedTuple):
     """The item to use, the items to make first (often none), and spares that are given up."""
 
     serial: int
@@ -28,7 +28,7 @@ class Turn(NamedTuple):
 
 
 @dataclass
-class _Shelf:
+class _Spares:
     room: int
     uses: int = 0
     serials: deque[int] = field(default_factory=deque)
@@ -40,17 +40,17 @@ class Batching:
     def __init__(self, parties: int) -> None:
         self._parties = parties
         self._count = 0
-        self._shelves: dict[Kind, _Shelf] = {}
-        self._recent: dict[Kind, _Shelf] = {}  # those taken from since the last orders
+        self._pools: dict[Kind, _Spares] = {}
+        self._recent: dict[Kind, _Spares] = {}  # those taken from since the last orders
 
-    def take(self, kind: Kind) -> Turn:
-        shelf = self._shelves.pop(kind, None) or self._new_shelf(kind)
-        self._shelves[kind] = self._recent[kind] = shelf
-        shelf.uses += 1
+    def take(self, kind: Kind) -> Allocation:
+        pool = self._pools.pop(kind, None) or self._new_pool(kind)
+        self._pools[kind] = self._recent[kind] = pool
+        pool.uses += 1
         orders: list[Order] = []
-        if not shelf.serials:
+        if not pool.serials:
             for each, recent in self._recent.items():
-                wanted = min(recent.uses // 2, recent.room) + (recent is shelf)
+                wanted = min(recent.uses // 2, recent.room) + (recent is pool)
                 if 2 * len(recent.serials) <= wanted:
                     serials = range(self._count, self._count + wanted - len(recent.serials))
                     self._count += len(serials)
@@ -58,17 +58,17 @@ class Batching:
                     orders += [(serial, each) for serial in serials]
             self._recent.clear()
         dropped: list[int] = []
-        if len(self._shelves) > MAX_KINDS:
-            oldest = next(iter(self._shelves))
+        if len(self._pools) > MAX_KINDS:
+            oldest = next(iter(self._pools))
             self._recent.pop(oldest, None)
-            dropped += self._shelves.pop(oldest).serials
-        return Turn(shelf.serials.popleft(), orders, dropped)
+            dropped += self._pools.pop(oldest).serials
+        return Allocation(pool.serials.popleft(), orders, dropped)
 
     def clear(self) -> None:
         """Give up the spares, and forget what has come up."""
-        self._shelves.clear()
+        self._pools.clear()
         self._recent.clear()
 
-    def _new_shelf(self, kind: Kind) -> _Shelf:
+    def _new_pool(self, kind: Kind) -> _Spares:
         size = 8 * checked_words(kind) + cost([(0, kind)], self._parties).bytes // self._parties
-        return _Shelf(min(MAX_SPARES, SPARE_BYTES // (size + 1)))
+        return _Spares(min(MAX_SPARES, SPARE_BYTES // (size + 1)))

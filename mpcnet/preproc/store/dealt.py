@@ -59,7 +59,7 @@ def dismiss(channel: Channel, dealer: int) -> None:
 def serve_store(channel: Channel) -> int:
     """Be the dealer while the parties fill their stores. Return the number of items dealt."""
     keep_freed_memory()
-    firsts = dealer.hear_from_all(channel)
+    firsts = dealer.receive_from_all(channel)
     if firsts is None:
         return 0
     if not (
@@ -74,7 +74,7 @@ def serve_store(channel: Channel) -> int:
         (seeds,) = channel.pull(party, [len(firsts) * SEED_BYTES])
         streams.append(Epochs(firsts, [seed.tobytes() for seed in seeds.reshape(len(firsts), -1)]))
     serial: int = firsts[-1]
-    while (orders := dealer.hear_from_all(channel)) is not None:
+    while (orders := dealer.receive_from_all(channel)) is not None:
         for encoded in orders if isinstance(orders, list) else [None]:
             try:
                 kind = kinds.decode(encoded)

@@ -23,7 +23,7 @@ from mpcnet.preproc.source import Item, Maker, expand
 from mpcnet.preproc.store.epochs import Epochs
 from mpcnet.preproc.store.folder import INDEX, RECORDS, WAYS_OUT, Store
 from mpcnet.preproc.store.index import Finder, Plan
-from mpcnet.preproc.store.state import Standing, State, held_by_all, swap_standings
+from mpcnet.preproc.store.state import State, Status, exchange_statuses, held_by_all
 
 STRIDES = 32  # a run makes its position durable at most about this often
 MIN_STRIDE = 512  # items
@@ -36,7 +36,7 @@ def stride(count: int) -> int:
 
 
 def agree_on_store(
-    channel: Channel, store: Store | None, own: State | None, rehearse: Callable[[], Plan | None]
+    channel: Channel, store: Store | None, own: State | None, make_plan: Callable[[], Plan | None]
 ) -> "StoreSource | None":
     """The source for this run, or None if no party has a stock that is not spent.
 
@@ -44,23 +44,23 @@ def agree_on_store(
     spent. Unless all hold the same stock and it covers the plan, all raise the same error. With no
     plan, the run makes do with what is left.
     """
-    standings = swap_standings(channel, own)
-    if all(standing is None or standing.spent for standing in standings.values()):
+    statuses = exchange_statuses(channel, own)
+    if all(status is None or status.spent for status in statuses.values()):
         return None
     if store is not None and own is not None:
-        same = [s for s in standings.values() if s is not None and s.generation == own.generation]
-        used = min(own.count, max(standing.used for standing in same))
-        if any(standing.spent for standing in same):
+        same = [s for s in statuses.values() if s is not None and s.generation == own.generation]
+        used = min(own.count, max(status.used for status in same))
+        if any(status.spent for status in same):
             store.spend(own)
         elif used > own.used:
             own = store.save(own.but(used=used))
-    if error := _disagreement(channel, standings):
+    if error := _disagreement(channel, statuses):
         _fail_together(channel, error)
     assert store is not None
     assert own is not None
     channel.offload(store.verify, own)
-    left = range(own.used, held_by_all(standings) or 0)
-    if refusal := channel.offload(_refusal, store, own, left, rehearse()):
+    left = range(own.used, held_by_all(statuses) or 0)
+    if refusal := channel.offload(_refusal, store, own, left, make_plan()):
         _fail_together(channel, refusal)
     return StoreSource(channel, store, own)
 
@@ -72,18 +72,18 @@ def _fail_together(channel: Channel, error: Error) -> NoReturn:
     raise error
 
 
-def _disagreement(channel: Channel, standings: Mapping[int, Standing | None]) -> Error | None:
-    holder, stock = next((p, s) for p, s in standings.items() if s is not None and not s.spent)
-    for party, standing in standings.items():
+def _disagreement(channel: Channel, statuses: Mapping[int, Status | None]) -> Error | None:
+    holder, stock = next((p, s) for p, s in statuses.items() if s is not None and not s.spent)
+    for party, status in statuses.items():
         first, other = channel.members[holder], channel.members[party]
-        if standing is None or (standing.spent and standing.generation != stock.generation):
+        if status is None or (status.spent and status.generation != stock.generation):
             problem = (
                 f"{first} has a stock of material, and {other} has none; if it made one, check "
                 f"its `store` and `output`, and that it has no --no-stock; else {WAYS_OUT}"
             )
-        elif (standing.generation, standing.count) != (stock.generation, stock.count):
+        elif (status.generation, status.count) != (stock.generation, stock.count):
             problem = f"{first} and {other} have stocks that were not made together; {WAYS_OUT}"
-        elif standing.spent:
+        elif status.spent:
             problem = (
                 f"the stock is spent, as {other} knows: 0 of its {stock.count:,} items are left, "
                 f"so the older copy at {first} is retired; run `mpcnet offline` at every party, "
@@ -146,8 +146,8 @@ class StoreSource:
         firsts = [first for first, _ in state.epochs]
         self._stream = Epochs([*firsts, state.count], [*state.seeds, new_seed()])
         self._maker: Maker | None = None
-        self._drawn = self._odd = 0
-        self._lanes: Counter[str] = Counter()
+        self._drawn = self._unplanned = 0
+        self._workers: Counter[str] = Counter()
 
     def take(self, kind: Kind) -> Item:
         found = self._finder.find(kind)
@@ -156,7 +156,7 @@ class StoreSource:
         if found.serial >= self._state.used:
             self._reserve(found.serial)
         self._drawn += 1
-        record = found.shelf.read(self._records, found.offset)
+        record = found.section.read(self._records, found.offset)
         return expand(self._stream, found.serial, kind, record)
 
     def close(self) -> None:
@@ -165,20 +165,24 @@ class StoreSource:
         self._store.spend(self._state)
 
     def counts(self) -> dict[str, int]:
-        return {"stocked": self._state.count, "drawn": self._drawn, "made_on_the_fly": self._odd}
+        return {
+            "stocked": self._state.count,
+            "drawn": self._drawn,
+            "made_on_the_fly": self._unplanned,
+        }
 
-    def include(self, lanes: Sequence[Mapping[str, int]]) -> None:
+    def include(self, workers: Sequence[Mapping[str, int]]) -> None:
         """Add the `counts` of lanes that have finished, and wait until every party's have.
 
         So no party spends its stock while another may still try again.
         """
-        for counts in lanes:
-            self._lanes.update(counts)
+        for counts in workers:
+            self._workers.update(counts)
         self._meet()
 
     def facts(self) -> dict[str, Any]:
         """For the report."""
-        counts = {key: count + self._lanes[key] for key, count in self.counts().items()}
+        counts = {key: count + self._workers[key] for key, count in self.counts().items()}
         return {"source": "stock", "generation": self._state.generation[:8].hex(), **counts}
 
     def _meet(self) -> None:
@@ -199,7 +203,7 @@ class StoreSource:
             from mpcnet.preproc.ot import OtMaker
 
             self._maker = OtMaker(self._channel, self._stream)
-        serial = self._state.count + self._odd
-        self._odd += 1
+        serial = self._state.count + self._unplanned
+        self._unplanned += 1
         (record,) = self._maker.make([(serial, kind)])
         return expand(self._stream, serial, kind, record)

@@ -20,14 +20,14 @@ from mpcnet.preproc.source import Maker
 from mpcnet.preproc.store import dealt
 from mpcnet.preproc.store.epochs import Epochs
 from mpcnet.preproc.store.folder import INDEX, RECORDS, Store
-from mpcnet.preproc.store.index import Catalogue, Plan, Shelf
-from mpcnet.preproc.store.state import Extent, State, held_by_all, swap_standings
+from mpcnet.preproc.store.index import Catalogue, Plan, Section
+from mpcnet.preproc.store.state import Extent, State, exchange_statuses, held_by_all
 
 COMMIT_SECONDS = 0.5
 BATCH_ITEMS = 2048
 BATCH_WORDS = 1 << 21
 
-_Place = tuple[int, Kind, Shelf, int]
+_Place = tuple[int, Kind, Section, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +49,9 @@ def fill(
     progress: Callable[[int, int], None],
 ) -> Filled:
     """Bring every party's store to a full stock for the plan: from the dealer, or else by OT."""
-    toss = _toss(channel, plan)
+    nonce = _joint_nonce(channel, plan)
     state, fault = channel.offload(_usable, store, plan)
-    start = held_by_all(swap_standings(channel, state))
+    start = held_by_all(exchange_statuses(channel, state))
     if state is None or start is None or len(state.epochs) >= dealt.MAX_EPOCHS:
         if fault or state:
             notice(f"making a new stock, as {fault or 'not every party has this one'}")
@@ -65,7 +65,7 @@ def fill(
 
     epochs, seeds = (list(state.epochs), list(state.seeds)) if state else ([], [])
     kept = sum(first < start for first, _ in epochs)
-    epochs[kept:], seeds[kept:] = [(start, toss)], [new_seed()]
+    epochs[kept:], seeds[kept:] = [(start, nonce)], [new_seed()]
     maker = _maker(channel, dealer, Epochs([first for first, _ in epochs], seeds))
     catalogue = Catalogue.survey(plan, maker.recorded)
     size = catalogue.index_bytes + catalogue.records_bytes
@@ -74,14 +74,14 @@ def fill(
 
     with store.writing():
         if state is None:
-            state = channel.offload(_begin, store, catalogue, plan, toss, seeds[0])
+            state = channel.offload(_begin, store, catalogue, plan, nonce, seeds[0])
         places = itertools.islice(catalogue.places(plan), start, None)
         _make(channel, store, state.but(epochs=epochs, seeds=seeds), places, maker, progress)
     maker.close()
     return Filled(plan.count, plan.count - start, size)
 
 
-def _toss(channel: Channel, plan: Plan) -> bytes:
+def _joint_nonce(channel: Channel, plan: Plan) -> bytes:
     """A number that is new if any party's part of it is, once all are known to have one plan."""
     hasher, digest = blake3(), plan.digest()
     for party, heard in channel.publish([digest, new_seed()]).items():
@@ -171,11 +171,11 @@ def _make(
         records.file.truncate(length)
         for batch in _batches(itertools.chain([first] if first else [], places)):
             made_now = maker.make([(serial, kind) for serial, kind, _, _ in batch])
-            for (serial, _, shelf, offset), record in zip(batch, made_now, strict=True):
-                if shelf.slots:
-                    for buffer in records.write(offset, shelf.pack(record)):
+            for (serial, _, section, offset), record in zip(batch, made_now, strict=True):
+                if section.slots:
+                    for buffer in records.write(offset, section.pack(record)):
                         hasher.update(buffer)
-                made, length = serial + 1, offset + shelf.record_bytes
+                made, length = serial + 1, offset + section.record_bytes
                 if time.monotonic() >= due or made == state.count:
                     due = commit()
             channel.publish(None)  # a party with nothing to receive keeps pace with the rest

@@ -30,10 +30,10 @@ from mpcnet.preproc.store.state import MAX_BYTES, Binding, Extent, OtherVersion,
 STATE, INDEX, RECORDS = "stock.state", "stock.index", "stock.records"
 TAG_BYTES = 16
 WAYS_OUT = "run `mpcnet offline` at every party, or give each --no-stock to run without it"
-LANE_PATIENCE = 10.0  # seconds for a lane on another machine to end
+WORKER_PATIENCE = 10.0  # seconds for a lane on another machine to end
 
 _LOCK, _STAGED, _CACHE_TAG = "stock.lock", "stock.state.new", "CACHEDIR.TAG"
-_FILES, _LANE = (STATE, INDEX, RECORDS, _LOCK, _STAGED, _CACHE_TAG), "stock.lane"
+_FILES, _WORKER = (STATE, INDEX, RECORDS, _LOCK, _STAGED, _CACHE_TAG), "stock.lane"
 _CACHE_NOTE = (
     b"Signature: 8a477f597d28d172789f06886806bc55\n"
     b"# This is a store of mpcnet. It is secret and serves one run, so do not back it up.\n"
@@ -47,7 +47,7 @@ def damaged(path: Path, fault: str = "is cut short or changed") -> IntegrityErro
 
 
 def worker_folder(store: Path, lane: int) -> Path:
-    return store / f"{_LANE}{lane}"
+    return store / f"{_WORKER}{lane}"
 
 
 def read_state(folder: Path) -> State | None:
@@ -69,7 +69,7 @@ def read_state(folder: Path) -> State | None:
         raise damaged(path) from None
 
 
-class Sealed:
+class TaggedFile:
     """A file of pieces. A tag follows each, and ties it to its place in one party's one stock."""
 
     def __init__(self, file: BinaryIO, path: Path, generation: bytes, party: int) -> None:
@@ -128,7 +128,9 @@ class Store(contextlib.ExitStack):
         with self.writing():
             folder.mkdir(0o700, parents=True, exist_ok=True)
             # A folder that holds other things is the user's, and keeps its mode.
-            others = {x for x in os.listdir(folder) if x not in _FILES and not x.startswith(_LANE)}
+            others = {
+                x for x in os.listdir(folder) if x not in _FILES and not x.startswith(_WORKER)
+            }
             if not others:
                 with contextlib.suppress(OSError):  # a mounted volume may have another owner
                     folder.chmod(0o700)
@@ -229,9 +231,9 @@ class Store(contextlib.ExitStack):
             self._ledger.lend(lent)
             self.callback(_take_back, self._ledger, place, lent)
 
-    def touched(self, lanes: int) -> bool:
+    def touched(self, workers: int) -> bool:
         """Whether a run has used any of the stock, here or in a lane."""
-        folders = [self.folder, *(worker_folder(self.folder, lane) for lane in range(lanes))]
+        folders = [self.folder, *(worker_folder(self.folder, lane) for lane in range(workers))]
         states = map(self._updated, filter(None, map(read_state, folders)))
         return any(state.used or state.spent for state in states)
 
@@ -263,7 +265,7 @@ class Store(contextlib.ExitStack):
     def check_room(self, needed: int) -> None:
         """Raise OutputError unless the disk holds `needed` bytes in place of the present files."""
         with self.writing():
-            paths = (x / name for x in (self.folder, *self._lanes()) for name in (INDEX, RECORDS))
+            paths = (x / name for x in (self.folder, *self._workers()) for name in (INDEX, RECORDS))
             room = sum(path.stat().st_size for path in paths if path.exists())
             room += shutil.disk_usage(self.folder).free
         if needed + _SPARE_BYTES > room:
@@ -278,7 +280,7 @@ class Store(contextlib.ExitStack):
         self._empty()
 
     @contextlib.contextmanager
-    def sealed(self, name: str, generation: bytes, mode: str = "rb") -> Iterator[Sealed]:
+    def sealed(self, name: str, generation: bytes, mode: str = "rb") -> Iterator[TaggedFile]:
         path = self.folder / name
         try:
             file: Any = open(path, mode, 1 << 16, opener=_private)  # noqa: SIM115
@@ -287,7 +289,7 @@ class Store(contextlib.ExitStack):
                 raise
             raise _unreadable(path, error) from None
         try:
-            yield Sealed(file, path, generation, self.binding.party)
+            yield TaggedFile(file, path, generation, self.binding.party)
         finally:
             with contextlib.suppress(OSError):  # what was not synced is not vouched for
                 file.close()
@@ -316,13 +318,15 @@ class Store(contextlib.ExitStack):
     def _updated(self, state: State) -> State:
         return self._ledger.updated(state) if self._ledger else state
 
-    def _lanes(self) -> list[Path]:
-        return [path for path in self.folder.glob(f"{_LANE}*") if path.is_dir()]
+    def _workers(self) -> list[Path]:
+        return [path for path in self.folder.glob(f"{_WORKER}*") if path.is_dir()]
 
     def _empty(self) -> None:
-        lanes = self._lanes()
-        self._remove(*(f"{lane.name}/{name}" for lane in lanes for name in _FILES), INDEX, RECORDS)
-        for lane in lanes:
+        workers = self._workers()
+        self._remove(
+            *(f"{lane.name}/{name}" for lane in workers for name in _FILES), INDEX, RECORDS
+        )
+        for lane in workers:
             with contextlib.suppress(OSError):
                 lane.rmdir()
 
@@ -374,7 +378,7 @@ class WorkerStore(NamedTuple):
 
 def _take_back(ledger: Ledger, place: WorkerStore, lent: State) -> None:
     """A lane's position is final once its lock is free. On any failure its stock stays lent."""
-    deadline = time.monotonic() + LANE_PATIENCE
+    deadline = time.monotonic() + WORKER_PATIENCE
     with contextlib.suppress(ConfigError, OutputError):
         while place.peek() and time.monotonic() < deadline:
             with contextlib.suppress(BusyError), place.open():

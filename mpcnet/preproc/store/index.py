@@ -21,7 +21,7 @@ from mpcnet.preproc import kinds
 from mpcnet.preproc.kinds import Address, Kind, Part, Triple
 from mpcnet.preproc.ordering import checked_words
 from mpcnet.preproc.source import Record
-from mpcnet.preproc.store.folder import TAG_BYTES, Sealed, damaged
+from mpcnet.preproc.store.folder import TAG_BYTES, TaggedFile, damaged
 
 PAGE = 128  # entries
 MAX_TABLE_BYTES = 1 << 28
@@ -45,10 +45,10 @@ class Plan(Protocol):
 
 def disk_bytes(kind: Kind, slots: Sequence[int]) -> float:
     """What an item with these recorded slots adds to a stock, its part of the index included."""
-    return Shelf(kind, tuple(slots)).record_bytes + _PAGE_BYTES / PAGE
+    return Section(kind, tuple(slots)).record_bytes + _PAGE_BYTES / PAGE
 
 
-class Shelf:
+class Section:
     """The items of one form: how many there are, where their list begins, and their records."""
 
     def __init__(self, form: Kind, slots: tuple[int, ...], count: int = 0) -> None:
@@ -62,7 +62,7 @@ class Shelf:
         shares = zip(self.slots, self._parts, strict=True)
         return [part.pack(record[slot]).view(np.uint8).data for slot, part in shares]
 
-    def read(self, records: Sealed, offset: int) -> Record:
+    def read(self, records: TaggedFile, offset: int) -> Record:
         record: Record = {}
         if self.slots:
             rest = records.read(offset, self.record_bytes - TAG_BYTES)
@@ -74,69 +74,71 @@ class Shelf:
 class Catalogue:
     """A stock's shelves, and so the layout of its files."""
 
-    def __init__(self, shelves: dict[Kind, Shelf]) -> None:
-        self.shelves = shelves
-        rows = [[form.encode(), shelf.slots, shelf.count] for form, shelf in shelves.items()]
+    def __init__(self, sections: dict[Kind, Section]) -> None:
+        self.sections = sections
+        rows = [[form.encode(), section.slots, section.count] for form, section in sections.items()]
         self._table: bytes = msgpack.packb(rows)
         self.index_bytes = _TABLE_AT + len(self._table) + TAG_BYTES
-        for shelf in shelves.values():
-            shelf.start = self.index_bytes
-            self.index_bytes += shelf.count * _ENTRY_BYTES + -(-shelf.count // PAGE) * TAG_BYTES
-        self.records_bytes = sum(shelf.count * shelf.record_bytes for shelf in shelves.values())
+        for section in sections.values():
+            section.start = self.index_bytes
+            self.index_bytes += section.count * _ENTRY_BYTES + -(-section.count // PAGE) * TAG_BYTES
+        self.records_bytes = sum(
+            section.count * section.record_bytes for section in sections.values()
+        )
 
     @classmethod
     def survey(cls, plan: Plan, recorded: Callable[[Kind], tuple[int, ...]]) -> "Catalogue":
         counts = Counter(_split(kind)[0] for kind in plan.kinds())
-        return cls({form: Shelf(form, recorded(form), count) for form, count in counts.items()})
+        return cls({form: Section(form, recorded(form), count) for form, count in counts.items()})
 
     @classmethod
-    def read(cls, index: Sealed) -> "Catalogue":
+    def read(cls, index: TaggedFile) -> "Catalogue":
         size = int.from_bytes(index.read(0, 8).tobytes(), "little")
         if size > MAX_TABLE_BYTES:
             raise damaged(index.path)
         try:
-            shelves = {}
+            sections = {}
             for encoded, slots, count in msgpack.unpackb(index.read(_TABLE_AT, size).data):
                 form = kinds.decode(encoded)
-                if form in shelves or slots != sorted(set(slots)) or min([count, *slots]) < 0:
+                if form in sections or slots != sorted(set(slots)) or min([count, *slots]) < 0:
                     raise ValueError("not a shelf")
-                shelves[form] = Shelf(form, tuple(slots), len(range(count)))
-            return cls(shelves)
+                sections[form] = Section(form, tuple(slots), len(range(count)))
+            return cls(sections)
         except (TypeError, ValueError, LookupError, OverflowError, msgpack.UnpackException):
             raise damaged(index.path) from None
 
-    def places(self, plan: Plan) -> Iterator[tuple[int, Kind, Shelf, int]]:
+    def places(self, plan: Plan) -> Iterator[tuple[int, Kind, Section, int]]:
         """Each item's serial, kind and shelf, and its record's offset."""
         offset = 0
         for serial, kind in enumerate(plan.kinds()):
-            shelf = self.shelves[_split(kind)[0]]
-            yield serial, kind, shelf, offset
-            offset += shelf.record_bytes
+            section = self.sections[_split(kind)[0]]
+            yield serial, kind, section, offset
+            offset += section.record_bytes
 
-    def write(self, index: Sealed, plan: Plan) -> None:
+    def write(self, index: TaggedFile, plan: Plan) -> None:
         index.write(0, [len(self._table).to_bytes(8, "little")])
         index.write(_TABLE_AT, [self._table])
-        pages: dict[Shelf, list[int]] = {shelf: [] for shelf in self.shelves.values()}
+        pages: dict[Section, list[int]] = {section: [] for section in self.sections.values()}
         listed = dict.fromkeys(pages, 0)
-        for serial, kind, shelf, offset in self.places(plan):
-            pages[shelf] += serial, offset, *_addresses(kind)
-            number = listed[shelf] // PAGE
-            listed[shelf] += 1
-            if listed[shelf] % PAGE == 0 or listed[shelf] == shelf.count:
-                page = np.array(pages[shelf], "<u8").tobytes()
-                index.write(shelf.start + number * _PAGE_BYTES, [page])
-                pages[shelf].clear()
+        for serial, kind, section, offset in self.places(plan):
+            pages[section] += serial, offset, *_addresses(kind)
+            number = listed[section] // PAGE
+            listed[section] += 1
+            if listed[section] % PAGE == 0 or listed[section] == section.count:
+                page = np.array(pages[section], "<u8").tobytes()
+                index.write(section.start + number * _PAGE_BYTES, [page])
+                pages[section].clear()
 
 
 class Found(NamedTuple):
     serial: int
-    shelf: Shelf
+    section: Section
     offset: int
 
 
 @dataclasses.dataclass
 class _Cursor:
-    shelf: Shelf
+    section: Section
     next: int = 0
     number: int = -1  # of the page at hand
     page: list[list[int]] = dataclasses.field(default_factory=list)
@@ -145,10 +147,10 @@ class _Cursor:
 class Finder:
     """Finds the items with serials in `within`, each at most once."""
 
-    def __init__(self, index: Sealed, within: range) -> None:
+    def __init__(self, index: TaggedFile, within: range) -> None:
         self._index, self._first, self._end = index, within.start, within.stop
-        shelves = Catalogue.read(index).shelves
-        self._cursors = {form: _Cursor(shelf) for form, shelf in shelves.items()}
+        sections = Catalogue.read(index).sections
+        self._cursors = {form: _Cursor(section) for form, section in sections.items()}
 
     def find(self, kind: Kind) -> Found | None:
         """The next item of this kind. Earlier ones of its form are given up."""
@@ -156,7 +158,7 @@ class Finder:
         cursor = self._cursors.get(form)
         if cursor is None or max(borrowed) > 2 * self._end:
             return None
-        for place in range(cursor.next, cursor.shelf.count):
+        for place in range(cursor.next, cursor.section.count):
             if place // PAGE != cursor.number:
                 self._turn(cursor, place // PAGE)
             serial, offset, left, right = cursor.page[place % PAGE]
@@ -166,7 +168,7 @@ class Finder:
                 cursor.next = place + 1
             elif (left, right) == borrowed:
                 cursor.next = place + 1
-                return Found(serial, cursor.shelf, offset)
+                return Found(serial, cursor.section, offset)
         return None
 
     def cover(self, plan: Plan) -> tuple[Counter[str], Counter[str]]:
@@ -191,9 +193,9 @@ class Finder:
         return needed, found
 
     def _turn(self, cursor: _Cursor, number: int) -> None:
-        shelf = cursor.shelf
-        size = min(PAGE, shelf.count - number * PAGE) * _ENTRY_BYTES
-        page = self._index.read(shelf.start + number * _PAGE_BYTES, size)
+        section = cursor.section
+        size = min(PAGE, section.count - number * PAGE) * _ENTRY_BYTES
+        page = self._index.read(section.start + number * _PAGE_BYTES, size)
         cursor.number, cursor.page = number, page.view("<u8").reshape(-1, 4).tolist()
 
 

@@ -42,7 +42,7 @@ class Extent(_Model):
     checksum: Bytes32
 
 
-class Standing(_Model):
+class Status(_Model):
     """The public part of a state.
 
     Of `count` items, those below `made` are on disk, and those below `used` may have been used. An
@@ -66,7 +66,7 @@ class Standing(_Model):
         return self
 
 
-class State(Standing):
+class State(Status):
     """All of a stock but its index and records. It has a seed for each epoch until it is spent."""
 
     binding: Binding
@@ -106,27 +106,27 @@ class State(Standing):
             raise ValueError("not a state") from None
 
 
-def swap_standings(channel: Channel, own: State | None) -> dict[int, Standing | None]:
+def exchange_statuses(channel: Channel, own: State | None) -> dict[int, Status | None]:
     """One round, after which every computing party knows how each one's stock stands."""
-    told = None if own is None else own.model_dump(include=set(Standing.model_fields))
-    standings: dict[int, Standing | None] = {}
+    told = None if own is None else own.model_dump(include=set(Status.model_fields))
+    statuses: dict[int, Status | None] = {}
     for party, heard in channel.publish(told).items():
         try:
-            standings[party] = None if heard is None else Standing.model_validate(heard)
+            statuses[party] = None if heard is None else Status.model_validate(heard)
         except ValidationError:
             raise PeerError(
                 f"{channel.members[party]} described an impossible stock", party
             ) from None
-    return standings
+    return statuses
 
 
-def held_by_all(standings: Mapping[int, Standing | None]) -> int | None:
+def held_by_all(statuses: Mapping[int, Status | None]) -> int | None:
     """How many items every party holds from the same making; None without one common stock."""
-    stocks = [standing for standing in standings.values() if standing is not None]
-    if len(stocks) < len(standings) or not _alike((s.generation, s.count) for s in stocks):
+    stocks = [status for status in statuses.values() if status is not None]
+    if len(stocks) < len(statuses) or not _alike((s.generation, s.count) for s in stocks):
         return None
-    made = min(standing.made for standing in stocks)
-    for epochs in zip_longest(*(standing.epochs for standing in stocks)):
+    made = min(status.made for status in stocks)
+    for epochs in zip_longest(*(status.epochs for status in stocks)):
         if not _alike(epochs):
             return min(made, *(epoch[0] for epoch in epochs if epoch))
     return made

@@ -12,7 +12,7 @@ from mpcnet.errors import ConfigError
 from mpcnet.preproc.source import Source
 from mpcnet.preproc.store import Filled, Plan, WorkerStore, agree_on_store, fill, serve_store
 from mpcnet.preproc.store.folder import WAYS_OUT
-from mpcnet.preproc.store.state import swap_standings
+from mpcnet.preproc.store.state import exchange_statuses
 
 Made = tuple[Filled, int, list[str]]  # with the bytes that were sent, and notices
 
@@ -35,7 +35,7 @@ def draw(place: WorkerStore, plan: Plan | None, channel: net.Channel) -> Iterato
         state = store.load()
         if state is not None and not state.spent:
             store.require_fit(state)
-        if plan is None and any(x and x.spent for x in swap_standings(channel, state).values()):
+        if plan is None and any(x and x.spent for x in exchange_statuses(channel, state).values()):
             # A worker was lost as the lanes finished, which each does on its own.
             if state is not None:
                 store.spend(state)

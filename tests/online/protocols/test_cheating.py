@@ -25,7 +25,7 @@ from mpcnet.errors import CheatError, DisagreementError, RangeError
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.observer import Observer
 from mpcnet.online import protocols
-from mpcnet.online.protocols.fantastic import checks, circle
+from mpcnet.online.protocols.fantastic import checks, sharing
 from mpcnet.online.protocols.fantastic.checks import Checks
 from mpcnet.runtime.local import _endpoints
 from mpcnet.runtime.processes import reserved_ports
@@ -138,7 +138,7 @@ def play(attack=None, body=program):
             run.errors[channel.id] = error
 
     with (
-        mock.patch.object(circle, "new_seed", partial(seeds.randbytes, 32)),
+        mock.patch.object(sharing, "new_seed", partial(seeds.randbytes, 32)),
         mock.patch.object(Checks, "_compare", compared),
         suppress(DisagreementError),  # those that remain wait for one that has stopped
     ):
@@ -216,7 +216,7 @@ def test_so_does_a_changed_last_bit_in_every_other_step(cheat):
 
 
 def test_the_test_fails_when_a_hash_covers_only_the_first_buffer(monkeypatch):
-    monkeypatch.setattr(circle, "digest", lambda *given: checks.digest(*given[:3]))
+    monkeypatch.setattr(sharing, "digest", lambda *given: checks.digest(*given[:3]))
     assert any("unnoticed" in found for _, found in at_the_ends(play(body=other_steps), 1))
 
 

@@ -339,7 +339,7 @@ def masked_by(monkeypatch):
             return secret(p, x)
         first = uniform(x.shape)
         if p.name == "fantastic4":  # the mask is the odd side's half, and nothing is added to it
-            p._circle.common = zeros
+            p._sharing.common = zeros
             parts = [first, words(x - masks) + first, words(masks) - first, -first]
             return Share(*(parts[(p.channel.id + step) % 4] for step in (1, 2, 3)))
         parts = [words(x - masks), first, words(masks) - first]

@@ -49,7 +49,7 @@ from mpcnet.net import control
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.protocols import Additive, Fantastic, Replicated, circuits, masking
 from mpcnet.online.protocols.base import Bits
-from mpcnet.online.protocols.fantastic import circle
+from mpcnet.online.protocols.fantastic import sharing
 from mpcnet.preproc.kinds import Part, TruncationPair
 from mpcnet.preproc.ot import OtMaker
 from mpcnet.tasks import train
@@ -78,7 +78,7 @@ class Streams:
         self.draws = []  # (stream, serial, slot)
         self.fixed = set()  # keys
         self.removed = set()  # (serial, slot)
-        make, draw, pack, share = Stream.__init__, Stream.words, Part.pack, circle.Circle.share
+        make, draw, pack, share = Stream.__init__, Stream.words, Part.pack, sharing.Sharing.share
 
         def made(stream, *key):
             make(stream, *key)
@@ -101,13 +101,13 @@ class Streams:
         def shared(own, ring, terms=(), halves=(), theirs=()):
             result = share(own, ring, terms, halves, theirs)
             for sent in (*terms, *halves):  # which are masked in place
-                if ring is circle.PLANES:
+                if ring is sharing.PLANES:
                     self.layouts[sent.tobytes()] = Part(sent.shape, boolean=True)
                 elif sent.itemsize < 8:
                     self.lanes[sent.tobytes()] = sent.dtype
             return result
 
-        monkeypatch.setattr(circle.Circle, "share", shared)
+        monkeypatch.setattr(sharing.Sharing, "share", shared)
         monkeypatch.setattr(Stream, "__init__", made)
         monkeypatch.setattr(Stream, "words", drawn)
         monkeypatch.setattr(Part, "pack", packed)

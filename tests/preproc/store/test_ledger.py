@@ -72,7 +72,7 @@ def test_a_line_that_was_cut_short_lowers_nothing(stores, tail):
 @pytest.mark.parametrize(("ends", "known"), [(True, 8), (False, 20)])
 def test_the_main_records_what_a_lane_on_another_machine_uses(stores, monkeypatch, ends, known):
     """A lane that is still there when its main leaves may use anything."""
-    monkeypatch.setattr(folder, "LANE_PATIENCE", 0.1)
+    monkeypatch.setattr(folder, "WORKER_PATIENCE", 0.1)
     state = stores.state(0)
     with stores.open(0) as main:
         place = main.lane(0, state, remote=True)

@@ -26,7 +26,7 @@ class Held:
     def __init__(self, protocol: "Planned", size: int) -> None:
         self._protocol, self._size = protocol, size
         protocol.live += size
-        trace = protocol.stage.trace
+        trace = protocol.channel.trace
         trace.peak = max(trace.peak, protocol.live)
 
     def __del__(self) -> None:
@@ -50,12 +50,12 @@ class _Share(Share):
 class Planned(Protocol):
     """A subclass has a real protocol's `name`, and tells the stage what each of its steps sends."""
 
+    channel: PlannedChannel
     dry_run = True
     parts: ClassVar[int]  # of a share
 
-    def __init__(self, stage: PlannedChannel) -> None:
-        Protocol.__init__(self, stage)
-        self.stage = stage
+    def __init__(self, channel: PlannedChannel) -> None:
+        Protocol.__init__(self, channel)
         self.live = 0  # bytes
         self.openings: WeakSet[Opening] = WeakSet()
 
@@ -74,7 +74,7 @@ class Planned(Protocol):
 
     def _work(self, words: int, products: int = 0, parties: Parties | None = None) -> None:
         """One step's work at each of these parties, by default at all."""
-        self.stage.trace.work(parties or self.stage.group, 1, words, products)
+        self.channel.trace.work(parties or self.channel.group, 1, words, products)
 
     def constant(self, values: Words) -> Share:
         return self._of(values.shape, None)
@@ -84,9 +84,9 @@ class Planned(Protocol):
         return self._new(shape)
 
     def open(self, x: Share, to: Sequence[int]) -> Words | None:
-        self._work(len(self.stage.group) * math.prod(x.shape))
+        self._work(len(self.channel.group) * math.prod(x.shape))
         self._open(math.prod(x.shape), to)
-        return np.zeros(x.shape, np.uint64) if self.stage.id in to else None
+        return np.zeros(x.shape, np.uint64) if self.channel.id in to else None
 
     def copies_agree(self, x: Share) -> bool:
         super().copies_agree(self._of((0,), None))

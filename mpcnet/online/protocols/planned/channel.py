@@ -44,24 +44,24 @@ class PlannedChannel(Channel):
     the same at every party.
     """
 
-    def __init__(self, post: PublicChannel) -> None:
+    def __init__(self, public: PublicChannel) -> None:
         nowhere: Any = SimpleNamespace(streams={}, failure=None, history=deque())
-        super().__init__(post.id, post.members, post.group, nowhere)
-        self.public = post
+        super().__init__(public.id, public.members, public.group, nowhere)
+        self.public = public
         self.trace = Trace()
         self.told: Counter[Way] = Counter()
-        self.lanes: list[Planned] = []  # each on a stage of its own
+        self.workers: list[Planned] = []  # each on a stage of its own
         self.branched = 0  # how many `together`s are running
         self.looping = False  # whether a turn of a loop is being written down
         self._messages: Counter[Way] = Counter()
         self._written = 0  # rounds
 
-    def turn(self, messages: dict[Way, int]) -> None:
+    def record_round(self, messages: dict[Way, int]) -> None:
         """One round, with messages of these sizes."""
         self._messages.update(messages)
         self.exchange({}, {})
 
-    def stream(self, way: Way, size: int) -> None:
+    def record_push(self, way: Way, size: int) -> None:
         """A push, and its pull."""
         self.trace.add(Push(way, framed(size)))
 
@@ -74,8 +74,8 @@ class PlannedChannel(Channel):
         self.trace.repeat(stretch)
         self.skip(stretch.rounds)
         for fork in stretch.forks:
-            for lane, part in zip(self.lanes, fork.parts, strict=True):
-                lane.stage.trace.replay(part)
+            for worker, part in zip(self.workers, fork.parts, strict=True):
+                worker.channel.trace.replay(part)
 
     def exchange(self, send: Send, receive: Receive) -> Arrived:
         if send or receive:
@@ -104,7 +104,7 @@ class PlannedChannel(Channel):
             return super().publish(value)  # which refuses
         values = self.public.publish(value)
         packed = {party: control.pack(value) for party, value in values.items()}
-        self.turn({way: len(packed[way[0]]) for way in permutations(self.group, 2)})
+        self.record_round({way: len(packed[way[0]]) for way in permutations(self.group, 2)})
         if self.confirm is not None:
             self.confirm(packed)
         return values

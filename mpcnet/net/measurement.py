@@ -9,7 +9,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from mpcnet.net.control import Malformed
-from mpcnet.net.line import Line
+from mpcnet.net.message_stream import MessageStream
 
 MAX_BYTES = 64 << 20  # each way
 SECONDS = 3.0  # each way, after which no burst begins
@@ -18,7 +18,7 @@ PINGS = 5
 _FIRST, _PIECE = 1 << 13, 1 << 16
 
 
-class Figures(NamedTuple):
+class LinkFigures(NamedTuple):
     """Seconds, and bits of payload a second. What was not measured is None."""
 
     round_trip: float
@@ -26,46 +26,46 @@ class Figures(NamedTuple):
     receiving: float | None = None
 
 
-async def measure(line: Line, first: bool) -> Figures:
+async def measure(stream: MessageStream, first: bool) -> LinkFigures:
     """Both ends call this, one of them as `first`."""
     if first:
-        (trip, receiving), sending = await _receive(line), await _send(line)
+        (trip, receiving), sending = await _receive(stream), await _send(stream)
     else:
-        sending, (trip, receiving) = await _send(line), await _receive(line)
-    return Figures(trip, sending, receiving)
+        sending, (trip, receiving) = await _send(stream), await _receive(stream)
+    return LinkFigures(trip, sending, receiving)
 
 
-async def _receive(line: Line) -> tuple[float, float]:
+async def _receive(stream: MessageStream) -> tuple[float, float]:
     began = monotonic()
-    trip = min([await _burst(line, 0) for _ in range(PINGS)])
+    trip = min([await _burst(stream, 0) for _ in range(PINGS)])
     enough = max(0.4, 8 * trip)  # for a burst to outlast TCP's slow start
     size, left = _FIRST, MAX_BYTES
     while True:
-        seconds = await _burst(line, size)
+        seconds = await _burst(stream, size)
         rate, left = size / max(seconds - trip, seconds / 8), left - size
         if seconds >= enough or left < size or monotonic() - began >= SECONDS + PINGS * trip:
-            line.send({"rate": 8 * rate})
+            stream.send({"rate": 8 * rate})
             return trip, 8 * rate
         size = min(4 * size, left, max(size, int(1.5 * min(enough, SECONDS) * rate)))
 
 
-async def _burst(line: Line, size: int) -> float:
+async def _burst(stream: MessageStream, size: int) -> float:
     began = monotonic()
-    line.send({"send": size})
+    stream.send({"send": size})
     for _ in _pieces(size):
-        await line.receive()
+        await stream.receive()
     return monotonic() - began
 
 
-async def _send(line: Line) -> float:
+async def _send(stream: MessageStream) -> float:
     left = MAX_BYTES
     while True:
-        match await line.receive():
+        match await stream.receive():
             case {"send": int(size)} if 0 <= size <= left:
                 left -= size
                 for piece in _pieces(size):
-                    line.send({"filler": bytes(piece)})
-                    await line.flushed.wait()
+                    stream.send({"filler": bytes(piece)})
+                    await stream.flushed.wait()
             case {"rate": float(rate)} if 0 < rate < math.inf:
                 return rate
             case _:

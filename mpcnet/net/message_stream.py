@@ -12,7 +12,7 @@ from mpcnet.net.tls import CHUNK, Connection
 BRIEF = 1 << 16
 
 
-class Line:
+class MessageStream:
     """A broken connection raises its `OSError`, and a bad message `control.Malformed`."""
 
     def __init__(self, connection: Connection) -> None:

@@ -1,4 +1,4 @@
-"""The protocol's steps. Each is local work between calls of `Circle.share`.
+"""The protocol's steps. Each is local work between calls of `Sharing.share`.
 
 Two neighbours have two parts in common, and so do opposite parties. Every step is thus a sum of
 *terms* that neighbours know and of *halves* that sides know. To multiply a value of one side by one
@@ -28,14 +28,14 @@ from mpcnet.online.protocols.fantastic.checks import (
     Lanes,
     others,
 )
-from mpcnet.online.protocols.fantastic.circle import (
+from mpcnet.online.protocols.fantastic.sharing import (
     NUMBERS,
     PLANES,
     SALT_BYTES,
     SHIFTED,
-    Circle,
     Parts,
     Ring,
+    Sharing,
 )
 from mpcnet.online.protocols.planned.base import Held, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
@@ -104,7 +104,7 @@ class Fantastic(Protocol):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
-        self._circle = Circle(channel)
+        self._sharing = Sharing(channel)
         self._even = channel.id % 2 == 0
         self._public = 3 - channel.id  # the place of x₀, which takes constants; party 0 has none
 
@@ -113,7 +113,7 @@ class Fantastic(Protocol):
         return PlannedFantastic(channel)
 
     def close(self) -> None:
-        self._circle.raise_failure()
+        self._sharing.raise_failure()
 
     def constant(self, values: Words) -> Share:
         nothing = zeros(values.shape)
@@ -124,20 +124,20 @@ class Fantastic(Protocol):
         return Bits(tuple(parts), x.shape)
 
     def random(self, shape: Shape) -> Share:
-        return Share(*self._circle.random(shape))
+        return Share(*self._sharing.random(shape))
 
     def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
-        return Share(*self._circle.input(owner, shape, values))
+        return Share(*self._sharing.input(owner, shape, values))
 
     def open(self, x: Share, to: Sequence[int]) -> Words | None:
-        if (values := self._circle.missing(x.parts, to)) is None:
+        if (values := self._sharing.missing(x.parts, to)) is None:
             return None
         for part in x.parts:
             values += part.ravel()
         return values.reshape(x.shape)
 
     def _total(self, ring: Ring, terms: list[Words], half: Words) -> Parts:
-        first, second = self._circle.share(ring, terms, [half])
+        first, second = self._sharing.share(ring, terms, [half])
         return tuple(map(ring.add, first, second, first))
 
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
@@ -156,7 +156,7 @@ class Fantastic(Protocol):
         if not shift:
             return Share(*self._total(NUMBERS, terms, half))
         # The truncation starts from halves, so the side's own product need not be shared.
-        ((first, _, last),) = self._circle.share(NUMBERS, terms)
+        ((first, _, last),) = self._sharing.share(NUMBERS, terms)
         first += last
         first += half
         return self._truncate(first.ravel(), shift, first.shape)
@@ -172,7 +172,7 @@ class Fantastic(Protocol):
     def truncate(self, x: Share, shift: int) -> Share:
         # Rounding follows the halves' low bits. Words that all know make those uniform.
         half = _half(x)
-        (np.add if self._even else np.subtract)(half, self._circle.common(half.shape), out=half)
+        (np.add if self._even else np.subtract)(half, self._sharing.common(half.shape), out=half)
         return self._truncate(half, shift, x.shape)
 
     def _truncate(self, half: Words, shift: int, shape: Shape) -> Share:
@@ -196,8 +196,8 @@ class Fantastic(Protocol):
             np.less(half.view(np.int64), 0, out=top[:size])
             half >>= shift
             np.negative(half, out=half)
-        shifted, tops = self._circle.share(SHIFTED, halves=[half, top])
-        (borrows,) = self._circle.share(NUMBERS, _terms(np.multiply, tops))
+        shifted, tops = self._sharing.share(SHIFTED, halves=[half, top])
+        (borrows,) = self._sharing.share(NUMBERS, _terms(np.multiply, tops))
         parts = [np.left_shift(part[:size], 64 - shift, dtype=np.uint64) for part in borrows]
         return Share(*(part.reshape(shape) for part in map(np.add, parts, shifted, parts)))
 
@@ -212,8 +212,8 @@ class Fantastic(Protocol):
         own, other = (offsets, NO_OFFSET) if self._even else (NO_OFFSET, offsets)
         planes = bits.pair_products(bits.slice_bits(_half(x), low, high, own))
         theirs = zeros((len(planes), other.size, planes.shape[2]))
-        (parts,) = self._circle.share(PLANES, halves=[planes], theirs=[theirs])
-        (digits,) = self._circle.share(
+        (parts,) = self._sharing.share(PLANES, halves=[planes], theirs=[theirs])
+        (digits,) = self._sharing.share(
             PLANES, _terms(partial(_carries, high - low, singles), parts)
         )
         return Bits(parts, x.shape)[: high - low], Bits(digits, x.shape)
@@ -249,8 +249,8 @@ class Fantastic(Protocol):
             summand *= one
             return summand if table is None else self.apply(MATMUL, table, summand)
 
-        (halves,) = self._circle.share(NUMBERS, halves=[self._side_bits(x)])
-        (parts,) = self._circle.share(NUMBERS, _terms(term, halves))
+        (halves,) = self._sharing.share(NUMBERS, halves=[self._side_bits(x)])
+        (parts,) = self._sharing.share(NUMBERS, _terms(term, halves))
         return Share(*(part.reshape(len(part), *x.shape) for part in parts))
 
     def select(self, condition: Bits, x: Share) -> Share:
@@ -259,7 +259,7 @@ class Fantastic(Protocol):
         rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)]), own.size
         chosen = _half(x).reshape(rows)
         chosen *= own
-        coins, kept = self._circle.share(NUMBERS, halves=[own, chosen])
+        coins, kept = self._sharing.share(NUMBERS, halves=[own, chosen])
         flipped = [part.reshape(rows) - k for part, k in zip(x.parts, kept, strict=True)]
         for part, k in zip(flipped, kept, strict=True):
             part -= k
@@ -267,7 +267,7 @@ class Fantastic(Protocol):
         for i, term in enumerate(terms):
             term += flipped[i + 1] * coins[i]
             term += kept[i]
-        (parts,) = self._circle.share(NUMBERS, terms)
+        (parts,) = self._sharing.share(NUMBERS, terms)
         return Share(*(part.reshape(x.shape) for part in parts))
 
 
@@ -282,44 +282,44 @@ class PlannedFantastic(Planned, Fantastic):
 
     parts = 3
 
-    def __init__(self, stage: PlannedChannel) -> None:
-        super().__init__(stage)
+    def __init__(self, channel: PlannedChannel) -> None:
+        super().__init__(channel)
         self._among_all(3 * SEED_BYTES)
         self._among_all(2 * HASH_BYTES)
-        stage.confirm = lambda _: self._among_all(2 * HASH_BYTES)
+        channel.confirm = lambda _: self._among_all(2 * HASH_BYTES)
 
     def close(self) -> None:
         pass
 
     def _among_all(self, size: int) -> None:
-        self.stage.turn(dict.fromkeys(permutations(PARTIES, 2), size))
+        self.channel.record_round(dict.fromkeys(permutations(PARTIES, 2), size))
 
     def _share(self, ring: Ring, terms: int | None = None, halves: Sequence[int] = ()) -> None:
-        """`Circle.share` of so many words: in a term, and in the even and the odd side's halves."""
+        """`Sharing.share` of so many words: in a term, and in the halves of each side."""
         messages: Counter[Way] = Counter()
         for party in PARTIES if terms is not None else ():
             messages.update(_joint(party, party - 1, terms or 0))
         for sender, words in zip(ring.senders, halves, strict=False):
             messages.update(_joint(sender, sender + 2, words))
-        if (operands := self.stage.operands).status.unchecked:
+        if (operands := self.channel.operands).status.unchecked:
             operands.status = operands.status._replace(unchecked=False)
             messages.update(dict.fromkeys(permutations(PARTIES, 2), SALT_BYTES))
         words = 5 * (terms or 0) + 3 * max(halves, default=0)
-        self.stage.trace.work(self.stage.group, _SHARING_STEPS, 3 * words // 2, 0)
+        self.channel.trace.work(self.channel.group, _SHARING_STEPS, 3 * words // 2, 0)
         buffers = Held(self, 8 * words)
-        self.stage.turn(messages)
+        self.channel.record_round(messages)
         del buffers
 
     def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
         size, neighbours = math.prod(shape), others(owner, (owner + 2) % 4)
         self._work(3 * size)
-        self.stage.turn({(owner, party): 8 * size for party in neighbours})
-        self.stage.turn(dict.fromkeys(permutations(neighbours, 2), HASH_BYTES))
+        self.channel.record_round({(owner, party): 8 * size for party in neighbours})
+        self.channel.record_round(dict.fromkeys(permutations(neighbours, 2), HASH_BYTES))
         return self._new(shape)
 
     def _open(self, size: int, to: Sequence[int]) -> None:
         self._among_all(CONFIRMATION.nbytes)
-        self.stage.turn({w: n for p in to for w, n in _joint(p - 1, p - 2, size).items()})
+        self.channel.record_round({w: n for p in to for w, n in _joint(p - 1, p - 2, size).items()})
         self._among_all(CONFIRMATION.nbytes)
 
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:

@@ -59,7 +59,7 @@ def _hashed(hasher: int, salt: Bytes) -> Bytes:
     return np.frombuffer(blake3(bytes([hasher]) + salt.tobytes()).digest(SALT_BYTES), np.uint8)
 
 
-class Circle(Checks):
+class Sharing(Checks):
     """One party's place among the four."""
 
     def __init__(self, channel: Channel) -> None:
