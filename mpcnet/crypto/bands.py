@@ -55,7 +55,7 @@ def encode(keys: Bytes, values: Bytes) -> Bytes:
 
 
 def decode(table: Bytes, keys: Bytes) -> Bytes:
-    """Each key's value. That of a key which was not encoded means nothing."""
+    """The value of each key. A key that was not encoded gets a meaningless value."""
     cells = table.view(np.uint64).reshape(-1, 2)
     starts, values = _starts(keys, len(cells)), np.zeros((len(keys), 2), np.uint64)
     for offset, bits in enumerate(np.unpackbits(keys[:, 8:], 1, bitorder="little").T):

@@ -1,8 +1,8 @@
-"""The public-key start of oblivious transfer: one side gets seeds, the other 15 of every 16.
+"""Base oblivious transfers, after which one side has all seeds and the other 15 of every 16.
 
-The transfers are Chou and Orlandi's (2015), for curious parties, with each key hashed from its
-number and both points. Every seed is sealed four times, once for each bit of its number, under the
-key of that bit's value. Whoever holds one key for each bit can thus open every seed but the one
+The transfers are Chou and Orlandi's (2015), for semi-honest parties, with each key hashed from its
+number and both points. Every seed is encrypted four times, once for each bit of its number, under
+the key of that bit's value. Whoever holds one key for each bit can thus open every seed but the one
 whose number differs from its choices in all four.
 
 There are three messages: `Offer.point`, `Choice.points`, and `Offer.seal`. A peer's message that

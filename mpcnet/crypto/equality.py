@@ -1,8 +1,8 @@
 """A private equality test: CPace, the password-authenticated key exchange, with key confirmation.
 
 Each side hashes its value to a point of Curve25519, and sends a random multiple of that. Their
-Diffie-Hellman keys are the same exactly if their values are. A side that follows the protocol
-learns that one bit, however little entropy the values have. One that cheats can test one guess.
+Diffie-Hellman keys are the same exactly if their values are. A semi-honest side learns that one
+bit, however little entropy the values have. A malicious one can test one guess.
 
 It uses X25519 and not `groups`, since every run needs it, and libsodium can be loaded only from a
 temporary folder that allows execution.

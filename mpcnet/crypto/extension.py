@@ -1,4 +1,4 @@
-"""Any number of random oblivious transfers from a few seeds, for curious parties.
+"""Extends a few seeds to any number of random oblivious transfers, for semi-honest parties.
 
 This is SoftSpokenOT (Roy, 2022) with groups of 16 seeds: the extension of Ishai, Kilian, Nissim and
 Petrank (2003) with 32 bits sent for each transfer instead of 128. With π for AES under a public
@@ -38,14 +38,17 @@ def message_words(count: int) -> int:
 
 
 def _encrypt(cipher: CipherContext, blocks: Words) -> Words:
-    """The blocks encrypted, and then one that means nothing, as `update_into` asks for room."""
+    """The encrypted blocks, followed by one spare block that `update_into` requires."""
     out = np.empty(blocks.size + 2, np.uint64)
     cipher.update_into(blocks.data.cast("B"), out.data.cast("B"))
     return out
 
 
 class _End:
-    """`name` is public, and different for each pair of ends. `seeds` is (leaf, group, word)."""
+    """The state that both ends of an extension have.
+
+    `name` is public, and different for each pair of ends. `seeds` has the axes (leaf, group, word).
+    """
 
     def __init__(self, name: bytes, seeds: Words) -> None:
         self._name = name

@@ -51,7 +51,7 @@ _FACTORS_AT_ONCE = 1 << 18  # unless one reply has more coefficients of plaintex
 
 
 class Malformed(ValueError):
-    """A peer's data cannot be right. The text goes on from "the peer sent"."""
+    """A peer's data is invalid. Its text completes "the peer sent ..."."""
 
 
 class SecretKey(NamedTuple):
@@ -142,7 +142,7 @@ def reply(
 
 
 def multiply(ciphertexts: Residues, factors: Words, spacing: int) -> Residues:
-    """The sums of a `reply`, which still show the factors. Those count as signed numbers."""
+    """The sums of a `reply` before re-randomization, so they still leak the (signed) factors."""
     count, terms, length = factors.shape
     padded = np.zeros((count, terms, DEGREE // spacing, 1), np.uint64)
     padded[:, :, :length, 0] = factors
@@ -160,7 +160,7 @@ def conceal(product: Residues, public: Residues, kept: Places, mask: Words) -> R
 
 
 def decrypt(key: SecretKey, replies: Fractions, kept: Places) -> Words:
-    """The owner's shares. Raises `Malformed` for noise that no true reply can have."""
+    """The key owner's shares. Raises `Malformed` if the noise is more than an honest reply has."""
     out = np.empty((len(replies), len(kept)), np.uint64)
 
     def one(index: int) -> None:

@@ -36,7 +36,7 @@ def from_bytes(data: bytes, size: int) -> list[int]:
 
 
 class PublicKey:
-    """What anyone can do: encrypt, and compute on ciphertexts."""
+    """A public key, which encrypts and computes on ciphertexts."""
 
     def __init__(self, n: int, base: int) -> None:
         self.n, self.base = int(n), base
@@ -53,7 +53,7 @@ class PublicKey:
 
     @staticmethod
     def decode(data: bytes, bits: int) -> "PublicKey | None":
-        """A peer's key, or None if it is plainly none of this size."""
+        """A peer's key, or None if it is clearly not a valid key of this size."""
         if len(data) != 2 * -(-bits // 4):
             return None
         key = PublicKey(*from_bytes(data, len(data) // 2))
@@ -71,7 +71,7 @@ class PublicKey:
         return all(0 < c < self._square and gmpy2.gcd(c, self.n) == 1 for c in ciphertexts)
 
     def randomizer(self) -> int:
-        """The first call builds the tables."""
+        """A fresh randomizer. The first call builds the tables of powers."""
         bits = self.bits + _SLACK
         self._powers = self._powers or powers.FixedBase(self.base, self._square, bits)
         return self._powers.power(secrets.randbits(bits))
@@ -88,7 +88,7 @@ class PublicKey:
     def combine(self, groups: Sequence[Sequence[int]], rows: Sequence[Sequence[int]]) -> list[int]:
         """For each group of ciphertexts and each row of integers, one of the weighted sum.
 
-        These betray the weights to the key's owner until a fresh ciphertext is added to each.
+        These leak the weights to the key's owner until a fresh ciphertext is added to each.
         """
         return powers.products(groups, rows, self._square)
 
@@ -145,7 +145,7 @@ class PrivateKey:
 
 @cache
 def _known(kind: Any, *numbers: int) -> Any:
-    """A key that is handed to a worker process again and again builds its tables there once."""
+    """Unpickle a key once in each worker process, so that its tables are built only once there."""
     return kind(*numbers)
 
 

@@ -1,4 +1,4 @@
-"""Between bytes and points of ristretto255, and work on many points on all cores."""
+"""Encodes bytes as points of ristretto255, and maps functions over many points in parallel."""
 
 import hashlib
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Many modular powers for the price of few: of one fixed base, and of several bases at once.
+"""Batched modular exponentiation: of one fixed base, and of several bases at once.
 
 Neither takes constant time.
 """

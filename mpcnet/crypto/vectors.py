@@ -38,7 +38,7 @@ def combine(points: Sequence[Point], factors: Iterable[int]) -> Point:
 
 
 def commit(values: Sequence[int], blinder: int) -> Point:
-    """It hides the values if the blinder is uniform, and binds them modulo `ORDER`."""
+    """Commit to the values. This hides them if the blinder is uniform, and binds modulo `ORDER`."""
     generators = _generators(1 << len(values).bit_length() >> (len(values).bit_count() == 1))
     return combine(generators[: len(values)], values) + _generator(0) * Scalar(blinder)
 

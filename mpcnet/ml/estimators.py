@@ -85,7 +85,7 @@ class _Linear:
         return Tensor(x.fixed.product(factors, x.engine.precision)), centre, factors
 
     def _keep(self, coefficients: Fixed, centre: Tensor, factors: Fixed, base: Any = 0.0) -> None:
-        """Take a model of standardized features, whose outputs are still to be raised by `base`."""
+        """Store a model of standardized features. `base` is added to its outputs."""
         width, precision = len(centre), centre.engine.precision
         self._centre = centre
         self._slopes = blurred_product(coefficients[:width], factors[:, None], _SLOPE)
@@ -102,7 +102,7 @@ class _Linear:
 
 
 class _UnfittedError(ProgramError, AttributeError):
-    """`hasattr` sees through it."""
+    """Raised for a fitted attribute before `fit`. `hasattr` returns False for it."""
 
 
 def _solved(
@@ -120,7 +120,7 @@ def _solved(
 
 
 def _normalized(weights: Tensor | None) -> tuple[Tensor | None, Any]:
-    """Weights with mean 1, and what their sum was."""
+    """The weights scaled to a mean of 1, and their original sum."""
     if weights is None:
         return None, None
     total = weights.sum()
@@ -174,7 +174,7 @@ class LinearRegression(_Linear):
 class LogisticRegression(_Linear):
     """Logistic regression with an L2 penalty, for labels from 0 to `n_classes` - 1.
 
-    Its work is in proportion to `max_iter`, since to stop early would tell something.
+    Its work is in proportion to `max_iter`, since stopping early would leak information.
     """
 
     def __init__(
@@ -205,7 +205,7 @@ class LogisticRegression(_Linear):
         self.classes_ = np.arange(n_classes)
 
     def _members(self, y: Operand, rows: int) -> Tensor:
-        """A column for each class."""
+        """The labels as one-hot rows, with a column for each class."""
         if not isinstance(y, Tensor) and not np.isin(y, self.classes_).all():
             raise ConfigError(f"y must be classes from 0 to {self.n_classes - 1}: set n_classes")
         members: Tensor = call("one_hot", _per_row("y", y, rows).astype(int), self.n_classes)

@@ -115,7 +115,7 @@ class Generator(Module):
     decoding: Decoding
 
     def begin(self, input_ids: Operand, attention_mask: Operand | None) -> tuple[Any, Any, Step]:
-        """The checked ids, where they are not padding, and a step whose cache is empty."""
+        """Return the checked ids, the mask of real tokens, and a step with an empty cache."""
         raise NotImplementedError
 
     def _check(self, length: int, count: int, temperature: float) -> None:

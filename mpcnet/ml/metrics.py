@@ -1,4 +1,4 @@
-"""How good a model is, computed in secret.
+"""Metrics of a model's quality, computed in secret.
 
 `outputs` are one score for each row, of which a positive one means class 1; or a score for each
 class, of which the first largest wins. `targets` are class indices. A result is a secret number. A
@@ -135,18 +135,18 @@ def _of_hits(outputs: Tensor, targets: Operand, among_predicted: bool) -> Tensor
 
 @operation("precision")
 def precision(outputs: Tensor, targets: Operand) -> Tensor:
-    """That of class 1; or its mean over the classes that occur or are predicted."""
+    """The precision of class 1, or its mean over the classes that occur or are predicted."""
     return _of_hits(outputs, targets, True)
 
 
 @operation("recall")
 def recall(outputs: Tensor, targets: Operand) -> Tensor:
-    """That of class 1; or its mean over the classes that occur or are predicted."""
+    """The recall of class 1, or its mean over the classes that occur or are predicted."""
     return _of_hits(outputs, targets, False)
 
 
 def _lowered(x: Any, rows: int) -> Any:
-    """x moved down by some rows, below zeros."""
+    """x shifted down by `rows` rows, with zeros above."""
     return np.concatenate([np.zeros((rows, *x.shape[1:]), int), x[:-rows]])
 
 

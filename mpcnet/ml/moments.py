@@ -45,7 +45,7 @@ def added(terms: list[Fixed]) -> Fixed:
 
 
 def steadily(x: Fixed, factor: float, exponent: int, bits: int) -> Fixed:
-    """x times a factor of at most 2^exponent in size, which is kept to 2^(exponent - bits).
+    """Multiply x by a factor of at most 2^exponent in size, rounded to 2^(exponent - bits).
 
     The cost and the result's bound do not depend on the factor.
     """

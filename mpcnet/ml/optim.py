@@ -4,7 +4,7 @@ A gradient's public factor is folded into the step. Small parameters with the sa
 joined into one array, and their state is kept apart between steps.
 
 Bounds settle within a few steps, and a scheduled rate decides costs only by its exponent. So most
-steps cost the same, which `outline` lets a rehearsal see.
+steps cost the same, which `outline` lets a dry run see.
 """
 
 import math
@@ -58,7 +58,7 @@ def _joined(first: Fixed, *others: Fixed) -> Fixed:
 
 
 def _loosened(x: Fixed, bound: int) -> Fixed:
-    """x, which must be within half of ±bound, under that very bound."""
+    """Claim that x is within half of ±bound, and give it exactly that bound."""
     return x.like(x.within(bound, 1).share, x.scale, bound)
 
 
@@ -173,7 +173,7 @@ class Optimizer(ABC):
         self.param_groups = [{**saved, "params": group["params"]} for group, saved in pairs]
 
     def outline(self) -> Hashable:
-        """All that the cost of the next step depends on here, for `Loop.turn`."""
+        """The public state that the next step's cost depends on, for `Loop.turn`."""
         parts: list[Hashable] = [frozenset(self._stepped)]
         for group in self.param_groups:
             settings = {name: group[name] for name in self.defaults}
@@ -190,7 +190,7 @@ class Optimizer(ABC):
         return tuple(parts)
 
     def skip(self) -> None:
-        """In a rehearsal, change the public facts as a step like the last would."""
+        """In a dry run, change the public facts as a step like the last would."""
         for group in self.param_groups:
             for p in group["params"]:
                 if p.number in self._stepped:
@@ -199,13 +199,13 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _names(self, group: Group) -> tuple[str, ...]:
-        """Of a state's facts, and then of its arrays."""
+        """The names of a state's public facts, and then of its arrays."""
 
     @abstractmethod
     def _check_facts(self, facts: Any) -> None: ...
 
     def _outlook(self, group: Group, facts: Any) -> Hashable:
-        """What decides costs, of a state's facts."""
+        """The part of a state's public facts that decides costs."""
         return (facts,)
 
     def _later(self, group: Group, facts: Any) -> Any:

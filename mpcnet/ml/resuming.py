@@ -1,4 +1,4 @@
-"""The state of a loop between two steps, from which it goes on exactly as it would have.
+"""The state of a loop between two steps, from which it resumes exactly.
 
 A state is made of dicts, lists, tuples, plain numbers and texts, public arrays and secrets. Taking
 one sends nothing, and later steps do not change it. Loading one that does not fit raises
@@ -17,7 +17,7 @@ State = Mapping[str, Any]
 
 
 class Checkpoints(Protocol):
-    """Whoever keeps a loop's states."""
+    """The interface through which a loop saves and restores its states."""
 
     def resume(self, load: Callable[[State], None]) -> None:
         """Called once, before the loop. It calls `load` if there is a state to go on from."""
@@ -43,7 +43,7 @@ def check_position(steps: Any, epochs: Any, per_epoch: int, total: int) -> None:
 
 
 class Whole:
-    """The states of several lists of things, as one."""
+    """Combines the states of several named lists of objects into one."""
 
     def __init__(self, **parts: Sequence[Stateful]) -> None:
         self._parts = parts
@@ -58,7 +58,7 @@ class Whole:
 
 
 class Learnt:
-    """What training changes in a module, which leaves out its frozen parameters.
+    """The state that training changes in a module. It leaves out frozen parameters.
 
     Unlike the module's own `load_state_dict`, it restores each scale and bound too.
     """

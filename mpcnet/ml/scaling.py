@@ -56,7 +56,9 @@ class Unit(NamedTuple):
 
 
 def most_stretch(rows: int, label: bool) -> float:
-    """How far a spread may be raised. That holds every training row, and others are clipped.
+    """The largest factor by which a spread may be raised.
+
+    It fits all training rows; others are clipped.
 
     A feature's spread sets its penalty, so a held-out row must not change it. A label's only takes
     some digits from the other rows.
@@ -73,8 +75,10 @@ class Moments:
 
     @classmethod
     def of(cls, values: Floats, training: npt.NDArray[np.intp], label: bool = False) -> "Moments":
-        """Fit on the training rows. As far as `most_stretch` allows, or if those are all alike, the
-        spread is raised until no row lands beyond `REACH`.
+        """The moments of the training rows.
+
+        The spread is raised until no row lands beyond `REACH`, as far as `most_stretch` allows, or
+        without limit if the training rows are all alike.
         """
         seen = values[training]
         mean, spread = seen.mean(0), seen.std(0)
@@ -91,7 +95,7 @@ class Moments:
         return cls(middle, np.maximum(high - middle, middle - low))
 
     def never_constant(self) -> "Moments":
-        """For a label, whose mean must be kept however little it varies."""
+        """The moments with a least spread. A label's mean must be kept however little it varies."""
         least = np.maximum(np.ldexp(np.abs(self.mean), 2 - CONSTANT), 1e-18)
         return Moments(self.mean, np.maximum(self.spread, least))
 
@@ -349,11 +353,13 @@ def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:
 
 
 def fold(weights: Fixed, bias: Fixed, scaling: Scaling) -> tuple[Unit, Fixed]:
-    """The same linear layer on raw features: the unit that each column of weights is in, and the
-    bias. Opened as `scaled`, they tell the layer, and no exact mean or spread of a feature.
+    """Express the same linear layer on raw features.
+
+    Returns the unit of each column of weights, and the bias. Opened through `scaled`, they reveal
+    the layer, but no exact mean or spread of a feature.
 
     The bias is that of the dithered weights. A mean may be a million spreads, so with any other
-    the layer would give other results.
+    bias the layer would give other results.
     """
     noise, summed = _dither_unless_zero(weights), Bilinear("multiply", (1,))
     center = scaling.center[None]
@@ -363,7 +369,7 @@ def fold(weights: Fixed, bias: Fixed, scaling: Scaling) -> tuple[Unit, Fixed]:
 
 
 def label_unit(scaling: Scaling) -> Unit:
-    """What takes a standardized value plus `center` back to a raw one. No spread may be 0."""
+    """The unit that makes a standardized value plus `center` raw again. No spread may be 0."""
     engine = scaling.mantissa.engine
     # A mantissa is at least a half, but for rounding.
     engine.monitor.ordered(Fixed.public(engine, 0.49, _MANTISSA), scaling.mantissa)

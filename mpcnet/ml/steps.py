@@ -1,4 +1,4 @@
-"""A model's work batch by batch, in a form that lets a rehearsal count the steps that repeat.
+"""Runs a model batch by batch, in a form that lets a dry run count the steps that repeat.
 
 Two steps are alike if the batch, the modules' attributes and the optimizers' states are alike in
 all that is public. State that is kept anywhere else must not change what a step costs.
@@ -25,12 +25,12 @@ _STATE = Tensor, int, float, str
 
 
 class GradientWorkers(Protocol):
-    """Finds the gradients of `fit`'s model and loss in other processes."""
+    """Worker processes that compute the gradients of `fit`'s model and loss."""
 
     classes: int
 
     def fetch(self, x: Any, y: Any, rows: Rows) -> list[Any]:
-        """A batch for `backward`. In a rehearsal it is made of tensors."""
+        """A batch for `backward`. In a dry run it is made of tensors."""
 
     def backward(self, batch: list[Any], weights: Tensor | None, valued: bool) -> Tensor | None:
         """Set each `grad`, under these weights of the classes. If `valued`, give the mean loss."""
@@ -44,12 +44,18 @@ def pattern(table: Any, rows: Rows) -> Hashable:
 
 
 def _tensor(x: Tensor) -> Hashable:
-    """One that is still to be computed must not be, so it is like no other."""
+    """A tensor's part of a step's key.
+
+    A pending tensor must not be computed, so it matches no other.
+    """
     return x.number if x.pending else (outline(x.fixed), x.requires_grad)
 
 
 def _attributes(module: Module) -> Hashable:
-    """A normalization layer's count of batches matters only where it stands in for a momentum."""
+    """A module's part of a step's key.
+
+    The count of batches matters only where there is no momentum.
+    """
     own = vars(module)
     return tuple(
         _tensor(value) if isinstance(value, Tensor) else value
@@ -75,13 +81,13 @@ class Steps:
         fetched = self._fetching.turn(partial(self._patterns, rows), partial(self._fetch, rows))
 
         def on_copies() -> T:
-            """What a protocol notes on a share then ends with the step."""
+            """Run the step on copies, so that no cached opening outlives the step."""
             return step(*(Tensor(x.fixed.rearrange(np.asarray), x.dtype) for x in fetched))
 
         return self.turn(fetched, on_copies)
 
     def turn(self, batch: list[Tensor], step: Callable[[], T]) -> T:
-        """A step on a batch that is at hand."""
+        """Run a step on a batch that has already been fetched."""
         return self._stepping.turn(partial(self._outline, batch), step, self._skip)
 
     def _patterns(self, rows: Rows) -> Hashable:

@@ -1,4 +1,4 @@
-"""What `fit` records of a run, and its watch on the loss."""
+"""The history that `fit` returns, and early stopping on the loss."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ DIVERGED, LOW = "whether the loss has diverged", "whether the loss is low enough
 
 @dataclass
 class History:
-    """What `fit` did. The lists have an entry for each epoch, and those one for each replica.
+    """What `fit` did. The lists have an entry for each epoch, with a value for each replica.
 
     `loss` is filled only at the parties in `reveal_loss`. `validation` stays secret. `stopped` is
     None, "max_steps", "low loss" or "divergence".
@@ -41,7 +41,7 @@ class History:
 
 
 class LossMonitor:
-    """Keeps each epoch's mean loss, opens it to those named, and tells all whether to stop."""
+    """Averages each epoch's loss, reveals it to the parties named, and decides when to stop."""
 
     def __init__(self, to: int | Sequence[int], low: float | None, growth: float) -> None:
         self._to, self._low, self._growth = np.ravel(to).tolist(), low, growth

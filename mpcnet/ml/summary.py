@@ -1,4 +1,4 @@
-"""What each layer of a model gives, holds and costs."""
+"""The output shape, parameter count and cost of each layer of a model."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ _KEYS = "seconds", "cpu_seconds", "bytes_sent", "rounds"
 
 
 class _Charged(Pulls):
-    """A recipe whose work is on some layer's account."""
+    """A gradient recipe whose cost is charged to a layer."""
 
 
 class Costs:
@@ -71,7 +71,7 @@ class Costs:
         ]
 
     def _switch(self, old: int | None, new: int | None) -> None:
-        """Charge the stretch since the last switch to those who ran in it."""
+        """Charge the costs since the last switch to the layers that were running."""
         spent, self._meter = self._meter.read(), Meter(self._channel)
         running = [key for key, count in self._running.items() if key and count > 0]
         for key in running:
@@ -106,7 +106,7 @@ class Costs:
         return result
 
     def _claim(self, key: int | None, values: Iterable[Any]) -> None:
-        """Put the gradients of all that led to these values, and has no owner, on an account."""
+        """Charge to a layer the backward pass of every uncharged node that led to these values."""
         charged: Any = partial(partial, self._run, None, key) if key else lambda function: function
         stack = [x.node for x in values if isinstance(x, Tensor) and x.node]
         seen: set[Node] = set()

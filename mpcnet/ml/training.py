@@ -41,7 +41,7 @@ def shuffled(count: int, seed: int, purpose: str, number: int) -> Rows:
 
 @dataclass(frozen=True, repr=False)
 class _RowSubset:
-    """Some rows of data."""
+    """A subset of a table's rows."""
 
     data: Any
     rows: Rows
@@ -104,7 +104,7 @@ def gathered(model: Module, values: Sequence[Tensor]) -> Tensor:
 
 
 def _column(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Targets with the last axis of length 1 that the outputs have."""
+    """Give the targets a last axis of length 1 if the outputs have one."""
     return targets[..., None] if outputs.shape == (*targets.shape, 1) else targets
 
 
@@ -221,7 +221,7 @@ def _members(labels: Tensor, classes: int) -> Any:
 
 
 def class_counts(labels: Any, classes: int) -> Any:
-    """The rows of each class, as a secret."""
+    """The secret number of rows of each class."""
     parts = batches_of(np.arange(len(labels)), _COUNTED_AT_ONCE)
     with no_grad():
         return sum(_members(secret(labels[part]), classes).sum(0) for part in parts)

@@ -1,4 +1,4 @@
-"""Clipping gradients, as in `torch.nn.utils`. A gradient's public factor stays apart from it."""
+"""Gradient clipping, as in `torch.nn.utils`. A gradient's public factor is kept separate."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence

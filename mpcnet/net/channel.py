@@ -38,7 +38,7 @@ class Stream(Protocol):
 
 
 class Transport(Protocol):
-    """What lies under a channel: the streams, a way to wait, and news of failure."""
+    """The layer under a channel. It has the streams, waits on them, and reports a failure."""
 
     history: History
     failure: PeerError | None
@@ -123,7 +123,7 @@ class Channel:
     def exchange(self, send: Send, receive: Receive) -> Arrived:
         """One round. Every group member calls it, even with nothing to send or receive.
 
-        In that case its pushes stay held, so a party that only pushes wakes its peer seldom.
+        In that case its pushes stay buffered, so a party that only pushes seldom wakes its peer.
         """
         return self._scheduler.round(send, receive)
 
@@ -145,7 +145,7 @@ class Channel:
         self.exchange(dict.fromkeys(peers, (np.zeros(1, np.uint8),)), dict.fromkeys(peers, (1,)))
 
     def push(self, peer: int, buffers: Sequence[Array]) -> None:
-        """Send buffers for one `pull`, outside any round. Small ones are held until a `flush`."""
+        """Send buffers for one `pull`, outside any round. Small ones wait for a `flush`."""
         self._hold(peer, frames.PUSH, buffers)
 
     def pull(self, peer: int, sizes: Sequence[int]) -> list[Bytes]:
@@ -156,7 +156,8 @@ class Channel:
     def swap(self, send: Send, receive: Receive) -> Arrived:
         """`push` and `pull` at once, so that parties which send to each other cannot block.
 
-        Unlike `exchange` it never gives way to another task of a `together`, and is no round.
+        Unlike `exchange` it never yields to another task of a `together`, and does not count as a
+        round.
         """
         self.swaps += 1
         for peer, buffers in send.items():
@@ -164,11 +165,11 @@ class Channel:
         return self._receive(frames.PUSH, receive)
 
     def flush(self) -> None:
-        """Send all that is held. Every call that can wait does this first."""
+        """Send all buffered messages. Every call that can wait does this first."""
         self._transfer({})
 
     def send_public(self, peer: int, message: object) -> None:
-        """Send a public msgpack value for one `receive_public`. It is held like a `push`."""
+        """Send a public msgpack value for one `receive_public`. It is buffered like a `push`."""
         self._hold(peer, frames.CONTROL, [np.frombuffer(control.pack(message), np.uint8)])
 
     def receive_public(self, peer: int) -> object:
@@ -176,7 +177,7 @@ class Channel:
         return self._unpack(peer, self._receive_packed([peer])[peer])
 
     def publish(self, value: object) -> dict[int, object]:
-        """One round that gives each group member the same msgpack value from every one, by id."""
+        """Broadcast a public msgpack value in one round, and return all members' values by id."""
         if self._scheduler.depth:
             raise ProgramError("a value cannot be published inside `together`")
         packed = control.pack(value)
@@ -246,7 +247,7 @@ class Channel:
         return arrived
 
     def _receive_small(self, kind: int, peer: int, sizes: Sequence[int]) -> list[Bytes] | None:
-        """`_receive` for the commonest case, a message that one read can take. None for others."""
+        """A faster `_receive` for a message that fits one read. It returns None for any other."""
         if (joined := frames.joined(*sizes)) is None:
             return None
         block = np.empty(joined.size, np.uint8)

@@ -1,4 +1,4 @@
-"""Control messages: msgpack of bounded size and nesting, and peers' text made safe to show."""
+"""Encodes control messages as msgpack of bounded size and nesting, and sanitizes peers' text."""
 
 from itertools import count
 from typing import Any, NoReturn

@@ -1,10 +1,10 @@
 """The thread that joins the mesh, keeps the heartbeats, and decides why a run has failed.
 
 Invariants:
-- The first notice stands. A party passes it to every peer before it closes any connection, so a
-  party that only reacts to a failure is never taken for its cause.
+- The first notice of a failure is final. A party passes it to every peer before it closes any
+  connection, so a party that only reacts to a failure is never taken for its cause.
 - A lost worker is the run's error only if no peer stops for another reason, or is gone.
-- A party's last words are a notice or a goodbye, and are said again on each new watch line.
+- A party's final message is a notice or a goodbye. It is sent again on each new control connection.
 - A party that has finished stays until its peers have, since they may still lack some of its data.
 - Other threads call only `start`, `post`, `reconnections` and `end`.
 """
@@ -32,7 +32,7 @@ from mpcnet.net.roster import Endpoint
 from mpcnet.net.tls import STRIDE, Connection
 
 HEARTBEAT = 0.25
-# Seconds that a stopping party stays for peers that have not heard yet. After a disagreement it
+# Seconds that a stopping party stays for peers that lack its notice. After a disagreement it
 # stays longer, since a peer that comes late could otherwise report only an absence.
 LINGER = 1.0
 # After a lost worker too, since the parties go on only if each knows that all others do.
@@ -40,14 +40,15 @@ REGROUP = 5.0
 _LONGER = {"differs": 5.0, "refused": 5.0, "invalid": 5.0, "diverged": 5.0, "twin": 1.5}
 # Heartbeats over which all stalls must stay the same to count as a deadlock.
 _STEADY = 3
-# Messages that a peer may send on its watch line, besides those that acknowledge a stride of data.
+# Control messages that a peer may send, besides those that acknowledge a stride of data.
 PER_SECOND, BURST = 100, 2000
 
 
 class ControlThread:
-    """`settled` is set once the mesh is complete or the thread has ended.
+    """Runs the control connections on an event loop of its own.
 
-    `news` collects lines for the user, each with whether it begins a wait.
+    `settled` is set once the mesh is complete or the thread has ended. `news` collects messages for
+    the user, each with a flag that says whether it announces a wait.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class ControlThread:
         self._thread.start()
 
     def post(self, function: Callable[..., None], *args: Any) -> None:
-        """Call a method on the watch's thread, unless that has ended."""
+        """Call a method on the control thread, unless that has ended."""
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(function, *args)
 
@@ -112,12 +113,15 @@ class ControlThread:
         return sum(connection.reconnections for connection in self.mesh.connections.values())
 
     def withdraw(self, notice: Notice, patience: float) -> None:
-        """Before `start`: make telling the peers this thread's only work."""
+        """Make this thread only deliver a notice to the peers. Call it before `start`."""
         self.notice, self._final_message = notice, {"stop": notice.fields}
         self._deadline = monotonic() + patience
 
     def stop(self, notice: Notice, source: int, error: PeerError | None = None) -> None:
-        """End the run. `error` is this party's own account, where it has a fuller one."""
+        """End the run.
+
+        `error` is this party's own description of the cause, if it has a fuller one.
+        """
         me = self._endpoint.id
         if (notice.culprit if source == me else source) in self.mesh.excused:
             return  # but a peer that stops because of an excused party does end the run
@@ -152,7 +156,7 @@ class ControlThread:
         self.review()
 
     def diverge(self, peer: int, symptom: str) -> None:
-        """End the run because of a peer that is out of step, once histories are swapped."""
+        """End the run because a peer is out of step, after exchanging histories with the peers."""
         self._symptom = self._symptom or symptom
         self.stop(Notice(peer, "diverged"), self._endpoint.id)
 
@@ -178,14 +182,14 @@ class ControlThread:
             self._over.set()
 
     def adopt(self, peer: int, data: Connection) -> None:
-        """Look after a new data connection."""
+        """Start to monitor a new data connection."""
         data.on_break = data.on_spent = partial(self.post, self.review)
         data.on_stride = partial(self.post, self.mesh.connections[peer].acknowledge)
         data.retain()
         self.mesh.connections[peer].beat()
 
     def lose(self, peer: int, code: str) -> None:
-        """Give a peer up, which ends the run unless this party has finished."""
+        """Declare a peer lost, which ends the run unless this party has finished."""
         connection = self.mesh.connections[peer]
         if not connection.departed and not self._over.is_set():
             connection.departed = True
@@ -198,7 +202,7 @@ class ControlThread:
             self.review()
 
     async def listen(self, peer: int, stream: MessageStream) -> None:
-        """Read a watch line up to the peer's notice."""
+        """Read a peer's control connection until the peer sends its notice."""
         connection, parties = self.mesh.connections[peer], len(self._endpoint.members)
         connection.beat()
         if self._final_message is not None:
@@ -226,7 +230,10 @@ class ControlThread:
         self.mesh.told.add(peer)
 
     def _charge(self, peer: int) -> None:
-        """Count a message against the rate. All that queued during a long gap is within it."""
+        """Count a message against the rate limit.
+
+        Messages that queued during a long gap are allowed.
+        """
         (credit, then), now = self._credit[peer], monotonic()
         gain = (now - then) * PER_SECOND
         credit = max(credit, gain, min(credit + gain, BURST)) - 1
@@ -235,7 +242,7 @@ class ControlThread:
         self._credit[peer] = credit, now
 
     def _awaited(self) -> dict[int, PeerConnection]:
-        """The peers that are in the run, or have yet to swap last words with this party."""
+        """The peers that are in the run, or have yet to exchange final messages with this party."""
         connections, leaving = self.mesh.connections, self._final_message is not None
         return {
             peer: connection
@@ -345,7 +352,7 @@ class ControlThread:
         return task
 
     def _reap(self, task: asyncio.Task[None]) -> None:
-        """A fault in any task ends the run, since the watch could not be trusted after it."""
+        """End the run if a task has raised, since this thread cannot be trusted after that."""
         self._tasks.discard(task)
         if not task.cancelled() and (fault := task.exception()):
             error = PeerError(f"the network layer failed with {type(fault).__name__}")

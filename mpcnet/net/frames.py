@@ -2,8 +2,8 @@
 
 A message is a run of buffers, cut into frames of at most MAX_FRAME bytes. Every frame's header
 holds the message's kind, step, digest and layout (a checksum of the buffers' sizes) and the bytes
-that remain of it. The receiver knows what it expects, so it allocates nothing on a peer's word,
-except for a control message, whose size is bounded.
+that remain of it. The receiver knows what it expects, so no size that a peer states decides an
+allocation, except for a control message, whose size is bounded.
 """
 
 import struct
@@ -44,7 +44,7 @@ Tag = tuple[int, int, int]  # kind, step, digest
 
 
 class Mismatch(Exception):
-    """A frame is not the one that the program expects. The text goes on from "the peer sent"."""
+    """A frame is not the one that the program expects. Its text completes "the peer sent ..."."""
 
 
 def framed(size: int) -> int:

@@ -1,6 +1,7 @@
-"""Accepting and dialling connections, up to the point where the peer is a pinned member.
+"""Accepts and dials connections, and authenticates each peer by its pinned certificate.
 
-A stranger costs a bounded amount of time and memory, and changes nothing but the list of refusals.
+An unknown caller costs a bounded amount of time and memory, and changes nothing but the list of
+refusals.
 """
 
 import asyncio
@@ -46,7 +47,7 @@ _FAULTS = {
 
 
 class Handshaker:
-    """This party's listening socket and TLS contexts. Raises ConfigError for its own faults."""
+    """This party's listening socket and TLS contexts. A fault of this party raises ConfigError."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.refusals: dict[str, None] = {}  # an ordered set
@@ -62,21 +63,21 @@ class Handshaker:
         self._room = MAX_PENDING if files < 0 else min(MAX_PENDING, files // 4)
 
     def listen(self, listener: socket.socket | None = None) -> None:
-        """Take this party's port, unless it has one, or is given a socket that listens there."""
+        """Listen on this party's port, or adopt a socket that does. A second call does nothing."""
         self._listener = self._listener or listener or sockets.listen(self._endpoint, BACKLOG)
 
     def open(self, spawn: Spawn, visit: Visit) -> None:
-        """Answer calls on the running loop from here on."""
+        """Start to accept connections on the running loop."""
         if self._listener is not None:
             spawn(self._accept(self._listener, spawn, visit))
 
     def close(self) -> None:
-        """Give the port back."""
+        """Close the listening socket."""
         if self._listener is not None:
             self._listener.close()
 
     def ignore_dates(self) -> None:
-        """Let certificates outlast their dates, once only processes already met can connect."""
+        """Stop checking certificates' dates. Call it once only known processes can connect."""
         for context in (self._client, self._server):
             context.verify_flags |= _NO_CHECK_TIME
 
@@ -107,7 +108,7 @@ class Handshaker:
         return None
 
     def absence(self, member: Member) -> str:
-        """A member's address, and what is known of why it is not there."""
+        """A member's address, with the reason why it could not be reached, if that is known."""
         obstacle = self.obstacles.get(member.id)
         return sockets.address(member.host, member.port) + (f": {obstacle}" if obstacle else "")
 
@@ -129,7 +130,7 @@ class Handshaker:
             await asyncio.sleep(0)  # so that it is counted, and has read what is there
 
     def _evict(self) -> None:
-        """Drop the oldest of the largest crowd: those of one host that got equally far."""
+        """Drop the oldest handshake in the largest group with the same host and progress."""
         crowds = {task: (host, not each.sent) for task, (host, each) in self._pending.items()}
         ((largest, _),) = Counter(crowds.values()).most_common(1)
         oldest = next(task for task, crowd in crowds.items() if crowd == largest)

@@ -26,7 +26,7 @@ _ROLES = {
 
 
 class Flaw(NamedTuple):
-    """What is wrong with a certificate, such as "expired on 2031-05-04", and a first remedy."""
+    """What is wrong with a certificate, such as "expired on 2031-05-04", and what to try first."""
 
     text: str
     remedy: str

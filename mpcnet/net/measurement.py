@@ -1,4 +1,4 @@
-"""Round-trip time and bandwidth over a line.
+"""Measures the round-trip time and the bandwidth of a connection.
 
 The receiver asks for bursts, each larger than the last, and times them. Nothing is sent that was
 not asked for, so a slow link never has more than a few seconds' worth queued.
@@ -19,7 +19,7 @@ _FIRST, _PIECE = 1 << 13, 1 << 16
 
 
 class LinkFigures(NamedTuple):
-    """Seconds, and bits of payload a second. What was not measured is None."""
+    """The round trip in seconds, and the payload in bits a second. None means not measured."""
 
     round_trip: float
     sending: float | None = None
@@ -27,7 +27,7 @@ class LinkFigures(NamedTuple):
 
 
 async def measure(stream: MessageStream, first: bool) -> LinkFigures:
-    """Both ends call this, one of them as `first`."""
+    """Measure the link in both directions. Both ends call this, one of them as `first`."""
     if first:
         (trip, receiving), sending = await _receive(stream), await _send(stream)
     else:

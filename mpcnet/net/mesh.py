@@ -1,10 +1,11 @@
 """Joining the mesh: greeting each peer, comparing terms, and sorting connections by their use.
 
-Each pair has two connections. The lower id dials the watch line and the higher id the data
-connection, so two parties meet whichever ids they claim. Every connection starts with a greeting
-each way, the caller's first. A greeting carries its sender's notice if that has stopped, which
-is how a party tells peers that it has no watch line to. A pair is joined once a heartbeat shows
-that the peer has both connections, so a greeting that was lost is simply sent again.
+Each pair has two connections. The lower id dials the control connection (named "watch" on the wire)
+and the higher id the data connection, so two parties meet whichever ids they claim. Every
+connection starts with a greeting each way, the caller's first. A greeting carries its sender's
+notice if that has stopped, which is how a party tells peers that it has no control connection to. A
+pair is joined once a heartbeat shows that the peer has both connections, so a greeting that was
+lost is simply sent again.
 
 A party outside the computing group can be *excused* by any one member, in its greetings. No mesh is
 complete before every member's greeting, so all members leave out the same parties.
@@ -31,19 +32,19 @@ MAX_GREETINGS = 16
 
 
 class MeshEvents(peer_connection.PeerEvents, Protocol):
-    """Takes what comes of the greetings."""
+    """Callbacks for the events of joining the mesh."""
 
     notice: Notice | None
 
     def adopt(self, peer: int, data: Connection) -> None:
-        """Look after a new data connection."""
+        """Start to monitor a new data connection."""
 
     def stop(self, notice: Notice, source: int, error: PeerError | None = None) -> None:
-        """End the run, on the word of party `source`."""
+        """End the run because of a notice from party `source`."""
 
 
 class Mesh:
-    """One party's side of the joining. `agenda` is None for a party that only withdraws."""
+    """One party's state while it joins. `agenda` is None for a party that only withdraws."""
 
     def __init__(
         self,
@@ -132,7 +133,7 @@ class Mesh:
                 tasks.remove(task)
 
     def _welcome(self, theirs: dict[str, Any], peer: int) -> str | None:
-        """The use that a caller asks for, if it is granted."""
+        """The use of the connection that a caller asks for, or None if it is refused."""
         me = self._endpoint.id
         if self.complete or "again" in theirs or "probe" in theirs or not self._judge(theirs, peer):
             return None
@@ -166,7 +167,7 @@ class Mesh:
         await self._settle(stream, peer, ours, ours["use"] if agreed else None)
 
     def _need(self, peer: int) -> str | None:
-        """What a call to a peer is for, if that connection is still lacking."""
+        """The use of the connection that this party still has to dial to a peer, if any."""
         if peer not in self.peers:
             return None
         if self._endpoint.id < peer:
@@ -201,7 +202,7 @@ class Mesh:
         self._events.review()
 
     def _judge(self, greeting: dict[str, Any], peer: int) -> bool:
-        """Act on the greeting of the holder of `peer`'s certificate; say if the run can go on."""
+        """Act on a greeting under `peer`'s certificate. Return whether the run can go on."""
         me, members, stop = self._endpoint.id, self._endpoint.members, self._events.stop
         claimed, process = greeting.get("id"), greeting.get("process")
         if not isinstance(claimed, int) or not isinstance(process, bytes):
@@ -231,7 +232,7 @@ class Mesh:
         return self._events.notice is None
 
     def _excusing(self, greeting: dict[str, Any], peer: int) -> list[int]:
-        """Those whom `peer` runs without, as far as it may say so."""
+        """The parties that `peer` runs without, among those that it is allowed to excuse."""
         named = greeting.get("without")
         if peer not in self._group or not isinstance(named, list):
             return []

@@ -13,7 +13,7 @@ BRIEF = 1 << 16
 
 
 class MessageStream:
-    """A broken connection raises its `OSError`, and a bad message `control.Malformed`."""
+    """Sends and receives messages. It raises `OSError` if broken, and `Malformed` for bad input."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -34,12 +34,12 @@ class MessageStream:
             await self._readable()
 
     def send(self, message: object) -> None:
-        """Queue a message. `flushed` is set once it has left, or never can."""
+        """Queue a message. `flushed` is set once it has been sent, or the connection has failed."""
         packed = control.pack(message)
         self.send_bytes([memoryview(len(packed).to_bytes(4, "little") + packed)])
 
     def send_bytes(self, pieces: Iterable[memoryview]) -> None:
-        """Queue bytes that are no message."""
+        """Queue raw bytes, with no length prefix."""
         self._pieces.extend(pieces)
         self._flush()
 
@@ -54,7 +54,7 @@ class MessageStream:
         return message
 
     async def receive_bytes(self, most: int) -> bytes:
-        """From one to `most` bytes that are no message."""
+        """Read from one to `most` raw bytes."""
         view = memoryview(bytearray(min(most, CHUNK)))
         while not (count := self.connection.read(view)):
             await self._readable()
@@ -75,7 +75,7 @@ class MessageStream:
 
     def _flush(self) -> None:
         written = self.connection.write(self._pieces)
-        if not written and self.connection.spent:  # a line is replaced, and never renewed
+        if not written and self.connection.spent:  # a stream is replaced, and never renewed
             self.connection.error = OSError("its TLS key is spent")
         if written or self.connection.error:
             self._loop.remove_writer(self.connection.fd)

@@ -1,4 +1,4 @@
-"""What a stopping party tells its peers: who caused the stop, and a code from a closed set."""
+"""The notice that a stopping party sends: who caused the stop, and a code from a closed set."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ _RAISED: dict[str, type[PeerError]] = {
 
 @dataclass(frozen=True)
 class Notice:
-    """Why the run ends: `culprit` is a party's id. `suspects` and `lane` are those of its error."""
+    """Why the run ends. `culprit` is a party's id, and the other fields describe its error."""
 
     culprit: int
     code: str
@@ -50,7 +50,10 @@ class Notice:
 
     @classmethod
     def of(cls, party: int, error: BaseException) -> "Notice":
-        """The notice for a party's own exception, which tells nothing but its class and ids."""
+        """The notice for a party's own exception.
+
+        It reveals only the exception's class and party ids.
+        """
         if isinstance(error, KeyboardInterrupt):
             return cls(party, "terminated" if isinstance(error, Terminated) else "interrupted")
         if isinstance(error, MemoryError):

@@ -1,7 +1,7 @@
 """A running hash of the numbers and arrays that a program has used as public operands.
 
 One of them may be private by mistake, and could then be guessed from any hash of it. So this hash
-never leaves its party: it only enters tests that tell whether the parties' hashes are equal.
+never leaves its party: it is used only in private equality tests among the parties.
 """
 
 from collections import deque
@@ -20,7 +20,7 @@ _NAMED = 3  # operations in a message
 
 
 class Status(NamedTuple):
-    """Whether there are new operands since each of the two kinds of test. It is public."""
+    """Whether new operands were used since each of the two equality tests. This is public."""
 
     unsettled: bool  # the test before a result is released
     unchecked: bool  # the test that `fantastic4` adds to its next round
@@ -30,7 +30,10 @@ SETTLED, NEW = Status(False, False), Status(True, True)
 
 
 class Operands:
-    """`log` has the latest unsettled operations with operands, each with the hash after it."""
+    """The hash of a party's public operands.
+
+    `log` has the operations whose operands have not been compared yet, each with the hash after it.
+    """
 
     def __init__(self) -> None:
         self.status = SETTLED

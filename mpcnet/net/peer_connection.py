@@ -1,17 +1,19 @@
-"""This party's two connections to one peer: noticing that one is broken, and replacing it.
+"""Detects that the control or the data connection to a peer is broken, and replaces it.
 
-Either side dials. On each new line both say what they find broken, and the lower id then orders
-what the line is for, so calls that cross do no harm.
+Either side dials. On each new stream both report what they find broken, and the lower id then
+decides what the stream replaces. So it does no harm if both dial at once.
 
-A new line also supplies fresh TLS keys. A watch line whose key is worn is replaced whole. The data
-connection keeps its socket, and takes the line's session for the direction whose key is spent.
-Neither counts as a reconnection.
+A new stream also supplies fresh TLS keys. A control connection whose key is half used is replaced
+whole. The data connection keeps its socket, and takes the stream's session for the direction whose
+key is spent. Neither counts as a reconnection.
 
 Invariants:
-- A line is used only if its other end is the very process that was met when the mesh formed.
-- Each order for a use has the next *epoch*. An order or a complaint of an earlier one is void.
-- A peer is gone only if its watch line is broken too, so its notice always has the first word.
-- Everything here runs on the watch's thread.
+- A stream is used only if its other end is the very process that was met when the mesh formed.
+- Each replacement of a connection or a key begins a new *epoch*. A decision or a complaint from an
+  earlier epoch is ignored.
+- A peer counts as gone only once its control connection has failed too, so that its reason for
+  aborting arrives first.
+- Everything here runs on the control thread.
 """
 
 import asyncio
@@ -31,30 +33,30 @@ QUIET = 3.0
 GONE = 0.4
 # Seconds from one call to the next, if it has failed, and if it is still unanswered.
 _RETRY, _OVERLAP = 0.2, 1.0
-# What has broken the watch line has likely broken the other too, so that is given less time.
+# After the control connection has failed, the data connection times out this much sooner.
 _SPEEDUP = 6
 _USES = ("watch", "data")
-# New keys: for the data that the lower id sends, for that of the higher id, and for the watch line.
+# New keys: for the data of the lower id, for that of the higher id, and for the control connection.
 _DATA_KEYS = ("lower key", "higher key")
 _WATCH_KEY = "watch key"
 _ORDERS = (*_USES, *_DATA_KEYS, _WATCH_KEY)
 
 
 class PeerEvents(Protocol):
-    """Takes what comes of a tie."""
+    """Callbacks for a peer connection's events."""
 
     def listen(self, peer: int, stream: MessageStream) -> Awaitable[None]:
-        """Read a watch line up to the peer's notice."""
+        """Read a peer's control connection until the peer sends its notice."""
 
     def lose(self, peer: int, code: str) -> None:
-        """Give a peer up."""
+        """Declare a peer lost."""
 
     def review(self) -> None:
-        """Look again at what there is to do."""
+        """Check whether the run can start or end, or a connection needs repair."""
 
 
 class PeerConnection:
-    """`process` is the random number by which peers know this process."""
+    """The two connections to one peer. `process` is the random id of this party's process."""
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class PeerConnection:
     ) -> None:
         self.control: MessageStream | None = None
         self.data: Connection | None = None
-        self.has_control = False  # it has had a watch line
+        self.has_control = False  # it has had a control connection
         self.confirmed = False  # the peer has shown that it has both connections
         self.finished = False  # the peer has said goodbye
         self.departed = False  # the peer has sent its notice, or was given up
@@ -85,12 +87,12 @@ class PeerConnection:
         self._counts = (0, 0)
         self._transfer: MessageStream | None = None
         self._expecting = False
-        self._suspect_data = False  # no data has come since the watch line was replaced
+        self._suspect_data = False  # no data has come since the control connection was replaced
         self._next_call = 0.0
-        self._signs = 0  # of life
+        self._signs = 0  # of life, counted as they come from the peer
 
     def recognize(self, process: bytes) -> bool:
-        """Whether this is the peer's process: the first that greeted with its certificate."""
+        """Whether this is the peer's process, which is the first to greet with its certificate."""
         if self._peer_process is None:
             self._peer_process = process
         return process == self._peer_process
@@ -102,7 +104,7 @@ class PeerConnection:
 
     @property
     def outage(self) -> float:
-        """Seconds for which nothing has come of the peer, or its data could not move."""
+        """Seconds for which the peer has been silent, or its data could not move."""
         return max(self._outage.values())
 
     @property
@@ -113,7 +115,7 @@ class PeerConnection:
         return [use for use in uses if use in own or self._asked(use)]
 
     def beat(self, stall: object = None) -> None:
-        """Send a heartbeat, unless the last is still held up."""
+        """Send a heartbeat, unless the previous one is still queued."""
         if self.control is not None and self.control.flushed.is_set():
             sent, received = (self.data.sent, self.data.receipt()) if self.data else (0, 0)
             self.control.send(
@@ -121,7 +123,7 @@ class PeerConnection:
             )
 
     def receive(self, message: dict[str, Any]) -> int:
-        """Take a message on the watch line, and return the bytes that it newly acknowledges."""
+        """Handle a control message, and return how many bytes it newly acknowledges."""
         self._quiet["watch"] = self._outage["watch"] = 0.0
         self._signs += 1
         if "beat" in message:
@@ -134,12 +136,12 @@ class PeerConnection:
         return 0
 
     def acknowledge(self) -> None:
-        """Tell the peer, ahead of the next heartbeat, what it need not keep any longer."""
+        """Acknowledge received data before the next heartbeat, so that the peer can free it."""
         if self.control is not None and self.data is not None and self.control.flushed.is_set():
             self.control.send({"received": self.data.receipt()})
 
     def age(self, elapsed: float) -> None:
-        """Let time pass."""
+        """Advance the timers that detect a silent peer or a stuck connection."""
         self._quiet["watch"] += elapsed
         self._outage["watch"] += elapsed
         if (data := self.data) is None:
@@ -158,7 +160,7 @@ class PeerConnection:
         self._outage["data"] = self._outage["data"] + elapsed if still else 0.0
 
     def repair(self, spawn: handshake.Spawn) -> None:
-        """Call the peer, if a connection is broken and it is time to."""
+        """Dial the peer if a connection is broken and the next attempt is due."""
         if self.data is not None and self.data.garbled:
             self._events.lose(self._member.id, "garbled")
         elif self.broken and (now := monotonic()) >= self._next_call:
@@ -166,7 +168,7 @@ class PeerConnection:
             spawn(self._call(now))
 
     async def hold(self, stream: MessageStream) -> None:
-        """Serve a watch line until it ends or is replaced."""
+        """Serve a control connection until it ends or is replaced."""
         self._take_over("watch")
         self.control, self.has_control = stream, True
         try:
@@ -192,7 +194,7 @@ class PeerConnection:
         return None
 
     async def serve(self, stream: MessageStream, use: str | None) -> None:
-        """Put a new line to its use."""
+        """Use a new stream as the connection, or for the key, that was agreed."""
         if use == "watch":
             self._suspect_data, self._next_call = True, 0.0
             self.reconnections += 1
@@ -219,7 +221,7 @@ class PeerConnection:
         return {use: self._epochs[_replaced(use)] for use in uses}
 
     def _asked(self, use: str) -> bool:
-        """Whether a complaint of the peer's stands."""
+        """Whether the peer has reported this connection or key as broken in the current epoch."""
         if use in _DATA_KEYS:  # in any epoch, since only its writer knows if a renewal has worked
             return use in self._complaints and not self._holders.get(use)
         return self._complaints.get(use, -1) >= self._epochs[_replaced(use)]
@@ -265,7 +267,7 @@ class PeerConnection:
         return use
 
     async def _resume(self, stream: MessageStream, data: Connection) -> None:
-        """Swap what each side has missed, then move the data connection to this line's socket."""
+        """Resend what each side has missed, then move the data connection to the new socket."""
         self._take_over("data")
         self._transfer, self._expecting, self._suspect_data = stream, True, False
         data.sever()
@@ -292,7 +294,7 @@ class PeerConnection:
                 self._events.review()
 
     async def _renew(self, stream: MessageStream, data: Connection, use: str) -> None:
-        """Give this line's session to one direction of the data, first at its reader.
+        """Rekey one direction of the data connection with this stream's TLS session, reader first.
 
         If the reader's reply is lost, the writer's key stays spent, and it asks again.
         """
@@ -324,7 +326,7 @@ class PeerConnection:
 
 
 def _replaced(use: str) -> str:
-    """What an order replaces, and so whose epoch it counts."""
+    """The connection or key that a use replaces, and whose epoch it therefore advances."""
     return "watch" if use == _WATCH_KEY else use
 
 

@@ -1,6 +1,6 @@
-"""Meeting the peers without joining a run, for `mpcnet check`.
+"""Tests the connections to the peers without joining a run, for `mpcnet check`.
 
-Every message that opens a line has the key "probe", and none is a greeting. A party answers it
+Every message that opens a stream has the key "probe", and none is a greeting. A party answers it
 with its greeting and changes nothing. Two probes that meet go on to measure their link, and to
 tell each other how their own calls fared.
 
@@ -71,7 +71,10 @@ class _Quiet(tls.Connection):
 
 
 class Probe:
-    """Without `keyed`, it only looks at who answers. A member's certificate may be empty."""
+    """One party's side of the test.
+
+    Without `keyed`, it only looks at who answers. A member's certificate may be empty.
+    """
 
     def __init__(
         self, endpoint: Endpoint, agenda: list[Any], faults: list[str], keyed: bool
@@ -161,7 +164,7 @@ class Probe:
             await asyncio.sleep(PAUSE)
 
     async def _call(self, member: Member) -> None:
-        """Call once, and note how that fared."""
+        """Dial a member once, and record the outcome."""
         contact, stream, stage = self._contacts[member.id], None, "connect"
         try:
             async with asyncio.timeout(3 * CALL_SECONDS):  # a resolver has its own long waits
@@ -247,7 +250,10 @@ class Probe:
                 await self._talk(stream, member, token)
 
     def _note(self, contact: Contact, message: dict[str, Any]) -> bytes | None:
-        """Take in a peer's first message. Return its token if it is a probe that would talk."""
+        """Record a peer's first message.
+
+        Return its token if it is a probe that can measure the link.
+        """
         match message:
             case {"probe": _, "lists": str(listed), "lapse": str(lapse)}:
                 contact.state, contact.objection = "checking", (printable(listed), printable(lapse))
@@ -267,7 +273,7 @@ class Probe:
         return None
 
     async def _talk(self, stream: MessageStream, member: Member, token: bytes) -> None:
-        """Measure the link and swap accounts of the calls, on the line that the lower id picks."""
+        """Measure the link and swap dialling outcomes, on the stream that the lower id picks."""
         contact, lower = self._contacts[member.id], self._endpoint.id < member.id
         chosen = lower and token not in self._met
         self._met.add(token)

@@ -1,9 +1,9 @@
-"""Steps independent tasks side by side, so that their rounds can be merged.
+"""Interleaves independent tasks, so that their rounds can be merged.
 
 Invariants:
 - Tasks advance in argument order, each up to its next round, and each in a context of its own.
 - The first task that has not ended, the *leader*, runs on the caller's own stack. The others get a
-  greenlet, a *strand*, only if it asks for a round. So tasks that need none cost no switch.
+  greenlet, a *fiber*, only if it asks for a round. So tasks that need none cost no switch.
 - No task sees another's exception.
 """
 
@@ -26,7 +26,10 @@ _IDLE_FIBERS = 64
 
 
 class RoundScheduler:
-    """`round` is what the code that is running must call for a round. Alone, it is `direct`."""
+    """Runs the tasks of `Channel.together`.
+
+    The running code calls `round` for each of its rounds. Outside `together` that is `direct`.
+    """
 
     def __init__(self, direct: Round) -> None:
         self.round = direct
@@ -85,7 +88,7 @@ class _TaskGroup:
         return self.results
 
     def _lead(self, send: Send, receive: Receive) -> Arrived:
-        """The leader's round, which the others join. If one fails, the leader is made to exit."""
+        """Run the leader's round, merged with the others'. If one fails, the leader exits."""
         if self.failure is None:
             try:
                 self.replies = self._merge({-1: (send, receive), **self._advance()})
@@ -100,7 +103,7 @@ class _TaskGroup:
         raise GreenletExit
 
     def _advance(self) -> dict[int, tuple[Send, Receive]]:
-        """Run each strand up to its next round."""
+        """Run each fiber up to its next round."""
         owner, fibers, home = self.owner, self.fibers, getcurrent()
         for index in range(self.begun, len(self.tasks)):
             self.replies[index] = [self.tasks[index]]
@@ -151,7 +154,7 @@ class _TaskGroup:
 
 
 def _serve(box: list[Any]) -> None:
-    """Run task after task. Each comes in a list and its result leaves in it, so none is kept."""
+    """Run tasks in a fiber. A list carries each task in and its result out, so neither is kept."""
     while True:
         box.append(box.pop()())
         box = getcurrent().parent.switch(box)

@@ -82,7 +82,7 @@ def run(
 
 
 def _stop(endpoint: Endpoint, control: ControlThread, error: BaseException) -> None:
-    """Tell the peers. After a lost worker they meet again, so all must know who will not come."""
+    """Notify the peers. After a lost worker they reconnect, so all must learn who will not come."""
     lost = isinstance(error, LostWorkerError)
     control.end(Notice.of(endpoint.id, error), REGROUP if lost else LINGER / 2)
     if lost and control.error is not None and not isinstance(control.error, LostWorkerError):

@@ -34,7 +34,7 @@ _SLICE = 0.02
 
 
 class Wire:
-    """The timetable of one direction of a link. It has no clock of its own."""
+    """Computes arrival times for one direction of a link. The caller supplies the clock."""
 
     def __init__(self, link: Link, draw: Callable[[float, float], float] = random.uniform) -> None:
         self._link, self._draw = link, draw

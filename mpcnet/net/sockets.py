@@ -1,4 +1,4 @@
-"""Taking a party's port, and opening a TCP connection to another's."""
+"""Listens on a party's port, and opens TCP connections to other parties."""
 
 import asyncio
 import errno
@@ -11,7 +11,7 @@ from mpcnet.net.roster import Endpoint
 
 
 class PortInUseError(ConfigError):
-    """Another process listens where this party is to."""
+    """Another process already listens on this party's port."""
 
 
 def address(host: str, port: int) -> str:

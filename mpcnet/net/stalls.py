@@ -1,4 +1,4 @@
-"""Telling a deadlock from a slow peer, by the byte counts of parties that have all stalled.
+"""Distinguishes a deadlock from a slow peer, by the byte counts of the stalled parties.
 
 Counts only grow, and a stalled party moves only when bytes move. So if every party reports a stall
 and nothing that one has sent can still reach another, none will ever move again.

@@ -1,4 +1,4 @@
-"""What parties must agree on before anything secret moves, and how a difference is named."""
+"""The settings that parties must agree on before any secret is sent, and their comparison."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def agenda(
     terms: Mapping[str, object],
     links: Mapping[tuple[int, int], Link],
 ) -> list[Any]:
-    """The sections to compare, most basic first. Addresses are left out: they vary by viewpoint."""
+    """The sections to compare, most basic first. Addresses are left out, since NAT changes them."""
     parties = [
         {"name": member.name, "certificate": identity.fingerprint(member.certificate)}
         for member in endpoint.members

@@ -40,7 +40,7 @@ RECORD = 1 << 14  # the most plaintext that a record holds
 
 
 def contexts(endpoint: Endpoint) -> tuple[ssl.SSLContext, ssl.SSLContext]:
-    """The client's and the server's context, which trust the roster's certificates alone."""
+    """The client's and the server's context, which trust only the roster's certificates."""
     _check_identity(endpoint)
     client, server = context(endpoint, server=False), context(endpoint, server=True)
     server.num_tickets = 0
@@ -216,7 +216,7 @@ class Connection:
 
     @property
     def worn(self) -> bool:
-        """Whether that key is half spent."""
+        """Whether the key for writing is half spent."""
         return 2 * self.records >= MAX_RECORDS
 
     @property
@@ -226,7 +226,7 @@ class Connection:
         return self.error is not None or (barred and not self._unsent)
 
     def read_ahead(self) -> bool:
-        """Take bytes that nobody has asked for yet off the socket, and say whether any came."""
+        """Buffer incoming bytes before the program asks for them. Return whether any came."""
         with self._lock:
             if self.full or not (count := self._receive()):
                 return False
@@ -252,12 +252,12 @@ class Connection:
         self._ceiling, self._stride_end = self.sent + WINDOW, self.received + STRIDE
 
     def receipt(self) -> int:
-        """Begin a stride, and return what to acknowledge: nothing far beyond `ahead_limit`."""
+        """The byte count to acknowledge. It lags if far more than `ahead_limit` is buffered."""
         self._stride_end = self.received + STRIDE
         return self.received - max(0, self._ahead_size - self.ahead_limit - CHUNK)
 
     def acknowledge(self, receipt: int) -> int:
-        """Forget what the peer has, and return by how many bytes that has grown."""
+        """Free the bytes that the peer has received, and return how many are newly acknowledged."""
         receipt = min(receipt, self.sent)
         if (growth := receipt - self.acknowledged) <= 0:
             return 0
@@ -284,7 +284,7 @@ class Connection:
         return False
 
     def sever(self) -> None:
-        """Give up the socket. `sent` then counts all that was encrypted, and stands still."""
+        """Close the socket. `sent` then counts all that was encrypted, and no longer changes."""
         with self._lock:
             self.error = self.error or ConnectionResetError()
             self.sent += len(self._unsent)
@@ -292,7 +292,7 @@ class Connection:
             self.close()
 
     def backlog(self, received: int) -> list[memoryview]:
-        """What a peer lacks that has received so many bytes."""
+        """The bytes to resend to a peer that has received this many."""
         if not self.acknowledged <= received <= self.sent:
             raise Malformed
         pieces, skip = [], received - self._kept_from
@@ -303,21 +303,21 @@ class Connection:
         return pieces
 
     def shortfall(self, sent: int) -> int:
-        """How many bytes this end lacks of a peer that has sent so many."""
+        """How many bytes are missing here, given how many the peer has sent."""
         room = self.ahead_limit + WINDOW + 8 * CHUNK - self._ahead_size
         if not 0 <= sent - self.received <= room:
             raise Malformed
         return sent - self.received
 
     def deliver(self, piece: bytes) -> None:
-        """Take the next of the bytes that were lost."""
+        """Accept the next piece of the bytes that the peer resends."""
         with self._lock:
             self._ahead.append(piece)
             self._ahead_size += len(piece)
             self.received += len(piece)
 
     def splice(self, other: "Connection") -> None:
-        """Go on over the socket of a connection whose own session has carried its last byte."""
+        """Continue over the socket of another connection, whose own TLS session has finished."""
         if early := other._reading.incoming.read():
             self.deliver(early)
         with self._lock:
@@ -327,7 +327,7 @@ class Connection:
                 self.error = None
 
     def encrypted(self) -> int:
-        """The bytes of ciphertext so far, sent or not. They stand still while the key is spent."""
+        """The count of ciphertext bytes, sent or not. It does not change while the key is spent."""
         with self._lock:
             return self.sent + len(self._unsent)
 
@@ -380,7 +380,7 @@ class Connection:
         return True
 
     def _enter_session(self, piece: bytes | memoryview) -> bytes | memoryview:
-        """Change to a session that starts with this piece, and put back what is a later one's."""
+        """Switch to a session that starts at this piece, and put back bytes of a later session."""
         start = self.received - self._ahead_size - len(piece)
         self._reading = self._expected.pop(start, self._reading)
         size = min(self._expected, default=sys.maxsize) - start

@@ -4,9 +4,10 @@ Invariants:
 - The loop runs only while the program is suspended in `_suspend`, and callbacks switch straight
   back to it: there is no future or task per round.
 - The program never calls the loop. It runs in the middle of a callback, where libuv holds pointers
-  into a C stack that greenlet has swapped out. It leaves chores, which the loop's greenlet does.
-- A broken data connection is never blamed here. The program waits until the watch has either
-  replaced its socket or ended the run.
+  into a C stack that greenlet has swapped out. It queues such calls in `_chores`, and the loop's
+  greenlet makes them.
+- A broken data connection raises no error here. The program waits until the control thread has
+  either replaced its socket or ended the run.
 """
 
 import socket
@@ -95,7 +96,7 @@ class LoopTransport:
             self._loop.close()
 
     def open(self, links: Mapping[tuple[int, int], Link]) -> None:
-        """Take the complete mesh into use, with these links by sender and receiver."""
+        """Start to use the complete mesh, shaped by these links from sender to receiver."""
         for peer, connection in self._connections.items():
             connection.on_change = partial(self._soon, self._renew, peer)
             ways = (self._me, peer), (peer, self._me)
@@ -153,7 +154,7 @@ class LoopTransport:
         return self.failure
 
     def _fail(self, error: PeerError) -> None:
-        """Called from the watch's thread."""
+        """Record a failure and wake the program. The control thread calls this."""
         if self.failure is None:
             self._give_up = monotonic() + GRACE
             self.failure = error
@@ -164,7 +165,7 @@ class LoopTransport:
         self._hub.switch()
 
     def _resume(self, switch: Callable[..., object], *args: object) -> None:
-        """Let the program run until it waits again, then do the chores that it left."""
+        """Let the program run until it waits again, then do the loop calls that it has queued."""
         switch(*args)
         while self._chores:
             self._chores.pop(0)()
@@ -174,7 +175,7 @@ class LoopTransport:
             self._resume(self._waiter.switch)
 
     def _soon(self, function: Callable[..., None], *args: object) -> None:
-        """Called from other threads."""
+        """Schedule a call on the loop from another thread."""
         with suppress(RuntimeError):  # the run is over
             self._loop.call_soon_threadsafe(function, *args)
 
@@ -225,7 +226,7 @@ class LoopTransport:
             self._loop.remove_reader(self._handles[peer].fileno())
 
     def _tick(self, waits: int) -> None:
-        """In a wait that lasts, read ahead, so that senders get on, and report the stall."""
+        """During a long wait, read ahead so that senders are not blocked, and report the stall."""
         self._loop.call_later(TICK, self._tick, self._waits)
         self._meanwhile()
         if self.failure is not None:

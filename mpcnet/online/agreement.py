@@ -19,7 +19,7 @@ from mpcnet.online.protocols.planned import PlannedChannel
 
 
 class Agreement:
-    """One engine's tests of its public operands."""
+    """Tests whether one engine's public operands equal those of its peers."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._operands = channel, channel.operands
@@ -27,7 +27,10 @@ class Agreement:
         self._testing = False
 
     def settle(self) -> None:
-        """Raise DisagreementError unless all operands so far agree. With no new one it is free."""
+        """Raise DisagreementError unless all operands so far agree.
+
+        Without new operands it is free.
+        """
         channel, operands = self._channel, self._operands
         while self._testing:  # in another task of a `together`
             channel.exchange({}, {})
@@ -48,29 +51,29 @@ class Agreement:
             self._testing = False
 
     def unsettled(self) -> bytes | None:
-        """The hash, for another engine of this party, unless the parties are known to agree."""
+        """The operands' hash, for another engine of this party, or None if they are settled."""
         return self._operands.digest if self._operands.status.unsettled else None
 
     def hand_over(self) -> bytes | None:
-        """Leave the test to the engine that will `take_over`."""
+        """Return the hash of the unsettled operands, and leave their test to another engine."""
         digest = self.unsettled()
         self._operands.log.clear()
         self._mark(unsettled=False)
         return digest
 
     def take_over(self, digest: bytes | None, operation: str) -> None:
-        """Answer for the operands of another engine of this party too."""
+        """Include another engine's unsettled operands in this engine's next test."""
         if digest is not None:
             before = self._operands.status
             self._channel.note(operation, operands=[digest.hex()])
-            # A dry run calls its lanes more often than a run, so a call must add no message.
+            # A dry run calls its workers more often than a run, so a call must add no message.
             self._operands.status = before._replace(unsettled=True)
 
     def _mark(self, unsettled: bool) -> None:
         self._operands.status = self._operands.status._replace(unsettled=unsettled)
 
     def _differing(self, digest: bytes) -> list[int]:
-        """Two rounds that find the peers with another hash."""
+        """The peers whose hash differs from this one. It takes two rounds."""
         if isinstance(planned := self._channel, PlannedChannel):
             for _ in range(2):
                 planned.record_round(dict.fromkeys(permutations(planned.group, 2), MESSAGE_BYTES))

@@ -29,5 +29,5 @@ class _NoPeers:
 
 
 def alone(real: Channel | None = None) -> Channel:
-    """Its one party has id 0. Long kernels still make way for news from a `real` channel."""
+    """A channel whose only party has id 0. A failure on `real` interrupts long kernels."""
     return Channel(0, [Member(0, "", "", 0, b"")], [0], _NoPeers(real))

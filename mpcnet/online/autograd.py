@@ -94,7 +94,7 @@ def _pull(recipe: Pulls, flow: Flow) -> list[Flow]:
 
 
 def _scatter(recipe: Gather, flow: Flow) -> list[Flow]:
-    """Add each element's gradient to the place that the element came from."""
+    """Add each element's gradient to the position that the element came from."""
     function, shapes, tracked = recipe
     if len(shapes) == 1:
         probe = np.empty(shapes[0], np.uint64)
@@ -127,7 +127,7 @@ def _scatter(recipe: Gather, flow: Flow) -> list[Flow]:
 
 
 def _collect(tensor: Tensor | None, flows: list[Flow]) -> None:
-    """Another backward pass may add to the same gradient during the rounds of a sum."""
+    """Add flows to a leaf's `grad`, to which another backward pass may add meanwhile."""
     if tensor is None or not tensor.requires_grad:
         return
     while True:
@@ -229,7 +229,7 @@ def backward(x: Tensor, gradient: Operand | None = None, retain_graph: bool = Fa
 
 
 def leave_unfinished(x: Tensor, parts: int) -> None:
-    """Have the backward pass from x leave weights' gradients `Unfinished`, as one of so many parts.
+    """Make the backward pass from x leave weights' gradients `Unfinished`, as one of `parts` terms.
 
     That holds for a weight that is an operand of a single matrix product or convolution.
     """
@@ -249,7 +249,7 @@ def leave_unfinished(x: Tensor, parts: int) -> None:
 
 
 def _sources(root: Node, time: int) -> list[Node]:
-    """The nodes from before this time at which the root's record begins."""
+    """The nodes older than `time` that the graph of `root` starts from."""
     seen, stack = {root: None}, [root]
     while stack:
         if (node := stack.pop()).born > time:
@@ -259,7 +259,7 @@ def _sources(root: Node, time: int) -> list[Node]:
 
 
 def checkpoint(function: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
-    """`function(*args)`, of which nothing is kept: the backward pass computes it again.
+    """Call `function(*args)` without keeping its intermediates. The backward pass recomputes them.
 
     That trades a second forward pass for memory. Random values, such as dropout's, are the same
     both times. The function returns one tensor. Neither it, nor any tensor that it uses beside its

@@ -1,4 +1,4 @@
-"""How an operation on tensors is found and run.
+"""Finds and runs the operation for a function on tensors.
 
 Every operation is recorded on the channel before it runs. Parties that differ in its name, or in
 its tensors' shapes or numbers, find out at their next message. The values of its public operands
@@ -46,7 +46,7 @@ _rules: dict[Callable[..., Any], Rule] = {}
 def user_frame() -> tuple[FrameType | None, int]:
     """The nearest caller outside mpcnet, perhaps outside a `together`, and its stack level.
 
-    A job's own task has none: what started the party is no caller.
+    A job's built-in task has no such caller, since the code that started the party does not count.
     """
     frame: FrameType | None = sys._getframe()
     fiber, level = getcurrent(), 0
@@ -59,7 +59,7 @@ def user_frame() -> tuple[FrameType | None, int]:
 
 
 def user_line() -> str:
-    """That caller's place, as ` at file.py:12`, if there is one."""
+    """The position of the user's calling line, as ` at file.py:12`, or an empty string."""
     frame, _ = user_frame()
     return f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
 

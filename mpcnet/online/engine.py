@@ -24,7 +24,7 @@ _draw: ContextVar[Callable[[Shape], Share] | None] = ContextVar("draw", default=
 
 
 class Engine:
-    """What all values of a run have in common."""
+    """The protocol, precision and monitor that all values of a run share."""
 
     def __init__(
         self, protocol: Protocol, precision: int, rounding: str, range: str = "normal"
@@ -39,7 +39,7 @@ class Engine:
         self.channel = protocol.channel
         self.precision = precision
         self.nearest = rounding == "nearest"
-        self.wide = range == "wide"  # whether matrix products and convolutions are
+        self.wide = range == "wide"  # for matrix products and convolutions
         self.agreement = Agreement(self.channel)
         self.monitor = Monitor(self)
         self.witness = Witness()
@@ -49,13 +49,13 @@ class Engine:
         self.tensors_made = 0
         self.records = False  # whether any tensor has required a gradient
         self.dry_run = protocol.dry_run
-        self.from_store = False  # whether its material was made ahead, for the shapes of a plan
+        self.from_store = False  # whether it runs from a store, which was filled for planned shapes
         self.revealed: Counter[tuple[str, tuple[int, ...], tuple[int, ...]]] = Counter()
         _current.set(self)
 
     @staticmethod
     def current() -> "Engine":
-        """The engine of the program that is running, for what is made from no tensor."""
+        """The engine of the running program, for values that are not derived from a tensor."""
         try:
             return _current.get()
         except LookupError:
@@ -69,7 +69,7 @@ class Engine:
         return self.channel.together(*tasks)
 
     def loop(self) -> Loop:
-        """What the turns of one long loop go through, so that it can be planned quickly."""
+        """A `Loop` for one long loop, so that a dry run can skip repeated iterations."""
         return (
             CountedLoop(self, self.protocol) if isinstance(self.protocol, Planned) else Loop(self)
         )
@@ -101,7 +101,7 @@ class Engine:
             _draw.reset(token)
 
     def fail_together(self, error: Error) -> NoReturn:
-        """Raise an error that every party has found, once each is sure to report it as its own."""
+        """Raise an error that all parties have found. A barrier lets each report its own."""
         with suppress(PeerError):
             self.channel.barrier()
         raise error

@@ -52,9 +52,10 @@ def encode(values: npt.ArrayLike, scale: int) -> tuple[Integers, int]:
 def _limbs(
     factor: npt.ArrayLike, room: int, bits: int, gain: int
 ) -> list[tuple[Integers, int, int]]:
-    """A public factor as limbs of `room` bits: (integers, largest, scale). None if room is short.
+    """Split a public factor into limbs of `room` bits, each as (integers, largest, scale).
 
-    The value that it meets has `bits` bits, and the result has `gain` more fractional ones.
+    The other operand has `bits` bits, and the result has `gain` more fractional bits than it. The
+    list is empty if `room` is too small.
     """
     rest = np.asarray(factor, np.float64)
     if not np.isfinite(rest).all():
@@ -122,7 +123,7 @@ class Fixed:
     def of_words(
         cls, engine: Engine, owner: int, shape: Shape, words: Words | None, scale: int, bound: int
     ) -> "Fixed":
-        """`input`, for values that the owner has encoded."""
+        """Like `input`, for values that the owner has already encoded."""
         room_for_input(engine, shape)
         shared = cls(engine, engine.protocol.input(owner, shape, words), scale, bound)
         engine.witness.input(shared, words)
@@ -153,7 +154,7 @@ class Fixed:
 
     @property
     def bits(self) -> int:
-        """Bits of the largest magnitude."""
+        """The bit length of the bound."""
         return self.bound.bit_length()
 
     def __repr__(self) -> str:
@@ -166,7 +167,7 @@ class Fixed:
         return self if self.bound <= bound else Fixed(self.engine, self.share, self.scale, bound)
 
     def within(self, bound: int, edge: int | None = None) -> "Fixed":
-        """The same values, under a tighter bound that the data must keep to.
+        """The same values under a tighter bound, which the monitor checks as a claim.
 
         With `edge`, values in the last 2^-edge of the bound may be refused too, for a check that
         reads only their leading bits.
@@ -176,15 +177,15 @@ class Fixed:
         return self.assume(bound)
 
     def fitted(self) -> "Fixed":
-        """The same values, which must be within the capacity."""
+        """The same values, claimed to be within the capacity."""
         return self.within(CAPACITY, EDGE if self.scale > 0 else None)
 
     def in_range(self) -> "Fixed":
-        """The same values, which must be in the normal range, under twice its bound at most."""
+        """The same values, claimed to be in the normal range, under at most twice its bound."""
         return self.within(2 * self.engine.bound + 1, 1)
 
     def like(self, share: Share, scale: int, bound: int) -> "Fixed":
-        """Another value of the same run."""
+        """A new value on the same engine."""
         return Fixed(self.engine, share, scale, bound)
 
     def shifted(self, exponent: int) -> "Fixed":
@@ -217,7 +218,7 @@ class Fixed:
         return Fixed(self.engine, share, scale, bound)
 
     def split(self, shift: int) -> tuple["Fixed", "Fixed"]:
-        """A coarse part, with `shift` bits fewer, and the small rest. Their sum is exact."""
+        """Split into a coarse part with `shift` fewer bits, and the rest. Their sum is exact."""
         high = self.rescale(self.scale - shift)
         factor = np.uint64(1 << shift)
         rest = self.engine.protocol.linear(
@@ -293,8 +294,8 @@ class Fixed:
     ) -> "Fixed":
         """operation(self, public factor), at `scale`. Right for any result that fits.
 
-        The factor is cut into limbs, each as long as this value's bound leaves room for. One limb
-        and one truncation are the rule, and an integer factor needs no truncation.
+        The factor is cut into limbs, each as long as this value's bound leaves room for. Usually
+        there is one limb and one truncation, and an integer factor needs no truncation.
         """
         scale = self.scale if scale is None else scale
         values, gain = np.asarray(factor), scale - self.scale
@@ -364,7 +365,7 @@ class Fixed:
     # Comparisons
 
     def negative(self) -> Bits:
-        """One row: where the value is below zero."""
+        """One row of bits, which are set where the value is below zero."""
         return self.engine.protocol.sign(self.share, max(self.bits, 1) + 1)
 
     def below(self, thresholds: Any, skip: int = 0) -> Bits:
@@ -396,7 +397,10 @@ class Fixed:
         return self.select(self.engine.protocol.invert(self.negative()))
 
     def gap(self, other: "Fixed") -> "Fixed":
-        """self - other at their common scale, only to compare or choose by: it may use all bits."""
+        """The difference at their common scale, with no overflow check.
+
+        Use it only to compare or select.
+        """
         share = self.engine.protocol.linear(np.subtract, self.share, other.share)
         return Fixed(self.engine, share, self.scale, self.bound + other.bound)
 
@@ -423,7 +427,7 @@ class Fixed:
         return np.array(self.share.parts)
 
     def disclose(self, to: Sequence[int], what: str) -> Integers | None:
-        """`reveal` without its checks."""
+        """Like `reveal`, but it neither settles the monitor nor tells the witness."""
         engine = self.engine
         entry = what, self.shape, tuple(to)
         engine.revealed[entry] = engine.revealed.get(entry, 0) + 1

@@ -1,4 +1,4 @@
-"""The record of operations from which gradients are computed. `autograd` walks it.
+"""The computation graph from which gradients are computed. `autograd` walks it.
 
 An operation on a tensor that requires a gradient is recorded in one of three ways:
 - it has a *rule*, which computes it and says how a gradient passes back;
@@ -28,7 +28,7 @@ clock = count().__next__  # it differs between parties, so only its order may be
 
 
 class _Recording:
-    """A block or a decorator. A generator's context manager would cost as much as an operation."""
+    """Turns recording on or off, as a block or a decorator. It is faster than `contextmanager`."""
 
     def __init__(self, mode: bool) -> None:
         self._mode = mode
@@ -59,7 +59,7 @@ def enable_grad() -> Any:
 
 
 class Node:
-    """How one result came about. `recipe` is None once a backward pass has used it up.
+    """The operation that produced one result. `recipe` is None once a backward pass has freed it.
 
     A node keeps the leaves among its parents alive. Else the work of a backward pass, and so its
     traffic, would depend on when each party collects its garbage.
@@ -76,7 +76,7 @@ class Node:
 
 
 class Leaf(NamedTuple):
-    """The recipe of a tensor that collects its gradient, held weakly."""
+    """The recipe of a tensor that accumulates its gradient. It holds the tensor weakly."""
 
     tensor: Callable[[], Any]
 
@@ -100,7 +100,7 @@ UNDEFINED = "undefined"
 
 
 class Secret:
-    """What a `Tensor` is to the modules below it."""
+    """The interface of `Tensor` that the modules below it use."""
 
     __slots__ = ()
 
@@ -114,11 +114,11 @@ class Secret:
 
     @property
     def node(self) -> Node | None:
-        """Where the tensor stands in the record, if it requires a gradient."""
+        """The tensor's node in the graph, if it requires a gradient."""
         raise NotImplementedError
 
     def snapshot(self, node: Node | None = None) -> Any:
-        """A new tensor with the current value, at this place in the record."""
+        """A new tensor with the current value and the given node."""
         raise NotImplementedError
 
 
@@ -194,7 +194,7 @@ def _node(name: str, nodes: dict[int, Node | None], pulls: Any, prepare: Any = N
 
 
 def copied(value: Any, copy: Callable[[Secret], Any]) -> Any:
-    """Arguments that later writes do not reach. `copy` is called for each tensor among them."""
+    """A copy of the arguments that later writes do not affect. `copy` is called on each tensor."""
     if isinstance(value, Secret):
         return copy(value)
     if type(value) in (list, tuple):
@@ -205,7 +205,7 @@ def copied(value: Any, copy: Callable[[Secret], Any]) -> Any:
 
 
 def _placed(result: Any, name: str, nodes: dict[int, Node | None], at: int = 0) -> Any:
-    """Results with their nodes. A float that has none refuses to be differentiated."""
+    """Attach the nodes to the results. A float without a node cannot be differentiated."""
     if isinstance(result, Secret):
         node = nodes[at] if at in nodes else Node(name, (), UNDEFINED)
         return result.snapshot(node) if result.dtype.kind == "f" else result

@@ -1,4 +1,4 @@
-"""Loops whose turns a rehearsal can count without running them."""
+"""Loops whose repeated iterations, or *turns*, a dry run can count without running them."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -20,29 +20,29 @@ Key = Callable[[], Hashable]
 
 
 def outline(x: "Fixed") -> Hashable:
-    """In a rehearsal, all that the cost of working with this value depends on."""
+    """All the public properties of a value that its cost depends on, for a dry run."""
     return x.shape, x.scale, x.bound, getattr(x.share.opening, "address", x.share.opening)
 
 
 class Loop:
-    """The turns of one loop."""
+    """Runs every turn of one loop, as a real run does."""
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
 
     def turn(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
-        """Call `step`. A rehearsal may call `instead` and return an earlier turn's result.
+        """Call `step`. A dry run may call `instead` and return an earlier turn's result.
 
-        `key()` must stand for all that the cost of the step and its result depend on, and for all
-        that the step changes, but for what `instead` changes alike. None stands for no two turns.
-        A result may be kept, but is multiplied only as a copy.
+        `key()` must capture all that the step's cost and result depend on, and all that the step
+        changes, except what `instead` changes in the same way. A key of None matches no other turn.
+        The caller may keep a result, but must copy it before multiplying it.
         """
         monitor = self._engine.monitor
         monitor.make_room()
         return self.once(key, partial(monitor.turn, step), instead)
 
     def once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
-        """`turn`, without telling the monitor."""
+        """Like `turn`, but without telling the monitor."""
         return step()
 
 
@@ -54,16 +54,16 @@ class _Turn(NamedTuple):
     claims: Sequence[Any]  # that it made, unless it checked any
     waiting: Hashable  # if it did: the monitor's outline, before and after
     proven: bool
-    statuses: tuple[Status, ...]  # of the public operands afterwards, here and in the lanes
+    statuses: tuple[Status, ...]  # of the public operands afterwards, here and in the workers
 
 
 class CountedLoop(Loop):
-    """A turn is counted once two with its key have done the same, and have left no trace.
+    """Skips a turn once two turns with its key have done the same and had no side effect.
 
-    That is: the key was the same afterwards, and no opening that they kept outlived them. The
-    openings that the lanes keep are a part of every key. A turn that checked no claims makes its
-    claims again, and one that did must find, and leave, the same ones waiting. Turns are alike
-    only if they begin with the same tests of public operands due.
+    No side effect means that the key was the same afterwards, and that no opening that they kept
+    outlived them. The openings that the workers keep are a part of every key. A turn that checked
+    no claims makes its claims again, and one that did must find, and leave, the same ones waiting.
+    Turns are alike only if they begin with the same tests of public operands due.
     """
 
     def __init__(self, engine: "Engine", protocol: "Planned") -> None:
@@ -116,7 +116,7 @@ class CountedLoop(Loop):
         return result
 
     def _again(self, turn: _Turn) -> bool:
-        """Do to the monitor what the turn did, if it would do the same now."""
+        """Replay the turn's effect on the monitor. Return False if it would now be different."""
         monitor = self._engine.monitor
         if turn.waiting is None:
             return monitor.repeat(turn.claims)

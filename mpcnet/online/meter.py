@@ -1,4 +1,4 @@
-"""What a stretch of a run cost this party."""
+"""Measures the time, bytes and rounds that a part of a run costs this party."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ def count_cpu(seconds: float) -> None:
 
 
 class Meter:
-    """Counts from the moment that it is made."""
+    """Counts costs from the moment of its creation."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel

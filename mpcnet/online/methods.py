@@ -17,7 +17,7 @@ _TORCH_NAMES = {"dim": "axis", "dims": "axis", "keepdim": "keepdims"}
 
 
 class _MissingError(UnsupportedError, AttributeError):
-    """An attribute of arrays that tensors lack. `hasattr` sees through it."""
+    """Raised for an array attribute that tensors lack. `hasattr` returns False for it."""
 
 
 def _operator(target: Callable[..., Any]) -> tuple[Callable[..., "Tensor"], ...]:
@@ -70,13 +70,13 @@ def _run(target: Target, *args: Any, **options: Any) -> "Tensor":
 
 
 def _sizes(arguments: tuple[Any, ...]) -> Any:
-    """Both `f(2, 3)` and `f((2, 3))`."""
+    """The sizes from arguments given either as `f(2, 3)` or as `f((2, 3))`."""
     several = len(arguments) == 1 and isinstance(arguments[0], Sequence | np.ndarray)
     return arguments[0] if several else arguments
 
 
 class Methods(Secret):
-    """The part of `Tensor` that knows nothing of values."""
+    """The base class of `Tensor` that has its operators and methods, and no state."""
 
     __slots__ = ()
 

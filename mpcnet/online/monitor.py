@@ -1,4 +1,4 @@
-"""Claims: the bounds on which a result depends, and which public facts cannot prove."""
+"""Monitors receive *claims*: bounds that a result needs, and that public facts cannot prove."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
@@ -34,11 +34,11 @@ class Outcome(NamedTuple):
 
 
 class MonitorContext(NamedTuple):
-    """What the monitor of a party's main process tells those of its lanes, with each call."""
+    """The state that the main process's monitor sends to its workers' monitors with each call."""
 
     phase: str | None
     activities: set[Activity]
-    unsettled: bool = False  # if so, the lanes may release nothing
+    unsettled: bool = False  # if so, the workers may release nothing
     seed: bytes = b""  # of the coins that all are to use
 
 
@@ -57,21 +57,24 @@ class Monitor:
     # Claims
 
     def input(self, x: "Fixed") -> None:
-        """The owner says that the integers of x are within its bound."""
+        """Claim, on the owner's behalf, that the integers of x are within its bound."""
 
     def chosen(self) -> None:
-        """A party has published a choice of its own, which decides what is computed."""
+        """Note that a party has published a choice of its own, which decides what is computed."""
 
     def ordered(self, low: "Fixed", high: "Fixed") -> None:
-        """An owner that follows the rules makes low ≤ high, and proved bounds rest on that."""
+        """Claim that low ≤ high. An honest owner ensures this, and proved bounds depend on it."""
 
     def bound(self, x: "Fixed", bound: int, slack: int) -> None:
-        """The integers of x must be within ±bound. The last `slack` of those may be refused."""
+        """Claim that the integers of x are within ±bound. The last `slack` may be refused too."""
 
     def sum(
         self, function: Callable[..., Words], values: Sequence["Fixed"], total: "Fixed"
     ) -> None:
-        """A linear function of the values must not wrap. `total` has its unwrapped bound."""
+        """Claim that a linear function of the values does not wrap.
+
+        `total` has the unwrapped bound.
+        """
 
     def operands(self, operation: Bilinear, x: "Fixed", y: "Fixed", outcome: Outcome) -> Any:
         """What `product` needs of its operands, if anything.
@@ -80,13 +83,13 @@ class Monitor:
         """
 
     def product(self, operands: Any, z: "Fixed") -> None:
-        """z must be the product of these `operands`."""
+        """Claim that z is the product of these `operands`."""
 
     def forbid(self, bits: Bits, complaint: str) -> None:
-        """None of these bits may be set."""
+        """Claim that none of these bits is set."""
 
     def require(self, faults: "Fixed", complaint: str) -> None:
-        """An operation has counted its own faults. Unless that is 0, no result may be released."""
+        """Claim that an operation's secret count of faults is 0. Otherwise nothing is released."""
 
     # When they are checked
 
@@ -108,14 +111,14 @@ class Monitor:
         return step()
 
     def outline(self) -> Hashable:
-        """All that the cost of the next `settle` depends on."""
+        """All the public state that the cost of the next `settle` depends on."""
         return None
 
     def repeat(self, claims: Sequence[Any]) -> bool:
-        """In a dry run, make these claims again, unless that would set a check off."""
+        """In a dry run, make these claims again. Return False if that would trigger a check."""
         return True
 
-    # Between a party's main process and its lanes
+    # Between a party's main process and its workers
 
     def worker_context(self) -> MonitorContext:
         return MonitorContext(self.phase, self.activities)
@@ -125,15 +128,15 @@ class Monitor:
         self.activities |= context.activities
 
     def hand_over(self) -> Any:
-        """Give up all that is unsettled, for the main's `take_over`."""
+        """Remove and return all unsettled claims, for the main process's `take_over`."""
 
     def take_over(self, given: Any) -> None:
-        """Answer for what a lane has claimed."""
+        """Take responsibility for the claims that a worker has handed over."""
 
     # Reports
 
     def advice(self, narrow: bool) -> str:
-        """What to change. `narrow` is whether a matrix product can be what overflowed."""
+        """Advice for an overflow error. `narrow` says whether a matrix product may be the cause."""
         if "optimizer" in self.activities:
             return "lower the learning rate, as the training has diverged"
         if narrow and "matrix product" in self.activities:

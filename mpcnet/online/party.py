@@ -211,7 +211,7 @@ def _encoding(engine: Engine, kind: str, bound: float | None) -> tuple[DType, in
 
 
 def damaged(engine: Engine, values: npt.NDArray[Any], bound: float | None) -> bool:
-    """Whether rounding changes an input by too much, beside its largest value."""
+    """Whether rounding changes an input by too much, relative to its largest value."""
     if values.dtype.kind != "f":
         return False
     scale = _encoding(engine, values.dtype.name, bound)[1]
@@ -225,7 +225,7 @@ def damaged(engine: Engine, values: npt.NDArray[Any], bound: float | None) -> bo
 def out_of_range(
     engine: Engine, values: npt.NDArray[Any], kind: str, bound: float | None = None
 ) -> str | None:
-    """Where and how the values do not fit an input of this type, if so. It quotes none of them."""
+    """Say where values do not fit an input of this type, if so. It quotes none of them."""
     _, scale, largest = _encoding(engine, kind, bound)
     limit = largest / (1 << scale) if scale else largest
     if bound is not None:

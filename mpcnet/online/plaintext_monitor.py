@@ -35,7 +35,7 @@ def _largest(integers: Integers) -> int:
 
 
 class PlaintextMonitor(Monitor):
-    """Raises at the first value that the guard may refuse, and keeps the closest call."""
+    """Raises at the first value that the guard might refuse, and records the smallest headroom."""
 
     headroom = math.inf
 

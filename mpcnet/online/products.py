@@ -27,14 +27,14 @@ def _ceiling(bound: int, shift: int) -> int:
 
 
 def bound_of(operation: Bilinear, x: "Fixed", y: "Fixed") -> int:
-    """Of the exact product's integers."""
+    """The bound on the integers of the exact product."""
     return x.bound * y.bound * operation.terms(x.shape, y.shape)
 
 
 def narrow(
     operation: Bilinear, x: "Fixed", y: "Fixed", scale: int | None, bound: int | None
 ) -> "Fixed":
-    """`Fixed.product`. A claimed result has a bound of up to six times the range."""
+    """Implements `Fixed.product`. A claimed result has a bound of up to six times the range."""
     engine, exact, left, right = x.engine, x.scale + y.scale, x.shape, y.shape
     if not left or not right:
         product = narrow(operation, x.reshape(left or (1,)), y.reshape(right or (1,)), scale, bound)
@@ -62,14 +62,14 @@ def narrow(
 
 
 def truncated(engine: Engine, shift: int) -> Outcome:
-    """Of a narrow product."""
+    """What holds for the result of a narrow product that is truncated by `shift` bits."""
     if engine.nearest:
         return Outcome((TRUNCATED >> shift) + 1, shift, 1 << shift, 63)
     return Outcome(engine.protocol.truncated_product >> shift, shift, 1 << shift, 63)
 
 
 def finished(z: "Fixed", exact: int, outcome: Outcome, operands: object) -> "Fixed":
-    """A narrow product as the protocol gave it, whatever its bound, rounded and claimed."""
+    """Round the protocol's result of a narrow product, whatever its bound, and claim it."""
     scale = exact - outcome.shift
     z = z.like(z.rescale(scale).share, scale, outcome.bound)
     z.engine.monitor.product(operands, z)
@@ -77,7 +77,7 @@ def finished(z: "Fixed", exact: int, outcome: Outcome, operands: object) -> "Fix
 
 
 def modular(operation: Bilinear, x: "Fixed", y: "Fixed", z: "Fixed", units: int = 0) -> "Fixed":
-    """Claim that z, which is the product within so many units modulo 2⁶⁴, is the product."""
+    """Claim that z is the product, given that it is so modulo 2⁶⁴ to within `units`."""
     monitor, shift = x.engine.monitor, x.scale + y.scale - z.scale
     z = z.like(z.share, z.scale, WORD).fitted()
     x, y, whole = (value.reshape(value.shape or (1,)) for value in (x, y, z))
@@ -87,7 +87,7 @@ def modular(operation: Bilinear, x: "Fixed", y: "Fixed", z: "Fixed", units: int 
 
 
 def wide(operation: Bilinear, x: "Fixed", y: "Fixed", scale: int, bound: int | None) -> "Fixed":
-    """`Fixed.wide_product`."""
+    """Implements `Fixed.wide_product`."""
     shift, largest = x.scale + y.scale - scale, bound_of(operation, x, y)
     if shift <= 0 or largest <= CAPACITY:
         return narrow(operation, x, y, scale, bound if shift <= 0 else None).assume(

@@ -27,7 +27,7 @@ _NORMAL = 26  # the scale of a normal value before it is scaled
 
 
 class Random:
-    """`party.random`. Arguments are public and broadcast, as in NumPy. There is no seed."""
+    """The type of `party.random`. Arguments are public and broadcast. There is no seed."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

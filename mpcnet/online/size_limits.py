@@ -1,6 +1,6 @@
 """Refuses an input or a product that is too large, before anything is allocated for it.
 
-Their shapes may follow from a peer's word: a declared input, a table's layout, or a model.
+Their shapes may come from a peer, through a declared input, a table's layout, or a model.
 """
 
 import math

@@ -31,7 +31,7 @@ FLOAT: DType = np.dtype(np.float64)
 
 
 def _window(layout: Any, whole: Any, part: Any) -> Any:
-    """A view's elements in a part of its owner's share, from the layouts of the two."""
+    """The view of one part of the owner's share, computed from the layouts of view and owner."""
     start = layout.ctypes.data - whole.ctypes.data
     strides = [8 * stride for stride in layout.strides]
     window = np.ndarray(layout.shape, np.uint64, np.ascontiguousarray(part), 8 * start, strides)
@@ -98,7 +98,7 @@ class Tensor(Methods):
         return tensor
 
     def typed_like(self, *sources: Any) -> "Tensor":
-        """This new tensor, with the declared type that all the tensors among its sources have."""
+        """Give this new tensor the declared type of its sources, if they all have the same one."""
         declared = {x.declared for x in sources if isinstance(x, Tensor)}
         self.declared = declared.pop() if len(declared) == 1 else None
         return self
@@ -115,7 +115,7 @@ class Tensor(Methods):
         return tensor
 
     def view_through(self, rearrange: Callable[[Any], Any]) -> "Tensor":
-        """`rearrange` picks and orders the elements of any array of this shape.
+        """Apply `rearrange`, which picks and orders the elements of any array of this shape.
 
         Where it gives a view of an array, the result follows writes in both directions.
         """
@@ -150,7 +150,10 @@ class Tensor(Methods):
 
     @property
     def precise(self) -> Fixed:
-        """The current value with all its bits. A few floats have more than the precision."""
+        """The current value with all its bits.
+
+        Some floats have more fractional bits than the precision.
+        """
         value = self._fixed or self._current()
         if self._node is not None:
             graph.note_read()

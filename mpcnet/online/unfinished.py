@@ -1,7 +1,8 @@
 """Products that are left unfinished, so that a sum of them is shared and truncated only once.
 
 Invariants:
-- What is begun is this party's own, and under no mask. It reaches a peer only through `finish`.
+- A begun product is this party's local summand, and is not masked. It reaches a peer only through
+  `finish`.
 - The parts' bounds show that their sum cannot overflow, or else the sum is claimed as one product.
 """
 
@@ -28,7 +29,7 @@ parts: ContextVar[int] = ContextVar("parts", default=0)
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Unfinished:
-    """Calling it gives the product as floats, after its `moves`, in this `shape`.
+    """A product before resharing and truncation. Calling it finishes it and applies its `moves`.
 
     Its integers at `scale` are within ±`bound`. With no `bound`, it is claimed by its `operands`.
     """
@@ -43,7 +44,7 @@ class Unfinished:
 
     @property
     def key(self) -> Hashable:
-        """Parts of one sum can be added if this is equal."""
+        """Terms of one sum can be added if their keys are equal."""
         claim = None if self.operands is None else self.operands.key
         return self.scale, self.bound is None, claim, self.begun.shape, len(self.moves)
 
@@ -83,7 +84,7 @@ def wanted(x: Fixed, y: Fixed) -> bool:
 
 
 def product(x: Fixed, y: Fixed, operation: Bilinear) -> Tensor:
-    """operation(x, y), which is finished if it is read."""
+    """operation(x, y) as a tensor that is finished only when it is read."""
     engine, scale = x.engine, x.scale + y.scale
     room_for_product(engine, operation, x.shape, y.shape)
     bound: int | None = products.bound_of(operation, x, y)
@@ -101,7 +102,7 @@ def _shift(engine: Engine, scale: int) -> int:
 
 
 def permuted(x: Tensor, function: Callable[[Words], Words]) -> Tensor:
-    """The elements in another order or shape. What is unfinished stays so."""
+    """Reorder or reshape the elements. An unfinished product stays unfinished."""
     if not isinstance(whole := x.pending, Unfinished):
         return Tensor(x.fixed.rearrange(function))
     shape = function(zeros(whole.shape)).shape

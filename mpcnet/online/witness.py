@@ -1,4 +1,4 @@
-"""What a run tells whoever keeps its commitments."""
+"""The hooks through which a run reports its inputs and results to the commitment ledger."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ class Opened(NamedTuple):
 
 
 class Witness:
-    """Sees a run's inputs and results as shares. This one keeps nothing.
+    """Receives a run's inputs and results as shares. This base class ignores them.
 
     Where `opened` is a list, it is part of the run's state: a checkpoint must save it.
     """
@@ -31,7 +31,7 @@ class Witness:
     def admitting(
         self, name: str, owner: int, describe: Callable[[], str] | None = None
     ) -> Iterator[None]:
-        """All that is shared in the block is the owner's input of that name, perhaps a model's."""
+        """Attribute all that is shared in the block to the owner's input or model of that name."""
         yield
 
     def input(self, x: "Fixed", words: Words | None) -> None:

@@ -1,4 +1,4 @@
-"""Material from a dealer: a party with no data, which must collude with nobody.
+"""Correlated randomness from a trusted dealer, which has no data and must not collude.
 
 The dealer gives each computing party a seed, from which that party expands all its shares. Only
 the last party's shares of derived values are sent, as corrections. The dealer never runs the
@@ -8,7 +8,8 @@ once every party has placed the same one.
 Items are numbered in the order in which they are ordered, and the number is their address in every
 seed's stream. A number is given out once, so no item can be used twice.
 
-Among the orders may stand a mark, which the dealer answers with its costs since the last one.
+The parties may send a *mark* in place of an order. The dealer answers with its costs since the
+previous mark.
 """
 
 import re
@@ -78,7 +79,7 @@ def send_items(channel: Channel, streams: list[Stream], kind: Kind, serials: ran
 
 
 def receive_from_all(channel: Channel) -> object:
-    """The next message, which every computing party must have sent alike."""
+    """The next public message, which must be the same from every computing party."""
     first, *others = channel.group
     order = channel.receive_public(first)
     for party in others:
@@ -112,7 +113,7 @@ def _receive_order(channel: Channel) -> tuple[Kind, int] | str | None:
 
 
 def serve(channel: Channel) -> None:
-    """Be the dealer of a run, until the computing parties have finished."""
+    """Act as the dealer until the computing parties have finished."""
     keep_freed_memory()
     streams = []
     for party in channel.group:
@@ -138,7 +139,7 @@ def serve(channel: Channel) -> None:
 
 
 class DealerSource:
-    """A computing party's end, which keeps the dealer ahead of use."""
+    """A computing party's `Source` for a dealer. It orders items ahead of their use."""
 
     def __init__(self, channel: Channel, dealer: int) -> None:
         self._channel = channel
@@ -162,7 +163,7 @@ class DealerSource:
         return Item(allocation.serial, masks, lambda: self._derived(allocation))
 
     def close(self) -> None:
-        """Dismiss the dealer, and drop the spares."""
+        """Tell the dealer to finish, and drop the spare items."""
         self._channel.send_public(self._dealer, None)
         self._drop_spares()
 

@@ -25,7 +25,7 @@ Address = tuple[int, int]  # of a mask: its item's serial number, and its place 
 
 
 class Part(NamedTuple):
-    """One shared array. Its shares add up modulo 2^width, or by XOR if `boolean`."""
+    """The layout of one shared array. Its shares add up modulo 2^width, or by XOR if `boolean`."""
 
     shape: Shape
     boolean: bool = False
@@ -48,17 +48,17 @@ class Part(NamedTuple):
         return bits.unpack(received.view(np.uint64), self.width, self.size).reshape(self.shape)
 
     def add(self, share: Words, other: Words) -> Words:
-        """Combine two shares, over the first."""
+        """Combine two shares, overwriting the first."""
         return (np.bitwise_xor if self.boolean else np.add)(share, other, out=share)
 
     def complete(self, value: Words, share: Words) -> Words:
-        """What must join `share` to give `value`, written over the share."""
+        """The share that gives `value` when combined with `share`. It overwrites `share`."""
         return (np.bitwise_xor if self.boolean else np.subtract)(value, share, out=share)
 
 
 @dataclass(frozen=True)
 class Kind(ABC):
-    """What an item holds. Subclasses' fields are integers and tuples of them."""
+    """Describes what an item holds. The fields of subclasses are integers and tuples of them."""
 
     @abstractmethod
     def masks(self) -> tuple[Part, ...]: ...
@@ -71,7 +71,7 @@ class Kind(ABC):
         """The derived values, in the clear, from the masks in the clear."""
 
     def borrowed(self, index: int) -> Address | None:
-        """The earlier mask that stands in for this one, if any."""
+        """The address of the earlier mask that is reused in place of this one, if any."""
         return None
 
     def words(self) -> int:

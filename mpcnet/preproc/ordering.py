@@ -1,4 +1,4 @@
-"""When items are ordered, and the numbers that they get. There is no I/O here.
+"""Decides when items are ordered from the dealer, and their serial numbers. It does no I/O.
 
 Orders follow from the public sequence of kinds alone, so they are the same at every party and in
 every run, and a plan can replay them. Items are numbered as they are ordered, and each number is
@@ -18,7 +18,7 @@ SPARE_WORDS = 1 << 18  # and their size in all: larger items wait on bandwidth, 
 
 
 class Allocation(NamedTuple):
-    """The item to use, those of its kind to order first (often none), and the kind's parts."""
+    """The item to use, the items to order first (often none), and the layout of their kind."""
 
     serial: int
     ordered: range
@@ -38,10 +38,10 @@ class _Spares:
 
 
 class Ordering:
-    """Keeps supply ahead of use by ordering what keeps coming up.
+    """Orders spare items of the kinds that are used repeatedly.
 
-    A kind that was taken n times gets up to n / 2 spares, so a loop soon finds its material there
-    before it asks. `count` is the next number to be ordered.
+    A kind that was taken n times gets up to n / 2 spares, so a loop soon finds its correlated
+    randomness there before it asks. `count` is the next number to be ordered.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Ordering:
         )
 
     def clear(self) -> None:
-        """Give up the spares, and forget what has come up."""
+        """Drop the spare items, and reset the counts of use."""
         self._pools.clear()
 
     def _new_pool(self, kind: Kind) -> _Spares:

@@ -1,4 +1,4 @@
-"""What a protocol sees of preprocessing, and what a store sees of those who make it.
+"""The interfaces of preprocessing: a `Source` for a protocol, and a `Maker` for a store.
 
 An item's *slots* number its masks and then its derived values. A party's share in a slot is either
 the words of its own stream at (serial, slot), or is in the item's *record*. So a seed and the
@@ -17,7 +17,7 @@ Record = dict[int, Words]  # by slot
 
 
 class Item(NamedTuple):
-    """This party's shares of one item, as fresh arrays. Call `derived` once, as late as can be."""
+    """This party's shares of one item, as fresh arrays. Call `derived` once, and late."""
 
     serial: int
     masks: list[Words]
@@ -36,7 +36,10 @@ class Source(Protocol):
 
 
 class Maker(Protocol):
-    """Makes items with the peers. It records no mask of a `Triple`, so those can be borrowed."""
+    """Makes items with the peers.
+
+    It stores no mask of a `Triple`, so those can be reused by address.
+    """
 
     def recorded(self, kind: Kind) -> tuple[int, ...]:
         """The slots of this party's record."""

@@ -122,7 +122,7 @@ def _classes_last(input: Any, target: Operand) -> tuple[Any, Any]:
 def _truth(
     y: Any, shape: Shape, weight: Any, ignored: int, smoothing: float, reduction: str
 ) -> tuple[Any, ...]:
-    """Each class's weight in each loss, their sums unless 1, and `Losses`' weights and mass."""
+    """Each class's weight in each loss, their sums (None if 1), and `Losses`' weights and mass."""
     count, kept, mass = shape[-1], None, None
     if weight is not None and np.shape(weight) != (count,):
         raise ShapeError(f"weight needs a value for each of {count} classes")
@@ -151,7 +151,7 @@ def _cross_entropy(
     x = to_fixed(engine, input, FLOAT)
 
     def softmax() -> tuple[Callable[[], Fixed], Callable[[], Fixed]]:
-        """What gives the probabilities, and what gives their logarithms."""
+        """Two functions, which compute the probabilities and their logarithms."""
         if cheap:
             shares = relu_softmax(Tensor(x)).fixed.assume(2 << x.scale)
             return lambda: shares, partial(powers.log, shares, x.scale)
@@ -226,7 +226,7 @@ def _opposed(first: Any, second: Any, values: Callable[[], Any], slope: Any) -> 
 def mse_loss(
     input: Tensor, target: Operand, *, reduction: str = "mean", sample_weight: Operand | None = None
 ) -> Losses:
-    """Right wherever the result is in range, even if the sum of the squares is not."""
+    """The squared error. It is right if the result is in range, even if the sum is not."""
     gap = np.subtract(*_pair(input, target))
     d, axes = gap.fixed, tuple(range(gap.ndim))
     losses = _opposed(input, target, lambda: Tensor(d.wide_product(d, d.scale)), gap)

@@ -211,7 +211,7 @@ def _follow(running: Tensor, batch: Any, momentum: float | Tensor) -> None:
 def _by_channel(
     input: Tensor, across: Axes, own: bool, momentum: float | Tensor, eps: float, **named: Any
 ) -> Tensor:
-    """With `own`, by the moments along `across` and the axes after the channels."""
+    """Normalize each channel. With `own`, use the moments over `across` and the later axes."""
     if input.ndim < 2:
         raise ShapeError(f"normalization needs a batch and channels, not shape {input.shape}")
     axes, shape = (*across, *range(2, input.ndim)), (1, input.shape[1], *[1] * (input.ndim - 2))

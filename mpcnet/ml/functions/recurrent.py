@@ -28,7 +28,7 @@ Step = Callable[[Any, Any], tuple[Any, Any]]  # from the hidden and cell states 
 
 
 class Weights(NamedTuple):
-    """Those of one layer in one direction, secret or public, with PyTorch's shapes."""
+    """The weights of one layer in one direction, secret or public, with PyTorch's shapes."""
 
     weight_ih: Operand
     weight_hh: Operand
@@ -52,7 +52,7 @@ def _unstacked(x: Any) -> Iterator[Any]:
 
 @operation("recurrent offsets")
 def _offsets(offsets: Tensor, weight: Tensor, inputs: Callable[[], Any]) -> Tensor:
-    """The offsets as they are. Their gradient is that of the products that they are added to."""
+    """Return the offsets unchanged. The rule computes the weight's gradient from theirs."""
     return offsets.snapshot()
 
 

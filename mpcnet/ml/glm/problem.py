@@ -1,4 +1,4 @@
-"""A model to fit, and all that follows from its public sizes."""
+"""A model to fit, and the solver's settings that follow from its public sizes."""
 
 import math
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Problem:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of the coefficients: a row for each output, which ends in the intercept."""
+        """The shape of the coefficients: a row for each output, which ends in the intercept."""
         outputs = self.targets if self.classes is None else 1 if self.classes == 2 else self.classes
         return outputs, self.features + self.intercept
 
@@ -81,7 +81,7 @@ class Problem:
 
     @property
     def iterations(self) -> int:
-        """Enough for hard data of these sizes, since to stop early would tell something.
+        """Enough iterations for hard data, since stopping early would leak information.
 
         Where classes are separable, Newton's method lowers the loss by a factor of e at each step.
         """

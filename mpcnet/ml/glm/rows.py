@@ -17,7 +17,7 @@ Chunk = TypeVar("Chunk")
 
 
 class Workers(Protocol):
-    """Processes that take a chunk each, at the same time."""
+    """Worker processes that each take one chunk, in parallel."""
 
     count: int
 

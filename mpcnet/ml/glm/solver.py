@@ -105,7 +105,10 @@ class Solver:
         return {"iterations": self._done, "rows": self._problem.rows, "solver": dict(self._state)}
 
     def _load(self, saved: resuming.State) -> None:
-        """A state may also have just an `origin`: the coefficients to start from."""
+        """Restore a saved state.
+
+        It may instead have only an `origin`, the coefficients to start from.
+        """
         if "origin" in saved:
             resuming.require(saved["origin"].shape == self._problem.shape)
             self._state = {"origin": saved["origin"].rescale(COEFFICIENT)}
@@ -176,7 +179,7 @@ class Solver:
         state |= lbfgs.start(engine, problem.size, problem.iterations, first)
 
     def _with_diagonal(self, matrix: Fixed, diagonal: Fixed, terms: Terms) -> Fixed:
-        """It also adds more than the rounding of the rows can have taken from an eigenvalue."""
+        """Add the diagonal, and enough to make up for what rounding can take from an eigenvalue."""
         size = matrix.shape[0]
         noise = math.ldexp(2 * math.sqrt(math.ldexp(size, -terms.halvings)), -terms.coarse)
         return matrix.within(4 << CURVATURE) + diagonal.plus(noise).rearrange(np.diag)
@@ -224,14 +227,20 @@ class Solver:
         state |= dict(zip(choices, chosen, strict=True), whole=whole)
 
     def _slope(self, gradient: Fixed, with_itself: bool = False) -> Fixed:
-        """It claims no bound, so that a comparison reads all bits even after an overflow."""
+        """The slope along the step.
+
+        It claims no bound, so a comparison is right even after an overflow.
+        """
         step = self._state["step"] - gradient if with_itself else self._state["step"]
         slope = gradient.wide_product(step, DECREMENT, lbfgs.DOT)
         return Fixed(self._engine, slope.share, slope.scale, CAPACITY)
 
     def _converged(self, tolerance: float) -> Fixed:
-        """L-BFGS on correlated features may not have seen a flat direction, so there the squared
-        gradient counts too."""
+        """1 if the Newton decrement is within the tolerance.
+
+        L-BFGS on correlated features may not have seen a flat direction, so there the squared
+        gradient counts too.
+        """
         gradient, problem = self._state["gradient"], self._problem
         plain = not (problem.dense or problem.whitened)
         below = self._slope(gradient, plain).below([-tolerance, tolerance])
@@ -239,7 +248,7 @@ class Solver:
         return small.product(self._state["whole"])
 
     def _decide(self, gradient: Fixed) -> tuple[Fixed, Fixed, Fixed]:
-        """Whether to take the step; whether the next is whole; and the next if it is not taken.
+        """Whether to take the step, whether the next is whole, and the retry if it is refused.
 
         It is refused if the objective rises faster at its end than it fell at its start. L-BFGS
         may miss the length by more than Newton's method does.
@@ -261,7 +270,7 @@ class Solver:
         return moves, (moves + done).assume(1), retry
 
     def _newton(self, hessian: Fixed, terms: Terms, gradient: Fixed) -> Fixed:
-        """The gradient's size on the diagonal bounds the step, and vanishes at the optimum."""
+        """Newton's step. Damping by the gradient's size bounds it, and vanishes at the optimum."""
         outputs = self._problem.shape[0]
         if outputs > 1:
             hessian = arranged(hessian.within(2 << CURVATURE), outputs)

@@ -25,7 +25,7 @@ _SQUARE = 8  # the scale of a feature's square, of which only the order of magni
 
 
 class Chunk(NamedTuple):
-    """Both forms of the features are kept, so that a protocol can reuse how it masked each."""
+    """Some rows, with the features in both orientations, so that their masks can be reused."""
 
     rows: Fixed  # (rows, features)
     columns: Fixed  # (features, rows)
@@ -45,7 +45,7 @@ def _weighted(chunk: Chunk, x: Fixed, scale: int) -> Fixed:
 
 @dataclass(frozen=True, repr=False)
 class Terms:
-    """`classes` is None for targets that are numbers. Two classes have one output."""
+    """The sums over a chunk. `classes` is None for numeric targets. Two classes have one output."""
 
     classes: int | None
     intercept: bool
@@ -103,7 +103,7 @@ class Terms:
         return targets.times(np.arange(size) < len(y))
 
     def counts(self, size: int, y: Tensor) -> list[Fixed]:
-        """The rows of each class."""
+        """The number of rows of each class."""
         return [self._targets(y, size).sum((1,))]
 
     def squares(self, chunk: Chunk) -> list[Fixed]:
@@ -122,7 +122,7 @@ class Terms:
         return [self._gradient(chunk, self._predicted(chunk, coefficients))]
 
     def gradient_and_hessian(self, chunk: Chunk, coefficients: Fixed) -> list[Fixed]:
-        """Of a logistic model. For several classes the Hessian still needs `arranged`."""
+        """The two sums of a logistic model. A multiclass Hessian then needs `arranged`."""
         chances = self._predicted(chunk, coefficients)
         curvature = self._of_two_classes if self.classes == 2 else self._of_pairs
         return chances.engine.together(
@@ -142,7 +142,10 @@ class Terms:
         return exponentials.shares(terms, terms.sum((0,), True), self.fine)
 
     def _gradient(self, chunk: Chunk, predicted: Fixed) -> Fixed:
-        """Errors are cut in two if their sum needs that. A number's may be far above 1."""
+        """The gradient's sum.
+
+        Errors are split in two if it could overflow, as numeric ones may be large.
+        """
         errors = _weighted(chunk, predicted - chunk.targets, self.fine)
         excess = FEATURE + self.fine + self.halvings - (60 if self.classes else 54)
         parts = errors.split(excess) if excess > 0 else [errors]

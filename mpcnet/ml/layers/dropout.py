@@ -27,7 +27,7 @@ class Dropout(Module):
         self._marks: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy replays none of this layer's calls."""
+        """Leave out the record of calls, since a copy replays none of them."""
         return {name: value for name, value in vars(self).items() if name != "_marks"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -37,7 +37,10 @@ class Dropout(Module):
         return f"p={'schedule' if callable(self.p) else self.p}"
 
     def _next_step(self, engine: Engine) -> int:
-        """A call that `checkpoint` replays draws the very same word, and so keeps its step."""
+        """The step of this call.
+
+        One that `checkpoint` replays draws the same word, and keeps its step.
+        """
         mark = engine.random((1,)).parts[0]
         for step, earlier in self._marks.items():
             if earlier is mark:

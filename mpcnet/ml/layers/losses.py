@@ -29,7 +29,7 @@ def _unless_changed(buffer: Tensor, values: Any) -> Callable[[Any], Any]:
 
 
 class _Loss(Module):
-    """Its attributes are the function's options.
+    """A loss function as a module, whose attributes are the function's options.
 
     Weights are buffers. Until one is changed, public values that it was made from are used in its
     place, because they are cheaper and do not end at the last place.

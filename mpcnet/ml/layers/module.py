@@ -22,7 +22,7 @@ around: ContextVar[Callable[["Module", "partial[Any]"], Any] | None] = ContextVa
 
 
 def secret(values: Operand) -> Tensor:
-    """A tensor as it is, or a tensor of public values, on which the parties must agree."""
+    """Return a tensor unchanged, or make one from public values, that all parties agree on."""
     if isinstance(values, Tensor):
         return values
     engine, array = Engine.current(), public(values)
@@ -51,7 +51,7 @@ class UnusedKeys(NamedTuple):
 
 
 class _LayerRangeError(RangeError):
-    """One that names its layer already."""
+    """A `RangeError` whose message already names its layer."""
 
 
 def in_layer(error: RangeError, name: str, layer: "Module") -> RangeError:
@@ -199,7 +199,7 @@ class Module:
 
 
 def _once(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Each object under its first name only."""
+    """Yield each object only under its first name."""
     first: dict[int, tuple[str, Any]] = {}
     for name, value in named:
         first.setdefault(id(value), (name, value))

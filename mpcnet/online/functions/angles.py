@@ -21,7 +21,7 @@ _LIMB = 41  # bits of a part of an argument, whose angle is then right within 4e
 
 
 def sine(x: Fixed, scale: int, quarters: int = 0) -> Fixed:
-    """The sine of x plus so many quarter turns."""
+    """The sine of x plus `quarters` quarter turns."""
     one = Fixed.public(x.engine, 1, 0)
     parts = [(part, round(Fraction(2) ** (64 - part.scale) / _TURN)) for part in limbs(x, _LIMB)]
     angle = combination([*parts, (one, quarters * _QUARTER)], 0, WORD)

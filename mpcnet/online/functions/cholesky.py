@@ -49,7 +49,7 @@ def _times(halves: Halves, root: Fixed) -> Fixed:
 
 
 def _divided(rest: Fixed) -> Fixed:
-    """A column over the root of its first entry. One Newton step makes up for the rough root."""
+    """Divide a column by the root of its first entry. One Newton step refines the rough root."""
     engine, cut = rest.engine, _FULL - _HIGH
     halves, root = engine.together(partial(rest.split, cut), lambda: _rough_root(rest[..., :1, :]))
     rough = _times(halves, root)
@@ -59,7 +59,7 @@ def _divided(rest: Fixed) -> Fixed:
 
 
 def _known(high: Fixed, low: Fixed) -> Fixed:
-    """Rows of the factor so far, each times the first of them."""
+    """The dot products of the factor's rows so far with the first of those rows."""
     mixed = _joined([high.shifted(_HIGH), low.shifted(_FULL)], -1).shifted(-_HIGH - _FULL)
     first = _joined([low.shifted(_FULL), high.shifted(_HIGH)], -1)[..., :1, :]
     coarse, fine = high.engine.together(

@@ -2,7 +2,7 @@
 
 Each direction starts from the residual scaled to length 1, is made conjugate to the last one, and
 is searched exactly. So no step depends on a ratio of two vanishing numbers, and steps past
-convergence only stir the last bits. Operands have the same number of axes, and no empty one.
+convergence change only the last bits. Operands have the same number of axes, and no empty one.
 """
 
 import math
@@ -36,7 +36,7 @@ _NOT_CONVERGED = (
 
 
 class Stop(NamedTuple):
-    """A residual is small enough within rtol times the first one, or within atol."""
+    """The stopping test: a residual must be within rtol times the first one, or within atol."""
 
     rtol: float
     atol: float

@@ -35,7 +35,7 @@ def combination(terms: Iterable[tuple[Fixed, Any]], scale: int, bound: int) -> F
 
 
 def units(x: Fixed) -> Fixed:
-    """The integers that stand for x."""
+    """The integers that encode x, at scale 0."""
     return x.shifted(x.scale)
 
 

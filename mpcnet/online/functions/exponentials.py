@@ -34,13 +34,13 @@ _BASES = {"exp": (54.598150033144236, 1 / powers.LN2), "exp2": (16.0, 1.0)}
 
 
 def _power(name: str, centre: int) -> float:
-    """Computed by products alone, which every host rounds alike."""
+    """The base to the power `centre`, computed only by products, which every host rounds alike."""
     size = math.prod([_BASES[name][0]] * (abs(centre) // 4), start=1.0)
     return size if centre >= 0 else 1 / size
 
 
 def _centres(name: str, scale: int, high: float) -> list[int]:
-    """From the first whose power shows at this scale, to the last that is needed below `high`."""
+    """The multiples of 4 from the first whose power is nonzero at this scale, up to `high`."""
     candidates = range(-64, math.ceil(high) + 2, 4)
     return [centre for centre in candidates if math.ldexp(_power(name, centre), scale) > 0.5]
 
@@ -79,7 +79,7 @@ def _inside(x: Fixed, below: Bits) -> Bits:
 def _short_segments(
     x: Fixed, centres: list[int], ends: Sequence[float], table: Table
 ) -> tuple[Fixed, Fixed, Bits]:
-    """`_segments` for a long x, all of whose bits only the comparisons with the ends read.
+    """`_segments` for an x with many bits. Only the comparisons with the ends read them all.
 
     Beyond the ends the others give any rows, and what was looked up by those is dropped.
     """
@@ -121,7 +121,7 @@ def exp(x: Fixed, name: str = "exp") -> Fixed:
 
 
 def weights(x: Fixed, count: int) -> Fixed:
-    """e^x for x ≤ 0, so fine that a sum of `count` of them is right at the scale of x.
+    """e^x for x ≤ 0, with enough bits that a sum of `count` of them is right at the scale of x.
 
     e^0 is exactly 1.
     """

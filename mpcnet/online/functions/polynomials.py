@@ -103,7 +103,7 @@ class _Pieces(NamedTuple):
 
 @cache
 def _pieces(name: str, scale: int) -> _Pieces:
-    """Computed in fractions, so that every host gets the same integers."""
+    """A function's pieces, computed in fractions so that every host gets the same integers."""
     table = coefficients()[name]
     far = math.ceil(max(map(abs, table["knots"])) + 2**-SLACK)
     reach = far + 1 if table["identity_tail"] else 1
@@ -141,7 +141,7 @@ def _pieces(name: str, scale: int) -> _Pieces:
 
 
 def _unbounded(x: Fixed, y: Fixed, scale: int, operation: Bilinear = MULTIPLY) -> Fixed:
-    """A product that is right where it is in range, and any words elsewhere."""
+    """A product with no overflow check. Out of range it gives arbitrary words."""
     engine, exact = x.engine, x.scale + y.scale
     shift = 0 if engine.nearest else exact - scale
     share = engine.protocol.bilinear(operation, x.share, y.share, shift)

@@ -109,7 +109,10 @@ def sqrt(x: Fixed, scale: int) -> Fixed:
 
 
 def _inverse(x: Fixed, name: str, entry: Callable[[int], float], scale: int, signed: bool) -> Fixed:
-    """A falling power of x. An entry that is too large is cut, so that its result fails a claim."""
+    """A negative power of x.
+
+    A table entry that is too large is capped, so its result fails a claim.
+    """
     ceiling = math.ldexp(1, _LARGEST_POWER - scale)
     table = (lambda e: min(entry(e), ceiling)), scale
     offset, (factor,), negative = normalize(x, table, signed=signed)

@@ -130,7 +130,7 @@ def _bound_at(terms: Terms, scale: int) -> int:
 
 
 def _sum(terms: Terms, scale: int) -> Fixed:
-    """The sum at a scale. Its terms may be far larger than it is, so a coarser view is claimed."""
+    """The sum at a scale. Its terms may be far larger, so a coarser copy of it is claimed."""
     if _bound_at(terms, scale) <= CAPACITY:
         return _view(terms, scale).shifted(-scale)
     large = [term for term in terms if _bound_at([term], scale) > CAPACITY >> 16]
@@ -174,7 +174,7 @@ def root(terms: Terms, scale: int, divisor: float = 1) -> Fixed:
 
 
 def _root(terms: Terms, divisor: float) -> _Root:
-    """The sum is viewed at several scales, and the root is taken of the finest view that fits."""
+    """The root of a sum, which is computed at several scales. The finest that fits is used."""
     engine = terms[0].engine
     finest = max(term.scale for term in terms) + _FINE
     bound = sum(term.bound << finest - term.scale for term in terms)
@@ -228,7 +228,7 @@ class Length:
         return self.value.rescale(scale) if self._long is None else self._root.at(scale)
 
     def shrunk(self, x: Fixed) -> Fixed:
-        """x / length is shrunk(x) / value."""
+        """Scale a dividend as `value` is scaled, so that x / length equals shrunk(x) / value."""
         if self._long is None:
             return x
         short = x.shifted(-self._shift).rescale(x.scale)
@@ -236,7 +236,7 @@ class Length:
         return x.toward(short, self._long.product(gap, bound=gap.bound))
 
     def raised(self, floor: float) -> Bits:
-        """Make the length at least `floor`. The result is where it was so already."""
+        """Raise the length to at least `floor`. Return where it was that long already."""
         engine, value = self._engine, self.value
         least = self.shrunk(Fixed.public(engine, floor, value.scale))
         gap = value.gap(least)

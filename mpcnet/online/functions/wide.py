@@ -1,4 +1,4 @@
-"""What linear algebra is built from: 60-bit numbers with secret exponents, and refusals.
+"""Building blocks of linear algebra: 60-bit numbers with secret exponents, and secret checks.
 
 A bound that follows `require` may rest on what was required. Where that fails the bounds are void,
 and the run releases no further result.
@@ -180,5 +180,5 @@ def beyond(x: Fixed, limit: Fixed) -> Fixed:
 
 
 def require(faults: Fixed, complaint: str) -> None:
-    """Refuse unless these counts are 0."""
+    """Claim that these counts of faults are 0. Otherwise the run releases nothing more."""
     faults.engine.monitor.require(faults.sum(), complaint)

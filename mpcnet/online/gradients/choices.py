@@ -40,7 +40,7 @@ def _selections(x: Fixed, *conditions: Bits) -> list[Fixed]:
 
 
 def _without(whole: Fixed, part: Fixed) -> Fixed:
-    """What a selection has left."""
+    """The values that a selection did not take."""
     return whole.gap(part).assume(whole.bound)
 
 
@@ -63,7 +63,7 @@ def _rivals(x: Operand, y: Operand, sign: int) -> list[Fixed]:
 
 def _choice(sign: int) -> Any:
     def rule(run: Run, x: Operand, y: Operand) -> Recorded:
-        """Equals get half of the gradient each."""
+        """Equal operands get half of the gradient each."""
         first, second = _rivals(x, y, sign)
         step = second.gap(first)
         lead = units(-step if sign > 0 else step).below([0, 1])  # x loses; x does not win
@@ -135,7 +135,7 @@ def _clip(run: Run, a: Any, a_min: Any = None, a_max: Any = None, **named: Any) 
 
 
 def _tournament(x: Fixed) -> tuple[Fixed, list[tuple[int, Bits]]]:
-    """The maximum along the first axis, and for each step its entrants and where the later won."""
+    """The maximum along the first axis, with each step's size and where the later value won."""
     steps = []
     while (count := x.shape[0]) > 1:
         earlier, later = x[0 : count - 1 : 2], x[1::2]

@@ -19,7 +19,7 @@ Matrices = Callable[[Any], Any]
 
 
 def _columns(b: Any) -> tuple[Matrices, Matrices]:
-    """What makes matrices of values like b, and what undoes that."""
+    """Two functions: one turns values shaped like b into matrices, and the other undoes that."""
     if np.ndim(b) == 1:
         return lambda x: x[..., None], lambda x: x[..., 0]
     return lambda x: x, lambda x: x

@@ -1,4 +1,4 @@
-"""What several rules need."""
+"""Helpers that several gradient rules share."""
 
 import math
 from collections.abc import Callable

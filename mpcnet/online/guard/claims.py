@@ -1,4 +1,4 @@
-"""Claims that wait to be checked: what is public of each, and the shares that it is about."""
+"""Claims that wait to be checked. Each has a public description and the shares that it concerns."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ class Check(Interface):
 
 
 class Claim(NamedTuple):
-    """With no `check` it has been tested already, and holds either a verdict or `failed` bits."""
+    """One claim. Without a `check` it has been tested, and holds a verdict or `failed` bits."""
 
     check: Check | None
     shares: tuple[Share, ...] = ()
@@ -37,7 +37,7 @@ class Claim(NamedTuple):
 
     @property
     def words(self) -> int:
-        """A verdict takes no work, and counts for nothing."""
+        """The claim's size, counted against the batch. A verdict needs no work, and counts as 0."""
         if self.check is None and self.failed is None:
             return 0
         bits = 0 if self.failed is None else self.failed.parts[0].size
@@ -45,7 +45,7 @@ class Claim(NamedTuple):
 
 
 class Bound(NamedTuple):
-    """One flat share lies in an interval."""
+    """Checks that one flat share lies in an interval."""
 
     interval: Interval
 
@@ -54,9 +54,10 @@ class Bound(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """A linear function of values within ±bound does not wrap. It enlarges them `growth` times.
+    """Checks that a linear function of values within ±bound does not wrap.
 
-    It is applied to the values' leading bits, of which it cannot wrap.
+    The function enlarges values up to `growth` times. The check applies it to the values' leading
+    bits, on which it cannot wrap.
     """
 
     bound: int

@@ -56,7 +56,7 @@ def _width(terms: int) -> int:
 
 
 def digit_count(bound: int, terms: int) -> int:
-    """Of an operand within ±bound, of which no bits are dropped."""
+    """The number of digits of an operand within ±bound, if none of its bits are dropped."""
     return max(-(-(bound.bit_length() - _LEADING) // _width(terms)), 1)
 
 

@@ -36,7 +36,7 @@ OPENED = "whether any value left the range"
 
 
 class RequiredChecks(Monitor):
-    """For `guard: false`: checks only what operations `require`, and trusts every bound."""
+    """The monitor for `guard: false`. It checks what operations `require`, and no bound."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -133,7 +133,10 @@ class RequiredChecks(Monitor):
             self._phases, self._complaints, self._ranges, self._narrow = {}, {}, False, False
 
     def _explanation(self) -> str:
-        """One bit was opened, so it names all that the claims since the last time were about."""
+        """The error message.
+
+        Only one bit was opened, so it lists every possible cause in the batch.
+        """
         phases = " or ".join(repr(phase) for phase in self._phases if phase is not None)
         where = f" in the phase {phases}" if phases else ""
         overflow = [f"a value left the range; {self.advice(self._narrow)}"] * self._ranges
@@ -145,12 +148,12 @@ class RequiredChecks(Monitor):
         )
 
     def make_room(self) -> None:
-        """So a turn that makes less than half a batch of claims costs the same each time."""
+        """Check a half-full batch before a turn, so that a small turn costs the same each time."""
         if not self._turns and 2 * self._words > BATCH:
             self.check()
 
     def turn(self, step: Callable[[], T]) -> T:
-        """A turn that has filled a batch leaves no claim waiting, so the next one is like it."""
+        """Take a turn. If it fills a batch, check the rest too, so that all turns start alike."""
         spills = self._spills
         self._turns += 1
         try:
@@ -189,7 +192,7 @@ class RequiredChecks(Monitor):
 
     def take_over(self, given: Any) -> None:
         claims, complaints, ranges, narrow, activities, seed = given
-        if self.distrusts:  # the lane may have taken inputs since this seed was known
+        if self.distrusts:  # the worker may have taken inputs since this seed was known
             self.coins = Coins(self._protocol, sha256(self.coins.seed + seed).digest())
         self.activities |= activities
         self._complaints |= complaints
@@ -200,7 +203,7 @@ class RequiredChecks(Monitor):
 
 
 def _flat(part: Words) -> Words:
-    """A copy, if a view would keep a larger array alive."""
+    """Flatten a part, and copy it if a view would keep a larger array alive."""
     whole = part.base is None or getattr(part.base, "size", None) == part.size
     return (part if whole else part.copy()).reshape(-1)
 
@@ -217,7 +220,10 @@ class Guard(RequiredChecks):
         self.distrusts = distrusts
 
     def input(self, x: Fixed) -> None:
-        """A malicious owner may have shared any word. Whole numbers with a bound of 1 are bits."""
+        """Check an input's range, since a malicious owner can share any word.
+
+        A bound of 1 means bits.
+        """
         if self.distrusts:
             self.chosen()
             self._ranges = True
@@ -225,7 +231,7 @@ class Guard(RequiredChecks):
             self._between(x, Interval(least, x.bound, 0, WORD))
 
     def chosen(self) -> None:
-        """A malicious party may have chosen to suit the coins, so what follows gets new ones."""
+        """Toss new coins, since a malicious party may have adapted its choice to the old ones."""
         if self.distrusts:
             self.coins = Coins.tossed(self._protocol)
 

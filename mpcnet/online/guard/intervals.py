@@ -47,7 +47,7 @@ Test = tuple[Interval, Share]  # of a flat share
 
 
 def joined(protocol: Protocol, shares: Sequence[Share]) -> Share:
-    """The shares end to end along their first axis."""
+    """The shares concatenated along their first axis."""
     if len(shares) == 1:
         return shares[0]
     return protocol.linear(lambda *parts: np.concatenate(parts), *shares)

@@ -45,7 +45,7 @@ class Windows(NamedTuple):
         return depth * Convolution(1, 1, 1, 1, self.rows, self.columns).terms(self.roles[2])
 
     def multiply(self, protocol: Protocol, x: Share, y: Share, bound: int) -> Share:
-        """Where it fits, twice the product is truncated, which takes fewer local products."""
+        """The exact product. If it fits, it is doubled and truncated, which saves local work."""
         if shift := int(2 * bound <= PRODUCT):
             x = protocol.linear(np.add, x, x)
         groups = x.shape[0]
@@ -110,7 +110,7 @@ def layout(operation: Bilinear, left: Shape, right: Shape) -> Layout:
 
 
 def _stacked(operation: Bilinear, left: Shape, right: Shape) -> tuple[View, ...]:
-    """An operand is spread along the summed axes that it lacks, so that no view adds elements."""
+    """Views as stacks of matrices. Operands broadcast along summed axes, so no view grows."""
     shapes = [left, right]
     if operation.name == "multiply" and operation.arguments:
         full = np.broadcast_shapes(left, right)

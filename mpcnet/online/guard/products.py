@@ -21,7 +21,7 @@ from mpcnet.online.protocols.base import Protocol, Share
 
 
 class Product(NamedTuple):
-    """What is public of such a claim. `bounds` bound the operands once they are projected."""
+    """The public part of a product's claim. `bounds` are those of the projected operands."""
 
     form: Form
     projections: Projections
@@ -92,7 +92,7 @@ def _shifted(protocol: Protocol, x: Share, cut: int) -> Share:
 
 
 def _cut(protocol: Protocol, x: Share, starts: range) -> Share:
-    """The digits of x, lowest first, end to end along its second axis."""
+    """The digits of x, lowest first, concatenated along its second axis."""
     heads = protocol.channel.together(*(partial(_shifted, protocol, x, at) for at in starts))
     width = np.uint64(starts.step)
 

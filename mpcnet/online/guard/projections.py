@@ -25,7 +25,7 @@ _MULTIPLY_ADD, _CUT, _TEST = 0.4, 50, 800
 
 
 class Projection(NamedTuple):
-    """Each `block` of an axis of `size` elements becomes so many `sums`, by weights in ±reach.
+    """Reduces each `block` of an axis of `size` elements to `sums` sums, with weights in ±reach.
 
     A block of 1 leaves the axis as it is.
     """
@@ -48,9 +48,10 @@ class Projection(NamedTuple):
 
 
 class Projections(NamedTuple):
-    """Of the rows and of the columns. The result's own are `early` or `late`, by side.
+    """The projections of a product's rows and columns.
 
-    A late one would make the result wrap, and waits until that has been cut.
+    Each side's projection of the result is `early` or `late`. A late one would make the result
+    wrap, so it is applied after the result has been truncated.
     """
 
     sides: tuple[Projection, Projection]
@@ -67,7 +68,7 @@ class Projections(NamedTuple):
 
 
 def _timed(sides: tuple[Projection, Projection], bound: int) -> Projections:
-    """As many of the result's projections as fit are early, the one that shortens more first."""
+    """Make the result's projections early if they fit, first the one that shrinks it more."""
     early, late = [], []
     for side in sorted((0, 1), key=lambda side: sides[side].length / sides[side].size):
         if bound * sides[side].growth <= CAPACITY:
@@ -90,7 +91,7 @@ def _choices(size: int, bound: int) -> list[Projection]:
 def cheapest(
     shapes: tuple[Shape, ...], terms: int, bounds: tuple[int, int, int], most: int
 ) -> Projections:
-    """For operands and a result of these shapes and bounds, with a growth of at `most` so much."""
+    """The cheapest projections for these shapes and bounds whose growth is at most `most`."""
     (_, rows, *left), (_, columns, *right), (_, _, _, *positions) = shapes
     depths, each = (math.prod(left), math.prod(right)), math.prod(positions)
 

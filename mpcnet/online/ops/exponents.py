@@ -158,14 +158,17 @@ def power(x: Operand, y: Operand) -> Tensor:
 
 
 def _or_one(needed: Any, base: Any) -> Any:
-    """A 1 that is never chosen would still raise the bound of a small base."""
+    """The base where it is needed, and else 1. A 1 that is never chosen adds no bound."""
     if isinstance(needed, Tensor) or not needed.all():
         return np.where(needed, base, 1)
     return np.broadcast_to(base, np.broadcast_shapes(base.shape, needed.shape)).copy()
 
 
 def _by_squaring(base: Any, count: Any, steps: int) -> Tensor:
-    """A square that an element does not need is not taken, so it cannot leave the range."""
+    """Square and multiply.
+
+    A square that an element does not need is skipped, so it cannot overflow.
+    """
 
     def times(total: Any, odd: Any, base: Any) -> Any:
         if not isinstance(odd, Tensor) and not odd.any():

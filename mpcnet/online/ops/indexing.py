@@ -26,7 +26,7 @@ _ALL = slice(None)
 
 
 def _copied(item: Any) -> Any:
-    """An index that later changes to the caller's list or array do not reach."""
+    """A copy of an index, so that later changes to the caller's list or array do not affect it."""
     if isinstance(item, np.ndarray):
         return item.copy()
     if isinstance(item, list | tuple | range):

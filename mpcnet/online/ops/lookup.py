@@ -34,7 +34,7 @@ _SUM_OF_PRODUCTS = Bilinear("multiply", (0,))
 _TWO_STEPS = 1 << 12  # indices times rows, from which bytes matter more than two rounds
 _LONG = 1 << 10  # blocks from which the arithmetic on a secret table matters more than a round
 
-# What was read, and the way back: it adds values of that shape to the places that were read.
+# The result of a read, and its transpose, which adds values to the positions that were read.
 Reading = tuple[Tensor, Callable[[Fixed], Fixed]]
 
 
@@ -127,7 +127,7 @@ def look_up(table: Operand, index: Tensor, axis: int) -> Tensor:
 
 
 def read_rows(table: Operand, index: Tensor, axis: int) -> Reading:
-    """High bits pick a block, and low bits a row in it."""
+    """Read rows at secret indices. The high bits pick a block, and the low bits a row in it."""
     engine, dtype, source = index.engine, dtype_of(table), as_array(table)
     protocol, axis = engine.protocol, normalize_axis_index(axis, source.ndim)
     before, count, after = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]

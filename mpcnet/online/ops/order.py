@@ -50,7 +50,7 @@ def _one_axis(a: Tensor, axis: int | None) -> int | None:
 
 @implements(np.argmax)
 def argmax(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool = False) -> Tensor:
-    """The first of ties, as a secret integer."""
+    """The position of the maximum as a secret integer. Among ties it is the first."""
     refuse(out=out)
     line = _lined_up(a, _one_axis(a, axis), keepdims, "maximum")
     return Tensor(order.first_largest(line.precise), INT)
@@ -58,14 +58,14 @@ def argmax(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool 
 
 @implements(np.argmin)
 def argmin(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool = False) -> Tensor:
-    """The first of ties, as a secret integer."""
+    """The position of the minimum as a secret integer. Among ties it is the first."""
     refuse(out=out)
     line = _lined_up(a, _one_axis(a, axis), keepdims, "minimum")
     return Tensor(order.first_largest(-line.precise), INT)
 
 
 def with_axis_first(a: Tensor, axis: int | None) -> tuple[Fixed, Callable[[Fixed], Fixed]]:
-    """The values with this axis first, and the way back."""
+    """The values with this axis first, and the function that moves it back."""
     if axis is None:
         return a.precise.reshape((a.size,)), lambda x: x
     index = normalize_axis_index(axis, a.ndim)
@@ -110,7 +110,7 @@ def topk(a: Tensor, k: int, axis: int = -1, largest: bool = True, sorted: bool =
 
 @implements(np.median)
 def median(a: Tensor, axis: Axes = None, out: None = None, *, keepdims: bool = False) -> Tensor:
-    """It costs a sort. No elements are an error."""
+    """The median, which costs a sort. An empty input is an error."""
     refuse(out=out)
     line = sort(_lined_up(a, axis, keepdims, "median"), 0)
     return line[(len(line) - 1) // 2 : len(line) // 2 + 1].mean(0)

@@ -57,7 +57,7 @@ def sum_(
 def mean(
     a: Tensor, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
 ) -> Tensor:
-    """Within a unit. No elements are an error, and `dtype` can only be a float."""
+    """The mean, within a unit. An empty input is an error, and `dtype` can only be a float."""
     refuse(out=out, dtype=None if dtype is None or as_dtype(dtype) == FLOAT else dtype)
     axes = axes_of(a, axis)
     count = math.prod(a.shape[axis] for axis in axes)

@@ -29,7 +29,7 @@ def _like(x: Tensor, whole: Fixed) -> Tensor:
 
 
 def _held(x: Tensor) -> Fixed:
-    """The values with all the bits that one cut can take off. Only those below 16 have more."""
+    """The values at a scale that one truncation can remove. Only values below 16 can be finer."""
     return x.precise.rescale(min(x.precise.scale, 58))
 
 
@@ -69,7 +69,7 @@ def limits(a: Operand, low: Operand | None, high: Operand | None) -> tuple[Any, 
 
 
 def _between(a: Operand, low: Operand, high: Operand) -> Tensor:
-    """Public limits are in order, so both comparisons are made at once."""
+    """Clip to public limits. They are in order, so both comparisons run at once."""
     (x, least, most), dtype = unify(a, low, high)
     up, down = x.engine.together(least.gap(x).relu, x.gap(most).relu)
     terms = (x, 1), (up, 1), (down, -1)
@@ -159,7 +159,7 @@ def _typed(result: Fixed, x: Operand, y: Operand) -> Tensor:
 
 
 def _divide(x: Operand, y: Operand) -> tuple[Fixed, Fixed]:
-    """The remainder has the further bits that the divisor has room for."""
+    """The quotient and the remainder, with as many extra bits as the divisor has room for."""
     engine = engine_of(x, y)
     if not isinstance(y, Tensor) and not public(y).all():
         raise RangeError("a public divisor is zero")

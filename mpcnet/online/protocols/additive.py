@@ -1,8 +1,9 @@
-"""Additive sharing among two or more parties, of which all but one may be curious and collude.
+"""Additive sharing among two or more semi-honest parties, with a dishonest majority.
 
-Products use Beaver's triples; comparisons use daBits and edaBits (Escudero, Ghosh, Keller, Rachuri
-and Scholl, 2020). Whatever is opened here is under a uniform mask. A mask hides one value only:
-an operand that is multiplied again keeps its opening, since shares never change.
+All parties but one may collude. Products use Beaver's triples; comparisons use daBits and edaBits
+(Escudero, Ghosh, Keller, Rachuri and Scholl, 2020). Whatever is opened here is under a uniform
+mask. A mask hides one value only: an operand that is multiplied again keeps its opening, since
+shares never change.
 """
 
 import math

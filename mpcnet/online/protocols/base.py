@@ -1,8 +1,9 @@
 """The protocol interface: all that the layers above can do with secrets.
 
-Numbers live modulo 2⁶⁴ and are read as signed. Every method is called by all computing parties at
-the same point of the program, with the same public arguments, and nothing that a party sends
-depends in size or order on a secret. Shares are never changed once made.
+Numbers live modulo 2⁶⁴ and are read as signed. Each protocol's module also has its `Planned`
+counterpart, with the cost of each step. Every method is called by all computing parties at the same
+point of the program, with the same public arguments, and nothing that a party sends depends in size
+or order on a secret. Shares are never changed once made.
 """
 
 import math
@@ -147,14 +148,14 @@ class Protocol(ABC):
         raise NotImplementedError
 
     def begin(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Share:
-        """The part of `bilinear` that is linear in the product. Only `linear` and `finish` take it.
+        """The local, linear part of `bilinear`. Pass its result only to `linear` and `finish`.
 
         It does not depend on this run's masks, so runs among the same parties can add theirs.
         """
         return self.bilinear(operation, x, y)
 
     def finish(self, begun: Share, shift: int) -> Share:
-        """The rest of `bilinear`, with the same `shift`."""
+        """Complete a product from `begin`, with the same `shift`."""
         return self.truncate(begun, shift) if shift else begun
 
     @abstractmethod
@@ -179,7 +180,7 @@ class Protocol(ABC):
 
     @abstractmethod
     def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
-        """AND. x has rows, y layers of rows; row i of x meets row i // repeat of each layer."""
+        """AND of shared bits. Row i of x meets row i // repeat of each layer of y."""
 
     @abstractmethod
     def invert(self, x: Bits) -> Bits:
@@ -187,7 +188,7 @@ class Protocol(ABC):
 
     @abstractmethod
     def b2a(self, x: Bits, table: Words | None = None) -> Share:
-        """The rows as numbers, of shape (rows, *x.shape); or a public matrix times those rows."""
+        """Bits as arithmetic shares of shape (rows, *x.shape), or a public table times those."""
 
     @abstractmethod
     def select(self, condition: Bits, x: Share) -> Share:
@@ -223,7 +224,10 @@ class Protocol(ABC):
         return compute()
 
     def apply(self, operation: Bilinear, left: Words, right: Words) -> Words:
-        """A bilinear map on local arrays. A long one runs on a thread, so failures are noticed."""
+        """Apply a bilinear map to local arrays.
+
+        A long one runs on a thread, so failures are noticed.
+        """
         if operation.name != "multiply":
             size = math.prod(operation.shape(left.shape, right.shape))
             if size * operation.terms(left.shape, right.shape) >= _LONG_PRODUCT:

@@ -1,4 +1,4 @@
-"""What the protocols for curious parties have in common.
+"""The steps that the semi-honest protocols have in common.
 
 Both bring a secret into the form *masked + mask*, where the holders all know the masked value and
 none knows the mask. Comparing is then adding a public number to shared bits. Bits are shared by
@@ -49,7 +49,10 @@ def packed_sizes(*parts: Part) -> tuple[int, ...]:
 
 
 class Masking(Protocol):
-    """A party that is not among the `holders` keeps zeros for its bits and opens nothing."""
+    """A protocol that compares by opening masked values.
+
+    A party that is not among the `holders` keeps zeros for its bits, and opens nothing.
+    """
 
     def __init__(self, channel: Channel, holders: Sequence[int]) -> None:
         super().__init__(channel)
@@ -73,13 +76,13 @@ class Masking(Protocol):
         }
 
     def _next_serial(self) -> int:
-        """An address in the pairs' streams that no other step has."""
+        """A new address in the pairwise streams, which no other step uses."""
         self._serial += 1
         return self._serial
 
     @abstractmethod
     def _take(self, kind: Kind) -> Item:
-        """One item of material."""
+        """Take one item of correlated randomness."""
 
     @abstractmethod
     def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
@@ -87,7 +90,7 @@ class Masking(Protocol):
 
     @abstractmethod
     def _share(self, summand: Words) -> Share:
-        """A share, from a fresh array that adds up to the secret over the holders."""
+        """Make a share from a fresh array. The holders' arrays add up to the secret."""
 
     def _open_masked(self, parts: Sequence[Part], mine: list[Words]) -> list[Words]:
         """One round in which the holders open arrays that are under fresh masks."""
@@ -185,7 +188,7 @@ class PlannedMasking(Planned, Masking):
 
     @abstractmethod
     def _reshare(self, shape: Shape) -> Share:
-        """A share, from summands at the holders."""
+        """Count the making of a share from the holders' summands."""
 
     def _swap(self, parts: Iterable[Part]) -> None:
         size, count = packed(parts), len(self._holders)

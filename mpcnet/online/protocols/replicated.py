@@ -1,9 +1,9 @@
-"""Replicated sharing among three parties, of which one may be curious.
+"""Replicated sharing among three semi-honest parties, with an honest majority.
 
-A secret is m + λ₀ + λ₁. Party 0 holds (m, λ₀), party 1 holds (m, λ₁), and party 2, the helper,
-holds (λ₀, λ₁). The masks λ never depend on m, so the helper waits for nobody and runs ahead; only
-the pair, parties 0 and 1, take turns. This arrangement is ASTRA's (Chaudhari, Choudhury, Patra and
-Suresh, 2019).
+No two parties may collude. A secret is m + λ₀ + λ₁. Party 0 holds (m, λ₀), party 1 holds (m, λ₁),
+and party 2, the helper, holds (λ₀, λ₁). The masks λ never depend on m, so the helper waits for
+nobody and runs ahead; only the pair, parties 0 and 1, take turns. This arrangement is ASTRA's
+(Chaudhari, Choudhury, Patra and Suresh, 2019).
 
 Each party shares an AES stream with each other. The helper shares a value by sending party 1 the
 value less words that it has in common with party 0. A member of the pair sends the other only what
@@ -75,7 +75,7 @@ class Replicated(Masking):
         return PlannedReplicated(channel)
 
     def _agree_on_common_stream(self) -> Stream:
-        """Words that all three know. They hide nothing, and only make rounding unbiased."""
+        """A stream that all three know. It hides nothing, and only makes rounding unbiased."""
         if self._holds:
             return Stream("common", self.channel.pull(HELPER, [SEED_BYTES])[0].tobytes())
         seed = new_seed()
@@ -85,7 +85,7 @@ class Replicated(Masking):
         return Stream("common", seed)
 
     def _deal(self, parts: Sequence[Part], values: Sequence[Words]) -> list[Words]:
-        """The helper shares values between the pair, who pass none and get their shares."""
+        """Share the helper's values between the pair, who pass no values and get their shares."""
         serial = self._next_serial()
         if self._id == 1:
             return list(map(Part.unpack, parts, self.channel.pull(HELPER, packed_sizes(*parts))))
@@ -97,7 +97,7 @@ class Replicated(Masking):
         return []
 
     def _joint(self, part: Part) -> Words:
-        """Random values: shares of them at the pair, and the values at the helper."""
+        """Draw random values. The pair get additive shares, and the helper gets the values."""
         serial = self._next_serial()
         if self._holds:
             return self._draw[self._id](serial, 0, part.shape)
@@ -122,7 +122,7 @@ class Replicated(Masking):
         return first.ravel() if self._holds else first.ravel() + second.ravel()
 
     def _unsplit(self, split: Words, shape: Shape) -> Share:
-        """The helper shares its mask, and keeps both shares."""
+        """Turn a split secret into a share. The helper shares its mask, and keeps both shares."""
         serial = self._next_serial()
         if self._id == 1:
             parts = split, self.channel.pull(HELPER, [split.nbytes])[0].view(np.uint64)
@@ -217,7 +217,7 @@ class Replicated(Masking):
             out += self._exact(operation, x, y).ravel()
 
     def _share_summands(self, split: Words, shift: int, shape: Shape) -> Share:
-        """The padded summands are opened to the pair, less the helper's, which becomes the mask."""
+        """Open the pair's padded summands to the pair. The helper's summand becomes the mask."""
         if self._holds:
             split = self._open_words(split)
         else:

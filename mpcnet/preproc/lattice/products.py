@@ -34,7 +34,7 @@ class _Peer(NamedTuple):
 
 
 class Products:
-    """One party's end. All members of the channel's group make the same calls in the same order."""
+    """One party's side of the exchange. All members of the group make the same calls in order."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -103,7 +103,7 @@ class Products:
                 results[product, block, some] += share
 
     def _swap(self, sent: Mapping[int, Bytes | Fractions]) -> dict[int, Bytes]:
-        """Each peer's message, which is as long as the one that it gets."""
+        """Send each peer its message, and receive one of the same length from it."""
         arrived = self._channel.swap(
             {peer: [data] for peer, data in sent.items()},
             {peer: [data.nbytes] for peer, data in sent.items()},
@@ -123,7 +123,7 @@ class Products:
 def _reply(
     public: Residues, ciphertexts: Residues, factors: Words, spacing: int, kept: lattice.Places
 ) -> tuple[Fractions, Words]:
-    """`lattice.reply` for several sums, end to end."""
+    """`lattice.reply` for several sums, concatenated."""
     sums = zip(np.split(ciphertexts, len(factors)), factors, strict=True)
     replies, shares = zip(
         *(lattice.reply(public, *one, spacing, kept) for one in sums), strict=True

@@ -1,4 +1,4 @@
-"""Material made by oblivious transfer, with no dealer. Importing this registers its kernels."""
+"""Correlated randomness from oblivious transfer, with no dealer. Importing it registers kernels."""
 
 from mpcnet.preproc.ot.batching import Batching
 from mpcnet.preproc.ot.items import recorded

@@ -1,4 +1,4 @@
-"""What a run with no stock makes, and when. There is no I/O here.
+"""Decides which items a run without a store makes, and when. It does no I/O.
 
 Making waits for the peers, so it happens only when an item is missing. The spares of all kinds in
 recent use are then topped up in the same trips. Orders follow from the public sequence of kinds
@@ -20,7 +20,7 @@ MAX_KINDS = 1024  # that are remembered; the one that was used longest ago goes 
 
 
 class Allocation(NamedTuple):
-    """The item to use, the items to make first (often none), and spares that are given up."""
+    """The item to use, the items to make first (often none), and the spares to drop."""
 
     serial: int
     orders: list[Order]
@@ -35,7 +35,10 @@ class _Spares:
 
 
 class Batching:
-    """A kind that was taken n times gets up to n / 2 spares. Each serial number is given once."""
+    """Makes spare items of the kinds that are used repeatedly.
+
+    A kind that was taken n times gets up to n / 2 spares. Each serial number is given out once.
+    """
 
     def __init__(self, parties: int) -> None:
         self._parties = parties
@@ -65,7 +68,7 @@ class Batching:
         return Allocation(pool.serials.popleft(), orders, dropped)
 
     def clear(self) -> None:
-        """Give up the spares, and forget what has come up."""
+        """Drop the spare items, and reset the counts of use."""
         self._pools.clear()
         self._recent.clear()
 

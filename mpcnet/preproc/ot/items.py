@@ -1,4 +1,4 @@
-"""Each kind of material as lanes of a recipe: what goes in, and the record that comes out."""
+"""Maps each kind of item to the SIMD lanes of a recipe: its inputs, and the resulting record."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ def stacking(kind: Triple) -> Stacking:
 
 
 class Lanes(ABC, Generic[K]):
-    """One kind as `count` lanes of a recipe."""
+    """One kind of item, laid out as `count` lanes of a recipe."""
 
     recipe: recipes.Recipe
     count: int
@@ -64,7 +64,7 @@ class Lanes(ABC, Generic[K]):
 
 
 class _Triple(Lanes[Triple]):
-    """Each element of the smaller operand chooses, and the row that it meets is its payload."""
+    """A Beaver triple. Each element of the smaller operand chooses, with a row as its payload."""
 
     def __init__(self, kind: Triple) -> None:
         super().__init__(kind)
@@ -94,7 +94,7 @@ class _Triple(Lanes[Triple]):
 
 
 class _BitTriple(Lanes[BitTriple]):
-    """Whichever of a and b has fewer rows chooses."""
+    """An AND triple. Whichever of a and b has fewer rows supplies the choice bits."""
 
     def __init__(self, kind: BitTriple) -> None:
         super().__init__(kind)
@@ -141,7 +141,7 @@ class _DaBits(Lanes[DaBits]):
 
 
 class _SelectTriple(Lanes[SelectTriple]):
-    """The coin as a number is its product with 1."""
+    """A selection triple. The arithmetic share of its bit is that bit's product with 1."""
 
     def __init__(self, kind: SelectTriple) -> None:
         super().__init__(kind)
@@ -200,5 +200,5 @@ _LANES: dict[type[Kind], Callable[[Any], Lanes[Any]]] = {
 
 @lru_cache(maxsize=4096)
 def lanes(kind: Kind) -> Lanes[Any]:
-    """Any kind but a convolution's triple."""
+    """The lanes of a kind, which must not be a convolution's triple."""
     return _LANES[type(kind)](kind)

@@ -1,4 +1,4 @@
-"""Makes material with the peers. Every secret of the transfers lives and dies with one maker."""
+"""Makes correlated randomness with the peers. No secret of the transfers outlives its maker."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ _LONG = 1 << 18  # words of pads, from which a window is made off the event loop
 
 
 class OtMaker:
-    """A `Maker`. `stream` is this party's own, and gives every slot that is not recorded.
+    """A `Maker` by oblivious transfer. This party's `stream` gives each slot that is not recorded.
 
     An order may be made again by another maker: the same masks get new shares of the same values.
     """
@@ -104,7 +104,7 @@ class OtMaker:
     def _transferred(
         self, pools: Mapping[Recipe, list[Order]]
     ) -> Iterator[tuple[Recipe, Iterator[list[Words]]]]:
-        """Make all pools in shared trips. Each then gives its orders' shares."""
+        """Make all pools in shared round trips, and yield an iterator over each pool's shares."""
         group, arrays = self._channel.group, {}
         for recipe, orders in pools.items():
             given = [
@@ -155,7 +155,7 @@ class OtMaker:
         return self._ends
 
     def _set_up(self) -> Ends:
-        """The base transfers, both ways with each peer."""
+        """Run the base transfers, in both directions with each peer."""
         from mpcnet.crypto.base_transfers import Choice, Offer  # it loads libsodium
 
         channel, sizes = self._channel, iter(BASE_MESSAGES)

@@ -1,4 +1,4 @@
-"""How shares are made from transfers, a *lane* at a time. Lanes of one recipe can be mixed freely.
+"""Recipes that turn oblivious transfers into shares. Each works on independent SIMD *lanes*.
 
 Each party brings to a lane a word, with whose bits it chooses, and a row of words as payload. It
 ends with a row of shares. What it sends is its choices under the extension's seeds, and payloads
@@ -27,7 +27,10 @@ _EVEN = np.uint64(0x5555555555555555)
 
 @dataclass(frozen=True)
 class Recipe(ABC):
-    """`order` has all parties. Those that work in turns do so in that order."""
+    """One way to make shares from transfers.
+
+    `order` lists all parties. Where they work in turns, they do so in that order.
+    """
 
     @property
     @abstractmethod
@@ -111,7 +114,7 @@ class Conjunctions(Recipe):
 
 
 def _turn(pads: Pads, chooser: int, me: int) -> Pads:
-    """The transfers in which this party deals with the chooser, taken out of `pads`."""
+    """Remove from `pads`, and return, the transfers between this party and the chooser."""
     if chooser == me:
         return pads._replace(offered={})
     offered = {chooser: pads.offered.pop(chooser)} if chooser in pads.offered else {}
@@ -172,7 +175,7 @@ class _Conversion(Recipe):
         return steps.transfer(ends, x, *self.shape[:2], order[:place], order[place + 1 :])
 
     def _convert(self, me: int, order: Sequence[int], pads: Pads, numbers: Words) -> Steps[None]:
-        """`numbers` holds this party's own bits, and then its shares."""
+        """Turn `numbers` from this party's own bits into its arithmetic shares of their XOR."""
         for chooser in order[1:]:
             turn = _turn(pads, chooser, me)
             change = numbers * ~_ONE if turn.offered else numbers

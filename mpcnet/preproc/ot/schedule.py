@@ -1,4 +1,4 @@
-"""How orders are cut up for making, and what that costs. It all follows from public sizes.
+"""Splits orders into batches for oblivious transfer, and computes the cost from public sizes.
 
 Orders are taken a *window* at a time, which bounds the records in memory. A window's lanes are
 pooled by recipe and cut into *pieces* that fit the cache. Pieces go in *batches*, of which each
@@ -42,7 +42,10 @@ class Piece(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """`bytes`, `transfers`, `pad_words` and `pieces` are totals over all parties."""
+    """The cost of making items.
+
+    `bytes`, `transfers`, `pad_words` and `pieces` sum over all parties.
+    """
 
     bytes: int = 0
     swaps: int = 0
@@ -107,7 +110,7 @@ def windows(orders: Iterable[Order], parties: int) -> Iterator[list[Order]]:
 
 
 def batches(lanes: Mapping[Recipe, int], parties: int) -> Iterator[list[Piece]]:
-    """Pieces start at different parties, so that all have the same work."""
+    """Cut the lanes into batches of pieces. They start at different parties, to balance work."""
     batch, weight, first = [], 0, 0
     for recipe, count in lanes.items():
         each = recipe.weight
@@ -133,7 +136,7 @@ def set_up_cost(parties: int) -> Cost:
 
 
 def cost(orders: Sequence[Order], parties: int) -> Cost:
-    """One call of `make`, exactly, less any set-up."""
+    """The exact cost of one call of `make`, without any set-up."""
     return _cost(tuple(kind for _, kind in orders), parties)
 
 

@@ -1,4 +1,4 @@
-"""Material that is made during the run."""
+"""Correlated randomness that is made during the run."""
 
 import time
 

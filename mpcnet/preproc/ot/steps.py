@@ -1,4 +1,4 @@
-"""Exchanges between parties as generators with no I/O, and the three that all recipes are made of.
+"""The three exchanges that all recipes are built from, as generators that do no I/O.
 
 A generator yields what it sends and how many words it expects, both by peer, and is given those
 words. It transfers only in its first trip, so both ends of an extension make their calls in the

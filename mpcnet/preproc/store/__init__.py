@@ -1,4 +1,8 @@
-"""Material that is made ahead and kept on disk: see docs/offline.md and docs/formats.md."""
+"""The preprocessing store, which keeps correlated randomness on disk for a later run.
+
+The *store* is a party's folder, and a *stock* is the set of items in it, which serves one run. See
+docs/offline.md and docs/formats.md.
+"""
 
 from mpcnet.preproc.store.dealt import serve_store
 from mpcnet.preproc.store.drawing import StoreSource, agree_on_store

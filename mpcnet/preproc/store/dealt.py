@@ -1,4 +1,4 @@
-"""A stock from the dealer, which keeps nothing between two runs.
+"""Fills a store from the dealer, which keeps no state between two runs.
 
 Each party hands the dealer the seeds of its epochs, the last of which is new. Orders name no
 serial: the dealer counts on from that epoch's first. So no seed and serial is dealt twice, let
@@ -21,7 +21,7 @@ MAX_EPOCHS = 1 << 16
 
 
 class DealerMaker:
-    """A computing party's end. Orders must count on from the first serial of the last epoch."""
+    """A `Maker` for a dealer. Serial numbers must be consecutive from the last epoch's first."""
 
     def __init__(self, channel: Channel, dealer: int, stream: Epochs) -> None:
         self._channel, self._dealer = channel, dealer
@@ -57,7 +57,7 @@ def dismiss(channel: Channel, dealer: int) -> None:
 
 
 def serve_store(channel: Channel) -> int:
-    """Be the dealer while the parties fill their stores. Return the number of items dealt."""
+    """Act as the dealer while the parties fill their stores. Return the number of items dealt."""
     keep_freed_memory()
     firsts = dealer.receive_from_all(channel)
     if firsts is None:

@@ -1,4 +1,4 @@
-"""Running from a stock.
+"""Supplies a run with items from the preprocessing store.
 
 Invariants:
 - A run uses no item below the furthest position that any party has on disk.
@@ -31,7 +31,7 @@ LEAST_NEED = 0.1  # the part of a whole stock that another job must need, to be 
 
 
 def stride(count: int) -> int:
-    """The items that a run records as used at a time, in a stock of so many."""
+    """How many items a run records as used at a time, in a stock of `count` items."""
     return max(MIN_STRIDE, count // STRIDES)
 
 
@@ -66,7 +66,7 @@ def agree_on_store(
 
 
 def _fail_together(channel: Channel, error: Error) -> NoReturn:
-    """Raise what every party finds, once each has found it and so can say it as its own."""
+    """Raise an error that all parties have found. A barrier lets each report its own."""
     with suppress(PeerError):
         channel.publish(None)
     raise error
@@ -96,7 +96,7 @@ def _disagreement(channel: Channel, statuses: Mapping[int, Status | None]) -> Er
 
 
 def _refusal(store: Store, state: State, left: range, plan: Plan | None) -> Error | None:
-    """What is wrong, unless the items with serials in `left` suit the plan."""
+    """The error to raise if the items with serials in `left` do not suit the plan, or None."""
     whole = len(left) == state.count
     if plan is None:
         if left.stop == state.count:
@@ -133,9 +133,9 @@ def _by_kind(needed: Counter[str], found: Counter[str]) -> str:
 
 
 class StoreSource:
-    """Hands out a stock's items. One that it lacks is made by OT among the computing parties.
+    """A `Source` that reads a stock. The parties make any missing item by oblivious transfer.
 
-    Those are numbered on from the stock's end, in an epoch that lasts for this run alone.
+    Such items are numbered from the end of the stock, in an epoch that lasts only for this run.
     """
 
     def __init__(self, channel: Channel, store: Store, state: State) -> None:
@@ -172,21 +172,21 @@ class StoreSource:
         }
 
     def include(self, workers: Sequence[Mapping[str, int]]) -> None:
-        """Add the `counts` of lanes that have finished, and wait until every party's have.
+        """Add the `counts` of workers that have finished, and wait until every party's have.
 
-        So no party spends its stock while another may still try again.
+        The wait ensures that no party retires its stock while another may still retry.
         """
         for counts in workers:
             self._workers.update(counts)
         self._meet()
 
     def facts(self) -> dict[str, Any]:
-        """For the report."""
+        """The entries for the run's report."""
         counts = {key: count + self._workers[key] for key, count in self.counts().items()}
         return {"source": "stock", "generation": self._state.generation[:8].hex(), **counts}
 
     def _meet(self) -> None:
-        """Return once all parties are here. It is no round."""
+        """Wait until all parties have reached this point. It does not count as a round."""
         channel = self._channel
         peers = [party for party in channel.group if party != channel.id]
         channel.swap(dict.fromkeys(peers, (np.zeros(1, np.uint8),)), dict.fromkeys(peers, (1,)))

@@ -1,4 +1,4 @@
-"""Making a stock, or the rest of one, with the other parties.
+"""Fills the preprocessing store with the other parties, or resumes an interrupted filling.
 
 The parties go on from the items that all of them hold from the same epochs, and start afresh
 unless all have the same whole and untouched stock for this plan. Each commits its records on its
@@ -82,7 +82,7 @@ def fill(
 
 
 def _joint_nonce(channel: Channel, plan: Plan) -> bytes:
-    """A number that is new if any party's part of it is, once all are known to have one plan."""
+    """Check that all parties have the same plan, and return a nonce to which each contributes."""
     hasher, digest = blake3(), plan.digest()
     for party, heard in channel.publish([digest, new_seed()]).items():
         match heard:
@@ -97,7 +97,7 @@ def _joint_nonce(channel: Channel, plan: Plan) -> bytes:
 
 
 def _usable(store: Store, plan: Plan) -> tuple[State | None, str | None]:
-    """The state to go on from, or else what is wrong with the stock that is there."""
+    """The state from which filling can resume, or else the reason why it cannot."""
     try:
         state = store.load()
         if state is None:
@@ -123,7 +123,7 @@ def _maker(channel: Channel, dealer: int | None, stream: Epochs) -> Maker:
 
 
 def _begin(store: Store, catalogue: Catalogue, plan: Plan, generation: bytes, seed: bytes) -> State:
-    """Put the files of an empty stock in place of whatever is there."""
+    """Replace the store's files by those of an empty stock."""
     store.clear()
     with store.sealed(INDEX, generation, "xb") as index:
         catalogue.write(index, plan)
@@ -154,7 +154,7 @@ def _make(
     maker: Maker,
     progress: Callable[[int, int], None],
 ) -> None:
-    """Make the items in `places`, which are those of the last epoch, over any from before."""
+    """Make and write the last epoch's items, which `places` lists, overwriting any earlier ones."""
     first = next(places, None)
     made, length = state.epochs[-1][0], first[3] if first else 0
     hasher = channel.offload(store.hash, RECORDS, length)

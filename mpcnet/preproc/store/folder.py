@@ -3,9 +3,10 @@
 Invariants:
 - The state is replaced whole, and is durable when `save` returns.
 - Use is recorded in the ledger first, and `load` adds what the ledger knows to an older state.
-- What a state vouches for is durable before that state. Files without a state are no stock.
+- The bytes that a state describes are durable before the state is. Files without a state are
+  ignored.
 - Every byte read from the index or the records has just passed a check of its own.
-- The stocks of a party's lanes go whenever its own is spent or replaced.
+- The stocks of a party's workers are deleted whenever its own is spent or replaced.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ from mpcnet.preproc.store.state import MAX_BYTES, Binding, Extent, OtherVersion,
 STATE, INDEX, RECORDS = "stock.state", "stock.index", "stock.records"
 TAG_BYTES = 16
 WAYS_OUT = "run `mpcnet offline` at every party, or give each --no-stock to run without it"
-WORKER_PATIENCE = 10.0  # seconds for a lane on another machine to end
+WORKER_PATIENCE = 10.0  # seconds for a worker on another machine to end
 
 _LOCK, _STAGED, _CACHE_TAG = "stock.lock", "stock.state.new", "CACHEDIR.TAG"
 _FILES, _WORKER = (STATE, INDEX, RECORDS, _LOCK, _STAGED, _CACHE_TAG), "stock.lane"
@@ -70,7 +71,7 @@ def read_state(folder: Path) -> State | None:
 
 
 class TaggedFile:
-    """A file of pieces. A tag follows each, and ties it to its place in one party's one stock."""
+    """A file of pieces, each with a MAC that binds it to its offset, its party and its stock."""
 
     def __init__(self, file: BinaryIO, path: Path, generation: bytes, party: int) -> None:
         self.file, self.path = file, path
@@ -102,7 +103,7 @@ class TaggedFile:
 
     @cached_property
     def _size(self) -> int:
-        """A file that is read does not grow."""
+        """The file's size, which is cached since a file does not grow while it is read."""
         return os.fstat(self.file.fileno()).st_size
 
     def sync(self) -> None:
@@ -119,7 +120,7 @@ class TaggedFile:
 class Store(contextlib.ExitStack):
     """One party's store, which no other process can take until this is closed.
 
-    Only a lane on another machine has no `ledger`. Its main process records its use: see `lend`.
+    Only a worker on another machine has no `ledger`. Its main process records its use: see `lend`.
     """
 
     def __init__(self, folder: Path, binding: Binding, ledger: Ledger | None) -> None:
@@ -158,7 +159,7 @@ class Store(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Explain a failure of the disk within the block."""
+        """Turn an `OSError` in the block into an `OutputError` that says what to do."""
         try:
             yield
         except OSError as error:
@@ -168,7 +169,10 @@ class Store(contextlib.ExitStack):
             ) from None
 
     def load(self) -> State | None:
-        """The state, if any. Another party's or study's is refused, so that it is not lost."""
+        """The saved state, if any.
+
+        That of another party or study is refused, so that it is not lost.
+        """
         state = read_state(self.folder)
         if state is None or state.spent:
             return state
@@ -185,7 +189,7 @@ class Store(contextlib.ExitStack):
         return self._updated(state)
 
     def misfit(self, state: State) -> str | None:
-        """How the stock differs from what this party runs, as words that follow "was made"."""
+        """How the stock differs from this run, as text that completes "was made ...", or None."""
         made, now = state.binding, self.binding
         if made.roster != now.roster:
             return "for other parties or certificates"
@@ -209,9 +213,9 @@ class Store(contextlib.ExitStack):
             )
 
     def lane(self, lane: int, state: State, remote: bool = False) -> "WorkerStore":
-        """Where a lane keeps the stock that goes with this one.
+        """The place where a worker keeps the stock that belongs with this one.
 
-        A `remote` lane cannot read the ledger, so its state on disk is brought up to date here.
+        A `remote` worker cannot read the ledger, so its state on disk is brought up to date here.
         """
         more = {"lane": lane, "generation": state.generation.hex()}
         binding = self.binding.model_copy(update={"parameters": self.binding.parameters | more})
@@ -222,9 +226,9 @@ class Store(contextlib.ExitStack):
         return place
 
     def lend(self, place: "WorkerStore") -> None:
-        """Record a remote lane's whole stock as used, and its true position when this is closed.
+        """Record a remote worker's whole stock as used, and its true position when this is closed.
 
-        If this process is killed before that, the rest of the lane's stock is lost.
+        If this process is killed before that, the rest of the worker's stock is lost.
         """
         if self._ledger and (lent := place.peek()) and not lent.spent:
             self._ledger.advance(lent, lent.used)
@@ -232,13 +236,16 @@ class Store(contextlib.ExitStack):
             self.callback(_take_back, self._ledger, place, lent)
 
     def touched(self, workers: int) -> bool:
-        """Whether a run has used any of the stock, here or in a lane."""
+        """Whether a run has used any of the stock, here or in a worker."""
         folders = [self.folder, *(worker_folder(self.folder, lane) for lane in range(workers))]
         states = map(self._updated, filter(None, map(read_state, folders)))
         return any(state.used or state.spent for state in states)
 
     def use(self, state: State, used: int) -> State:
-        """Make it durable that the items below `used` are gone, before any of them is used."""
+        """Record durably that the items below `used` are consumed.
+
+        Call it before using any of them.
+        """
         if self._ledger:
             self._ledger.advance(state, used)
         return self.save(state.but(used=used))
@@ -255,7 +262,7 @@ class Store(contextlib.ExitStack):
         return state
 
     def spend(self, state: State) -> None:
-        """Retire a stock for good: its seeds and records go, and a note of it stays."""
+        """Retire a stock for good. Its seeds and records are deleted, and its state says so."""
         self.save(state.retired())
         if self._ledger:
             with contextlib.suppress(ConfigError):  # it already has every item that was used
@@ -309,7 +316,7 @@ class Store(contextlib.ExitStack):
         return hasher
 
     def verify(self, state: State) -> None:
-        """Read all that the state vouches for. Raises IntegrityError unless it is unchanged."""
+        """Check the files against the state's checksums. Raises IntegrityError if they differ."""
         extents: dict[str, Extent] = {INDEX: state.index, RECORDS: state.records}
         for name, extent in extents.items():
             if self.hash(name, extent.length).digest() != extent.checksum:
@@ -338,7 +345,7 @@ class Store(contextlib.ExitStack):
 
 
 class WorkerStore(NamedTuple):
-    """A lane's part of the store at `home`. The lane may run on another machine."""
+    """A worker's part of the store at `home`. The worker may run on another machine."""
 
     home: Path
     lane: int
@@ -346,7 +353,7 @@ class WorkerStore(NamedTuple):
     ledger: Ledger | None
 
     def open(self) -> Store:
-        """Only a lane that meets its main's lock sees the same folder, with the same locks."""
+        """Open the store, if the main process's lock shows that both see the same folder."""
         cause = "it finds another folder there, or one whose locks the machines do not share"
         try:
             with open(self.home / _LOCK, "rb") as lock:
@@ -362,22 +369,22 @@ class WorkerStore(NamedTuple):
         )
 
     def made(self, plan: bytes | str) -> int:
-        """The items that it has of an untouched stock for the plan with this digest."""
-        with contextlib.suppress(ConfigError):  # which is the lane's to say
+        """How many items the worker has of an unused stock for the plan with this digest."""
+        with contextlib.suppress(ConfigError):  # which is the worker's to say
             state = self.peek()
             if state and (state.binding, state.plan, state.used) == (self.binding, plan, 0):
                 return state.made
         return 0
 
     def peek(self) -> State | None:
-        """The state as last saved, unless it is damaged, which is the lane's to report."""
+        """The state as last saved, or None if it is damaged. The worker reports the damage."""
         with contextlib.suppress(IntegrityError):
             return read_state(worker_folder(self.home, self.lane))
         return None
 
 
 def _take_back(ledger: Ledger, place: WorkerStore, lent: State) -> None:
-    """A lane's position is final once its lock is free. On any failure its stock stays lent."""
+    """Record a worker's final position once its lock is free. On failure, all counts as used."""
     deadline = time.monotonic() + WORKER_PATIENCE
     with contextlib.suppress(ConfigError, OutputError):
         while place.peek() and time.monotonic() < deadline:
@@ -389,7 +396,7 @@ def _take_back(ledger: Ledger, place: WorkerStore, lent: State) -> None:
 
 
 def _private(path: str, flags: int) -> int:
-    """Open a file, and leave it to this user alone, even if a copy had loosened its mode."""
+    """Open a file with access for this user only, even if a copy had loosened its mode."""
     handle = os.open(path, flags, 0o600)
     with contextlib.suppress(OSError):  # some file systems have no modes
         os.fchmod(handle, 0o600)
@@ -397,7 +404,7 @@ def _private(path: str, flags: int) -> int:
 
 
 def _unreadable(path: Path, error: OSError) -> IntegrityError | ConfigError:
-    """A fault that may pass is no damage, since `offline` replaces a damaged stock."""
+    """The error for a failed read. Only a missing file is damage, which `offline` would replace."""
     if isinstance(error, FileNotFoundError):
         return damaged(path, "is missing")
     advice = "mend that, or delete the stock"

@@ -72,7 +72,7 @@ class Section:
 
 
 class Catalogue:
-    """A stock's shelves, and so the layout of its files."""
+    """A stock's sections, which determine the layout of its files."""
 
     def __init__(self, sections: dict[Kind, Section]) -> None:
         self.sections = sections
@@ -153,7 +153,7 @@ class Finder:
         self._cursors = {form: _Cursor(section) for form, section in sections.items()}
 
     def find(self, kind: Kind) -> Found | None:
-        """The next item of this kind. Earlier ones of its form are given up."""
+        """The next item of this kind, or None. Earlier items of its form are skipped for good."""
         form, borrowed = _split(kind)
         cursor = self._cursors.get(form)
         if cursor is None or max(borrowed) > 2 * self._end:
@@ -172,8 +172,11 @@ class Finder:
         return None
 
     def cover(self, plan: Plan) -> tuple[Counter[str], Counter[str]]:
-        """Find all of a plan's items. By the kinds' names: how many it needs, and how many were
-        found before each form ran out."""
+        """Look for all of a plan's items.
+
+        Returns two counts by the name of the kind: the items needed, and those found before their
+        form ran out.
+        """
         needed, found, lacking = Counter[str](), Counter[str](), set()
         serials = array("q")  # in the stock, by serial in the plan
 

@@ -63,7 +63,7 @@ class Ledger(NamedTuple):
         self._append(state, _SPENT)
 
     def lend(self, state: State) -> None:
-        """Count the whole stock as used until `take_back`, as its user cannot write here."""
+        """Count the whole stock as used until `take_back`, since its user cannot write here."""
         self._append(state, _LENT, exclusive=True)
 
     def take_back(self, state: State) -> None:
@@ -71,7 +71,10 @@ class Ledger(NamedTuple):
         self._append(state, _SPENT if state.spent else b"%d\n%b" % (state.used, _RETURNED))
 
     def _append(self, state: State, line: bytes, exclusive: bool = False) -> None:
-        """The line is durable on return. If `exclusive`, no other copy may have gone further."""
+        """Append a line durably.
+
+        If `exclusive`, refuse if another copy of the stock was used further.
+        """
         with self._explained():
             self._create()
             with self._path(state).open("a+b") as file:

@@ -1,4 +1,4 @@
-"""What a party knows of its stock, how that is written down, and the part that peers may hear."""
+"""The state of a party's stock, its encoding on disk, and the public part that peers receive."""
 
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
@@ -20,7 +20,7 @@ Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
 class OtherVersion(ValueError):
-    """The bytes are whole, but of a format that this release does not know."""
+    """The bytes are intact, but of a format that this release does not know."""
 
 
 class _Model(BaseModel):
@@ -28,7 +28,7 @@ class _Model(BaseModel):
 
 
 class Binding(_Model):
-    """Whose a stock is: the party, every party's certificate fingerprint, and how they compute."""
+    """What a stock is bound to: its party, all parties' certificates, and the run's settings."""
 
     party: Natural
     roster: tuple[str, ...]
@@ -46,7 +46,7 @@ class Status(_Model):
     """The public part of a state.
 
     Of `count` items, those below `made` are on disk, and those below `used` may have been used. An
-    epoch is its first serial and a number that all parties tossed when it began.
+    epoch is its first serial and a nonce that all parties drew together when it began.
     """
 
     generation: Bytes32
@@ -107,7 +107,7 @@ class State(Status):
 
 
 def exchange_statuses(channel: Channel, own: State | None) -> dict[int, Status | None]:
-    """One round, after which every computing party knows how each one's stock stands."""
+    """Broadcast this party's status in one round, and return every computing party's."""
     told = None if own is None else own.model_dump(include=set(Status.model_fields))
     statuses: dict[int, Status | None] = {}
     for party, heard in channel.publish(told).items():
@@ -121,7 +121,7 @@ def exchange_statuses(channel: Channel, own: State | None) -> dict[int, Status |
 
 
 def held_by_all(statuses: Mapping[int, Status | None]) -> int | None:
-    """How many items every party holds from the same making; None without one common stock."""
+    """How many items all parties hold from the same epochs, or None if their stocks differ."""
     stocks = [status for status in statuses.values() if status is not None]
     if len(stocks) < len(statuses) or not _alike((s.generation, s.count) for s in stocks):
         return None

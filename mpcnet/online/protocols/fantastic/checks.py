@@ -1,11 +1,11 @@
-"""How four parties find out that one of them cheats.
+"""The consistency checks by which four parties detect a malicious one.
 
 Invariants:
 - Whatever is sent is known to a second party, which sends the receiver its hash in the same round.
   What only its sender can know, the receivers hash for each other in the next.
 - A step returns only after it has compared the hashes. `together` sends a round only when every
   task has reached it, so nothing else leaves a party that has an unchecked message. A hash that
-  depended on one could tell the cheat a secret.
+  depended on one could leak a secret to the malicious party.
 - After a failed check, this party takes no further step, even if the error is caught.
 """
 
@@ -44,7 +44,7 @@ def digest(serial: int, sender: int, *buffers: Lanes) -> Bytes:
 
 
 class Checks:
-    """One party's checks. From its making, the channel's `publish` gives all the same or fails."""
+    """One party's checks. They also make the channel's `publish` a broadcast with abort."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._id = channel, channel.id
@@ -73,7 +73,10 @@ class Checks:
             raise self._failure
 
     def _echo(self, heard: Mapping[int, Mapping[int, Lanes]]) -> None:
-        """One round. `heard` has, for each peer, what it too must have got from each sender."""
+        """Compare hashes in one round.
+
+        `heard` has, by peer and sender, what that peer must have too.
+        """
         serial = self._next_serial()
         hashes = {
             peer: [digest(serial, sender, content) for sender, content in contents.items()]
@@ -90,7 +93,7 @@ class Checks:
         self._echo({p: {sender: contents[sender] for sender in others(me, p)} for p in self._peers})
 
     def _confirm(self) -> None:
-        """One round, which ends only if no party that follows the protocol has stopped."""
+        """One round, which completes only if no honest party has aborted."""
         peers = self._peers
         self._exchange(
             dict.fromkeys(peers, (CONFIRMATION,)), dict.fromkeys(peers, (CONFIRMATION.nbytes,))

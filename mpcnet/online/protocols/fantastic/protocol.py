@@ -96,7 +96,7 @@ def _carries(count: int, singles: slice, one: Words, other: Words) -> Words:
 
 
 class Fantastic(Protocol):
-    """A share has three parts, in the order of `circle.py`."""
+    """The protocol. A share has three parts, in the order that `sharing.py` gives."""
 
     name = "fantastic4"
     copies = 3
@@ -272,7 +272,7 @@ class Fantastic(Protocol):
 
 
 def _joint(sender: int, hasher: int, words: int) -> dict[Way, int]:
-    """Words for the sender's next party, and their hash."""
+    """The sizes of a joint message: words for the sender's next party, and their hash."""
     sender, hasher, receiver = sender % 4, hasher % 4, (sender + 1) % 4
     return {(sender, receiver): 8 * words, (hasher, receiver): HASH_BYTES}
 

@@ -4,7 +4,7 @@ A secret is x₀ + x₁ + x₂ + x₃. Party i lacks xᵢ and key i, and holds t
 the opposite and the previous party, in that order. Opposite parties form a *side*: both know the
 sum of their first and last part, the side's *half* of the secret.
 
-But for openings, what a party receives is under fresh words of the one key that it lacks.
+Except in openings, what a party receives is under fresh words of the one key that it lacks.
 
 If the parties' public operands differ, so do their copies of a part, and a receiver could guess
 the difference from the hash. So the hashes in `share` have a *salt*: a pseudorandom function of the
@@ -60,7 +60,7 @@ def _hashed(hasher: int, salt: Bytes) -> Bytes:
 
 
 class Sharing(Checks):
-    """One party's place among the four."""
+    """One party's keys, and its side of the messages that share and open parts."""
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
@@ -70,7 +70,7 @@ class Sharing(Checks):
         self._salts = dict.fromkeys(PARTIES, np.zeros(0, np.uint8))
 
     def _toss(self) -> tuple[list[Stream], Stream]:
-        """Each key from a seed of each of its holders, and a stream from a seed of every party."""
+        """Derive each key from its holders' seeds, and a common stream from all parties' seeds."""
         me = self._id
         # By giver, then by key. A party's seed for the common stream stands under its own id.
         seeds = {me: {key: np.frombuffer(new_seed(), np.uint8) for key in PARTIES}}
@@ -104,7 +104,9 @@ class Sharing(Checks):
         return self._common.words(self._next_serial(), 0, shape)
 
     def input(self, owner: int, shape: Shape, values: Words | None) -> Parts:
-        """Two rounds. The owner's neighbours get the part of the party opposite it, and compare.
+        """Share an input in two rounds.
+
+        The owner's neighbours get its opposite's part, and compare it.
 
         Their own parts come from the keys, and the part that the owner lacks is zero.
         """
@@ -131,7 +133,7 @@ class Sharing(Checks):
         return tuple(parts[party] for party in self._peers)
 
     def missing(self, parts: Parts, to: Sequence[int]) -> Words | None:
-        """Three rounds that give those named the part that they lack, flat.
+        """Send each party in `to` the part that it lacks, flattened. It takes three rounds.
 
         It is sent, and then returned, only when all parties have said that no check has failed.
         """
@@ -155,7 +157,7 @@ class Sharing(Checks):
         self._compare(digest(serial, sender, *buffers), arrived[hasher][0], sender, hasher)
 
     def _renew_salts(self, serial: int) -> dict[int, Bytes]:
-        """After new operands, what each peer is to get of its new salt. Otherwise nothing."""
+        """Renew the salts if there are new operands, and return the message for each peer."""
         operands = self._channel.operands
         if not operands.status.unchecked:
             return {}
@@ -192,7 +194,9 @@ class Sharing(Checks):
         halves: Sequence[Lanes] = (),
         theirs: Sequence[Lanes] = (),
     ) -> list[Parts]:
-        """One round that shares what pairs of parties know: the paper's INP. It consumes them.
+        """Share values that pairs of parties know, in one round (the paper's INP).
+
+        It overwrites them.
 
         `terms` has one array that this party knows with the previous, and one with the next. They
         give the first result, the parts of the sum of all four neighbours' terms.

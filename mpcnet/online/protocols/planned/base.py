@@ -1,4 +1,4 @@
-"""What all planned protocols have in common: shares with no values, and the memory that they take.
+"""The base of all planned protocols: shares without values, and an estimate of their memory.
 
 No value that is given here is ever read, and whatever is opened is zeros.
 """
@@ -21,7 +21,7 @@ from mpcnet.preproc.kinds import Address
 
 
 class Held:
-    """Memory that counts until nothing refers to it."""
+    """Memory that counts towards the peak for as long as this object lives."""
 
     def __init__(self, protocol: "Planned", size: int) -> None:
         self._protocol, self._size = protocol, size
@@ -48,7 +48,7 @@ class _Share(Share):
 
 
 class Planned(Protocol):
-    """A subclass has a real protocol's `name`, and tells the stage what each of its steps sends."""
+    """A protocol on shapes alone. A subclass records what each real step would send."""
 
     channel: PlannedChannel
     dry_run = True
@@ -61,7 +61,7 @@ class Planned(Protocol):
 
     @abstractmethod
     def _open(self, size: int, to: Sequence[int]) -> None:
-        """Count the opening of so many elements."""
+        """Count the opening of `size` elements."""
 
     def _new(self, shape: Shape) -> Share:
         size = math.prod(shape)
@@ -73,7 +73,7 @@ class Planned(Protocol):
         return share
 
     def _work(self, words: int, products: int = 0, parties: Parties | None = None) -> None:
-        """One step's work at each of these parties, by default at all."""
+        """Count one step's local work at these parties, by default at all."""
         self.channel.trace.work(parties or self.channel.group, 1, words, products)
 
     def constant(self, values: Words) -> Share:

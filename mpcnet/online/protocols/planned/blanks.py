@@ -28,7 +28,7 @@ def _plain(value: Any) -> Any:
 
 
 class _Blank(np.ndarray[Any, Any]):
-    """Whatever is not answered here is really computed."""
+    """A blank array. Any operation that is not overridden here is really computed."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
         if "out" in options:

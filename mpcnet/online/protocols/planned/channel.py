@@ -1,4 +1,4 @@
-"""The channel of a rehearsal. Public messages really travel; all else is only written down."""
+"""The channel of a dry run. Public messages are really sent, and all else is only recorded."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ class PublicChannel(Protocol):
 
 
 class PlannedChannel(Channel):
-    """It inherits `together`, so steps are ordered and share their rounds just as in a run.
+    """Records a `Trace`. It inherits `together`, so steps share their rounds just as in a run.
 
     `told` counts the bytes of this party's `send_public` calls. They are not in the trace, which is
     the same at every party.
@@ -50,19 +50,19 @@ class PlannedChannel(Channel):
         self.public = public
         self.trace = Trace()
         self.told: Counter[Way] = Counter()
-        self.workers: list[Planned] = []  # each on a stage of its own
+        self.workers: list[Planned] = []  # each with a channel of its own
         self.branched = 0  # how many `together`s are running
-        self.looping = False  # whether a turn of a loop is being written down
+        self.looping = False  # whether a turn of a loop is being recorded
         self._messages: Counter[Way] = Counter()
         self._written = 0  # rounds
 
     def record_round(self, messages: dict[Way, int]) -> None:
-        """One round, with messages of these sizes."""
+        """Record one round, with messages of these sizes."""
         self._messages.update(messages)
         self.exchange({}, {})
 
     def record_push(self, way: Way, size: int) -> None:
-        """A push, and its pull."""
+        """Record a push and its pull."""
         self.trace.add(Push(way, framed(size)))
 
     def skip(self, rounds: int) -> None:
@@ -70,7 +70,7 @@ class PlannedChannel(Channel):
         self._written += rounds
 
     def repeat(self, stretch: Stretch) -> None:
-        """Count a stretch again, here and in the lanes, right after a cut."""
+        """Count a stretch again, here and in the workers, right after a cut."""
         self.trace.repeat(stretch)
         self.skip(stretch.rounds)
         for fork in stretch.forks:
@@ -123,7 +123,7 @@ class PlannedChannel(Channel):
         return self.public.offload(function, *args)
 
     def note(self, operation: str, detail: int = 0, operands: Sequence[Operand] = ()) -> None:
-        """Only the real run compares operations. What that costs depends on their operands."""
+        """Note only whether there are operands, since that decides the cost of comparing them."""
         if operands:
             self.operands.status = NEW
 

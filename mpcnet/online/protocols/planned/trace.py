@@ -1,7 +1,8 @@
 """What a run does, as public events, for all parties at once.
 
-A trace is a list of stretches. A stretch means the same wherever it stands, so one that comes again
-is only listed again. Items of material are numbered by their place among all `Take`s.
+A trace is a list of *stretches*, which are sequences of events. A stretch does not depend on its
+position, so one that repeats is stored once. Items of correlated randomness are numbered by their
+place among all `Take`s.
 """
 
 from collections import Counter
@@ -30,7 +31,7 @@ class Push(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What each of these parties does alone: steps, words of 64 bits, and multiply-adds."""
+    """The local work of each of these parties: steps, words of 64 bits, and multiply-adds."""
 
     parties: Parties
     steps: int
@@ -39,7 +40,7 @@ class Work(NamedTuple):
 
 
 class Take(NamedTuple):
-    """An item is taken from the source. `kind` names no borrowed mask: `loans` does.
+    """An item is taken from the source. Its borrowed masks are named in `loans`, not in `kind`.
 
     The serial number of a loan counts back from this item if it is negative.
     """
@@ -57,15 +58,15 @@ class Take(NamedTuple):
 
 
 class Finish(NamedTuple):
-    """The derived values are needed, of the item that was taken `back` items ago."""
+    """The derived values of the item that was taken `back` items ago are needed."""
 
     back: int
 
 
 class Fork(NamedTuple):
-    """The main waits while each lane does its part. It sends bytes `out`, and gets some `back`.
+    """The main process sends `out` bytes to each worker, waits for its part, and gets `back` bytes.
 
-    A `step` is the job's own work, as installing it is not.
+    `step` is true for the job's own work, and false for setting the workers up.
     """
 
     parts: tuple[tuple["Stretch", ...], ...]
@@ -95,7 +96,7 @@ class Stretch:
 
     @cached_property
     def rounds(self) -> int:
-        """Of the lanes, which work side by side, the longest counts."""
+        """The rounds of the stretch. Workers run in parallel, so only the longest part counts."""
         own = sum(isinstance(event, Round) for event in self.events)
         return own + sum(fork.rounds for fork in self.forks)
 
@@ -117,13 +118,18 @@ class Stretch:
 
 @dataclass
 class Trace:
-    """It is whole after a `cut`. Equal events, and equal stretches, are kept once."""
+    """The events of a run.
+
+    It is complete after a `cut`. Equal events and stretches are stored once.
+    """
 
     stretches: list[Stretch] = field(default_factory=list)
     items: int = 0
-    peak: int = 0  # the most bytes of shares, material and messages that a party holds at once
-    given: int = 0  # and of what its main or its lanes have sent it
-    _told: int = 0  # the stretches that are no news
+    peak: int = (
+        0  # the most bytes of shares, correlated randomness and messages that a party holds at once
+    )
+    given: int = 0  # and of what its main process or its workers have sent it
+    _told: int = 0  # the stretches that `news` has returned
     _start: int = 0  # the serial number of the open stretch's first item
     _open: list[Event] = field(default_factory=list)
     _work: dict[Parties, list[int]] = field(default_factory=dict)
@@ -189,7 +195,7 @@ class Trace:
         return sum(stretch.rounds for stretch in self.stretches)
 
     def sent(self) -> Counter[Way]:
-        """The computing parties' bytes to each other, without those of their lanes."""
+        """The computing parties' bytes to each other, without those of their workers."""
         total: Counter[Way] = Counter()
         for stretch, times in Counter(self.stretches).items():
             total.update({way: size * times for way, size in stretch.sent.items()})
