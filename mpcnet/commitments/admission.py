@@ -110,7 +110,7 @@ class Admission(DataSource):
 
     def make_room(self, values: int, owner: int) -> None:
         purpose = f"holding the examples of party {owner} as shares"
-        self.require_memory(_SHARE_BYTES * values, purpose)
+        self.engine.protocol.require_memory(_SHARE_BYTES * values, purpose)
 
     def refuse_as_changed(self, deed: str) -> NoReturn:
         """Stop because an owner did otherwise than in the earlier run. Which one is unknown."""

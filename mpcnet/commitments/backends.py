@@ -1,8 +1,10 @@
-"""The one place that chooses among owner-held and committed examples, and their dry runs."""
+"""The one place that chooses the source of the examples and the ledger, real or for a dry run."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from mpcnet.commitments.ledger import Ledger, SigningLedger
+from mpcnet.commitments.owning import Owner
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Own
@@ -49,3 +51,15 @@ def committed_source(
 
     kind = ShapeOnlyCommitted if party.engine.dry_run else Committed
     return kind(party, job, own, observer, imported=imported, coding=coding, earlier=earlier)
+
+
+def open_ledger(
+    party: Party, job: Job, owner: Owner | None, observer: Observer, carried: dict[str, Any]
+) -> Ledger:
+    """The ledger that sees all of the run's inputs and reveals. A dry run needs no `owner`."""
+    if party.engine.dry_run:
+        from mpcnet.commitments.dry_run import DryLedger, DryProver
+
+        return DryLedger(DryProver(party.engine), job, observer, carried)
+    assert owner is not None
+    return SigningLedger(party.engine, job, owner, observer, carried)

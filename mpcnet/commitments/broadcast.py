@@ -1,7 +1,4 @@
-"""Public steps of a proof: bytes that all parties get alike, and coins that none can steer.
-
-A rehearsal counts these steps, and moves none of the bytes.
-"""
+"""Public steps of a proof: bytes that all parties get alike, and coins that none can steer."""
 
 from collections.abc import Collection, Sequence
 
@@ -11,42 +8,41 @@ from blake3 import blake3
 from mpcnet.crypto.streams import SEED_BYTES, Stream, new_seed
 from mpcnet.errors import IntegrityError
 from mpcnet.online.engine import Engine
-from mpcnet.online.protocols.planned import PlannedChannel
-
-_PRODUCTS_PER_TERM = 16_000  # multiply-adds that take as long as a term of 64 bits in the group
 
 
-def send(
-    engine: Engine, senders: Sequence[int], receivers: Collection[int], mine: bytes, size: int
-) -> dict[int, bytes]:
-    """One round in which each sender gives `size` bytes to each receiver."""
-    channel, me = engine.channel, engine.channel.id
-    if isinstance(channel, PlannedChannel):
-        channel.turn({(a, b): size for a in senders for b in receivers if a != b})
-        return dict.fromkeys(senders, b"")
-    buffer = np.frombuffer(mine, np.uint8)
-    arrived = channel.exchange(
-        {peer: [buffer] for peer in receivers if peer != me and me in senders},
-        {peer: [size] for peer in senders if peer != me and me in receivers},
-    )
-    if me not in receivers:
-        return {}
-    return {peer: mine if peer == me else arrived[peer][0].tobytes() for peer in senders}
+class Broadcaster:
+    """Sends messages whose size all parties know."""
 
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
 
-def broadcast(engine: Engine, senders: Sequence[int], mine: bytes, size: int) -> dict[int, bytes]:
-    """Each sender's bytes, once all parties have shown that they got the same."""
-    channel = engine.channel
-    arrived = send(engine, senders, channel.group, mine, size)
-    digests = [blake3(data).digest() for data in arrived.values()]
-    for party, theirs in channel.publish(digests).items():
-        if theirs != digests:
-            whose = " or ".join(str(channel.members[sender]) for sender in senders)
-            raise IntegrityError(
-                f"{channel.members[party]} says that it got another proof from {whose} than this "
-                "party did, so one of them cheats; nothing was released"
-            )
-    return arrived
+    def send(
+        self, senders: Sequence[int], receivers: Collection[int], mine: bytes, size: int
+    ) -> dict[int, bytes]:
+        """One round in which each sender gives `size` bytes to each receiver."""
+        channel, me = self.engine.channel, self.engine.channel.id
+        buffer = np.frombuffer(mine, np.uint8)
+        arrived = channel.exchange(
+            {peer: [buffer] for peer in receivers if peer != me and me in senders},
+            {peer: [size] for peer in senders if peer != me and me in receivers},
+        )
+        if me not in receivers:
+            return {}
+        return {peer: mine if peer == me else arrived[peer][0].tobytes() for peer in senders}
+
+    def broadcast(self, senders: Sequence[int], mine: bytes, size: int) -> dict[int, bytes]:
+        """Each sender's bytes, once all parties have shown that they got the same."""
+        channel = self.engine.channel
+        arrived = self.send(senders, channel.group, mine, size)
+        digests = [blake3(data).digest() for data in arrived.values()]
+        for party, theirs in channel.publish(digests).items():
+            if theirs != digests:
+                whose = " or ".join(str(channel.members[sender]) for sender in senders)
+                raise IntegrityError(
+                    f"{channel.members[party]} says that it got another proof from {whose} than "
+                    "this party did, so one of them cheats; nothing was released"
+                )
+        return arrived
 
 
 def toss(engine: Engine) -> Stream:
@@ -66,9 +62,3 @@ def toss(engine: Engine) -> Stream:
 
 def _promise(party: int, seed: bytes) -> bytes:
     return blake3(bytes([party]) + seed, derive_key_context="mpcnet/v1/toss").digest()
-
-
-def count_terms(engine: Engine, parties: Sequence[int], terms: int) -> None:
-    """Let a plan count these parties' work in the group."""
-    if isinstance(engine.channel, PlannedChannel):
-        engine.channel.trace.work(tuple(parties), 1, 0, terms * _PRODUCTS_PER_TERM)

@@ -1,17 +1,118 @@
 """Commitments in a dry run: the same messages and shares are counted, and no value is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mpcnet.commitments import encoding
+from mpcnet.commitments import encoding, pedersen
 from mpcnet.commitments.examples import Committed
-from mpcnet.commitments.records import Array, Item, Plain
+from mpcnet.commitments.ledger import Ledger
+from mpcnet.commitments.owning import Make
+from mpcnet.commitments.proof import Prover
+from mpcnet.commitments.receipts import Receipt, SignedRecord, Statement
+from mpcnet.commitments.records import Array, Item, Opening, Plain, Record, digest_of
+from mpcnet.commitments.signatures import length
 from mpcnet.data.batches import Source
 from mpcnet.data.own_data import Own, Rows
 from mpcnet.data.shape_only import ShapeOnly
+from mpcnet.kernels.jit import Words
+from mpcnet.kernels.subsets import SUBSETS
+from mpcnet.online.engine import Engine
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.protocols.base import zeros
+from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.blanks import blank
+from mpcnet.online.witness import Opened
+
+_PRODUCTS_PER_TERM = 16_000  # multiply-adds that take as long as a term of 64 bits in the group
+_NO_DIGEST, _NO_SEED = "0" * 64, bytes(32)
+
+
+class DryProver(Prover):
+    """Counts a proof's messages and its work in the group. Every proof holds."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        assert isinstance(engine.channel, PlannedChannel)
+        self._channel = engine.channel
+
+    def send(
+        self, senders: Sequence[int], receivers: Collection[int], mine: bytes, size: int
+    ) -> dict[int, bytes]:
+        self._channel.turn({(a, b): size for a in senders for b in receivers if a != b})
+        return dict.fromkeys(senders, b"")
+
+    def holds(
+        self,
+        record: Record,
+        points: bytes,
+        shares: Sequence[Fixed],
+        own: tuple[Sequence[np.ndarray], bytes] | None,
+        what: str,
+    ) -> bool:
+        return super().holds(record, points, shares, None, what)
+
+    def _checked_sums(
+        self,
+        answers: Mapping[int, bytes],
+        masks: Mapping[int, bytes],
+        points: bytes,
+        members: Words,
+        width: int,
+    ) -> Words:
+        return zeros((SUBSETS, width))
+
+    def summand(self, seed: bytes, items: Sequence[Item]) -> dict[str, Words]:
+        return {item.name: zeros(item.shape) for item in items}
+
+    def points(self, arrays: Sequence[Words], width: int, seed: bytes) -> bytes:
+        return b""
+
+    def count_terms(self, parties: Sequence[int], terms: int) -> None:
+        self._channel.trace.work(tuple(parties), 1, 0, terms * _PRODUCTS_PER_TERM)
+
+
+class DryLedger(Ledger):
+    """Needs no key and stores nothing. Its digests and signatures only have the right lengths."""
+
+    def reveal(self, x: Fixed, to: Sequence[int], what: str, words: Words | None) -> None:
+        super().reveal(x, to, what, None)
+
+    def all_opened(self) -> list[Opened]:
+        """Most turns of a loop were counted without being run, so their reveals are repeated."""
+        seen = {(each.what, each.value.shape, each.to): each for each in self.opened}
+        counted = self.engine.revealed.items()
+        keys = (((what, shape, tuple(sorted(to))), times) for (what, shape, to), times in counted)
+        return [seen[key] for key, times in keys if key in seen for _ in range(times)]
+
+    def interpret(self, read: Callable[[], object]) -> None:
+        """All that a dry run reveals is zeros."""
+
+    def keep(self, receipt: Receipt) -> None:
+        """A dry run leaves no file."""
+
+    def sign(self, run: str, made: Sequence[Opening]) -> None:
+        """Send as much as `receipts.sign_together` does."""
+        channel = self.engine.channel
+        signature = "0" * length(channel.members[channel.id].certificate)
+        channel.publish(
+            {**dict.fromkeys(Statement.model_fields, digest_of(b"")), "signed": signature}
+        )
+
+    def _own(
+        self, name: str, make: Make, digest: str | None
+    ) -> tuple[SignedRecord, Opening, Plain]:
+        plain = make(pedersen.salt(_NO_SEED))
+        record = pedersen.record_of(name, self.engine.channel.id, plain, _NO_DIGEST, _NO_DIGEST)
+        signed = SignedRecord(record=record, signature=2 * _NO_DIGEST)
+        return signed, self._opening_of(record), plain
+
+    def _opening_of(self, record: Record) -> Opening:
+        return Opening(record, b"", {self.engine.channel.id: _NO_SEED})
+
+    def _authenticate(self, signed: SignedRecord, digest: str | None) -> None:
+        """Nothing is signed in a dry run."""
 
 
 class ShapeOnlyCommitted(ShapeOnly, Committed):

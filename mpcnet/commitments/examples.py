@@ -105,7 +105,7 @@ class Committed(Admission):
             if table.gaps is not None:
                 values = self._refilled(owner, values, table.gaps)
                 empty = is_zero(table.gaps.sum((0,)).plus(-values.shape[0]))
-                far = far.product((-empty).plus(1), top=1)
+                far = far.product((-empty).plus(1), bound=1)
             self._refuse_far(far, owner)
             picks[owner] = values.__getitem__
             if joint.starts is None or not origins:

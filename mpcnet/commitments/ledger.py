@@ -5,32 +5,35 @@ Invariants:
 - All that the ledger keeps but its openings is public, and the same at every party.
 """
 
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import JsonValue, ValidationError
 
-from mpcnet.commitments import broadcast, pedersen, proof, results
+from mpcnet.commitments import pedersen, receipts, results
 from mpcnet.commitments.collecting import Collector
 from mpcnet.commitments.owning import Make, Owner
+from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.receipts import Receipt, SignedRecord
 from mpcnet.commitments.records import Opening, Plain, Record, digest_of
 from mpcnet.config.job_file import Job
 from mpcnet.crypto.vectors import POINT_BYTES
 from mpcnet.errors import IntegrityError, PeerIntegrityError
-from mpcnet.kernels import memory
 from mpcnet.kernels.jit import Words
 from mpcnet.observer import Observer
 from mpcnet.online import Party
+from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.meter import Meter
 from mpcnet.online.witness import Opened
 
+T = TypeVar("T")
+
 MAX_VALUES = 1 << 31  # of one commitment
 MAX_BLOCKS = 1 << 24  # the proof's masks hide sums of so many
-
-_BLANK = "0" * 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,29 +61,23 @@ def of(party: Party) -> "Ledger | None":
 
 
 class Ledger(Collector):
-    """A rehearsal needs no `owner`. `facts` and `links` go in the receipt.
+    """`facts` and `links` go in the receipt.
 
     `carried` is what the run's checkpoints save beside its state.
     """
 
     def __init__(
-        self,
-        party: Party,
-        job: Job,
-        owner: Owner | None,
-        observer: Observer,
-        carried: dict[str, Any],
+        self, prover: Prover, job: Job, observer: Observer, carried: dict[str, Any]
     ) -> None:
-        self.engine = engine = party.engine
-        self.job, self.owner = job, None if engine.dry_run else owner
+        self.prover, self.job = prover, job
+        self.engine = engine = prover.engine
         self.opened: list[Opened] = []
         self.inputs: dict[str, SignedRecord] = {}  # by owner and name
         self.facts: dict[str, JsonValue] = {}
         self.links: dict[str, str] = {}
         self.training: Receipt | None = None
-        self.model: tuple[Mapping[str, Fixed], str] | None = (
-            None  # trained, and its header's digest
-        )
+        # The model that this run has trained, and its header's digest
+        self.model: tuple[Mapping[str, Fixed], str] | None = None
         self._unused = {(x, name) for x, pins in job.commitments.items() for name in pins}
         self.meter = Meter(engine.channel)
         self.loaded = self.meter.read()  # up to the end of the last check
@@ -112,13 +109,13 @@ class Ledger(Collector):
         for owner, claim in self._claims(name, owners, make, wanted or {}).items():
             record, plain = claim.signed.record, claim.plain
             values = {}
-            if not self.engine.dry_run:
-                size = 32 * sum(item.size for item in record.items)
-                memory.require(size, f"sharing input {name!r} of party {owner}")
+            size = 32 * sum(item.size for item in record.items)
+            self.engine.protocol.require_memory(size, f"sharing input {name!r} of party {owner}")
             for item in record.items:
                 words = None
-                if plain is not None and not self.engine.dry_run:
-                    words = pedersen.as_words(plain.arrays[item.name].integers)
+                if plain is not None:
+                    convert = partial(pedersen.as_words, plain.arrays[item.name].integers)
+                    words = self.engine.protocol.local_words(item.shape, convert)
                 values[item.name] = Fixed.of_words(
                     self.engine, owner, item.shape, words, item.scale, item.top
                 )
@@ -148,33 +145,20 @@ class Ledger(Collector):
             text = signed.model_dump_json()
         said, claims = engine.channel.publish(text), {}
         for owner in owners:
-            signed = self._vetted(name, owner, said[owner], wanted.get(owner))
+            signed = self._parse(name, owner, said[owner])
+            self._authenticate(signed, wanted.get(owner))
             record, mine = signed.record, opening if owner == me else None
-            size = POINT_BYTES * sum(pedersen.block_counts(record.items, record.width))
-            own = mine.points if mine else b""
-            points = broadcast.broadcast(engine, [owner], own, size)[owner]
-            if not engine.dry_run and digest_of(points) != record.points:
-                self._refuse(owner, f"sent other points than its commitment to {name!r} has")
+            points = self._points(record, mine.points if mine else b"")
             behind = (plain, mine.seeds[me]) if mine else (None, None)
             claims[owner] = _Claim(signed, points, *behind)
         return claims
 
-    def _own(
-        self, name: str, make: Make, digest: str | None
-    ) -> tuple[SignedRecord, Opening, Plain]:
-        if self.owner is not None:
-            opening, plain = self.owner.bring(name, make, digest, self._observer)
-            return self.owner.sign(opening.record), opening, plain
-        me, seed = self.engine.channel.id, bytes(32)
-        plain = make(pedersen.salt(seed))
-        record = pedersen.record_of(name, me, plain, _BLANK, _BLANK)
-        return (
-            SignedRecord(record=record, signature=2 * _BLANK),
-            Opening(record, b"", {me: seed}),
-            plain,
-        )
+    def _points(self, record: Record, own: bytes) -> bytes:
+        """The points of a commitment, as its owner broadcasts them."""
+        size = POINT_BYTES * sum(pedersen.block_counts(record.items, record.width))
+        return self.prover.broadcast(record.holders, own, size)[record.holders[0]]
 
-    def _vetted(self, name: str, owner: int, text: object, digest: str | None) -> SignedRecord:
+    def _parse(self, name: str, owner: int, text: object) -> SignedRecord:
         try:
             signed = SignedRecord.model_validate_json(text if isinstance(text, str) else "")
         except ValidationError:
@@ -187,14 +171,6 @@ class Ledger(Collector):
             or sum(pedersen.block_counts(record.items, record.width)) > MAX_BLOCKS
         ):
             self._refuse(owner, f"has committed to over the limit of {MAX_VALUES:,} values")
-        if self.engine.dry_run:
-            return signed
-        if not signed.signed_by(self.engine.channel.members[owner].certificate):
-            self._refuse(owner, f"has not signed its commitment to {name!r}")
-        pin = self.job.commitments.get(owner, {}).get(name)
-        if {digest, pin} - {None, record.digest}:
-            whose = "the job pins" if pin else "it brought before"
-            self._refuse(owner, f"has brought another commitment to {name!r} than {whose}")
         return signed
 
     def _check(self, claim: _Claim, shares: Sequence[Fixed]) -> None:
@@ -203,7 +179,7 @@ class Ledger(Collector):
         if claim.plain is not None and claim.seed is not None:
             own = [x.integers for x in claim.plain.arrays.values()], claim.seed
         what = f"whether input {record.what!r} of party {owner} is what was committed"
-        if not proof.holds(self.engine, record, claim.points, shares, own, what):
+        if not self.prover.holds(record, claim.points, shares, own, what):
             self._refuse(
                 owner, f"has shared an input {record.what!r} that is not what it committed"
             )
@@ -225,7 +201,7 @@ class Ledger(Collector):
         if self.job.model.receipt not in (None, training.digest):
             problem = "the parties' model.shares hold another model than the job pins"
             engine.fail_together(IntegrityError(f"{problem}; name those of the pinned run"))
-        if record.about.get("header") != header or not results.holds(engine, opening, values):
+        if record.about.get("header") != header or not results.holds(self.prover, opening, values):
             engine.fail_together(
                 IntegrityError(
                     "the parties' model.shares do not hold the model that training committed to, "
@@ -234,8 +210,7 @@ class Ledger(Collector):
             )
         self.training, self.links["training"] = training, training.digest
         self.facts["model"] = record.digest
-        if self.owner is not None:
-            self.owner.store.keep_receipt(training)
+        self.keep(training)
         self.loaded = self.meter.read()
 
     def model_lacks(self, tensor: str) -> bool:
@@ -247,12 +222,9 @@ class Ledger(Collector):
 
     def recall(self, record: Record) -> dict[str, Fixed]:
         """An earlier run's result as checked shares, from the parties' stored summands."""
-        engine, me = self.engine, self.engine.channel.id
-        opening = Opening(record, b"", {me: bytes(32)})
-        if self.owner is not None:
-            opening = self.owner.store.own_opening(record.digest, me, f"the {record.what}")
-        values = results.recall(engine, opening)
-        if not results.holds(engine, opening, values):
+        engine, opening = self.engine, self._opening_of(record)
+        values = results.recall(self.prover, opening)
+        if not results.holds(self.prover, opening, values):
             engine.fail_together(
                 IntegrityError(
                     f"the parties' openings do not give the committed {record.what}; restore each "
@@ -280,3 +252,88 @@ class Ledger(Collector):
         for party, name in sorted(self._unused):
             problem = f"pins input {name!r} of party {party}, which the run never used; remove it"
             self.engine.fail_together(self.job.error(("commitments",), problem))
+
+    def all_opened(self) -> list[Opened]:
+        """Every reveal of the run, in order."""
+        return self.opened
+
+    def interpret(self, read: Callable[[], T]) -> T | None:
+        """What `read` makes of revealed values, or None if those have no meaning."""
+        return self.engine.channel.offload(read)
+
+    @abstractmethod
+    def keep(self, receipt: Receipt) -> None:
+        """Store a receipt that this run builds on."""
+
+    @abstractmethod
+    def sign(self, run: str, made: Sequence[Opening]) -> Receipt | None:
+        """The run's receipt, which all parties sign, with the commitments that it has `made`."""
+
+    @abstractmethod
+    def _own(
+        self, name: str, make: Make, digest: str | None
+    ) -> tuple[SignedRecord, Opening, Plain]:
+        """This party's input, under the commitment with that digest if one is given."""
+
+    @abstractmethod
+    def _opening_of(self, record: Record) -> Opening:
+        """This party's opening of an earlier run's result."""
+
+    @abstractmethod
+    def _authenticate(self, signed: SignedRecord, digest: str | None) -> None:
+        """All parties stop unless the owner has signed it, and it is the one that is expected."""
+
+
+class SigningLedger(Ledger):
+    """The ledger of a real run. `owner` has this party's key and its stored commitments."""
+
+    def __init__(
+        self, engine: Engine, job: Job, owner: Owner, observer: Observer, carried: dict[str, Any]
+    ) -> None:
+        super().__init__(Prover(engine), job, observer, carried)
+        self._owner = owner
+
+    def keep(self, receipt: Receipt) -> None:
+        self._owner.store.keep_receipt(receipt)
+
+    def sign(self, run: str, made: Sequence[Opening]) -> Receipt:
+        channel = self.engine.channel
+        statement = receipts.Statement.model_validate(
+            {
+                "task": self.job.task,
+                "run": run,
+                "protocol": self.engine.protocol.name,
+                "job": self.job.terms(),
+                "roster": receipts.roster_of(channel.members),
+                "signers": channel.group,
+                "inputs": tuple(self.inputs.values()),
+                "outputs": [opening.record for opening in made],
+                "facts": self.facts,
+                "links": self.links,
+            }
+        )
+        return receipts.sign_together(channel, statement, self._owner.signer)
+
+    def _own(
+        self, name: str, make: Make, digest: str | None
+    ) -> tuple[SignedRecord, Opening, Plain]:
+        opening, plain = self._owner.bring(name, make, digest, self._observer)
+        return self._owner.sign(opening.record), opening, plain
+
+    def _opening_of(self, record: Record) -> Opening:
+        return self._owner.store.own_opening(record.digest, self._owner.id, f"the {record.what}")
+
+    def _authenticate(self, signed: SignedRecord, digest: str | None) -> None:
+        name, (owner,) = signed.record.what, signed.record.holders
+        if not signed.signed_by(self.engine.channel.members[owner].certificate):
+            self._refuse(owner, f"has not signed its commitment to {name!r}")
+        pin = self.job.commitments.get(owner, {}).get(name)
+        if {digest, pin} - {None, signed.record.digest}:
+            whose = "the job pins" if pin else "it brought before"
+            self._refuse(owner, f"has brought another commitment to {name!r} than {whose}")
+
+    def _points(self, record: Record, own: bytes) -> bytes:
+        if digest_of(points := super()._points(record, own)) != record.points:
+            problem = f"sent other points than its commitment to {record.what!r} has"
+            self._refuse(record.holders[0], problem)
+        return points

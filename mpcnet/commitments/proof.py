@@ -19,9 +19,9 @@ from functools import partial, reduce
 import numpy as np
 
 from mpcnet.commitments import pedersen
-from mpcnet.commitments.broadcast import broadcast, count_terms, toss
+from mpcnet.commitments.broadcast import Broadcaster, toss
 from mpcnet.commitments.pedersen import LIMBS, LOW_HALF, Sums
-from mpcnet.commitments.records import Record
+from mpcnet.commitments.records import Item, Record
 from mpcnet.crypto import vectors
 from mpcnet.crypto.streams import Stream, new_seed
 from mpcnet.crypto.vectors import POINT_BYTES, Point
@@ -30,63 +30,90 @@ from mpcnet.kernels.subsets import SUBSETS
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.protocols import circuits
-from mpcnet.online.protocols.base import Share, zeros
+from mpcnet.online.protocols.base import Share
 
 _BLINDER_BYTES = 32
 
 
-def holds(
-    engine: Engine,
-    record: Record,
-    points: bytes,
-    shares: Sequence[Fixed],
-    own: tuple[Sequence[np.ndarray], bytes] | None,
-    what: str,
-) -> bool:
-    """Whether the shares hold the record's arrays. A holder gives its `own` arrays and seed.
+class Prover(Broadcaster):
+    """One party's side of the proofs, with all its work in the group.
 
-    All parties get the same answer. `what` names it in the report.
+    `dry_run.DryProver` counts that work and the messages in place of doing them.
     """
-    protocol, offload, width = engine.protocol, engine.channel.offload, record.width
-    real, me, shape = not engine.dry_run, engine.channel.id, (SUBSETS, width)
-    blocks = sum(pedersen.block_counts(record.items, width))
-    count_terms(engine, record.holders, 2 * SUBSETS * width)
-    count_terms(engine, engine.channel.group, 16 * blocks + 32 * width)
 
-    mask = offload(_mask, width) if own and real else None
-    low = mask.limbs()[..., 0].copy() if mask else None
-    masked = engine.together(
-        *(partial(protocol.input, x, shape, low if x == me else None) for x in record.holders)
-    )
-    packed = vectors.pack(offload(mask.points)) if mask else b""
-    masks = broadcast(engine, record.holders, packed, SUBSETS * POINT_BYTES)
+    def holds(
+        self,
+        record: Record,
+        points: bytes,
+        shares: Sequence[Fixed],
+        own: tuple[Sequence[np.ndarray], bytes] | None,
+        what: str,
+    ) -> bool:
+        """Whether the shares hold the record's arrays. A holder gives its `own` arrays and seed.
 
-    members = toss(engine).words(0, 0, (blocks,))
-    answer = b""
-    if own and mask:
-        answer = _encode(offload(Sums.of_blocks, *own, members, width) + mask)
-    size = SUBSETS * (8 * LIMBS * width + _BLINDER_BYTES)
-    answers = broadcast(engine, record.holders, answer, size)
-    mixing = toss(engine).words(0, 0, (SUBSETS * width,))
+        All parties get the same answer. `what` names it in the report.
+        """
+        engine, width = self.engine, record.width
+        protocol, offload, me = engine.protocol, engine.channel.offload, engine.channel.id
+        shape, blocks = (SUBSETS, width), sum(pedersen.block_counts(record.items, width))
+        self.count_terms(record.holders, 2 * SUBSETS * width)
+        self.count_terms(engine.channel.group, 16 * blocks + 32 * width)
 
-    published = zeros(shape)
-    if real:
-        sums = reduce(Sums.__add__, (_decode(each, width) for each in answers.values()))
-        if not offload(_opens, sums, points, members, masks):
+        mask = offload(_mask, width) if own else None
+        low = mask.limbs()[..., 0].copy() if mask else None
+        masked = engine.together(
+            *(partial(protocol.input, x, shape, low if x == me else None) for x in record.holders)
+        )
+        packed = vectors.pack(offload(mask.points)) if mask else b""
+        masks = self.broadcast(record.holders, packed, SUBSETS * POINT_BYTES)
+
+        members = toss(engine).words(0, 0, (blocks,))
+        answer = b""
+        if own and mask:
+            answer = _encode(offload(Sums.of_blocks, *own, members, width) + mask)
+        size = SUBSETS * (8 * LIMBS * width + _BLINDER_BYTES)
+        answers = self.broadcast(record.holders, answer, size)
+        mixing = toss(engine).words(0, 0, (SUBSETS * width,))
+
+        published = self._checked_sums(answers, masks, points, members, width)
+        if published is None:
             return False
-        published = sums.limbs()[..., 0]
 
-    def differences(public: Words, *parts: Words) -> Words:
-        """64 words that are all 0 if the sums agree, and else almost never."""
-        if not real:
-            return zeros((SUBSETS,))
-        gaps = offload(pedersen.subset_sums, parts[len(masked) :], members, width)
-        gaps += sum(parts[: len(masked)]) - public
-        return pedersen.subset_sums([gaps], mixing, 1)[:, 0]
+        def mixed(public: Words, parts: Sequence[Words]) -> Words:
+            """64 words that are all 0 if the sums agree, and else almost never."""
+            gaps = offload(pedersen.subset_sums, parts[len(masked) :], members, width)
+            gaps += sum(parts[: len(masked)]) - public
+            return pedersen.subset_sums([gaps], mixing, 1)[:, 0]
 
-    given = (x.share for x in shares)
-    gaps = protocol.linear(differences, protocol.constant(published), *masked, *given)
-    return protocol.copies_agree(gaps) and not _any_set(engine, gaps, what)
+        def differences(public: Words, *parts: Words) -> Words:
+            return protocol.local_words((SUBSETS,), partial(mixed, public, parts))
+
+        given = (x.share for x in shares)
+        gaps = protocol.linear(differences, protocol.constant(published), *masked, *given)
+        return protocol.copies_agree(gaps) and not _any_set(engine, gaps, what)
+
+    def _checked_sums(
+        self,
+        answers: Mapping[int, bytes],
+        masks: Mapping[int, bytes],
+        points: bytes,
+        members: Words,
+        width: int,
+    ) -> Words | None:
+        """The low words of the published sums, if those open the subsets' points."""
+        sums = reduce(Sums.__add__, (_decode(each, width) for each in answers.values()))
+        opens = self.engine.channel.offload(_opens, sums, points, members, masks)
+        return sums.limbs()[..., 0] if opens else None
+
+    def summand(self, seed: bytes, items: Sequence[Item]) -> dict[str, Words]:
+        """This party's random summand of a result."""
+        return pedersen.summand(seed, items)
+
+    def points(self, arrays: Sequence[Words], width: int, seed: bytes) -> bytes:
+        return vectors.pack(self.engine.channel.offload(pedersen.points, arrays, width, seed))
+
+    def count_terms(self, parties: Sequence[int], terms: int) -> None:
+        """Note the work that these parties are about to do in the group. Only a plan uses it."""
 
 
 def _mask(width: int) -> Sums:

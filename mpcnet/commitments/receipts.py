@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
 
 from mpcnet.commitments.records import Digest, Name, Record, Strict, canonical, digest_of
-from mpcnet.commitments.signatures import Signer, length, verifies
+from mpcnet.commitments.signatures import Signer, verifies
 from mpcnet.errors import InputError, IntegrityError, ProgramError
 from mpcnet.version import VERSION
 
@@ -162,12 +162,6 @@ def sign_together(channel: "Channel", statement: Statement, signer: Signer) -> R
             f"the receipt would pass {MAX_BYTES >> 20} MiB; use fewer, larger inputs and reveals"
         )
     return decode(data, "the receipt")  # so that none is handed out which would not verify
-
-
-def rehearse_signing(channel: "Channel") -> None:
-    """Send as much as `sign_together` does."""
-    signature = "0" * length(channel.members[channel.id].certificate)
-    channel.publish({**dict.fromkeys(Statement.model_fields, digest_of(b"")), "signed": signature})
 
 
 def encode_commitment(signed: SignedRecord, certificate: bytes) -> bytes:

@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import JsonValue
 
 from mpcnet.commitments import pedersen, proof
-from mpcnet.commitments.broadcast import broadcast, count_terms, send
+from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.records import Item, Opening, Record, digest_of
 from mpcnet.crypto import vectors
 from mpcnet.crypto.streams import SEED_BYTES, new_seed
@@ -21,7 +21,7 @@ from mpcnet.errors import IntegrityError
 from mpcnet.kernels.jit import Words
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.protocols.base import Share, zeros
+from mpcnet.online.protocols.base import Share
 
 
 def items_of(values: Mapping[str, Fixed]) -> tuple[Item, ...]:
@@ -29,13 +29,14 @@ def items_of(values: Mapping[str, Fixed]) -> tuple[Item, ...]:
 
 
 def commit(
-    engine: Engine, what: str, values: Mapping[str, Fixed], about: Mapping[str, JsonValue]
+    prover: Prover, what: str, values: Mapping[str, Fixed], about: Mapping[str, JsonValue]
 ) -> Opening:
     """This party's part of a commitment that all have checked against the shares."""
+    engine = prover.engine
     protocol, channel = engine.protocol, engine.channel
     holders, items, seed = channel.group, items_of(values), new_seed()
     first, width = channel.id == holders[0], pedersen.width_for(items)
-    own = {} if first or engine.dry_run else pedersen.summand(seed, items)
+    own = {} if first else prover.summand(seed, items)
     for item, x in zip(items, values.values(), strict=True):
         drawn = _sum(engine, holders[1:], item, own)
         rest = protocol.open(protocol.linear(np.subtract, _flat(engine, x), drawn), holders[:1])
@@ -43,11 +44,9 @@ def commit(
             own[item.name] = rest.reshape(item.shape)
 
     blocks = sum(pedersen.block_counts(items, width))
-    count_terms(engine, holders, sum(item.size for item in items) + 32 * len(holders) * blocks)
-    mine = b""
-    if not engine.dry_run:
-        mine = vectors.pack(channel.offload(pedersen.points, list(own.values()), width, seed))
-    each = broadcast(engine, holders, mine, blocks * vectors.POINT_BYTES)
+    prover.count_terms(holders, sum(item.size for item in items) + 32 * len(holders) * blocks)
+    mine = prover.points(list(own.values()), width, seed)
+    each = prover.broadcast(holders, mine, blocks * vectors.POINT_BYTES)
     try:
         points = vectors.pack(channel.offload(proof.added, each))
     except ValueError:
@@ -62,7 +61,7 @@ def commit(
         points=digest_of(points),
     )
     opening = Opening(record, points, {channel.id: seed}, own if first else None)
-    if not holds(engine, opening, values):
+    if not holds(prover, opening, values):
         engine.fail_together(_spoilt(what))
     return opening
 
@@ -83,27 +82,25 @@ def _sum(engine: Engine, holders: Sequence[int], item: Item, own: Mapping[str, W
     return protocol.linear(lambda *parts: reduce(np.add, parts), *engine.together(*tasks))
 
 
-def _summand(engine: Engine, opening: Opening) -> Mapping[str, Words]:
-    items = opening.record.items
-    if engine.dry_run:
-        return {item.name: zeros(item.shape) for item in items}
-    return opening.summand or pedersen.summand(opening.seeds[engine.channel.id], items)
+def _summand(prover: Prover, opening: Opening) -> Mapping[str, Words]:
+    seed = opening.seeds[prover.engine.channel.id]
+    return opening.summand or prover.summand(seed, opening.record.items)
 
 
-def holds(engine: Engine, opening: Opening, values: Mapping[str, Fixed]) -> bool:
+def holds(prover: Prover, opening: Opening, values: Mapping[str, Fixed]) -> bool:
     """Whether these shares hold the committed result. Each party gives its own opening."""
-    record, summand = opening.record, _summand(engine, opening)
+    record, summand = opening.record, _summand(prover, opening)
     if set(items_of(values)) != set(record.items):
         return False
-    own = [summand[item.name] for item in record.items], opening.seeds[engine.channel.id]
+    own = [summand[item.name] for item in record.items], opening.seeds[prover.engine.channel.id]
     shares = [values[item.name] for item in record.items]
     what = f"whether the shares hold the committed {record.what}"
-    return proof.holds(engine, record, opening.points, shares, own, what)
+    return prover.holds(record, opening.points, shares, own, what)
 
 
-def recall(engine: Engine, opening: Opening) -> dict[str, Fixed]:
+def recall(prover: Prover, opening: Opening) -> dict[str, Fixed]:
     """A committed result, shared again from the parties' summands. It is yet to be checked."""
-    record, summand = opening.record, _summand(engine, opening)
+    engine, record, summand = prover.engine, opening.record, _summand(prover, opening)
     return {
         x.name: Fixed(engine, _sum(engine, record.holders, x, summand), x.scale, x.top).reshape(
             x.shape
@@ -113,12 +110,12 @@ def recall(engine: Engine, opening: Opening) -> dict[str, Fixed]:
 
 
 def hand_over(
-    engine: Engine, opening: Opening, to: Sequence[int], values: Mapping[str, Words] | None
+    prover: Prover, opening: Opening, to: Sequence[int], values: Mapping[str, Words] | None
 ) -> Opening:
     """Give those to whom the result was revealed, and who have its `values`, all that opens it."""
-    channel, record = engine.channel, opening.record
-    seeds = send(engine, record.holders, to, opening.seeds[channel.id], SEED_BYTES)
-    if values is None or engine.dry_run:
+    channel, record = prover.engine.channel, opening.record
+    seeds = prover.send(record.holders, to, opening.seeds[channel.id], SEED_BYTES)
+    if values is None:
         return opening
     if not channel.offload(pedersen.opens, record, values, seeds, opening.points):
         raise _spoilt(record.what)

@@ -55,7 +55,7 @@ class OwnerHeld(DataSource):
         (width,), scale = next(iter(joint.sources.values())).shape, engine.precision
         first, *rest = engine.together(
             *(
-                partial(Fixed.input, engine, owner, (width,), own, scale, engine.top)
+                partial(Fixed.input, engine, owner, (width,), own, scale, engine.bound)
                 for owner in joint.sources
             )
         )

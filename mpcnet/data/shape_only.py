@@ -30,9 +30,6 @@ class ShapeOnly(DataSource):
     def withholds_names(self) -> bool:
         return self.data.matches and isinstance(self._channel.public, Channel)
 
-    def require_memory(self, size: int, purpose: str) -> None:
-        """A dry run allocates no shares."""
-
     def _match(self) -> None:
         if self.own is not None and isinstance(labels := self.own.labels, Labels):
             self.own = replace(self.own, labels=replace(labels, texts=None))  # keeps all classes

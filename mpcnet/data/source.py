@@ -22,7 +22,6 @@ from mpcnet.data.dataset import FILLS, Dataset
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Form, Layout, Own, Rows, places
 from mpcnet.errors import ConfigError, DisagreementError, InputError
-from mpcnet.kernels import memory
 from mpcnet.ml.scaling import FAR, REACH, Scaling
 from mpcnet.observer import Observer
 from mpcnet.online import Party
@@ -103,7 +102,7 @@ class DataSource(ABC):
     def _exchange_layouts(self, *, unmatched: bool) -> None:
         self.layouts = alignment.exchange_layouts(self.party, self.job, self.own)
         rows = sum(layout.rows for layout in self.layouts.values())
-        self.require_memory(64 * rows, "ordering the owners' rows")
+        self.engine.protocol.require_memory(64 * rows, "ordering the owners' rows")
         alignment.require_fit(self.party, self.job, self.layouts, unmatched)
 
     def _match(self) -> None:
@@ -173,9 +172,6 @@ class DataSource(ABC):
     def _accepts_unseen(self) -> bool:
         """Whether a cell may have a category that no training row had."""
         return self.job.trains or self.data.unseen == "ignore"
-
-    def require_memory(self, size: int, purpose: str) -> None:
-        memory.require(size, purpose)
 
     @property
     def withholds_names(self) -> bool:

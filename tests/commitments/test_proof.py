@@ -7,6 +7,7 @@ import pytest
 from support.runs import SETUPS, every_protocol, run_program, secure_protocols
 
 from mpcnet.commitments import pedersen, proof, results
+from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.records import Array, Plain
 from mpcnet.crypto import vectors
 from mpcnet.errors import IntegrityError
@@ -44,7 +45,7 @@ def verdicts(setup, opening, shared, proved):
             for x in shared.values()
         ]
         own = (list(proved.values()), opening.seeds[1]) if mine else None
-        return proof.holds(party.engine, opening.record, opening.points, shares, own, "the check")
+        return Prover(party.engine).holds(opening.record, opening.points, shares, own, "the check")
 
     return set(run_program(setup, program, guard=False).results[: SETUPS[setup][1]])
 
@@ -192,9 +193,9 @@ def shared(party, table):
 @every_protocol
 def test_a_result_is_committed_from_shares_and_checked_in_a_later_run(setup):
     def first(party):
-        made = results.commit(party.engine, "model", shared(party, TABLE), {})
+        made = results.commit(Prover(party.engine), "model", shared(party, TABLE), {})
         words = {"w": pedersen.as_words(TABLE)} if party.id == 1 else None
-        return made, results.hand_over(party.engine, made, [1], words), party.revealed
+        return made, results.hand_over(Prover(party.engine), made, [1], words), party.revealed
 
     kept, handed, revealed = zip(
         *run_program(setup, first).results[: SETUPS[setup][1]], strict=True
@@ -208,8 +209,8 @@ def test_a_result_is_committed_from_shares_and_checked_in_a_later_run(setup):
     def later(party):
         engine, mine = party.engine, kept[party.id]
         other = TABLE + (np.arange(63) == 5).reshape(9, 7)
-        again = results.recall(engine, mine)
-        checks = [results.holds(engine, mine, x) for x in (again, shared(party, other))]
+        again = results.recall(Prover(engine), mine)
+        checks = [results.holds(Prover(engine), mine, x) for x in (again, shared(party, other))]
         return checks, again["w"].reveal(engine.channel.group, "w")
 
     checks, values = run_program(setup, later).results[0]
@@ -227,7 +228,7 @@ def test_no_party_can_commit_to_another_result():
                 if function is points
                 else function(*given)
             )
-        results.commit(party.engine, "model", shared(party, TABLE), {})
+        results.commit(Prover(party.engine), "model", shared(party, TABLE), {})
 
     with pytest.raises(IntegrityError, match="false part of the commitment to the model"):
         run_program("replicated", program)

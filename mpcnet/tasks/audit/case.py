@@ -53,3 +53,6 @@ class Answer(NamedTuple):
     table: list[list[str]]
     panels: list[Bars]
     summary: list[str]
+
+
+Answering = Callable[[], Answer]  # which words what was revealed to this party

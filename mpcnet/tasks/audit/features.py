@@ -18,7 +18,7 @@ from mpcnet.models.saved_model import Header
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.tasks.audit import chart, classes, coalitions, selection
-from mpcnet.tasks.audit.case import Answer, Case
+from mpcnet.tasks.audit.case import Answer, Answering, Case
 from mpcnet.tasks.audit.chart import MOST_BARS, Bars
 from mpcnet.tasks.audit.evidence import Evidence
 from mpcnet.tasks.audit.kernel_shap import Explainer
@@ -106,7 +106,7 @@ def _score(module: nn.Module, chosen: Tensor | None, rows: Tensor) -> Tensor:
     return outputs[:, 0] if chosen is None else classes.probability(outputs, chosen)
 
 
-def answer(case: Case) -> Answer | None:
+def answer(case: Case) -> Answering | None:
     audit, architecture, model = case.audit, case.architecture, case.model
     table = architecture.form == "table"
     groups, players = _columns(case) if table else _patches(case.header, audit.patch)
@@ -123,9 +123,9 @@ def answer(case: Case) -> Answer | None:
     stacked = values[0].stack(*values[1:])
     stacked = stacked if unit is None else scaling.blurred(stacked)
     opened = clear_model.open_scaled(stacked, unit, case.to, what)
-    if opened is None or case.party.engine.dry_run:
+    if opened is None:
         return None
-    return _worded(case, players, opened, exact=len(design.members) == 2**count - 2)
+    return partial(_worded, case, players, opened, exact=len(design.members) == 2**count - 2)
 
 
 def _worded(case: Case, players: list[Player], values: Floats, exact: bool) -> Answer:

@@ -9,7 +9,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
 from mpcnet.models import predictions_file
 from mpcnet.tasks.audit import selection, smoothing
-from mpcnet.tasks.audit.case import Answer, Case
+from mpcnet.tasks.audit.case import Answer, Answering, Case
 from mpcnet.tasks.audit.chart import MOST_BARS, Bars
 from mpcnet.tasks.audit.evidence import Evidence
 
@@ -27,7 +27,7 @@ def check(job: Job, evidence: Evidence) -> None:
         raise Fault(("audit", "kind"), problem)
 
 
-def answer(case: Case) -> Answer | None:
+def answer(case: Case) -> Answering | None:
     audit, party, architecture = case.audit, case.party, case.architecture
     size = min(max(_NOISE_AT_ONCE // math.prod(architecture.shape), 1), architecture.rows_at_once)
     assert audit.sigma is not None
@@ -39,9 +39,7 @@ def answer(case: Case) -> Answer | None:
         for at in range(len(case.examples))
     )
     kept = first.stack(*rest).reveal(case.to, "audit: how many noisy copies keep each prediction")
-    if kept is None or party.engine.dry_run:
-        return None
-    return party.engine.channel.offload(_worded, case, audit.sigma, kept.tolist())
+    return None if kept is None else partial(_worded, case, audit.sigma, kept.tolist())
 
 
 def _worded(case: Case, sigma: float, kept: list[int]) -> Answer:

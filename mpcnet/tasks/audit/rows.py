@@ -20,7 +20,7 @@ from mpcnet.models.clear_model import open_scaled
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.tasks.audit import knn_shapley
-from mpcnet.tasks.audit.case import Answer, Case
+from mpcnet.tasks.audit.case import Answer, Answering, Case
 from mpcnet.tasks.audit.chart import MOST_BARS, Bars
 from mpcnet.tasks.audit.evidence import Evidence
 
@@ -109,7 +109,7 @@ def _blocks(data: Dataset, values: Fixed) -> list[_Block]:
     ]
 
 
-def answer(case: Case) -> Answer | None:
+def answer(case: Case) -> Answering | None:
     assert case.training is not None
     blocks, detail = _blocks(case.training, _values(case, case.training)), case.audit.detail
     sums, opened = None, []
@@ -122,8 +122,12 @@ def answer(case: Case) -> Answer | None:
             what = f"audit: the value of each training row{whose}"
             if (values := open_scaled(block.values, None, to, what)) is not None:
                 opened.append((block, values))
-    if case.party.id not in case.to or case.party.engine.dry_run:
-        return None
+    return partial(_worded, case, blocks, sums, opened) if case.party.id in case.to else None
+
+
+def _worded(
+    case: Case, blocks: list[_Block], sums: Floats | None, opened: list[tuple[_Block, Floats]]
+) -> Answer:
     count = len(case.examples)
     target = "the prediction" if count == 1 else f"{count:,} predictions"
     parts = [_of_owners(case, blocks, sums, target)] if sums is not None else []

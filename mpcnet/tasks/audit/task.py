@@ -94,16 +94,18 @@ def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcom
         observer.notice(
             "there will be a table but no chart, which needs matplotlib: pip install 'mpcnet[plot]'"
         )
-    case = _open_case(party, job, inputs, observer)
+    book = ledger.of(party)
+    assert book is not None
+    case = _open_case(party, book, job, inputs, observer)
     observer.stage("auditing")
     try:
         with party.phase("audit"):
-            answer = _KINDS[job.audit.kind].answer(case)
+            answering = _KINDS[job.audit.kind].answer(case)
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
     entry: dict[str, Any] = {"kind": job.audit.kind, "prediction": inputs.prediction.receipt.digest}
     files = {}
-    if answer is not None:
+    if answering and (answer := book.interpret(answering)):
         entry["summary"] = answer.summary
         files["audit.csv"] = predictions_file.encode(answer.table)
         if draws:
@@ -111,10 +113,9 @@ def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcom
     return Outcome(files, {"rows": len(case.examples), "audit": entry})
 
 
-def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> Case:
+def _open_case(party: Party, book: Ledger, job: Job, inputs: Evidence, observer: Observer) -> Case:
     """Share the model, the examples and the predictions, each checked against its commitment."""
-    book, prediction, architecture = ledger.of(party), inputs.prediction, inputs.architecture
-    assert book is not None
+    prediction, architecture = inputs.prediction, inputs.architecture
     assert job.audit is not None
     saved_model.check_together(party, inputs.saved)
     model = saved_model.restore(party, inputs.saved, architecture)
@@ -176,8 +177,7 @@ def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
         )
         party.engine.fail_together(PeerIntegrityError(problem, other))
     book.links["prediction"] = digest
-    if book.owner is not None:
-        book.owner.store.keep_receipt(prediction.receipt)
+    book.keep(prediction.receipt)
 
 
 def _rows_of(joint: Joint, owner: int) -> Rows:
