@@ -1,4 +1,4 @@
-"""The generators of material that are measured, and their sizes. This loads no kernel."""
+"""The generators of correlated randomness to measure, and their sizes. This loads no kernel."""
 
 import math
 

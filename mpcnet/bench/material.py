@@ -1,4 +1,4 @@
-"""Material that is made to be measured. It is opened to check it, and never hides anything."""
+"""Correlated randomness that is made only to be measured. It is opened in order to check it."""
 
 import functools
 from collections.abc import Callable

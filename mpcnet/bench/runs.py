@@ -43,7 +43,7 @@ class Setup:
 
     @property
     def source(self) -> str | None:
-        """What makes its material. An emulation makes none."""
+        """The source of its correlated randomness. An emulation makes none."""
         return self.preprocessing if PROTOCOLS[self.protocol].preprocessing else None
 
 

@@ -124,7 +124,7 @@ _RAW = {"latency": _latency, "throughput": _throughput}
 
 
 def _source(party: "Party") -> Any:
-    """Where the party's material comes from, if its protocol takes any."""
+    """The party's source of correlated randomness, if its protocol uses any."""
     from mpcnet.online.protocols.additive import Additive
 
     protocol = party.engine.protocol

@@ -41,7 +41,7 @@ def _run() -> None:
 
 
 def _exit_at_once(status: int) -> NoReturn:
-    """A failed run can leave a thread in the compiler, which an orderly exit would pull apart."""
+    """Skip the orderly exit, which could crash a thread that is still in the compiler."""
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)

@@ -143,5 +143,5 @@ def _links(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _inert(text: str) -> str:
-    """One line, whatever a receipt holds."""
+    """Make text from a receipt safe to print on one line."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -86,7 +86,7 @@ class Data(Section):
         return (self.id,) if isinstance(self.id, str) else self.id or ()
 
     def repeated(self) -> Self:
-        """For reading the tables of a finished run again. Its commitments vouch for them."""
+        """This section with its limits lifted, to read a finished, committed run's tables again."""
         match = "position" if self.by_position else None
         return self.model_copy(update={"match": match, "min_rows": 1, "min_group": 1})
 

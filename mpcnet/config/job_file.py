@@ -104,7 +104,7 @@ class Job(Document):
 
     @property
     def minibatch_key(self) -> Key | None:
-        """The first key of a training that Newton's method cannot follow."""
+        """The first key that rules Newton's method out, if there is one."""
         keys: list[tuple[object, Key]] = [
             (not self.model.spec.convex, ("model", "kind")),
             *((True, ("train", key)) for key in self.train.minibatch_keys),
@@ -120,12 +120,12 @@ class Job(Document):
 
     @property
     def automatic(self) -> bool:
-        """Whether a model is trained anew on minibatches, in a way that the job leaves open."""
+        """Whether a new model is trained on minibatches with settings that mpcnet chooses."""
         anew = self.trains and self.model.owner is None
         return anew and self.optimizer == "adam" and not self.train.minibatch_keys
 
     def epochs(self, rows: int) -> int:
-        """Of training on minibatches of so many rows."""
+        """The number of epochs of training on minibatches of this many rows."""
         steps = -(-rows // self.train.batch_size)
         return max(self.train.epochs, -(-LEAST_STEPS // steps) * self.automatic)
 

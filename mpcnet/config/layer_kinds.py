@@ -23,7 +23,7 @@ Activation = Literal["relu", "gelu"]
 
 
 class Fit(NamedTuple):
-    """A layer, or several, on inputs of a known shape."""
+    """The output shape, inferred arguments and size of layers on inputs of a known shape."""
 
     shape: Shape
     inferred: dict[str, Any] = {}  # noqa: RUF012 (it is never changed)
@@ -32,7 +32,7 @@ class Fit(NamedTuple):
 
 
 class Layer(Section):
-    """By itself, a layer without arguments that keeps its input's shape."""
+    """The base class. Used directly, it is a layer without arguments that keeps its shape."""
 
     kind: str
     short: ClassVar[str | None] = None  # the argument that `{name: value}` sets
@@ -72,7 +72,7 @@ class Linear(Layer):
 
 
 def slide(sizes: Shape, *settings: Shape, ceil: bool = False) -> Shape:
-    """The places of a window, for its sizes, strides, paddings and dilations."""
+    """The number of window positions, given sizes, strides, paddings and dilations."""
     counts = []
     for size, kernel, stride, padding, dilation in zip(sizes, *settings, strict=True):
         count = (size + 2 * padding - dilation * (kernel - 1) - 1 + ceil * (stride - 1)) // stride

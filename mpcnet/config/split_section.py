@@ -201,7 +201,7 @@ WITHOUT_LEAKS = (
 
 
 def _unnamed(job: "Job") -> str:
-    """What is wrong with a job that has no `reveal.activations`, whoever its guest is."""
+    """The error for a paillier job without `reveal.activations`. It holds for any guest."""
     training = job.trains
     labels = ", and each host with layers to train learns the labels" * training
     hosts = ", and those hosts under reveal.labels" * training

@@ -258,7 +258,7 @@ class _Tree:
         return _error(self.path, self.lines, key, problem)
 
     def _odd_space(self, node: yaml.Node) -> ConfigError:
-        """YAML takes one for a letter, so that it joins a key to its value or its indentation."""
+        """YAML reads an unusual space as a letter, which breaks a key or an indentation."""
         return ConfigError(
             f"{self.path}, line {node.start_mark.line + 1}: a no-break or other special space "
             "stands by a key; replace the file's no-break spaces with plain ones"

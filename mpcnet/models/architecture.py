@@ -125,7 +125,7 @@ def linear_end(given: Sequence[Layer], end: int, key: Key) -> int:
 
 
 def as_taken(given: Sequence[Layer], shape: Shape) -> Shape:
-    """An example's shape, with a channel if the first layer that heeds it is one for images."""
+    """An example's shape, with a channel axis added if the first spatial layer needs one."""
     heeding = (x for x in layers.walk(given) if x.axes or x.kind in ("Flatten", "Unflatten"))
     return (1, *shape) if len(shape) == next((x.axes for x in heeding), 0) == 2 else shape
 
@@ -162,7 +162,7 @@ def check_batches(job: Job, layers: Sequence[Layer], rows: int) -> None:
 
 
 def check_examples(own: Own, form: Form, shape: tuple[int, ...]) -> None:
-    """Against what this owner brought to training. A coding has been checked already."""
+    """Compare an owner's examples with those of training. A coding is checked earlier."""
     layout = own.layout
     if layout.form == form == "table" and own.coding is not None:
         return

@@ -38,18 +38,18 @@ class Weights:
 
 
 class Layout(Strict):
-    """What a revealed model's file holds beside the opened integers. All parties know it."""
+    """The public dtypes and metadata that a revealed model's file has beside its values."""
 
     dtypes: dict[str, Literal["bool", "int64", "float32", "float64"]]
     metadata: dict[str, str]
 
     def what(self, name: str) -> str:
-        """What a tensor is revealed as."""
+        """The name under which a tensor is revealed."""
         plural = name == "weight" and "weights" not in self.dtypes
         return "model weights" if plural else f"model {name}"
 
     def tensors(self, opened: Opened) -> dict[str, np.ndarray]:
-        """The file's tensors. They are written, and verified, through this alone."""
+        """The file's tensors. Both writing and verifying use this, so they cannot differ."""
         return {
             name: floats(opened, self.what(name)).astype(dtype, order="C")
             for name, dtype in self.dtypes.items()
@@ -95,7 +95,7 @@ def start(party: Party, module: nn.Module, owner: int, weights: Weights | None) 
 
 
 def plain(weights: Weights, precision: int) -> Plain:
-    """What `start` shares, in its order, from the file alone."""
+    """The integers that `start` shares, in the same order, computed from the file alone."""
     _check_range(weights, 2.0 ** (61 - 2 * precision))
     top, shared = (1 << 61 - precision) - 1, {}
     for place, name in enumerate(sorted(weights.tensors)):
@@ -105,7 +105,7 @@ def plain(weights: Weights, precision: int) -> Plain:
 
 
 def _scale(name: str, precision: int) -> int:
-    """The name decides, since only the owner knows which dtypes its file has."""
+    """A tensor's scale follows from its name, since only the owner knows the file's dtypes."""
     return 0 if name.rpartition(".")[2] == "num_batches_tracked" else precision
 
 

@@ -17,7 +17,7 @@ _USUAL_METRICS = {
 
 
 def problem_of(classes: list[str] | None) -> str:
-    """As `ml.metrics` calls it."""
+    """The kind of problem, under the name that `ml.metrics` uses."""
     if classes is None:
         return "regression"
     return "binary" if len(classes) == 2 else "multiclass"

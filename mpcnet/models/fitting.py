@@ -152,7 +152,7 @@ def scheduler_for(optimizer: optim.Optimizer, settings: Train) -> schedules.LRSc
 
 
 def _wild(x: Fixed) -> Fixed:
-    """0 where x is within ±`_SANE`, and 1 or 2 elsewhere. It does not trust the bound of x."""
+    """0 where x is within ±`_SANE`, and 1 or 2 elsewhere, even if x has passed its bound."""
     below = Fixed(x.engine, x.share, x.scale, CAPACITY).below([-_SANE, _SANE])
     under = Fixed.from_bits(x.engine, below)
     return (under[0] - under[1]).plus(1)
@@ -175,7 +175,7 @@ def _best(outputs: Tensor, targets: Tensor, loss: Callable[..., Tensor]) -> Tens
 
 
 def _pick(chosen: Fixed, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of the state of all replicas, that of the one that is `chosen` by a one-hot vector."""
+    """Select one replica's state in secret. `chosen` is a one-hot vector."""
     count = chosen.shape[0]
 
     def pick(name: str) -> Tensor:

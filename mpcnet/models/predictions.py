@@ -24,7 +24,7 @@ from mpcnet.online import Party
 
 
 class Results:
-    """What the batches so far have given this party. A checkpoint holds only what is new of it."""
+    """The predictions that this party has received so far. A checkpoint adds the new ones."""
 
     def __init__(self, size: int) -> None:
         self.size = size  # of a batch, which a run that resumes must keep
@@ -52,7 +52,7 @@ class Results:
         self.size, self.steps, self._saved = size, steps, len(self._parts)
 
     def check(self, counts: Sequence[int]) -> None:
-        """Against the rows that each batch gives this party."""
+        """Check resumed results against the number of rows that each batch gives this party."""
         require(self.steps < max(len(counts), 1))
         require(sum(map(len, self._parts)) == sum(counts[: self.steps]))
 

@@ -120,7 +120,7 @@ class Header(Stamp):
         return self.coding or (Coding.of(names, {}, "refuse") if names else None)
 
     def is_whole(self) -> bool:
-        """Whether the owners' features are the model's, and the coding gives this party's."""
+        """Whether the owners' features add up to the model's, and the coding fits this party's."""
         by_rows, coding = self.split == "rows", self.own_coding()
         if coding is not None and coding.joint_means != (_CODING + dataset.FILLS in self.tensors):
             return False
@@ -153,7 +153,7 @@ class Saved:
 
 
 def name_run(party: Party) -> str:
-    """A name that all parties have for this run, and for no other."""
+    """A random identifier of this run, which all parties agree on."""
     tokens = party.engine.channel.publish(os.urandom(8).hex())
     return "".join(str(token)[:16] for token in tokens.values())
 
@@ -314,7 +314,7 @@ def check_together(party: Party, saved: Saved) -> None:
 
 
 def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed]:
-    """What hands out each tensor, after `check_together`."""
+    """A function that returns each saved tensor by name. Call `check_together` first."""
     engine, header, book = party.engine, saved.header, ledger.of(party)
     parts = len(Fixed.public(engine, 0, 0).export())
 
@@ -346,7 +346,7 @@ def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed
 
 
 def with_names(party: Party, job: Job, saved: Saved) -> Saved:
-    """With the names that a party lacks and now needs: for its predictions, or for its table."""
+    """Add the class and category names that this party's file lacks and this job needs."""
     header, channel = saved.header, party.engine.channel
     assert job.data is not None
     if header.named is None:

@@ -35,7 +35,7 @@ def _evenly(rows: int, most: int) -> Rows:
 
 
 def sample(rows: int, trained: int) -> Rows:
-    """The places of the measured rows that are compared. They cost little beside those trained."""
+    """The places of the measured rows to compare, few enough to cost little beside training."""
     return _evenly(rows, min(max(trained // 8, 1), _MOST_AGAIN))
 
 

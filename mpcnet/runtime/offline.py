@@ -1,4 +1,4 @@
-"""One party's part in making a job's material ahead of the run."""
+"""One party's part in making a job's correlated randomness ahead of the run."""
 
 import contextlib
 import dataclasses

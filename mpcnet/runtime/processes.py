@@ -100,7 +100,7 @@ def _ask_to_end(children: Sequence["_Child"]) -> None:
 
 
 class _Chorus:
-    """Tells an observer once what several children say."""
+    """Passes on what the children say to an observer, without repeats."""
 
     def __init__(self, observer: Observer, first: "_Child") -> None:
         self._observer, self._first = observer, first
@@ -154,7 +154,7 @@ class _Child(Child):
             self.error = self.error or PeerError(f"{self.name} {self.fate()}", self.party)
 
     def distance(self) -> int:
-        """How far this child is from the root cause: to blame a peer is only to echo one."""
+        """How far this child's error is from the root cause. Blaming a peer ranks further."""
         if self.error is None:
             return 3
         if not isinstance(self.error, PeerError) or self.error.party == self.party:

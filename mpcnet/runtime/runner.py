@@ -101,7 +101,7 @@ def _attempt(
     use_stock: bool,
     link: net.Link | None,
 ) -> Finished | None:
-    """Like a new start, it takes nothing from an earlier attempt but what that left on disk."""
+    """Run the job once. It uses nothing of an earlier attempt but the files on disk."""
     finished: Finished | None = None
     task: LoadedTask
     inputs: dict[str, Any] = {}
@@ -174,7 +174,7 @@ def _attempt(
 
 
 def locate(party: int, config: Path, ports: Sequence[int] | None) -> tuple[PartyFile, net.Endpoint]:
-    """A party's file and its place on the mesh. Loopback `ports` replace the file's addresses."""
+    """A party's file and its endpoint. Loopback `ports` replace the file's addresses."""
     own = load_party(config, party)
     if ports is None:
         return own, own.endpoint()
@@ -205,7 +205,7 @@ def rehearse_quietly(
     observer: Observer,
     workers: int,
 ) -> "Needs":
-    """The task's material. Its progress and what it prints are not shown, as none of it is real."""
+    """Find the task's preprocessing needs by a dry run, and hide its output."""
     from mpcnet.plan import rehearse
 
     observer.stage("planning")

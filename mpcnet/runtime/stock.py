@@ -1,4 +1,4 @@
-"""A party's stock of material, as its files describe it.
+"""A party's preprocessing store as a run uses it. What the store holds is called its stock.
 
 The store's package loads the kernels' compiler, so it is imported only where there is a store.
 """
@@ -64,9 +64,9 @@ def _peek(own: PartyFile) -> "State | None":
 
 
 class Stock(contextlib.ExitStack):
-    """What a computing party brings to a run: at first nothing. `rehearse` gives the job's plan.
+    """A computing party's preprocessing store during a run. It is empty until it is opened.
 
-    It serves one attempt, as it does not follow what that uses.
+    `rehearse` gives the job's needs. It serves one attempt, since it does not track what is used.
     """
 
     def __init__(self, rehearse: Callable[[net.Channel], "Needs"], workers: int) -> None:
@@ -147,7 +147,7 @@ class Stock(contextlib.ExitStack):
         return agree_on_store(channel, self._store, self._state, plan)
 
     def supply(self, lane: int) -> "Supply":
-        """How a lane gets its part of the stock that was drawn."""
+        """The function with which a worker opens its part of the store."""
         from mpcnet.runtime.workers import stocks
 
         assert self._store is not None

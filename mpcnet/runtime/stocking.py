@@ -1,4 +1,4 @@
-"""Filling a party's store on the mesh: first the main's own stock, then all lanes' at once."""
+"""Filling a party's store on the mesh: first the main process's part, then all lanes' at once."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -86,7 +86,7 @@ def numbers(columns, *names):
 def test_predictions_are_the_models_in_each_recipients_order(
     tmp_path, monkeypatch, trained, problem, split, setup
 ):
-    monkeypatch.setattr(architecture, "_ROWS_AT_ONCE", 11)
+    monkeypatch.setattr(architecture.Architecture, "rows_at_once", 11)
     outcomes, new = trained(problem, split, setup), tables(split, NEW)
     twin = nn.Linear(5, 1)
     if problem == "classes":

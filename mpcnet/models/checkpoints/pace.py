@@ -78,7 +78,7 @@ class Pace:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """A block that uses what was loaded, which despite its checksum may not be of this job."""
+        """A block that uses loaded state. Errors in it are reported as a foreign checkpoint."""
         try:
             yield
         except (ConfigError, LookupError, TypeError, ValueError, AttributeError, RecursionError):

@@ -85,7 +85,7 @@ class Imported(Accessories):
 
 @dataclass(frozen=True, repr=False)
 class Found:
-    """A model at its owner."""
+    """A model as its owner has read it."""
 
     clear: Clear
     accessories: Accessories
@@ -149,7 +149,7 @@ def _named_outputs(folder: Path) -> dict[str, object] | None:
 def agree(
     party: Party, owner: int, brought: Brought | None, context: RunContext
 ) -> tuple[Imported, Clear | None]:
-    """The owner's model as all see it, and in the clear at the owner. Nothing secret moves."""
+    """The owner publishes the model's description. Only the owner gets the clear model."""
     found: Found | Error | None
     try:
         found = (

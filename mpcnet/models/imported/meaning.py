@@ -15,7 +15,7 @@ _USUAL = {"classes": "probabilities", "labels": "multi_label"}
 
 
 class Meaning(Public):
-    """A prediction's receipt states it. `asked` is the job's `predict.output`."""
+    """How to interpret the outputs, as a receipt states it. `asked` is `predict.output`."""
 
     gives: Gives
     labels: Names | None

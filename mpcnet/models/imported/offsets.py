@@ -20,7 +20,7 @@ def surroundings(tokenizer: Tokenizer, question: str | None = None) -> tuple[lis
 
 
 class Offsets:
-    """Of the `count` tokens of a text that truncation has kept, numbered from 0."""
+    """The character offsets of the `count` tokens that truncation has kept of a text."""
 
     def __init__(self, tokenizer: Tokenizer, text: str, count: int) -> None:
         self.text, self._tokenizer, self._count = text, tokenizer, count

@@ -51,7 +51,7 @@ class Fit(NamedTuple):
         return self.smallest <= (1 - WASTE) * self.length
 
     def describe(self, data: Data) -> str:
-        """In words, with what the job does about it."""
+        """Describe the fit in words, with what the job does to texts that do not fit."""
         if self.smallest > self.most:
             fact = f"the longest text has {self.smallest} tokens, and the model takes {self.most}"
         else:
@@ -90,7 +90,7 @@ def tokenizer_at_hand(job: Job, file: PartyFile, source: str | Path | None) -> T
 
 
 def _owners_model(job: Job, file: PartyFile) -> str | Path | None:
-    """As for a plan, the party file of the model's owner counts if it lies beside this party's."""
+    """The owner's model, if the owner's party file is this one or lies beside it."""
     assert job.model.owner is not None
     with suppress(Error, KeyError):
         if file.id != (owner := job.model.owner):

@@ -20,7 +20,7 @@ _COMPARED_BATCHES = 4
 
 
 class Fed(nn.Module):
-    """The model's own names stand without a prefix, and those of a layer on top after `HEAD`."""
+    """An imported model with an optional new head, whose parameters' names start with `HEAD`."""
 
     def __init__(self, model: nn.Module, text: bool) -> None:
         self.model, self.text = model, text

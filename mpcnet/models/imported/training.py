@@ -98,7 +98,7 @@ def start(
 
 
 def _checked(job: Job, own: Own | None) -> Own | None:
-    """Labels that are to become the classes, and so public, under the usual checks."""
+    """Apply the usual checks to labels that will become the classes, and so public."""
     assert job.data is not None
     if own is None or not isinstance(own.labels, Labels):
         return own

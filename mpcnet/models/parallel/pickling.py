@@ -36,7 +36,7 @@ class Parcel(NamedTuple):
 
 
 def pack(value: object) -> Parcel:
-    """A deferred tensor is computed here, so all parties must pack it alike."""
+    """Pickle a value. This computes deferred tensors, so all parties must pack alike."""
     head, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     _Pickler(head, 5, buffers.append).dump(value)
     return Parcel(head.getvalue(), [np.frombuffer(x.raw(), np.uint8) for x in buffers])

@@ -124,7 +124,7 @@ class ParallelGradients:
         return mean
 
     def _collect(self, name: str, found: Sequence[_Found]) -> None:
-        """Finishing a gradient is on its layer's account, as with one worker."""
+        """Sum a parameter's gradients. The cost is charged to its layer, as with one worker."""
         parameter, charge = self._trained[name], around.get()
         add = partial(_total, [x.gradients[name] for x in found])
         flow = charge(self._layers[parameter.number], add) if charge else add()

@@ -53,7 +53,7 @@ class _Worker:
 
     @cached_property
     def _costs(self) -> Costs:
-        """It knows modules by their identity, so it is made in the lane."""
+        """`Costs` knows modules by their identity, so it must be made after unpickling."""
         return Costs(self._module)
 
     def run(self, *arguments: Any) -> Any:

@@ -54,7 +54,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
 
 
 def _check_leaks(job: Job, party: int, own: Own) -> None:
-    """The guest knows every party's role. A host knows that one of the others is the guest."""
+    """Check `reveal` early. The guest knows all roles, and a host only its own."""
     assert job.data is not None
     owners = set(job.data.owners)
     guests, premise = {party}, f"party {party} has the labels, so it is the guest"

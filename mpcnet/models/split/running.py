@@ -51,14 +51,14 @@ class Running:
             self.shown(what, (rows, feed.width), [host])
 
     def pace(self, every: int | None = None, *, adds: bool = False) -> Pace:
-        """A step's encryption outweighs any poll."""
+        """A step's encryption costs far more than a poll, so polls are frequent."""
         products = POLL_PRODUCTS // _STEPS_PER_POLL
         return Pace(self.party.engine, self.checkpoints, products, every, adds=adds)
 
     def outputs(
         self, rows: Rows, observer: Observer, activity: str, pace: Pace | None = None
     ) -> Floats | None:
-        """The top network's, in eval mode and at the guest."""
+        """The top network's outputs in eval mode. Only the guest gets them."""
         results = Results(self.design.rows_at_once)
         checking = pace.checking if pace else contextlib.nullcontext
         if pace:
@@ -79,7 +79,7 @@ class Running:
     def hand_out(
         self, values: Floats | None, shape: tuple[int, ...], to: Sequence[int]
     ) -> Floats | None:
-        """The guest's values, at the parties listed."""
+        """Send the guest's values to the parties listed."""
         channel, guest = self.party.engine.channel, self.design.guest
         if values is not None:
             buffers = [np.ascontiguousarray(values, "<f8").ravel()]

@@ -190,7 +190,7 @@ class _Trainer:
         return losses
 
     def _stop(self, losses: list[float]) -> str | None:
-        """The guest's word on whether an epoch was the last."""
+        """The guest decides whether training stops after this epoch, and tells the hosts."""
         settings, model, reason = self._job.train, self._model, None
         if losses:
             if self._first_loss is None:

@@ -173,7 +173,7 @@ def _check_kernel_cache(report: Report) -> None:
 def _check_texts(
     job: Job, own: PartyFile, examples: "Own | None", model: str | None, report: Report
 ) -> None:
-    """Only warnings come of this, since the peers are told of errors."""
+    """Check the texts' lengths. This only warns, because peers are told of errors."""
     if not (examples and examples.layout.width and job.data and job.data.text):
         if model is not None:
             report.warn("texts", "this party has none, so --model has no use")

@@ -54,7 +54,7 @@ _STATES = {
 
 
 def fault_names(found: Sequence[Error]) -> list[str]:
-    """All that peers are told of a party's own errors: which kinds there are."""
+    """The kinds of a party's own errors, which is all that its peers are told of them."""
     return [name for name, kind in _FAULTS.items() if any(isinstance(e, kind) for e in found)]
 
 
@@ -175,7 +175,7 @@ class Judge:
             yield "left before the link was checked, or the link broke; check again"
 
     def _differences(self, contact: Contact) -> Iterator[str]:
-        """Versions, roster and job. Under another version, the rest may mean something else."""
+        """Compare versions, roster and job. If the versions differ, the rest may not compare."""
         unread = {f"parties.{m.id}.certificate" for m in self.endpoint.members if not m.certificate}
         for place, (ours, theirs) in enumerate(
             zip(self.agenda, contact.agenda or (), strict=False)

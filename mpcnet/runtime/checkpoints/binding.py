@@ -80,7 +80,7 @@ class Binding(BaseModel):
 
 
 def revision(job: Job, own: PartyFile) -> str | None:
-    """Of the model that this party fetches by its name. That may need the network."""
+    """The revision of a model that this party fetches by name. This may use the network."""
     imports = job.model.imported and own.id == job.model.owner
     if imports and isinstance(name := own.source("model"), str):
         from mpcnet.ml.importers.hub.files import Files
@@ -109,7 +109,7 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 def _digest(job: Job, own: PartyFile, name: str) -> str:
-    """It does not depend on where the input lies."""
+    """The digest of an input's content and options. It does not depend on the input's path."""
     imported = name == "model" and job.model.imported
     source = own.source(name) if imported else own.inputs[name]
     stated = own.reading(name).model_dump_json(

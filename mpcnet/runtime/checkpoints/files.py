@@ -77,13 +77,13 @@ def skim(path: Path) -> Header | None:
 
 
 def folders(root: Path) -> list[Path]:
-    """Those that a run made or that hold checkpoints, and so not a disk's `lost+found`."""
+    """The folders that a run made or that hold checkpoints. Others are left alone."""
     paths = filter(Path.is_dir, sorted(root.iterdir()) if os.path.lexists(root) else [])
     return [x for x in paths if re.fullmatch(_ATTEMPT, x.stem) or any(x.glob(f"*{_WHOLE}"))]
 
 
 class Folder:
-    """It is `busy` if another process holds it. Else this one does, until it is closed."""
+    """A locked folder of checkpoints. It is `busy` if another process has the lock."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.busy = path, False
@@ -136,7 +136,7 @@ class Folder:
                 sync(self.path.parent)
 
     def remove(self) -> bool:
-        """Whether the folder is gone."""
+        """Remove the folder, and return whether that succeeded."""
         with contextlib.suppress(OSError):
             for path in self.files():
                 path.unlink()

@@ -48,7 +48,7 @@ class _Held(NamedTuple):
 
 
 class Keeper(contextlib.ExitStack):
-    """It keeps nothing at the dealer, or for a task that has no checkpoints."""
+    """Manages a party's checkpoints. It does nothing at the dealer, or if the task has none."""
 
     def __init__(self, job: Job, own: PartyFile, observer: Observer, restart: bool) -> None:
         super().__init__()
@@ -116,7 +116,7 @@ class Keeper(contextlib.ExitStack):
         )
 
     def _verify(self) -> None:
-        """Read in full what was found, and hold what is whole."""
+        """Read the checkpoints that were found in full, and remember the intact ones."""
         assert self._binding is not None
         self._binding.revision = revision(self._job, self._own)
         for folder in self._found:
@@ -200,7 +200,7 @@ class Keeper(contextlib.ExitStack):
         )
 
     def _chain(self, mark: Mark | None) -> list[Mark]:
-        """A checkpoint, after all that it extends."""
+        """A checkpoint, preceded by all that it extends."""
         marks = []
         while mark is not None:
             marks.append(mark)
@@ -208,7 +208,7 @@ class Keeper(contextlib.ExitStack):
         return marks[::-1]
 
     def states(self) -> Iterator[tuple[Path, Saved]]:
-        """What to go on from, in order."""
+        """The checkpoints to resume from, in order."""
         for mark in self._chain(self._common[-1]) if self._common else ():
             yield (path := self._held[mark].path), files.read(path)
 
@@ -247,7 +247,7 @@ class Keeper(contextlib.ExitStack):
                 del self._held[mark]
 
     def stay(self, reason: Error) -> None:
-        """This party has written its results, and another may not have."""
+        """Keep the checkpoints, since another party may have failed to write its results."""
         if self._mine:
             self._notice(
                 f"the results are written, but {str(reason).rstrip('.')}. If that party lacks its "
@@ -255,7 +255,7 @@ class Keeper(contextlib.ExitStack):
             )
 
     def finish(self) -> None:
-        """Every party has written its results."""
+        """Remove the job's checkpoints, once every party has written its results."""
         with contextlib.suppress(OSError), alone_in(self._own.output):
             for folder in self._mine:
                 if not folder.remove():
@@ -274,7 +274,7 @@ def _megabytes(size: int) -> str:
 
 
 def _check_alike(channel: net.Channel, conclusion: object) -> None:
-    """So that no party can have its peers resume from different states."""
+    """Compare conclusions, so that no party can make its peers resume differently."""
     ours = hashlib.sha256(json.dumps(conclusion, sort_keys=True).encode()).digest()
     for party, theirs in channel.publish(ours).items():
         if theirs != ours:

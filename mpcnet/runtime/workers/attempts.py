@@ -44,7 +44,7 @@ class Attempts:
             self._observer.notice(f"{self._losses[-1][0]}. {again}")
 
     def agreed(self, resumed_from: int | None = None, restarted_by: Sequence[int] = ()) -> None:
-        """The parties know where this attempt starts, so all give up here, or none."""
+        """Note where this attempt starts. All parties know that, so all give up here or none."""
         if restarted_by:
             self._restarted = {"restarted_by": restarted_by}
         if (step := resumed_from or 0) > self._step:

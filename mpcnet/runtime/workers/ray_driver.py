@@ -109,7 +109,7 @@ def explain(error: Exception) -> str:
 
 
 def _create(order: Order) -> tuple[float, list[Any]]:
-    """The actors bear their party's name before they look for a peer's, so one sees the other."""
+    """Name the actors after their party first, so that two parties on one cluster are found."""
     import ray
 
     free, run = ray.available_resources().get("CPU", 0.0), secrets.token_hex(8)
@@ -174,7 +174,7 @@ def _unfit(node: str, error: Exception) -> ConfigError:
 
 
 def _fate(error: Exception) -> Exception:
-    """What a call's failure in Ray means for the lane. Ray has seen no secret to put in it."""
+    """Describe a call's failure in Ray. Ray has seen no secret, so its message holds none."""
     import ray
 
     match error:

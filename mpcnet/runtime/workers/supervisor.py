@@ -166,7 +166,7 @@ class Lanes:
         return {lane: error for lane, future in done if (error := future.exception()) is not None}
 
     def _cause(self, channel: net.Channel, heard: PeerError | None) -> BaseException:
-        """`heard` is what has ended the main mesh, if anything has."""
+        """The likeliest cause of a failure. `heard` is what ended the main mesh, if anything."""
         if isinstance(heard, IntegrityError):
             return heard
         if not any(map(_is_firsthand, self._errors().values())):
@@ -201,7 +201,7 @@ class _Trouble(Exception):
 
 
 def _is_firsthand(error: BaseException) -> bool:
-    """Whether a lane's error says more than that a process has stopped."""
+    """Whether an error has a cause of its own, beyond the stop of some process."""
     telling = CheatError | DisagreementError
     return isinstance(error, telling) or not isinstance(error, PeerError | Gone)
 

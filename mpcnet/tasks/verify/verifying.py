@@ -214,7 +214,7 @@ class Roster:
         return self._compare_places(chain, ids) if ids or spare else []
 
     def _compare_places(self, chain: Chain, ids: Mapping[bytes, int]) -> list[str]:
-        """Whoever has renewed a certificate holds two trusted keys, and must not sign twice."""
+        """Check that no party signed twice, which an old and a renewed certificate allow."""
         unsure = []
         for path, statement, _ in chain:
             for party in (statement.roster[signer] for signer in statement.signers):

@@ -30,13 +30,13 @@ class NoShares(Protocol):
 
 
 def work_alone(channel: Channel, precision: int) -> None:
-    """From here on, this party's modules and tensors are its own: in the clear, and checked."""
+    """Make a local engine the current one, so that tensors are computed in the clear."""
     engine = Engine(Emulated(alone(channel)), precision, "probabilistic")
     engine.monitor = PlaintextMonitor(engine)
 
 
 def values_of(tensor: Tensor) -> npt.NDArray[np.float64]:
-    """Of a tensor that is this party's own."""
+    """The clear values of a tensor on the local engine."""
     values = tensor.detach().reveal(name="its own")
     assert values is not None
     return values

@@ -42,7 +42,7 @@ class NoKey(PublicKey):
 
 
 class _End:
-    """What both ends know. Calls may take long, and belong on a thread."""
+    """The state that both sides share. Calls may take long, so run them on a thread."""
 
     def __init__(
         self, key: PublicKey, randomizer: Callable[[], int], peer: Member, workers: Workers
@@ -69,7 +69,7 @@ class _End:
 
 
 class Offering(_End):
-    """The end that has the private key."""
+    """The host's side, which has the private key."""
 
     def __init__(self, key: PrivateKey | NoKey, guest: Member, workers: Workers) -> None:
         super().__init__(key.public, key.randomizer, guest, workers)
@@ -87,7 +87,7 @@ class Offering(_End):
 
 
 class Answering(_End):
-    """The end that has the public key alone."""
+    """The guest's side, which has only the public key."""
 
     def __init__(self, key: PublicKey, host: Member, workers: Workers) -> None:
         super().__init__(key, key.randomizer, host, workers)

@@ -43,7 +43,7 @@ class Scales:
 
     @property
     def weight_bits(self) -> int:
-        """Every weight's integer is below 2 to this, after the next update too."""
+        """The bits that bound every weight's integer, also after the next update."""
         most = (1 << _VALUE_BITS + _STEP_BITS + self.precision) + 1  # 1 for the rounding
         return ((self.updates + 1) * most).bit_length()
 
@@ -54,16 +54,16 @@ class Scales:
 
     @property
     def share_bits(self) -> int:
-        """Of the guest's share of a weight, with its sign. A host's may have one more."""
+        """The bits of the guest's share of a weight, with its sign. A host's may have one more."""
         return self.weight_bits + 1 + MASK_BITS
 
     @property
     def mask_bits(self) -> int:
-        """Of the mask on updated weights, whose high bits become the guest's share."""
+        """The bits of the mask on updated weights, whose high bits become the guest's share."""
         return self.share_bits + self.shift
 
     def product_bits(self, terms: int) -> int:
-        """Of a sum of values times weights, with its blur and its sign."""
+        """The bits of a sum of values times weights, with its noise and its sign."""
         return _VALUE_BITS + self.precision + _GRAIN + self.weight_bits + terms.bit_length() + 1
 
     def values(self, values: Floats, what: str) -> Integers:
@@ -79,7 +79,7 @@ class Scales:
         return _integers(values, self.precision + _STEP_GRAIN)
 
     def blur(self, shape: tuple[int, ...]) -> Integers:
-        """At most one unit of a product. Exact products would have the weights as their factors."""
+        """Noise of at most one unit, since exact products could be factored to find the weights."""
         return noise(shape, self.precision + _GRAIN + 1)
 
     def floats(self, products: Integers) -> Floats:

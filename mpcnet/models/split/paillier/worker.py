@@ -16,7 +16,7 @@ class Worker:
     _told = 0.0
 
     def run(self, task: Callable[[], list[int]]) -> tuple[list[int], float]:
-        """The result comes with the CPU seconds since the last."""
+        """Return the function's result, and the CPU seconds used since the last call."""
         result = task()
         before, self._told = self._told, time.process_time()
         return result, self._told - before

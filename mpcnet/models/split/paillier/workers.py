@@ -1,6 +1,6 @@
 """Big-number arithmetic on several cores.
 
-Those take processes. Most of the work is products of a few microseconds each, and threads that hand
+It uses processes. Most of the work is products of a few microseconds each, and threads that hand
 Python's lock over so often are slower than one thread alone.
 """
 
@@ -76,7 +76,7 @@ class Workers:
 
 
 class Reserve:
-    """Randomizers that are made while the peer computes. Each is given once."""
+    """Paillier randomizers that are precomputed while the peer works. Each is used once."""
 
     def __init__(self, make: Callable[[], int], workers: Workers) -> None:
         self._order = partial(workers.submit, partial(worker.repeat, make, _LOT))
