@@ -16,7 +16,6 @@ from mpcnet.ml.importers.hub.files import PREPARATION, Files
 from mpcnet.ml.importers.hub.text import MAX_TOKENS, Tokenizer, read_tokenizer
 from mpcnet.ml.importers.hub.text_backend import Text
 from mpcnet.models import saved_model
-from mpcnet.models.imported.description import Imported
 
 WASTE = 1 / 4  # the part of the padded length from which a run remarks on it
 
@@ -52,7 +51,7 @@ class Fit(NamedTuple):
         return self.smallest <= (1 - WASTE) * self.length
 
     def describe(self, data: Data) -> str:
-        """In words, with what the job does about it."""
+        """Describe the fit in words, with what the job does to texts that do not fit."""
         if self.smallest > self.most:
             fact = f"the longest text has {self.smallest} tokens, and the model takes {self.most}"
         else:
@@ -77,7 +76,7 @@ def tokenizer_at_hand(job: Job, file: PartyFile, source: str | Path | None) -> T
     """
     if source is None and job.pretrained:
         model = saved_model.read(file.inputs["model"], job, file.id).header.model
-        return model.tokenizer if isinstance(model, Imported) else None
+        return getattr(model, "tokenizer", None)
     if (source := source or _owners_model(job, file)) is None:
         return None
     if os.path.exists(source):
@@ -91,7 +90,7 @@ def tokenizer_at_hand(job: Job, file: PartyFile, source: str | Path | None) -> T
 
 
 def _owners_model(job: Job, file: PartyFile) -> str | Path | None:
-    """As for a plan, the party file of the model's owner counts if it lies beside this party's."""
+    """The owner's model, if the owner's party file is this one or lies beside it."""
     assert job.model.owner is not None
     with suppress(Error, KeyError):
         if file.id != (owner := job.model.owner):
