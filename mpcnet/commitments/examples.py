@@ -165,7 +165,7 @@ class Committed(Admission):
                 name="features",
                 shape=(self.layouts[owner].rows, *x.shape),
                 scale=x.scale,
-                bound=int(x.largest) << x.scale,
+                top=int(x.largest) << x.scale,
             )
             for owner, x in joint.sources.items()
         }
