@@ -14,13 +14,13 @@ from pydantic import TypeAdapter, ValidationError
 from mpcnet.commitments import ledger
 from mpcnet.commitments.records import Array, Plain, Strict
 from mpcnet.config.job_file import Job
-from mpcnet.data import alignment, arrays, dataset
+from mpcnet.data import arrays, dataset
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, PeerError
 from mpcnet.ml import nn, scaling
 from mpcnet.ml.scaling import Floats, Unit
-from mpcnet.models.architecture import Architecture
+from mpcnet.models.description import Description
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed, Integers, encode
@@ -38,18 +38,18 @@ class Weights:
 
 
 class Layout(Strict):
-    """What a revealed model's file holds beside the opened integers. All parties know it."""
+    """The public dtypes and metadata that a revealed model's file has beside its values."""
 
     dtypes: dict[str, Literal["bool", "int64", "float32", "float64"]]
     metadata: dict[str, str]
 
     def what(self, name: str) -> str:
-        """What a tensor is revealed as."""
+        """The name under which a tensor is revealed."""
         plural = name == "weight" and "weights" not in self.dtypes
         return "model weights" if plural else f"model {name}"
 
     def tensors(self, opened: Opened) -> dict[str, np.ndarray]:
-        """The file's tensors. They are written, and verified, through this alone."""
+        """The file's tensors. Both writing and verifying use this, so they cannot differ."""
         return {
             name: floats(opened, self.what(name)).astype(dtype, order="C")
             for name, dtype in self.dtypes.items()
@@ -95,7 +95,7 @@ def start(party: Party, module: nn.Module, owner: int, weights: Weights | None) 
 
 
 def plain(weights: Weights, precision: int) -> Plain:
-    """What `start` shares, in its order, from the file alone."""
+    """The integers that `start` shares, in the same order, computed from the file alone."""
     _check_range(weights, 2.0 ** (61 - 2 * precision))
     top, shared = (1 << 61 - precision) - 1, {}
     for place, name in enumerate(sorted(weights.tensors)):
@@ -105,7 +105,7 @@ def plain(weights: Weights, precision: int) -> Plain:
 
 
 def _scale(name: str, precision: int) -> int:
-    """The name decides, since only the owner knows which dtypes its file has."""
+    """A tensor's scale follows from its name, since only the owner knows the file's dtypes."""
     return 0 if name.rpartition(".")[2] == "num_batches_tracked" else precision
 
 
@@ -166,10 +166,8 @@ def reveal(
     state = model.module.state_dict()
     values = {name: tensor.fixed for name, tensor in state.items()}
     units: dict[str, Unit] = {}
-    own_kind = isinstance(model.architecture, Architecture)
-    firsts, last = (
-        model.architecture.ends(job) if isinstance(model.architecture, Architecture) else ({}, "")
-    )
+    description = model.architecture
+    firsts, last = description.ends(job) if isinstance(description, Description) else ({}, "")
     for first, columns in firsts.items():
         assert model.scaling is not None
         weight, bias = f"{first}weight", f"{first}bias"
@@ -181,7 +179,7 @@ def reveal(
         units[weight] = units[weight].times(unit) if weight in units else unit
         values[bias] += model.label_scaling.center
     dtypes = {
-        name: "float32" if x.scale and not own_kind else state[name].dtype.name
+        name: "float32" if x.scale and job.model.imported else state[name].dtype.name
         for name, x in values.items()
     }
     metadata = {
@@ -214,7 +212,7 @@ def _features(party: Party, data: Dataset, job: Job, own: Own | None) -> list[di
     channel, features = party.engine.channel, []
     for owner, layout in data.layouts.items():
         named = own.coding.features() if own and own.coding else []
-        if alignment.keeps_names(party, job):
+        if data.withholds_names:
             named = [(column, None) for column, _ in named]
         if owner == party.id:
             for recipient in sorted(set(job.reveal.model) - {owner}):

@@ -27,8 +27,11 @@ _SANE = 1 << 14  # a model with a larger output or loss has diverged
 
 
 class Fitted(NamedTuple):
+    """The report's entries. Training on minibatches also gives what `underfitting` needs."""
+
     report: dict[str, Any]
-    snapshot: Mapping[str, Tensor] | None  # of the module, for `underfitting`
+    minibatches: bool = False
+    snapshot: Mapping[str, Tensor] | None = None  # of the module, three quarters of the way
 
 
 def epochs_of(job: Job, rows: int) -> training.Epochs:
@@ -75,8 +78,8 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunCon
     pace = Pace(party.engine, context.checkpoints, products, settings.checkpoint_every)
     step = underfitting.step_to_compare(epochs_of(job, len(labels)).total)
     earlier = underfitting.Snapshot(pace, model, step)
-    workers = context.workers
-    parallel = workers and ParallelGradients(workers, model, loss, architecture.outputs or 1)
+    workers, width = context.workers, architecture.outputs or 1
+    parallel = ParallelGradients(workers, model, loss, width) if workers else None
     with party.phase("train"), Costs(model) as costs:
         history = training.fit(
             model,
@@ -100,6 +103,7 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunCon
         if parallel:
             parallel.work.charge(costs)
     report: dict[str, Any] = {
+        "optimizer": job.optimizer,
         "steps": history.steps,
         "stopped": history.stopped,
         "layers": layer_costs(model, costs),
@@ -117,7 +121,7 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunCon
             if to := job.reveal.learning_rate:
                 place = best.reveal(to, name="the best learning rate")
                 report |= {} if place is None else {"learning_rate": rates[int(place)]}
-    return Fitted(report, snapshot)
+    return Fitted(report, True, snapshot)
 
 
 def loss_for(job: Job, outputs: int | None) -> Callable[..., Tensor]:
@@ -148,7 +152,7 @@ def scheduler_for(optimizer: optim.Optimizer, settings: Train) -> schedules.LRSc
 
 
 def _wild(x: Fixed) -> Fixed:
-    """0 where x is within ±`_SANE`, and 1 or 2 elsewhere. It does not trust the bound of x."""
+    """0 where x is within ±`_SANE`, and 1 or 2 elsewhere, even if x has passed its bound."""
     below = Fixed(x.engine, x.share, x.scale, CAPACITY).below([-_SANE, _SANE])
     under = Fixed.from_bits(x.engine, below)
     return (under[0] - under[1]).plus(1)
@@ -171,7 +175,7 @@ def _best(outputs: Tensor, targets: Tensor, loss: Callable[..., Tensor]) -> Tens
 
 
 def _pick(chosen: Fixed, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of the state of all replicas, that of the one that is `chosen` by a one-hot vector."""
+    """Select one replica's state in secret. `chosen` is a one-hot vector."""
     count = chosen.shape[0]
 
     def pick(name: str) -> Tensor:

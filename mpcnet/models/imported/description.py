@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -48,7 +48,9 @@ class Accessories(Public):
 
 
 class Imported(Accessories):
-    """An imported model's public side. `model.shares` holds it, in place of an `Architecture`."""
+    """An imported model's public side. `model.shares` holds it, in place of a `Description`."""
+
+    CLASSES: ClassVar[str] = "labels"  # the field that has the classes' names
 
     kind: Literal["imported"] = "imported"
     text: Annotated[str, Field(repr=False)]  # its blueprint, encoded
@@ -83,7 +85,7 @@ class Imported(Accessories):
 
 @dataclass(frozen=True, repr=False)
 class Found:
-    """A model at its owner."""
+    """A model as its owner has read it."""
 
     clear: Clear
     accessories: Accessories
@@ -147,7 +149,7 @@ def _named_outputs(folder: Path) -> dict[str, object] | None:
 def agree(
     party: Party, owner: int, brought: Brought | None, context: RunContext
 ) -> tuple[Imported, Clear | None]:
-    """The owner's model as all see it, and in the clear at the owner. Nothing secret moves."""
+    """The owner publishes the model's description. Only the owner gets the clear model."""
     found: Found | Error | None
     try:
         found = (
