@@ -15,6 +15,7 @@ from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml import glm, metrics
 from mpcnet.ml.layers.module import secret
 from mpcnet.ml.scaling import blurred_product
+from mpcnet.ml.utils import whole
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import Fixed
@@ -166,8 +167,8 @@ class LinearRegression(_Linear):
         targets = _per_row("y", y, len(outputs), 2).reshape(len(outputs), -1)
         if targets.shape != outputs.shape:
             raise ShapeError(f"y needs {outputs.shape[1]} targets for each row")
-        left, whole = call(np.stack, [targets - outputs, targets - targets.mean(0)]).norm(2, 1)
-        score: Tensor = (1 - (left / whole).square()).mean()
+        left, total = call(np.stack, [targets - outputs, targets - targets.mean(0)]).norm(2, 1)
+        score: Tensor = (1 - (left / total).square()).mean()
         return score
 
 
@@ -188,9 +189,8 @@ class LogisticRegression(_Linear):
     ) -> None:
         if not isinstance(C, int | float | np.number) or not C > 0:
             raise ConfigError("C must be a number above 0, or infinity for no penalty")
-        for name, value, least in (("max_iter", max_iter, 1), ("n_classes", n_classes, 2)):
-            if not isinstance(value, int | np.integer) or value < least:
-                raise ConfigError(f"{name} must be a whole number, at least {least}")
+        whole("max_iter", max_iter)
+        whole("n_classes", n_classes, 2)
         if isinstance(class_weight, Mapping):
             if not all(
                 c in range(n_classes) and 0 <= w < math.inf for c, w in class_weight.items()

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
+from mpcnet.online.fixed import CAPACITY, EDGE, Fixed, sum_together
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.exact import combination, units
 
@@ -40,10 +40,6 @@ def scale_for(bound: float) -> int:
     return _ROOT_BITS + _FURTHER - exponent + (mantissa == 0.5)
 
 
-def added(terms: list[Fixed]) -> Fixed:
-    return sum(terms[1:], terms[0])
-
-
 def steadily(x: Fixed, factor: float, exponent: int, bits: int) -> Fixed:
     """Multiply x by a factor of at most 2^exponent in size, rounded to 2^(exponent - bits).
 
@@ -58,7 +54,7 @@ def steadily(x: Fixed, factor: float, exponent: int, bits: int) -> Fixed:
         combination([(x, limb)], x.scale + bits - exponent - place, x.bound << width)
         for limb, width, place in limbs
     )
-    return added(x.engine.together(*(partial(term.rescale, x.scale) for term in terms)))
+    return sum_together(x.engine, (partial(term.rescale, x.scale) for term in terms))
 
 
 def _toward(x: Fixed, target: Fixed, rate: float) -> Fixed:

@@ -22,7 +22,7 @@ from mpcnet.ml import schedules as lr_scheduler
 from mpcnet.online import Tensor
 from mpcnet.online.autograd import Flow, gradient_of
 from mpcnet.online.dispatch import operation
-from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.fixed import CAPACITY, Fixed, sum_together
 from mpcnet.online.graph import no_grad
 from mpcnet.online.loops import outline
 from mpcnet.online.ops.operands import real
@@ -269,7 +269,7 @@ def _weighted(*terms: tuple[Fixed, float], scale: int | None = None) -> Fixed:
     """The sum of each array times its public weight. Later terms with weight 0 cost nothing."""
     used = [term for at, term in enumerate(terms) if term[1] or not at]
     tasks = [partial(x.times, lr_scheduler.rounded(w, _WEIGHT_BITS), scale) for x, w in used]
-    return moments.added(terms[0][0].engine.together(*tasks))
+    return sum_together(terms[0][0].engine, tasks)
 
 
 def _at_rate(group: Group, *terms: tuple[Fixed, float]) -> Fixed:
@@ -282,7 +282,7 @@ def _at_rate(group: Group, *terms: tuple[Fixed, float]) -> Fixed:
         for at, (x, w) in enumerate(terms)
         if w or not at
     ]
-    return moments.added(terms[0][0].engine.together(*tasks))
+    return sum_together(terms[0][0].engine, tasks)
 
 
 class SGD(Optimizer):

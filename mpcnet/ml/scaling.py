@@ -17,7 +17,7 @@ import numpy.typing as npt
 
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed, Integers
+from mpcnet.online.fixed import Fixed, Integers, sum_together
 from mpcnet.online.functions import exact, powers
 from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
 from mpcnet.online.randomness import symmetric
@@ -323,8 +323,7 @@ def blurred(x: Fixed) -> Fixed:
 def blurred_product(x: Fixed, factor: Fixed, scale: int) -> Fixed:
     """x · factor, with x first dithered, unless it is 0."""
     tasks = (partial(y.wide_product, factor, scale) for y in (x, _dither_unless_zero(x)))
-    total: Fixed = reduce(Fixed.__add__, x.engine.together(*tasks))
-    return total
+    return sum_together(x.engine, tasks)
 
 
 def _floating(x: Fixed) -> tuple[Fixed, Fixed, Fixed]:
@@ -347,7 +346,7 @@ def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:
         lambda: _dither(x) if unit.dither is None else unit.dither,
     )
     tasks = (partial(y.wide_product, lift, _DIGITS, bound=3 << _DIGITS) for y in (x, noise))
-    digits: Fixed = reduce(Fixed.__add__, x.engine.together(*tasks))
+    digits = sum_together(x.engine, tasks)
     mantissa, second, present = _floating(digits.wide_product(unit.mantissa, _DIGITS - 4))
     return mantissa, second + present.product(first + unit.exponent)
 
@@ -364,7 +363,7 @@ def fold(weights: Fixed, bias: Fixed, scaling: Scaling) -> tuple[Unit, Fixed]:
     noise, summed = _dither_unless_zero(weights), Bilinear("multiply", (1,))
     center = scaling.center[None]
     tasks = (partial(y.wide_product, center, _CENTER, summed) for y in (weights, noise))
-    shift = reduce(Fixed.__add__, weights.engine.together(*tasks))
+    shift = sum_together(weights.engine, tasks)
     return Unit(scaling.mantissa, scaling.exponent, noise), bias - shift.reshape(bias.shape)
 
 

@@ -22,6 +22,7 @@ from mpcnet.ml import resuming, steps
 from mpcnet.ml.layers.module import Module, secret
 from mpcnet.ml.layers.replicas import Replicas, summed
 from mpcnet.ml.stopping import History, loss_monitor
+from mpcnet.ml.utils import whole
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.engine import Engine
@@ -54,12 +55,6 @@ class _RowSubset:
 
     def pattern(self, rows: Rows) -> Hashable:
         return steps.pattern(self.data, self.rows[rows])
-
-
-def _whole(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ConfigError(f"{name} must be a whole number, at least {least}")
-    return int(value)
 
 
 def _tables(*given: Any) -> list[Any]:
@@ -113,7 +108,7 @@ def _outputs(model: Module, batch_size: int, x: Any, *others: Any) -> list[Tenso
     tables, results = _tables(x, *others), []
     batches = steps.Steps(model, tables)
     with mode(model, False), no_grad():
-        for rows in batches_of(np.arange(len(tables[0])), _whole("batch_size", batch_size)):
+        for rows in batches_of(np.arange(len(tables[0])), whole("batch_size", batch_size)):
             results.append(batches.run(rows, lambda batch, *rest: [model(batch), *rest]))
         outputs, *columns = zip(*results, strict=True)
         joined = call(np.concatenate, outputs, int(isinstance(model, Replicas)))
@@ -260,11 +255,11 @@ class Epochs:
     """The loop over epochs and their batches, with its checkpoints and its reason for stopping."""
 
     def __init__(self, rows: int, batch_size: int, epochs: int, max_steps: int | None) -> None:
-        self.history, self._batch_size = History(), _whole("batch_size", batch_size)
+        self.history, self._batch_size = History(), whole("batch_size", batch_size)
         self._per_epoch = -(-rows // self._batch_size)
-        self.total = self._planned = _whole("epochs", epochs, 0) * self._per_epoch
+        self.total = self._planned = whole("epochs", epochs, 0) * self._per_epoch
         if max_steps is not None:
-            self.total = min(self._planned, _whole("max_steps", max_steps, 0))
+            self.total = min(self._planned, whole("max_steps", max_steps, 0))
         self._checkpoint: Callable[[], None] = lambda: None
 
     def resume(self, checkpoints: resuming.Checkpoints, state: resuming.Whole) -> None:

@@ -55,6 +55,12 @@ def positive(name: str, value: float) -> float:
     return float(value)
 
 
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ConfigError(f"{name} must be a whole number, at least {least}")
+    return int(value)
+
+
 def _replace(
     parameters: Tensor | Iterable[Tensor], change: Callable[[list[Flow]], list[Flow]]
 ) -> None:

@@ -119,11 +119,7 @@ class Handshaker:
 
     async def _accept(self, listener: socket.socket, spawn: Spawn, visit: Visit) -> None:
         while True:
-            try:
-                sock, address = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # out of descriptors, or the caller has left
-                await asyncio.sleep(0.05)
-                continue
+            sock, address = await sockets.accept(listener)
             if len(self._pending) >= self._room:
                 self._evict()
             spawn(self._answer(sock, address[0], visit))

@@ -219,11 +219,7 @@ class Probe:
     async def _accept(self, listener: socket.socket, context: ssl.SSLContext) -> None:
         pending: dict[asyncio.Task[Any], None] = {}
         while True:
-            try:
-                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # out of descriptors, or the caller has left
-                await asyncio.sleep(0.05)
-                continue
+            sock, _ = await sockets.accept(listener)
             if len(pending) >= MAX_PENDING:
                 del pending[oldest := next(iter(pending))]
                 oldest.cancel()

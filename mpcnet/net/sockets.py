@@ -46,6 +46,15 @@ def listen(endpoint: Endpoint, backlog: int) -> socket.socket:
     return listener
 
 
+async def accept(listener: socket.socket) -> tuple[socket.socket, Any]:
+    """The next incoming connection, and its address."""
+    while True:
+        try:
+            return await asyncio.get_running_loop().sock_accept(listener)
+        except OSError:  # out of descriptors, or the caller has left
+            await asyncio.sleep(0.05)
+
+
 async def resolve(host: str, port: int) -> list[Any]:
     loop = asyncio.get_running_loop()
     return await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)

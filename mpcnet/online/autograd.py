@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from mpcnet.kernels.bilinear import Shape
 from mpcnet.online import graph, unfinished
 from mpcnet.online.dispatch import implements
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import Fixed, sum_together
 from mpcnet.online.graph import Gather, Leaf, Node, Pulls
 from mpcnet.online.ops.operands import Operand, real, to_fixed
 from mpcnet.online.tensor import FLOAT, Tensor
@@ -68,8 +68,14 @@ def total(flows: Sequence[Flow]) -> Flow:
     if _settled(flows):
         return flows[0]
     factor = _common_factor(flows)
-    parts = flows[0].tensor.engine.together(*(Flow(f.tensor, f.factor / factor) for f in flows))
-    return Flow(Tensor(reduce(Fixed.__add__, parts)), factor)
+    parts = (Flow(flow.tensor, flow.factor / factor) for flow in flows)
+    return Flow(Tensor(sum_together(flows[0].tensor.engine, parts)), factor)
+
+
+def summed_axes(full: Shape, shape: Shape) -> tuple[int, ...]:
+    """The axes along which `shape` was broadcast."""
+    padded = (1,) * (len(full) - len(shape)) + shape
+    return tuple(axis for axis, size in enumerate(padded) if size != full[axis])
 
 
 def _summed_to(gradient: Tensor, shape: Shape) -> Tensor:
@@ -77,9 +83,7 @@ def _summed_to(gradient: Tensor, shape: Shape) -> Tensor:
     if gradient.shape == shape and gradient.dtype == FLOAT:
         return gradient
     x = real(gradient)
-    padded = (1,) * (len(x.shape) - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
-    return Tensor(x.sum(axes).reshape(shape))
+    return Tensor(x.sum(summed_axes(x.shape, shape)).reshape(shape))
 
 
 def _pull(recipe: Pulls, flow: Flow) -> list[Flow]:

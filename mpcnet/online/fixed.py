@@ -8,7 +8,7 @@ claim: those are the only places where a value can overflow.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial, reduce
 from operator import itemgetter
 from typing import Any
@@ -21,6 +21,7 @@ from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online import products
 from mpcnet.online.engine import Engine
+from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import CAPACITY as CAPACITY
 from mpcnet.online.protocols.base import WORD, Bits, Share
 from mpcnet.online.size_limits import room_for_input, room_for_product
@@ -308,9 +309,11 @@ class Fixed:
             limbs = _scalar_limbs(float(values), room, self.bits, gain)
         if not limbs:
             halves = self.split(self.bits // 2)
-            return self._total(partial(x.times, values, scale, operation) for x in halves)
+            return sum_together(
+                self.engine, (partial(x.times, values, scale, operation) for x in halves)
+            )
         terms = [self._times_limb(*limb, operation) for limb in limbs]
-        return self._total(partial(term.rescale, scale) for term in terms)
+        return sum_together(self.engine, (partial(term.rescale, scale) for term in terms))
 
     def _times_limb(self, limb: Integers, largest: int, scale: int, operation: Bilinear) -> "Fixed":
         engine, words = self.engine, limb.view(np.uint64)
@@ -328,10 +331,6 @@ class Fixed:
             return result.assume(CAPACITY)
         factor = Fixed(engine, engine.protocol.constant(words), scale, largest)
         return products.modular(operation, self, factor, result)
-
-    def _total(self, tasks: Any) -> "Fixed":
-        total: Fixed = reduce(Fixed.__add__, self.engine.together(*tasks))
-        return total
 
     def product(
         self,
@@ -379,6 +378,13 @@ class Fixed:
         width = max((self.bound + largest + (1 << skip)).bit_length(), 1) + 1
         low = 0 if self.engine.nearest else skip
         return self.engine.protocol.sign(self.share, min(width, 64), low, offsets)
+
+    def by_interval(
+        self, edges: Sequence[float], *tables: tuple[Sequence[float], int]
+    ) -> list["Fixed"]:
+        """Each table's entry for the value's interval. Entry 0 is for all below the edges."""
+        rows = circuits.intervals(self.engine.protocol, self.below(edges))
+        return Fixed.look_up(self.engine, rows, *tables)
 
     def select(self, condition: Bits) -> "Fixed":
         """The value where the condition holds, and 0 elsewhere. It may have more leading axes."""
@@ -433,6 +439,12 @@ class Fixed:
         engine.revealed[entry] = engine.revealed.get(entry, 0) + 1
         words = engine.protocol.open(self.share, to)
         return None if words is None else words.view(np.int64)
+
+
+def sum_together(engine: Engine, terms: Iterable[Callable[[], Fixed]]) -> Fixed:
+    """Compute the terms in shared rounds, and add them up."""
+    total: Fixed = reduce(Fixed.__add__, engine.together(*terms))
+    return total
 
 
 _DOWN_OR_UP = np.array([[1, -1]]).view(np.uint64)

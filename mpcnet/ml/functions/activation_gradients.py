@@ -11,7 +11,7 @@ from mpcnet.online.dispatch import gradient, operation
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import polynomials
 from mpcnet.online.functions.exact import combination
-from mpcnet.online.functions.polynomials import INNER, SLACK, coefficients, piecewise, polynomial
+from mpcnet.online.functions.polynomials import INNER, coefficients, piecewise, polynomial
 from mpcnet.online.gradients.tools import Recorded, Run, beside, scaled
 from mpcnet.online.ops.operands import real
 
@@ -42,12 +42,9 @@ def _leaky_relu(run: Run, x: Tensor, slope: float) -> Recorded:
 
 def _five_pieces(x: Fixed) -> tuple[Tensor, Fixed]:
     """A sigmoid of straight lines, with knots at ±2.5 and ±5, and its slope."""
-    engine, scale = x.engine, x.scale
-    below = x.below([-5, -2.5, 2.5, 5])
-    pieces = below[:1].above(below[:-1] ^ below[1:], engine.protocol.invert(below[-1:]))
-    slope, intercept = Fixed.look_up(
-        engine,
-        pieces,
+    scale = x.scale
+    slope, intercept = x.by_interval(
+        [-5, -2.5, 2.5, 5],
         ([0, 0.02776, 0.17, 0.02776, 0], INNER),
         ([1e-4, 0.145, 0.5, 0.855, 1 - 1e-4], scale),
     )
@@ -112,21 +109,16 @@ def gelu(input: Tensor, form: str) -> Tensor:
 
 @gradient(gelu)
 def _gelu(run: Run, input: Tensor, form: str) -> Recorded:
-    """As `polynomials.gelu`. Within ±4 the slope is ½ and an odd function, and beyond it 0 or 1."""
+    """Within ±4 the slope is ½ plus an odd function, and beyond that 0 or 1."""
     x, engine, scale = input.fixed, input.engine, input.engine.precision
-    below = x.below([-4, 0, 4], scale - SLACK)
-    ranges = below[:1] ^ below[1:2], below[1:2] ^ below[2:], engine.protocol.invert(below[2:])
-    left, right, tail = engine.together(*(partial(x.select, where) for where in ranges))
-    size = combination([(right, 1), (left, -1)], scale, 5 << scale)
-    t = size.plus(-2).assume((2 << scale) + (1 << scale - SLACK)).shifted(-1)
+    below, t, finish = polynomials.gelu_ranges(x)
     dip, odd, (level,) = engine.together(
         *(partial(polynomial, t, coefficients()[name], scale) for name in (form, f"{form}_slope")),
         lambda: Fixed.look_up(engine, below[::2], ([-0.5, -0.5], scale)),
     )
-    result = combination([(right, 1), (tail, 1), (dip, 1)], scale, max(x.bound, 5 << scale))
 
     def pull(g: Tensor) -> Recorded:
-        slope = level.plus(1) + odd.negate_where(ranges[1])
+        slope = level.plus(1) + odd.negate_where(below[1:2] ^ below[2:])
         return scaled(g, Tensor(slope.assume(2 << scale)))
 
-    return Tensor(result), [(input, pull)]
+    return Tensor(finish(dip)), [(input, pull)]

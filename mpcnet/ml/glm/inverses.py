@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL
-from mpcnet.ml.glm.scales import COEFFICIENT, by_interval
+from mpcnet.ml.glm.scales import COEFFICIENT
 from mpcnet.online.fixed import Fixed
 
 ROOT = 18  # the scale of an inverse root
@@ -89,7 +89,7 @@ def solve(matrix: Fixed, vector: Fixed, least: float) -> Fixed:
     engine, size = matrix.engine, matrix.shape[0]
     trace = matrix.rearrange(np.diagonal).sum((0,))
     edges = [math.ldexp(0.99 * _LARGEST, e) for e in _TRACES[:-1]]
-    (factor,) = by_interval(trace, edges, ([math.ldexp(1, -e) for e in _TRACES], _TRACES[-1]))
+    (factor,) = trace.by_interval(edges, ([math.ldexp(1, -e) for e in _TRACES], _TRACES[-1]))
     scaled, vector = engine.together(
         partial(matrix.product, factor, _MATRIX), partial(vector.product, factor, _EXACT)
     )

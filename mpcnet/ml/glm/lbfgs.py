@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL, Bilinear
-from mpcnet.ml.glm.scales import COEFFICIENT, DECREMENT, by_interval
+from mpcnet.ml.glm.scales import COEFFICIENT, DECREMENT
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers
@@ -61,8 +61,8 @@ def _length(change: Fixed, old: Fixed) -> Fixed:
     """s·y / y·y within a fifth, or the old length if the pair is zero."""
     edges = [math.sqrt(math.ldexp(1, e)) for e in _HALF_OCTAVES]
     lengths = [0, *(0.84 / edge for edge in edges)]
-    new, none = by_interval(
-        change.product(change, None, DOT), edges, (lengths, _LENGTH), ([1, *[0] * len(edges)], 0)
+    new, none = change.product(change, None, DOT).by_interval(
+        edges, (lengths, _LENGTH), ([1, *[0] * len(edges)], 0)
     )
     return (new + old.product(none)).assume(max(new.bound, old.bound))
 

@@ -27,7 +27,6 @@ from mpcnet.ml.glm.scales import (
     FEATURE,
     GRADIENT,
     PENALTY,
-    by_interval,
 )
 from mpcnet.ml.glm.terms import Terms, arranged
 from mpcnet.online.engine import Engine
@@ -149,8 +148,8 @@ class Solver:
             terms = self._terms()
             (squares,) = self._rows(self._tables, terms.prepare).total(terms.squares)
             factors = [math.ldexp(1, -e) for e in _SHRINKINGS]
-            state["factors"], inverse, penalty = by_interval(
-                squares.plus(self._penalized * problem.penalty),
+            sizes = squares.plus(self._penalized * problem.penalty)
+            state["factors"], inverse, penalty = sizes.by_interval(
                 [1.01 / (x * x) for x in factors[:-1]],
                 (factors, _SHRINKINGS[-1]),
                 ([1 << e for e in _SHRINKINGS], 0),

@@ -6,7 +6,7 @@ intercept's included, and so adds nothing.
 """
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml.glm.scales import CURVATURE, FEATURE, GRADIENT
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import Fixed, sum_together
 from mpcnet.online.functions import exponentials, order
 from mpcnet.online.functions.polynomials import piecewise
 from mpcnet.online.functions.wide import transposed
@@ -150,8 +150,7 @@ class Terms:
         excess = FEATURE + self.fine + self.halvings - (60 if self.classes else 54)
         parts = errors.split(excess) if excess > 0 else [errors]
         sums = (partial(self._mean, part, chunk.rows, GRADIENT) for part in parts)
-        total: Fixed = reduce(Fixed.__add__, errors.engine.together(*sums))
-        return total
+        return sum_together(errors.engine, sums)
 
     def _of_two_classes(self, chunk: Chunk, chances: Fixed) -> Fixed:
         variances = chances.product((-chances).plus(1), self.fine)

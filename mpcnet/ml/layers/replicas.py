@@ -3,16 +3,17 @@
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from mpcnet.errors import ConfigError, ProgramError, ShapeError
+from mpcnet.errors import ProgramError, ShapeError
 from mpcnet.ml.layers.module import Module, Parameter
+from mpcnet.ml.utils import whole
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import sum_together
 from mpcnet.online.graph import Node, Pulls, is_grad_enabled
 
 __all__ = ["Replicas"]
@@ -31,12 +32,7 @@ def summed(losses: Sequence[Tensor]) -> Tensor:
     if any(not isinstance(loss, Tensor) or loss.shape for loss in losses):
         raise ShapeError("a loss must give one secret number: use the reduction mean or sum")
     engine, values = losses[0].engine, [loss.snapshot() for loss in losses]
-
-    def total() -> Fixed:
-        parts = engine.together(*(partial(getattr, value, "fixed") for value in values))
-        result: Fixed = reduce(Fixed.__add__, parts)
-        return result
-
+    total = partial(sum_together, engine, [partial(getattr, value, "fixed") for value in values])
     node = _fork("sum of losses", (), (loss.node for loss in losses)) if is_grad_enabled() else None
     return Tensor.deferred(engine, (), total).snapshot(node)
 
@@ -60,9 +56,7 @@ class _Linked(Parameter):
 
 
 def _count(k: int) -> range:
-    if not isinstance(k, int | np.integer) or k < 1:
-        raise ConfigError("the number of replicas must be a whole number, at least 1")
-    return range(k)
+    return range(whole("the number of replicas", k))
 
 
 class Replicas(Module):

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import Fixed, sum_together
 from mpcnet.online.functions import powers, wide
 from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
 from mpcnet.online.functions.wide import Exponent, transposed, units
@@ -62,12 +62,9 @@ def _known(high: Fixed, low: Fixed) -> Fixed:
     """The dot products of the factor's rows so far with the first of those rows."""
     mixed = _joined([high.shifted(_HIGH), low.shifted(_FULL)], -1).shifted(-_HIGH - _FULL)
     first = _joined([low.shifted(_FULL), high.shifted(_HIGH)], -1)[..., :1, :]
-    coarse, fine = high.engine.together(
-        partial(high.product, transposed(high[..., :1, :]), _FULL, MATMUL, bound=2 << _FULL),
-        partial(mixed.product, transposed(first), _FULL, MATMUL, bound=1 << 34),
-    )
-    total: Fixed = coarse + fine
-    return total
+    coarse = partial(high.product, transposed(high[..., :1, :]), _FULL, MATMUL, bound=2 << _FULL)
+    fine = partial(mixed.product, transposed(first), _FULL, MATMUL, bound=1 << 34)
+    return sum_together(high.engine, [coarse, fine])
 
 
 def cholesky(a: Fixed) -> Fixed:

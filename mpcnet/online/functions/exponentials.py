@@ -21,6 +21,7 @@ from mpcnet.online.functions.polynomials import (
     polynomial,
     scaled_polynomial,
 )
+from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import WORD, Bits
 
 _WEIGHT = 30  # the scale of a softmax's terms, so that a million small ones still add up
@@ -90,7 +91,7 @@ def _short_segments(
 
     def look_up() -> Fixed:
         below = protocol.sign(x.share, width, 0 if engine.nearest else x.scale - SLACK, knots)
-        rows = below[:1].above(below[:-1] ^ below[1:], protocol.invert(below[-1:]))
+        rows = circuits.intervals(protocol, below)
         matrix = np.stack([points, entries]).view(np.uint64)
         return Fixed(engine, protocol.b2a(rows, matrix), x.scale, WORD)
 

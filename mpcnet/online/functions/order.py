@@ -4,7 +4,7 @@ Each step compares all its pairs at once. Values and their positions travel as t
 array of integers, so that one selection moves both.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,8 @@ from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import Bits
 
 Layer = tuple[Integers, Integers]  # places that get the lesser of each pair, and the greater
+Swaps = list[tuple[Layer, Bits]]  # each layer, and which of its pairs were swapped
+Places = slice | Integers
 
 
 def largest(x: Fixed) -> Fixed:
@@ -118,29 +120,42 @@ def out_of_order(gap: Fixed, bound: int, count: int) -> Bits:
     return less ^ circuits.both(engine.protocol, less ^ below[1:], earlier)
 
 
-def _exchange(rows: Fixed, bound: int, layers: Iterator[Layer] | list[Layer]) -> Fixed:
+def swapped(rows: Fixed, layer: Layer, choose: Callable[[Fixed], Bits]) -> Fixed:
+    """Swap those pairs of a layer that `choose` picks from their gaps."""
+    gap = rows[:, layer[1]].gap(rows[:, layer[0]])
+    step = gap.select(choose(gap))
+    share = rows.engine.protocol.linear(partial(moved, layer), rows.share, step.share)
+    return Fixed(rows.engine, share, rows.scale, rows.bound)
+
+
+def _sorted(rows: Fixed, bound: int, layers: Iterable[Layer], swaps: Swaps | None = None) -> Fixed:
+    def compare(layer: Layer, gap: Fixed) -> Bits:
+        wrong = out_of_order(gap, bound, count)
+        if swaps is not None:
+            swaps.append((layer, wrong))
+        return wrong
+
+    count = rows.shape[1]
     for layer in layers:
         if layer[0].size:
-            gap = rows[:, layer[1]].gap(rows[:, layer[0]])
-            step = gap.select(out_of_order(gap, bound, rows.shape[1]))
-            share = rows.engine.protocol.linear(partial(moved, layer), rows.share, step.share)
-            rows = Fixed(rows.engine, share, rows.scale, rows.bound)
+            rows = swapped(rows, layer, partial(compare, layer))
     return rows
 
 
 def ascending(x: Fixed) -> Fixed:
     """The values in order."""
-    return _exchange(x[None], x.bound, batcher(x.shape[0]))[0]
+    return _sorted(x[None], x.bound, batcher(x.shape[0]))[0]
 
 
-def least(x: Fixed, keep: int) -> tuple[Fixed, Fixed]:
-    """The least `keep` values in order, and their positions. Ties keep their order."""
+def least(x: Fixed, keep: int, swaps: Swaps | None = None) -> tuple[Fixed, Fixed, Places]:
+    """The least `keep` values in order, their positions, and where the network left them.
+
+    Ties keep their order. Each layer's decisions are appended to `swaps`, if it is given.
+    """
     count, rows = x.shape[0], with_positions(x)
-    if 2 * keep > count:
-        rows = _exchange(rows, x.bound, batcher(count))[:, :keep]
-    elif keep:
+    layers: Iterable[Layer] = batcher(count) if keep else ()
+    places: Places = slice(keep)
+    if 0 < 2 * keep <= count:
         layers, places = selection(count, keep)
-        rows = _exchange(rows, x.bound, layers)[:, places]
-    else:
-        rows = rows[:, :0]
-    return rows[0].assume(x.bound).shifted(-x.scale), rows[1].assume(max(count - 1, 0))
+    rows = _sorted(rows, x.bound, layers, swaps)[:, places]
+    return rows[0].assume(x.bound).shifted(-x.scale), rows[1].assume(max(count - 1, 0)), places

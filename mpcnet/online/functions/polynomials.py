@@ -15,7 +15,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, Fixed, encode
 from mpcnet.online.functions.exact import combination
-from mpcnet.online.protocols.base import PRODUCT, Share
+from mpcnet.online.protocols.base import PRODUCT, Bits, Share
 
 INNER = 28  # the scale of a polynomial's argument, powers and coefficients
 _LEAST = 20  # fractional bits that a polynomial keeps, however large its factor is
@@ -192,11 +192,17 @@ def gelu(x: Fixed, name: str) -> Fixed:
 
     The polynomial goes on a little below |x| = 0, so the sign of a small x need not be exact.
     """
+    _, t, finish = gelu_ranges(x)
+    return finish(polynomial(t, coefficients()[name], x.scale))
+
+
+def gelu_ranges(x: Fixed) -> tuple[Bits, Fixed, Callable[[Fixed], Fixed]]:
+    """Where x is below -4, 0 and 4, the polynomial's argument, and a function that adds relu(x)."""
     engine, scale = x.engine, x.scale
     below = x.below([-4, 0, 4], scale - SLACK)
     ranges = below[:1] ^ below[1:2], below[1:2] ^ below[2:], engine.protocol.invert(below[2:])
     left, right, tail = engine.together(*(partial(x.select, where) for where in ranges))
     size = combination([(right, 1), (left, -1)], scale, 5 << scale)
     t = size.plus(-2).assume((2 << scale) + (1 << scale - SLACK)).shifted(-1)
-    dip = polynomial(t, coefficients()[name], scale)
-    return combination([(right, 1), (tail, 1), (dip, 1)], scale, max(x.bound, 5 << scale))
+    bound = max(x.bound, 5 << scale)
+    return below, t, lambda dip: combination([(right, 1), (tail, 1), (dip, 1)], scale, bound)

@@ -7,7 +7,7 @@ so every look-up gives 0 for it.
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from mpcnet.errors import RangeError
 from mpcnet.kernels.bilinear import MULTIPLY
-from mpcnet.online.fixed import CAPACITY, Fixed, encode
+from mpcnet.online.fixed import CAPACITY, Fixed, encode, sum_together
 from mpcnet.online.functions.exact import combination
 from mpcnet.online.functions.polynomials import (
     INNER,
@@ -74,7 +74,7 @@ def octaves(x: Fixed, *tables: Table) -> tuple[Fixed, list[Fixed]]:
     """`normalize` for a value that is at least 1, in one batch of comparisons."""
     places = list(range(max(x.bits - x.scale, 2)))
     below = x.below([1 << e for e in places[1:]], x.scale - _OCTAVE_SLACK)
-    leading = below[:1].above(below[:-1] ^ below[1:], x.engine.protocol.invert(below[-1:]))
+    leading = circuits.intervals(x.engine.protocol, below)
     return _by_exponent(x, places, leading, tables)
 
 
@@ -200,8 +200,7 @@ def divide(
     def shifted() -> Fixed:
         signed = factor.negate_where(negative)
         tasks = (partial(part.wide_product, signed, scale, bound=bound) for part in parts)
-        total: Fixed = reduce(Fixed.__add__, engine.together(*tasks))
-        return total.within(_ROUGH, 4)
+        return sum_together(engine, tasks).within(_ROUGH, 4)
 
     rest = partial(polynomial, offset, coefficients()["reciprocal"], INNER)
     quotient = enlarged(engine, shifted, rest, 1.001)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import Fixed, sum_together
 from mpcnet.online.functions import wide
 from mpcnet.online.functions.wide import Exponent, transposed, units
 
@@ -63,14 +63,10 @@ def _multiplied(halves: tuple[Fixed, Fixed], step: Fixed, largest: float) -> Fix
     high, low = halves
     scale = high.scale + step.scale
     bound = units(largest, scale)
-    coarse, fine = step.engine.together(
-        partial(high.product, step, None, MATMUL, bound=bound),
-        partial(
-            low.product, step, scale, MATMUL, bound=(1 << 60) >> low.scale + step.scale - scale
-        ),
-    )
-    total: Fixed = coarse + fine
-    return total.assume(bound)
+    small = (1 << 60) >> low.scale + step.scale - scale
+    coarse = partial(high.product, step, None, MATMUL, bound=bound)
+    fine = partial(low.product, step, scale, MATMUL, bound=small)
+    return sum_together(step.engine, [coarse, fine]).assume(bound)
 
 
 def _polar(matrix: Fixed, smallest: float) -> tuple[Fixed, Fixed, float]:

@@ -18,6 +18,7 @@ from mpcnet.kernels.bilinear import MATMUL, Bilinear
 from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.exact import combination, limbs, quotient, size_of
+from mpcnet.online.functions.wide import transposed
 from mpcnet.online.protocols.base import Bits
 
 Axes = tuple[int, ...]
@@ -83,12 +84,8 @@ def _along(axes: Axes, a: Fixed, b: Fixed) -> Fixed:
     return a.product(b, None, Bilinear("multiply", axes))
 
 
-def _flip(x: Fixed) -> Fixed:
-    return x.rearrange(lambda part: part.mT)
-
-
 def _rows(a: Fixed, b: Fixed) -> Fixed:
-    return a.product(_flip(b), None, MATMUL)
+    return a.product(transposed(b), None, MATMUL)
 
 
 def squares(x: Fixed, axes: Axes) -> Terms:
@@ -103,7 +100,7 @@ def distances(x: Fixed, y: Fixed) -> Terms:
         x,
         [
             *_square(left, partial(_along, (len(x.shape) - 1,))),
-            *_square(right, lambda a, b: _flip(_along((len(y.shape) - 1,), a, b))),
+            *_square(right, lambda a, b: transposed(_along((len(y.shape) - 1,), a, b))),
             *(partial(_rows, a.times(-2), b) for a, b in product(left, right)),
         ],
     )
@@ -115,7 +112,7 @@ def scatter(x: Fixed, divisor: float, scale: int) -> Fixed:
     places = np.zeros((x.shape[0],) * 2, np.intp)
     places[upper] = places.T[upper] = np.arange(len(upper[0]))
     terms = _gather(x, _square(_limbs(x, x.shape[-1]), _rows))
-    doubled = [term[upper] + _flip(term)[upper] for term in terms]
+    doubled = [term[upper] + transposed(term)[upper] for term in terms]
     return divided(doubled, 2 * divisor, scale)[places]
 
 

@@ -6,7 +6,7 @@ and the run releases no further result.
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,13 +14,13 @@ import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.online.fixed import CAPACITY, Fixed, encode
+from mpcnet.online.functions.exact import combination
+from mpcnet.online.functions.powers import Table
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import Bits
 
 UNIT = 60  # the scale of a normalized vector
 SHORTEST, LONGEST = 7 / 16, 9 / 8  # its length, unless it is zero
-
-Table = tuple[Callable[[int], float], int]  # an entry for each exponent, and the entries' scale
 
 
 def units(value: float, scale: int) -> int:
@@ -54,12 +54,7 @@ def _limbs(x: Fixed, width: int) -> list[Fixed]:
 
 def total(terms: list[Fixed], scale: int, bound: int) -> Fixed:
     """A sum that is known to be within ±bound, though its terms may wrap at that scale."""
-    engine = terms[0].engine
-    factors = [np.uint64((1 << scale - term.scale) % (1 << 64)) for term in terms]
-    share = engine.protocol.linear(
-        lambda *parts: reduce(np.add, map(np.multiply, parts, factors)), *(t.share for t in terms)
-    )
-    return Fixed(engine, share, scale, bound)
+    return combination(((term, 1 << scale - term.scale) for term in terms), scale, bound)
 
 
 def product(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.kernels.bilinear import Bilinear
+from mpcnet.online.autograd import summed_axes
 from mpcnet.online.dispatch import gradient
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import exponentials, powers
@@ -32,7 +33,6 @@ from mpcnet.online.gradients.tools import (
     inverse_of,
     inverse_powers,
     scaled,
-    summed_axes,
 )
 from mpcnet.online.ops.activations import weights_of
 from mpcnet.online.ops.arithmetic import quotient_of

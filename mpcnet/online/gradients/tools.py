@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.kernels.bilinear import Bilinear, Shape
-from mpcnet.online.autograd import One
+from mpcnet.online.autograd import One, summed_axes
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers
@@ -59,12 +59,6 @@ def along(gradient: Tensor, result: Fixed) -> Tensor:
     """A reduction's gradient in the shape of its result with kept axes."""
     same = gradient.shape == result.shape
     return gradient if same else type(gradient)(gradient.fixed.reshape(result.shape))
-
-
-def summed_axes(full: Shape, shape: Shape) -> tuple[int, ...]:
-    """The axes along which `shape` was broadcast."""
-    padded = (1,) * (len(full) - len(shape)) + shape
-    return tuple(axis for axis, size in enumerate(padded) if size != full[axis])
 
 
 def scaled(gradient: Tensor, slope: Operand, shape: Shape | None = None) -> Any:

@@ -8,7 +8,7 @@ about 3√(nd) classes, and arithmetic on the whole table.
 import math
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from mpcnet.errors import ShapeError, UnsupportedError
 from mpcnet.kernels.bilinear import MATMUL, Bilinear
 from mpcnet.online.dispatch import implements, operation
-from mpcnet.online.fixed import CAPACITY, Fixed, encode
+from mpcnet.online.fixed import CAPACITY, Fixed, encode, sum_together
 from mpcnet.online.ops.operands import (
     Operand,
     as_array,
@@ -116,8 +116,7 @@ def _picked_blocks(lines: Fixed, rows: int, hot: Fixed) -> Fixed:
     tasks = [partial(pick, lines[: whole * rows], hot[:whole].rescale(1))]
     if count % rows:
         tasks.append(partial(pick, lines[whole * rows :], hot[whole:]))
-    total: Fixed = reduce(Fixed.__add__, lines.engine.together(*tasks))
-    return total.assume(bound)
+    return sum_together(lines.engine, tasks).assume(bound)
 
 
 @operation("look_up")

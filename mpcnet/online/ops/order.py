@@ -102,7 +102,7 @@ def topk(a: Tensor, k: int, axis: int = -1, largest: bool = True, sorted: bool =
     line, back = with_axis_first(a, operator.index(axis))
     if not 0 <= (k := operator.index(k)) <= line.shape[0]:
         raise ShapeError(f"topk cannot take {k} of {line.shape[0]} elements")
-    values, positions = order.least(-line if largest else line, k)
+    values, positions, _ = order.least(-line if largest else line, k)
     return Ranked(
         Tensor(back(-values if largest else values), a.dtype), Tensor(back(positions), INT)
     )

@@ -10,6 +10,7 @@ from mpcnet.errors import ShapeError
 from mpcnet.kernels.bilinear import MATMUL, Bilinear
 from mpcnet.online import unfinished
 from mpcnet.online.dispatch import implements
+from mpcnet.online.functions.wide import transposed
 from mpcnet.online.ops.operands import (
     Operand,
     as_array,
@@ -21,10 +22,6 @@ from mpcnet.online.ops.operands import (
     refuse,
 )
 from mpcnet.online.tensor import BOOL, FLOAT, INT, Tensor
-
-
-def _flip(array: np.ndarray) -> np.ndarray:
-    return array.mT
 
 
 @implements(np.matmul)
@@ -41,7 +38,7 @@ def matmul(x: Operand, y: Operand) -> Tensor:
         assert not isinstance(left, np.ndarray)
         result = left.times(right, scale, MATMUL)
     elif isinstance(left, np.ndarray):
-        result = right.rearrange(_flip).times(left.mT, scale, MATMUL).rearrange(_flip)
+        result = transposed(transposed(right).times(left.mT, scale, MATMUL))
     elif unfinished.wanted(left, right) and not (row or column):
         return unfinished.product(left, right, MATMUL)
     else:

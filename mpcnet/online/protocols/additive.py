@@ -18,7 +18,7 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols.base import Bits, Share, zeros
-from mpcnet.online.protocols.masking import Masking, PlannedMasking
+from mpcnet.online.protocols.masking import Masking, PlannedMasking, selection
 from mpcnet.online.protocols.planned.base import Held, Opening, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
@@ -28,7 +28,6 @@ from mpcnet.preproc.kinds import (
     EdaBits,
     Kind,
     Part,
-    SelectTriple,
     Triple,
     TruncationPair,
 )
@@ -136,9 +135,8 @@ class Additive(Masking):
         return masked, item.derived()[0]
 
     def select(self, condition: Bits, x: Share) -> Share:
-        size = math.prod(condition.shape)
-        rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)])
-        kind = SelectTriple(rows, size)
+        kind = selection(condition, x)
+        rows, size = kind.rows, kind.size
         item = self._take(kind)
         own = x.parts[0].ravel().reshape(rows, size)
         coins, mask = item.masks
@@ -201,6 +199,6 @@ class PlannedAdditive(PlannedMasking):
         return blank((kind.size,)), blank(kind.derived()[0].shape)
 
     def select(self, condition: Bits, x: Share) -> Share:
-        kind = self._selection(condition, x)
+        kind = selection(condition, x)
         self._use(kind, kind.masks())
         return self._new(x.shape)

@@ -76,3 +76,8 @@ def one_hot(protocol: Protocol, x: Bits, enable: Bits | None = None) -> Bits:
         lambda: one_hot(protocol, x[:half], enable), lambda: one_hot(protocol, x[half:])
     )
     return both(protocol, low.map(lambda part: np.tile(part, (len(high), 1))), high)
+
+
+def intervals(protocol: Protocol, below: Bits) -> Bits:
+    """One-hot rows for a value's interval, from whether it is below each of some rising edges."""
+    return below[:1].above(below[:-1] ^ below[1:], protocol.invert(below[-1:]))

@@ -48,6 +48,12 @@ def packed_sizes(*parts: Part) -> tuple[int, ...]:
     return tuple(part.packed_bytes for part in parts)
 
 
+def selection(condition: Bits, x: Share) -> SelectTriple:
+    """The kind of item that a `select` of these operands uses."""
+    rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)])
+    return SelectTriple(rows, math.prod(condition.shape))
+
+
 class Masking(Protocol):
     """A protocol that compares by opening masked values.
 
@@ -214,8 +220,3 @@ class PlannedMasking(Planned, Masking):
         if table is not None:
             self._work(0, products(MATMUL, table.shape, (kind.rows, kind.size)), self._holders)
         return self._reshare((len(x if table is None else table), *x.shape))
-
-    @staticmethod
-    def _selection(condition: Bits, x: Share) -> SelectTriple:
-        rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)])
-        return SelectTriple(rows, math.prod(condition.shape))

@@ -28,11 +28,18 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols.base import TRUNCATED, Bits, Share, zeros
-from mpcnet.online.protocols.masking import Masking, PlannedMasking, layout, packed, packed_sizes
+from mpcnet.online.protocols.masking import (
+    Masking,
+    PlannedMasking,
+    layout,
+    packed,
+    packed_sizes,
+    selection,
+)
 from mpcnet.online.protocols.planned.base import Held, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
-from mpcnet.preproc.kinds import EdaBits, Kind, Part, SelectTriple
+from mpcnet.preproc.kinds import EdaBits, Kind, Part
 from mpcnet.preproc.source import Item
 
 HELPER = 2
@@ -329,9 +336,8 @@ class Replicated(Masking):
         return split, planes[0] if self._holds else zeros(part.shape)
 
     def select(self, condition: Bits, x: Share) -> Share:
-        size = math.prod(condition.shape)
-        rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)])
-        kind = SelectTriple(rows, size)
+        kind = selection(condition, x)
+        rows, size = kind.rows, kind.size
         split = self._split(x).reshape(rows, size)
         planes = kind.masks()[:1]
         coins = self._joint(planes[0])
@@ -434,6 +440,6 @@ class PlannedReplicated(PlannedMasking):
         return blank((size,)), blank(planes.shape)
 
     def select(self, condition: Bits, x: Share) -> Share:
-        kind = self._selection(condition, x)
+        kind = selection(condition, x)
         self._use(kind, kind.masks()[:1])
         return self._reshare(x.shape)
