@@ -40,11 +40,12 @@ class CheckpointStore(Protocol):
 
 @dataclass(frozen=True)
 class RunContext:
-    """The services of one party's run. By default there is one worker, and nothing is kept."""
+    """The services of one party's run. By default there is one worker, and no checkpoint."""
 
     observer: Observer = field(default_factory=Observer)
     workers: "Team | None" = None
     checkpoints: CheckpointStore | None = None
+    outputs: bool = True  # whether the task's files will be written; if not, it need not make them
 
     @property
     def carried(self) -> dict[str, Any]:

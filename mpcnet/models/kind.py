@@ -80,10 +80,16 @@ class ModelKind:
         return fitting.fit(party, job, model, data, context)
 
     def save(
-        self, party: Party, job: Job, model: Trained, data: Dataset, own: Own | None
+        self,
+        party: Party,
+        job: Job,
+        model: Trained,
+        data: Dataset,
+        own: Own | None,
+        context: RunContext,
     ) -> dict[str, bytes]:
         """This party's files: its shares, and the model in the clear if it is to get that."""
-        files = {"model.shares": saved_model.encode(party, job, model, data, own)}
+        files = {"model.shares": saved_model.encode(party, job, model, data, own, context)}
         if job.reveal.model:
             files |= clear_model.reveal(party, job, model, data, own)
         return files

@@ -91,7 +91,7 @@ def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> O
     }
     with pace.checking():
         values = results.whole()
-    if values is None or party.engine.dry_run:  # whose zeros need not be valid predictions
+    if values is None or not context.outputs:  # a dry run's zeros may be no valid predictions
         return Outcome({}, report)
     text = written(job, predictor.own, values, predictor.columns)
     return Outcome({"predictions.csv": text}, report)

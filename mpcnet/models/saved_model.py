@@ -34,6 +34,7 @@ from mpcnet.errors import (
 )
 from mpcnet.ml import nn
 from mpcnet.ml.scaling import Scaling
+from mpcnet.models.context import RunContext
 from mpcnet.models.description import Description
 from mpcnet.models.imported.description import Imported
 from mpcnet.models.registry import kind_named
@@ -158,7 +159,9 @@ def name_run(party: Party) -> str:
     return "".join(str(token)[:16] for token in tokens.values())
 
 
-def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | None) -> bytes:
+def encode(
+    party: Party, job: Job, model: Trained, data: Dataset, own: Own | None, context: RunContext
+) -> bytes:
     """This party's `model.shares`."""
     assert job.data is not None
     channel = party.engine.channel
@@ -190,7 +193,7 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
     spelt = header.model_dump(mode="json", exclude={"commitment"})
     if book := ledger.of(party):
         book.model = values, _digest(spelt)
-    if party.engine.dry_run:
+    if not context.outputs:
         return b""
     return shares_file.encode(spelt, {name: x.export() for name, x in values.items()})
 

@@ -51,7 +51,7 @@ def play(
         party, team = start(stage), None
         if workers > 1:
             team = RehearsedTeam(party.engine, workers, lambda lane: start(lane).engine)
-        task(party, RunContext(workers=team))
+        task(party, RunContext(workers=team, outputs=False))
         if team:
             team.finish()
         party.finish()

@@ -9,10 +9,12 @@ from typing import Any
 import cloudpickle
 
 from mpcnet.data.batches import Joint
+from mpcnet.models.parallel import rows
 from mpcnet.models.parallel.worker_group import Arguments, Desk, Reply, Spent, Team
 from mpcnet.net import Channel
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
+from mpcnet.online.loops import Loop
 from mpcnet.online.meter import Meter
 from mpcnet.online.protocols.base import Protocol, Share
 from mpcnet.online.protocols.planned import Planned, PlannedChannel
@@ -66,6 +68,17 @@ class RehearsedTeam(Team):
             ]
             self._fork(out, [*map(_weigh, results)], True)
         return results
+
+    def portable(self, joint: Joint) -> Joint:
+        return rows.portable(joint, clear=False)
+
+    def hand_out(
+        self, tables: Sequence[Sequence[Joint]], loop: Loop, share: Callable[[Arguments], list[Any]]
+    ) -> list[Any]:
+        """The rows are shared here, so that the steps are alike whoever has the rows."""
+        patterns = tuple(table.pattern(slice(None)) for each in tables for table in each)
+        pack = super().hand_out
+        return loop.turn(lambda: patterns, lambda: share(pack(tables, loop, share)))
 
     def finish(self) -> None:
         super().finish()

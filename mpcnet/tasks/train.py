@@ -60,7 +60,7 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
         with party.phase("evaluate"):
             report |= _evaluate(job, model, data, names, fitted, context)
     with party.phase("save"):
-        return Outcome(kind.save(party, job, model, data, own), report)
+        return Outcome(kind.save(party, job, model, data, own, context), report)
 
 
 def _evaluate(

@@ -7,7 +7,6 @@ from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Rows
 from mpcnet.ml import nn
 from mpcnet.models.parallel import worker_group
-from mpcnet.models.parallel.rows import portable
 from mpcnet.models.parallel.work import Work, shared
 
 
@@ -21,7 +20,10 @@ class SolverWorkers:
         self, function: Callable[..., Any], tables: Sequence[Joint], chunks: Sequence[Rows]
     ) -> list[Any]:
         return self._work.run(
-            [(function, *(portable(table.part(rows)) for table in tables)) for rows in chunks]
+            [
+                (function, *(self._work.team.portable(table.part(rows)) for table in tables))
+                for rows in chunks
+            ]
         )
 
 

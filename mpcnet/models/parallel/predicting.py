@@ -8,7 +8,6 @@ import numpy as np
 from mpcnet.data.batches import Joint
 from mpcnet.ml import nn, no_grad, training
 from mpcnet.models.parallel import worker_group
-from mpcnet.models.parallel.rows import portable
 from mpcnet.models.parallel.work import Work
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
@@ -20,7 +19,7 @@ def spread(work: Work, loop: Loop, batch: Joint, *arguments: object) -> list[Any
     runs = np.array_split(np.arange(len(batch)), min(work.team.count, len(batch)))
 
     def step() -> list[Any]:
-        return work.run([(portable(batch.part(rows)), *arguments) for rows in runs])
+        return work.run([(work.team.portable(batch.part(rows)), *arguments) for rows in runs])
 
     return loop.turn(lambda: (*map(batch.pattern, runs), repr(arguments)), step)
 

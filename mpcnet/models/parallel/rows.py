@@ -10,10 +10,11 @@ from mpcnet.data.batches import Joint, Source
 from mpcnet.data.own_data import Rows
 
 
-def portable(joint: Joint) -> Joint:
+def portable(joint: Joint, clear: bool = True) -> Joint:
     """The same rows, with just their own values: in the clear at their owner, or as held shares.
 
     It costs no traffic. The owner reads and prepares the rows here, so a lane needs no file.
+    Without `clear`, the owner's values are left out.
     """
     rows, sources = np.unique(joint.rows), {}
     for place, (owner, source) in enumerate(joint.sources.items()):
@@ -21,17 +22,17 @@ def portable(joint: Joint) -> Joint:
         if joint.starts is not None:
             own = rows[np.searchsorted(joint.starts, rows, "right") - 1 == place]
             own = own - joint.starts[place]
-        sources[owner] = _narrowed(joint, owner, source, own)
+        sources[owner] = _narrowed(source, own, clear and owner == joint.engine.channel.id)
     return replace(joint, sources=sources)
 
 
-def _narrowed(joint: Joint, owner: int, source: Source, rows: Rows) -> Source:
-    engine, bare = joint.engine, replace(source, take=None, held=None)
+def _narrowed(source: Source, rows: Rows, clear: bool) -> Source:
+    bare = replace(source, take=None, held=None)
     if not len(rows):
         return bare
     if source.held is not None:
         return replace(bare, held=partial(_pick, rows, source.held(rows)))
-    if source.take is None or owner != engine.channel.id or engine.dry_run:
+    if source.take is None or not clear:
         return bare
     return replace(bare, take=partial(_pick, rows, source.take(rows)))
 

@@ -19,7 +19,6 @@ from mpcnet.ml import nn, no_grad, training
 from mpcnet.ml.layers.module import around
 from mpcnet.ml.layers.replicas import summed
 from mpcnet.models.parallel import worker_group
-from mpcnet.models.parallel.rows import portable
 from mpcnet.models.parallel.work import Work, shared
 from mpcnet.online import Tensor, autograd
 from mpcnet.online.autograd import Flow
@@ -81,23 +80,12 @@ class ParallelGradients:
         return NORMALIZED_ROWS if normalizes else 1
 
     def fetch(self, x: Joint, y: Joint, rows: Rows) -> list[Any]:
-        """Each lane's examples and labels. Rows are dealt in turn, so each owner's are spread.
-
-        A lane shares them as its step begins. A rehearsal has that done here, at the same cost,
-        so that its steps are alike whoever has the rows.
-        """
+        """Each lane's examples and labels. Rows are dealt in turn, to spread each owner's."""
         work, count = self.work, min(max(len(rows) // self._least, 1), self._team.count)
         rows = rows[np.argsort(x.rows[rows], kind="stable")]
         pairs: Any = [(x.part(rows[at::count]), y.part(rows[at::count])) for at in range(count)]
 
-        def packed() -> list[tuple[Joint, ...]]:
-            return [tuple(map(portable, pair)) for pair in pairs]
-
-        if self._team.engine.dry_run:
-            patterns = tuple(table.pattern(slice(None)) for pair in pairs for table in pair)
-            ready: Any = self._fetching.turn(lambda: patterns, lambda: work.fetch(packed()))
-        else:
-            ready = packed()
+        ready = work.team.hand_out(pairs, self._fetching, work.fetch)
         return [table for pair in ready for table in pair]
 
     def backward(self, batch: list[Any], weights: Tensor | None, valued: bool) -> Tensor | None:

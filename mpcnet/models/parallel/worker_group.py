@@ -10,14 +10,17 @@ Invariants:
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from mpcnet.data.batches import Joint
 from mpcnet.kernels.jit import Words
+from mpcnet.models.parallel import rows
 from mpcnet.models.parallel.pickling import Parcel, pack, unpack
 from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
+from mpcnet.online.loops import Loop
 from mpcnet.online.meter import Meter, count_cpu
 from mpcnet.online.monitor import MonitorContext
 from mpcnet.online.witness import Opened, Witness
@@ -77,6 +80,19 @@ class Team(ABC):
             if reply and reply.gathered:
                 self._merge(*unpack(reply.gathered, engine))
         return [x and x.value and unpack(x.value, engine) for x in replies]
+
+    def portable(self, joint: Joint) -> Joint:
+        """These rows in a form that can be sent to a lane."""
+        return rows.portable(joint)
+
+    def hand_out(
+        self, tables: Sequence[Sequence[Joint]], loop: Loop, share: Callable[[Arguments], list[Any]]
+    ) -> list[Any]:
+        """Each lane's tables for a training step. A lane shares them itself as its step begins.
+
+        A dry run has them shared at once, by `share` in a turn of `loop`, at the same cost.
+        """
+        return [tuple(map(self.portable, each)) for each in tables]
 
     def finish(self) -> None:
         """End the lanes' program: called by the runner, never by a task."""
