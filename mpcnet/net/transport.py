@@ -4,9 +4,10 @@ Invariants:
 - The loop runs only while the program is suspended in `_suspend`, and callbacks switch straight
   back to it: there is no future or task per round.
 - The program never calls the loop. It runs in the middle of a callback, where libuv holds pointers
-  into a C stack that greenlet has swapped out. It leaves chores, which the loop's greenlet does.
-- A broken data connection is never blamed here. The program waits until the watch has either
-  replaced its socket or ended the run.
+  into a C stack that greenlet has swapped out. It queues such calls in `_chores`, and the loop's
+  greenlet makes them.
+- A broken data connection raises no error here. The program waits until the control thread has
+  either replaced its socket or ended the run.
 """
 
 import socket
@@ -45,12 +46,12 @@ class LoopTransport:
     `meanwhile` is called every TICK for which the program waits.
     """
 
-    def __init__(self, me: int, watch: ControlThread, meanwhile: Callable[[], None]) -> None:
-        self.streams: Mapping[int, Stream] = watch.mesh.data
-        self.history = watch.history
+    def __init__(self, me: int, control: ControlThread, meanwhile: Callable[[], None]) -> None:
+        self.streams: Mapping[int, Stream] = control.mesh.data
+        self.history = control.history
         self.failure: PeerError | None = None
-        self._me, self._watch, self._meanwhile = me, watch, meanwhile
-        self._connections = watch.mesh.data
+        self._me, self._control, self._meanwhile = me, control, meanwhile
+        self._connections = control.mesh.data
         self._shaped: dict[int, Shaped] = {}
         self._loop = uvloop.new_event_loop()
         self._hub = getcurrent()
@@ -63,7 +64,7 @@ class LoopTransport:
         self._waits = 0
         self._give_up = 0.0
         self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
-        watch.on_failure = self._fail
+        control.on_failure = self._fail
 
     def drive(self, program: Callable[[], T]) -> T:
         """Run the program to its end, once, and release the loop."""
@@ -73,17 +74,17 @@ class LoopTransport:
             resolve(outcome, program)
             self._chores.append(self._loop.stop)
 
-        self._waiter = strand = greenlet(main)
-        strand.gr_context = copy_context()
+        self._waiter = fiber = greenlet(main)
+        fiber.gr_context = copy_context()
         self._loop.set_exception_handler(lambda loop, context: self._raise(context["exception"]))
-        self._loop.call_soon(self._resume, strand.switch)
+        self._loop.call_soon(self._resume, fiber.switch)
         self._loop.call_later(TICK, self._tick, -1)
         try:
-            while not strand.dead:
+            while not fiber.dead:
                 try:
                     self._loop.run_forever()
                 except BaseException as error:  # Ctrl-C, while the program waits
-                    if not strand:
+                    if not fiber:
                         raise
                     self._raise(error)
             return outcome.result(0)
@@ -95,7 +96,7 @@ class LoopTransport:
             self._loop.close()
 
     def open(self, links: Mapping[tuple[int, int], Link]) -> None:
-        """Take the complete mesh into use, with these links by sender and receiver."""
+        """Start to use the complete mesh, shaped by these links from sender to receiver."""
         for peer, connection in self._connections.items():
             connection.on_change = partial(self._soon, self._renew, peer)
             ways = (self._me, peer), (peer, self._me)
@@ -120,7 +121,7 @@ class LoopTransport:
             self._suspend()
         finally:
             self._readers = self._writers = ()
-            self._watch.stall = None
+            self._control.stall = None
             if writers:
                 self._chores.append(partial(self._remove_writers, tuple(writers)))
 
@@ -147,13 +148,13 @@ class LoopTransport:
 
     def diverged(self, peer: int, symptom: str) -> PeerError:
         """Tell every party that `peer` is out of step, and return the error to raise."""
-        self._watch.post(self._watch.diverge, peer, symptom)
+        self._control.post(self._control.diverge, peer, symptom)
         while self.failure is None:
             self._suspend()
         return self.failure
 
     def _fail(self, error: PeerError) -> None:
-        """Called from the watch's thread."""
+        """Record a failure and wake the program. The control thread calls this."""
         if self.failure is None:
             self._give_up = monotonic() + GRACE
             self.failure = error
@@ -164,7 +165,7 @@ class LoopTransport:
         self._hub.switch()
 
     def _resume(self, switch: Callable[..., object], *args: object) -> None:
-        """Let the program run until it waits again, then do the chores that it left."""
+        """Let the program run until it waits again, then do the loop calls that it has queued."""
         switch(*args)
         while self._chores:
             self._chores.pop(0)()
@@ -174,7 +175,7 @@ class LoopTransport:
             self._resume(self._waiter.switch)
 
     def _soon(self, function: Callable[..., None], *args: object) -> None:
-        """Called from other threads."""
+        """Schedule a call on the loop from another thread."""
         with suppress(RuntimeError):  # the run is over
             self._loop.call_soon_threadsafe(function, *args)
 
@@ -220,19 +221,19 @@ class LoopTransport:
     def _readable(self, peer: int, connection: Connection) -> None:
         if peer in self._readers and connection.error is None:
             self._resume(self._waiter.switch)
-        elif self._watch.stall is None or not connection.read_ahead():
+        elif self._control.stall is None or not connection.read_ahead():
             self._registered.discard(peer)
             self._loop.remove_reader(self._handles[peer].fileno())
 
     def _tick(self, waits: int) -> None:
-        """In a wait that lasts, read ahead, so that senders get on, and report the stall."""
+        """During a long wait, read ahead so that senders are not blocked, and report the stall."""
         self._loop.call_later(TICK, self._tick, self._waits)
         self._meanwhile()
         if self.failure is not None:
             self._wake()
         elif waits == self._waits and (self._readers or self._writers):
             readers, writers = self._readers, self._writers
-            self._watch.stall = {
+            self._control.stall = {
                 p: Flow(s.sent, s.received, p in readers, p in writers, _full(s, p in readers))
                 for p, s in self._connections.items()
             }

@@ -1,4 +1,4 @@
-"""How an operation on tensors is found and run.
+"""Finds and runs the operation for a function on tensors.
 
 Every operation is recorded on the channel before it runs. Parties that differ in its name, or in
 its tensors' shapes or numbers, find out at their next message. The values of its public operands
@@ -46,20 +46,20 @@ _rules: dict[Callable[..., Any], Rule] = {}
 def user_frame() -> tuple[FrameType | None, int]:
     """The nearest caller outside mpcnet, perhaps outside a `together`, and its stack level.
 
-    A job's own task has none: what started the party is no caller.
+    A job's built-in task has no such caller, since the code that started the party does not count.
     """
     frame: FrameType | None = sys._getframe()
-    strand, level = getcurrent(), 0
+    fiber, level = getcurrent(), 0
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         in_together = frame.f_code.co_filename == round_scheduler.__file__
         frame, level = frame.f_back, level + 1
-        if frame is None and in_together and (strand := strand.parent) is not None:
-            frame = strand.gr_frame
+        if frame is None and in_together and (fiber := fiber.parent) is not None:
+            frame = fiber.gr_frame
     return frame, level
 
 
 def user_line() -> str:
-    """That caller's place, as ` at file.py:12`, if there is one."""
+    """The position of the user's calling line, as ` at file.py:12`, or an empty string."""
     frame, _ = user_frame()
     return f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
 

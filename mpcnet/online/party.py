@@ -16,7 +16,7 @@ from mpcnet.net.control import printable as printable
 from mpcnet.online import protocols
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, Fixed
-from mpcnet.online.guard import Guard, Refusals
+from mpcnet.online.guard import Guard, RequiredChecks
 from mpcnet.online.meter import Meter
 from mpcnet.online.plaintext_monitor import PlaintextMonitor
 from mpcnet.online.protocols.base import Protocol
@@ -63,7 +63,7 @@ class Party:
         elif protocol.has_shares and guard:
             self.engine.monitor = Guard(self.engine, protocol.malicious or committed)
         elif protocol.has_shares:
-            self.engine.monitor = Refusals(self.engine)
+            self.engine.monitor = RequiredChecks(self.engine)
         self.random = Random(self.engine)
         self.phases: dict[str, dict[str, float]] = {}
         self.inputs = inputs
@@ -211,7 +211,7 @@ def _encoding(engine: Engine, kind: str, bound: float | None) -> tuple[DType, in
 
 
 def damaged(engine: Engine, values: npt.NDArray[Any], bound: float | None) -> bool:
-    """Whether rounding changes an input by too much, beside its largest value."""
+    """Whether rounding changes an input by too much, relative to its largest value."""
     if values.dtype.kind != "f":
         return False
     scale = _encoding(engine, values.dtype.name, bound)[1]
@@ -225,7 +225,7 @@ def damaged(engine: Engine, values: npt.NDArray[Any], bound: float | None) -> bo
 def out_of_range(
     engine: Engine, values: npt.NDArray[Any], kind: str, bound: float | None = None
 ) -> str | None:
-    """Where and how the values do not fit an input of this type, if so. It quotes none of them."""
+    """Say where values do not fit an input of this type, if so. It quotes none of them."""
     _, scale, largest = _encoding(engine, kind, bound)
     limit = largest / (1 << scale) if scale else largest
     if bound is not None:

@@ -1,4 +1,4 @@
-"""When items are ordered, and the numbers that they get. There is no I/O here.
+"""Decides when items are ordered from the dealer, and their serial numbers. It does no I/O.
 
 Orders follow from the public sequence of kinds alone, so they are the same at every party and in
 every run, and a plan can replay them. Items are numbered as they are ordered, and each number is
@@ -17,8 +17,8 @@ MAX_SPARES = 32  # items of one kind that are ordered ahead of use
 SPARE_WORDS = 1 << 18  # and their size in all: larger items wait on bandwidth, not on latency
 
 
-class Turn(NamedTuple):
-    """The item to use, those of its kind to order first (often none), and the kind's parts."""
+class Allocation(NamedTuple):
+    """The item to use, the items to order first (often none), and the layout of their kind."""
 
     serial: int
     ordered: range
@@ -27,7 +27,7 @@ class Turn(NamedTuple):
 
 
 @dataclass
-class _Shelf:
+class _Spares:
     """The items of one kind that are ordered and not yet taken."""
 
     masks: tuple[Part, ...]
@@ -38,10 +38,10 @@ class _Shelf:
 
 
 class Ordering:
-    """Keeps supply ahead of use by ordering what keeps coming up.
+    """Orders spare items of the kinds that are used repeatedly.
 
-    A kind that was taken n times gets up to n / 2 spares, so a loop soon finds its material there
-    before it asks. `count` is the next number to be ordered.
+    A kind that was taken n times gets up to n / 2 spares, so a loop soon finds its correlated
+    randomness there before it asks. `count` is the next number to be ordered.
     """
 
     def __init__(
@@ -49,27 +49,29 @@ class Ordering:
     ) -> None:
         self.count = first
         self._spares, self._spare_words = spares, spare_words
-        self._shelves: dict[Kind, _Shelf] = {}
+        self._pools: dict[Kind, _Spares] = {}
 
-    def take(self, kind: Kind) -> Turn:
-        shelf = self._shelves.get(kind) or self._new_shelf(kind)
-        shelf.uses += 1
-        spares, first = min(shelf.uses // 2, shelf.room), self.count
-        if len(shelf.serials) <= (spares + 1) // 2:
-            self.count += spares + 1 - len(shelf.serials)
-            shelf.serials.extend(range(first, self.count))
-        return Turn(shelf.serials.popleft(), range(first, self.count), shelf.masks, shelf.derived)
+    def take(self, kind: Kind) -> Allocation:
+        pool = self._pools.get(kind) or self._new_pool(kind)
+        pool.uses += 1
+        spares, first = min(pool.uses // 2, pool.room), self.count
+        if len(pool.serials) <= (spares + 1) // 2:
+            self.count += spares + 1 - len(pool.serials)
+            pool.serials.extend(range(first, self.count))
+        return Allocation(
+            pool.serials.popleft(), range(first, self.count), pool.masks, pool.derived
+        )
 
     def clear(self) -> None:
-        """Give up the spares, and forget what has come up."""
-        self._shelves.clear()
+        """Drop the spare items, and reset the counts of use."""
+        self._pools.clear()
 
-    def _new_shelf(self, kind: Kind) -> _Shelf:
+    def _new_pool(self, kind: Kind) -> _Spares:
         room = min(self._spares, self._spare_words // (checked_words(kind) + 1))
-        shelf = _Shelf(kind.masks(), kind.derived(), room)
-        if not any(map(kind.borrowed, range(len(shelf.masks)))):  # those seldom come up again
-            self._shelves[kind] = shelf
-        return shelf
+        pool = _Spares(kind.masks(), kind.derived(), room)
+        if not any(map(kind.borrowed, range(len(pool.masks)))):  # those seldom come up again
+            self._pools[kind] = pool
+        return pool
 
 
 def checked_words(kind: Kind) -> int:

@@ -1,4 +1,4 @@
-"""The channel of a rehearsal. Public messages really travel; all else is only written down."""
+"""The channel of a dry run. Public messages are really sent, and all else is only recorded."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -38,31 +38,31 @@ class PublicChannel(Protocol):
 
 
 class PlannedChannel(Channel):
-    """It inherits `together`, so steps are ordered and share their rounds just as in a run.
+    """Records a `Trace`. It inherits `together`, so steps share their rounds just as in a run.
 
     `told` counts the bytes of this party's `send_public` calls. They are not in the trace, which is
     the same at every party.
     """
 
-    def __init__(self, post: PublicChannel) -> None:
+    def __init__(self, public: PublicChannel) -> None:
         nowhere: Any = SimpleNamespace(streams={}, failure=None, history=deque())
-        super().__init__(post.id, post.members, post.group, nowhere)
-        self.public = post
+        super().__init__(public.id, public.members, public.group, nowhere)
+        self.public = public
         self.trace = Trace()
         self.told: Counter[Way] = Counter()
-        self.lanes: list[Planned] = []  # each on a stage of its own
+        self.workers: list[Planned] = []  # each with a channel of its own
         self.branched = 0  # how many `together`s are running
-        self.looping = False  # whether a turn of a loop is being written down
+        self.looping = False  # whether a turn of a loop is being recorded
         self._messages: Counter[Way] = Counter()
         self._written = 0  # rounds
 
-    def turn(self, messages: dict[Way, int]) -> None:
-        """One round, with messages of these sizes."""
+    def record_round(self, messages: dict[Way, int]) -> None:
+        """Record one round, with messages of these sizes."""
         self._messages.update(messages)
         self.exchange({}, {})
 
-    def stream(self, way: Way, size: int) -> None:
-        """A push, and its pull."""
+    def record_push(self, way: Way, size: int) -> None:
+        """Record a push and its pull."""
         self.trace.add(Push(way, framed(size)))
 
     def skip(self, rounds: int) -> None:
@@ -70,12 +70,12 @@ class PlannedChannel(Channel):
         self._written += rounds
 
     def repeat(self, stretch: Stretch) -> None:
-        """Count a stretch again, here and in the lanes, right after a cut."""
+        """Count a stretch again, here and in the workers, right after a cut."""
         self.trace.repeat(stretch)
         self.skip(stretch.rounds)
         for fork in stretch.forks:
-            for lane, part in zip(self.lanes, fork.parts, strict=True):
-                lane.stage.trace.replay(part)
+            for worker, part in zip(self.workers, fork.parts, strict=True):
+                worker.channel.trace.replay(part)
 
     def exchange(self, send: Send, receive: Receive) -> Arrived:
         if send or receive:
@@ -104,7 +104,7 @@ class PlannedChannel(Channel):
             return super().publish(value)  # which refuses
         values = self.public.publish(value)
         packed = {party: control.pack(value) for party, value in values.items()}
-        self.turn({way: len(packed[way[0]]) for way in permutations(self.group, 2)})
+        self.record_round({way: len(packed[way[0]]) for way in permutations(self.group, 2)})
         if self.confirm is not None:
             self.confirm(packed)
         return values
@@ -123,7 +123,7 @@ class PlannedChannel(Channel):
         return self.public.offload(function, *args)
 
     def note(self, operation: str, detail: int = 0, operands: Sequence[Operand] = ()) -> None:
-        """Only the real run compares operations. What that costs depends on their operands."""
+        """Note only whether there are operands, since that decides the cost of comparing them."""
         if operands:
             self.operands.status = NEW
 
