@@ -1,4 +1,4 @@
-"""Child processes: a study's parties, a party's lanes, and Paillier's workers.
+"""Child processes: a study's parties, a party's workers, and Paillier's workers.
 
 Invariants:
 - A child is a fresh interpreter. Pickles pass through one private socket pair, and nowhere else.

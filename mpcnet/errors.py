@@ -101,22 +101,22 @@ class ExcusedError(PeerError):
 
 
 class LostWorkerError(PeerError):
-    """A lane of `party` has ended or is cut off, so all parties try again by themselves."""
+    """A worker of `party` has ended or is cut off, so all parties try again by themselves."""
 
     lane = 0
 
     @classmethod
     def of(cls, members: Sequence[object], party: int, lane: int, fate: str = "") -> Self:
-        """The error that names this lane of one of the `members`."""
-        error = cls(f"lane {lane} of {members[party]} was lost{fate and ': '}{fate}", party)
+        """The error that names this worker of one of the `members`."""
+        error = cls(f"worker {lane} of {members[party]} was lost{fate and ': '}{fate}", party)
         error.lane = lane
         return error
 
 
 class LanesError(PeerError):
-    """Trying again with new lanes would not help."""
+    """Trying again with new workers would not help."""
 
-    told = "stopped because the lanes could not meet, or were lost again and again"
+    told = "stopped because the workers could not meet, or were lost again and again"
 
 
 class IntegrityError(Error):

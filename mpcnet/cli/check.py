@@ -37,7 +37,7 @@ def check(
 ) -> None:
     """Check this party's files, data and certificates, and its links to the peers."""
     from mpcnet.runtime.check.checking import check_party
-    from mpcnet.runtime.check.checking_report import Report
+    from mpcnet.runtime.check.report import Report
 
     out = sys.stdout
 

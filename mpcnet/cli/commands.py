@@ -177,14 +177,14 @@ def local(
     log: Logging = None,
 ) -> None:
     """Run every party of a study as its own process on this machine."""
-    from mpcnet.runtime.study import run_study, stock_study
+    from mpcnet.runtime.study import offline_study, run_study
 
     with Display(None, log) as display:
         if offline and (emulate or no_stock):
             other = "--emulate" if emulate else "--no-stock"
             raise ConfigError(f"--offline makes a stock, and {other} uses none; give one of them")
         if offline:
-            display.done(summarize_stocks(stock_study(folder, display, network=network)))
+            display.done(summarize_stocks(offline_study(folder, display, network=network)))
             return
         finished = run_study(
             folder,

@@ -8,21 +8,21 @@ from mpcnet.cli.display import Display, short
 from mpcnet.cli.flags import Config, Id, JobFile, Logging
 
 if TYPE_CHECKING:
-    from mpcnet.runtime.offline import Stocked
+    from mpcnet.runtime.offline import OfflineResult
 
 
 def offline(
     party: Id, config: Config = None, job: JobFile = Path("job.yaml"), log: Logging = None
 ) -> None:
     """Make and store the job's material, for a later `party`. Every party runs it."""
-    from mpcnet.runtime.offline import stock_party
+    from mpcnet.runtime.offline import offline_party
 
     with Display(party, log) as display:
-        stocked = stock_party(party, config or Path(f"party{party}.yaml"), job, display)
+        stocked = offline_party(party, config or Path(f"party{party}.yaml"), job, display)
         display.done(summarize_stocks({} if stocked is None else {f"party {party}": stocked}))
 
 
-def summarize_stocks(parties: Mapping[str, "Stocked"]) -> Iterator[str]:
+def summarize_stocks(parties: Mapping[str, "OfflineResult"]) -> Iterator[str]:
     """What was made, and where each stock is. No entries mean that the job needs none."""
     if not parties:
         yield "This job's protocol needs no material, so there is nothing to make or store."

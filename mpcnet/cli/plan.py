@@ -92,8 +92,8 @@ def _compared(plans: Sequence[dict[str, Any]]) -> Iterator[str]:
         return cells | {
             "sent": _bytes(plan["bytes_sent"]),
             "rounds": f"{plan['rounds']:,}",
-            "lane CPU": _seconds(max(x["cpu_seconds"] for x in each)),
-            "lane memory": _bytes(max(x["memory_bytes"] for x in each)),
+            "worker CPU": _seconds(max(x["cpu_seconds"] for x in each)),
+            "worker memory": _bytes(max(x["memory_bytes"] for x in each)),
             "inside, a step": _bytes(plan["cluster"]["bytes_per_step"]),
         }
 
@@ -102,7 +102,7 @@ def _compared(plans: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield from _one_course(plans[0])
     yield from _table(list(rows[0]), *(list(row.values()) for row in rows))
     yield from _texts(plans[0])
-    remarks = "A lane's figures are the largest at any party. One --workers gives a whole plan."
+    remarks = "A worker's figures are the largest at any party. One --workers gives a whole plan."
     yield from _listed("Notes", [*plans[0]["caveats"], _ESTIMATES, remarks])
 
 
@@ -140,7 +140,7 @@ def _texts(plan: dict[str, Any]) -> Iterator[str]:
 
 
 def _parties(plan: dict[str, Any]) -> Iterator[str]:
-    """A row for each party, and under it one for each of its processes if it has lanes."""
+    """A row for each party, and under it one for each of its processes if it has workers."""
     columns = {"sends": "bytes_sent", "CPU": "cpu_seconds", "memory": "memory_bytes"}
     if stock := plan["stock"]:
         columns |= {
@@ -152,7 +152,7 @@ def _parties(plan: dict[str, Any]) -> Iterator[str]:
     for place, party in enumerate(plan["parties"]):
         names = [f"party {party['id']} ({party['name']})"]
         if party["lanes"]:
-            names += ["  main", *(f"  lane {lane}" for lane in range(plan["workers"]))]
+            names += ["  main", *(f"  worker {worker}" for worker in range(plan["workers"]))]
         entries = (party, stock["parties"][place] if stock else party)
         for name, own, more in zip(
             names, *([x, x["main"], *x["lanes"]] for x in entries), strict=False
@@ -165,7 +165,7 @@ def _parties(plan: dict[str, Any]) -> Iterator[str]:
     yield from _table(*rows)
     if plan["workers"] > 1:
         whole, step = map(_bytes, plan["cluster"].values())
-        yield f"\nInside a computing party, main and lanes exchange {step} a step, {whole} in all."
+        yield f"\nWithin a party, main and workers exchange {step} a step, {whole} in all."
 
 
 def _table(*rows: Sequence[str]) -> Iterator[str]:

@@ -32,7 +32,7 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
             + (f", and made {odd:,} of other shapes on the fly." if odd else ".")
         )
     if "lanes" in first:
-        yield from _lanes(reports)
+        yield from _workers(reports)
     if first.get("resumed_from"):
         yield f"It resumed from step {first['resumed_from']:,}; those figures are of this attempt."
     if redialled := max(report.get("reconnections") or 0 for report in reports):
@@ -63,13 +63,13 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
             yield f"  its last run moved to {short(finished.earlier)}"
 
 
-def _lanes(reports: list[dict[str, Any]]) -> Iterator[str]:
-    lanes = [lane for report in reports for lane in report["lanes"]]
-    cpu, whole = (sum(x["cpu_seconds"] for x in spent) for spent in (lanes, reports))
+def _workers(reports: list[dict[str, Any]]) -> Iterator[str]:
+    workers = [worker for report in reports for worker in report["lanes"]]
+    cpu, whole = (sum(x["cpu_seconds"] for x in spent) for spent in (workers, reports))
     yield (
-        f"{len(reports[0]['lanes'])} lanes{' at each party' * (len(reports) > 1)} took "
+        f"{len(reports[0]['lanes'])} workers{' at each party' * (len(reports) > 1)} took "
         f"{cpu:,.2f} of the {whole:,.2f} CPU seconds, and sent "
-        f"{sum(lane['bytes_sent'] for lane in lanes) / 1e6:,.2f} MB."
+        f"{sum(worker['bytes_sent'] for worker in workers) / 1e6:,.2f} MB."
     )
     if (attempts := reports[0]["attempts"]) > 1:
         yield f"A worker was lost, so this was attempt {attempts:,}."

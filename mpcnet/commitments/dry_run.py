@@ -40,7 +40,7 @@ class DryProver(Prover):
     def send(
         self, senders: Sequence[int], receivers: Collection[int], mine: bytes, size: int
     ) -> dict[int, bytes]:
-        self._channel.turn({(a, b): size for a in senders for b in receivers if a != b})
+        self._channel.record_round({(a, b): size for a in senders for b in receivers if a != b})
         return dict.fromkeys(senders, b"")
 
     def holds(

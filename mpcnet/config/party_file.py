@@ -24,7 +24,7 @@ from mpcnet.net import Endpoint, Member
 from mpcnet.net.identity import read_certificate
 
 MAX_PARTIES = 64
-LANE_PORTS = range(1024, 65536)  # on which a lane may listen
+LANE_PORTS = range(1024, 65536)  # on which a worker may listen
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:]+)):(?P<port>[0-9]{1,9})")
 _PORTS = re.compile(r"\s*([0-9]{1,9})\s*[-–]\s*([0-9]{1,9})\s*")
@@ -122,7 +122,7 @@ class Entry(Section):
 
 
 class Cluster(Section):
-    """Where this party's lanes run, if not on its own machine."""
+    """Where this party's workers run, if not on its own machine."""
 
     ray: Annotated[Address, BeforeValidator(_parse_head)]
 

@@ -10,7 +10,7 @@ from mpcnet.observer import Observer
 if TYPE_CHECKING:
     import numpy as np
 
-    from mpcnet.models.parallel.worker_group import Team
+    from mpcnet.models.parallel.worker_group import WorkerGroup
 
 
 class Outcome(NamedTuple):
@@ -43,7 +43,7 @@ class RunContext:
     """The services of one party's run. By default there is one worker, and no checkpoint."""
 
     observer: Observer = field(default_factory=Observer)
-    workers: "Team | None" = None
+    workers: "WorkerGroup | None" = None
     checkpoints: CheckpointStore | None = None
     outputs: bool = True  # whether the task's files will be written; if not, it need not make them
 

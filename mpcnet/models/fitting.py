@@ -13,7 +13,7 @@ from mpcnet.ml import metrics, nn, no_grad, optim, schedules, training
 from mpcnet.ml.summary import Costs
 from mpcnet.models import underfitting
 from mpcnet.models.architecture import IDLE, layer_costs
-from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.models.context import RunContext
 from mpcnet.models.parallel import predicting
 from mpcnet.models.parallel.training import ParallelGradients
@@ -75,7 +75,7 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunCon
     products = sum(p.size for p in model.parameters()) * min(
         settings.batch_size, len(data.training)
     )
-    pace = Pace(party.engine, context.checkpoints, products, settings.checkpoint_every)
+    pace = Checkpointer(party.engine, context.checkpoints, products, settings.checkpoint_every)
     step = underfitting.step_to_compare(epochs_of(job, len(labels)).total)
     earlier = underfitting.Snapshot(pace, model, step)
     workers, width = context.workers, architecture.outputs or 1

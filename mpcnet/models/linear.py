@@ -14,7 +14,7 @@ from mpcnet.errors import ConvergenceError
 from mpcnet.ml import glm, nn
 from mpcnet.ml.resuming import State
 from mpcnet.models.architecture import Architecture, sequence
-from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.models.context import RunContext
 from mpcnet.models.description import outputs_for
 from mpcnet.models.fitting import Fitted
@@ -74,7 +74,7 @@ def _solve(
             balanced=job.train.balanced,
             workers=chunks.SolverWorkers(context.workers) if context.workers else None,
         )
-        pace = Pace(
+        pace = Checkpointer(
             engine, context.checkpoints, problem.rows * problem.size, job.train.checkpoint_every
         )
         coefficients, failed = solver.solve(iterations, _Migrating(pace), context.observer.progress)
@@ -111,7 +111,7 @@ class _Migrating:
     The solver then starts from the weights so far, and its steps are numbered on from theirs.
     """
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, pace: Checkpointer) -> None:
         self._pace, self._earlier = pace, 0
 
     def resume(self, load: Callable[[State], None]) -> None:

@@ -15,7 +15,7 @@ from mpcnet.ml.resuming import State, require
 from mpcnet.ml.summary import Costs
 from mpcnet.models import predictions_file
 from mpcnet.models.architecture import layer_costs
-from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.parallel.predicting import spread
 from mpcnet.models.parallel.work import Work
@@ -60,7 +60,7 @@ class Results:
 def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> Outcome:
     products = predictor.rows_at_once * sum(p.size for p in predictor.module.parameters())
     results = Results(predictor.rows_at_once)
-    pace = Pace(party.engine, context.checkpoints, products, adds=True)
+    pace = Checkpointer(party.engine, context.checkpoints, products, adds=True)
     pace.resume(results.load)
     size, batches, loop = results.size, [], party.engine.loop()
     for part, to in audiences(job, predictor.features):
@@ -69,12 +69,14 @@ def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> O
         results.check([len(batch) * (party.id in to) for batch, to in batches])
     context.observer.stage("predicting")
     with party.phase("predict"), Costs(predictor.module) as costs:
-        lanes = context.workers
-        work = lanes and Work(lanes, predictor.module, predictor.open)
+        group = context.workers
+        work = group and Work(group, predictor.module, predictor.open)
         while results.steps < len(batches):
             pace.reach(results.steps, results.news)
             if work:
-                batch, to, count = _joined(batches[results.steps : results.steps + work.team.count])
+                batch, to, count = _joined(
+                    batches[results.steps : results.steps + work.group.count]
+                )
                 party.engine.monitor.settle()
                 results.add(*spread(work, loop, batch, to), steps=count)
             else:

@@ -59,7 +59,7 @@ class Entry(BaseModel):
     bound: Annotated[int, Field(ge=0, le=CAPACITY)]
 
 
-class Stamp(BaseModel):
+class BaseHeader(BaseModel):
     """What the header of every `model.shares` has."""
 
     run: str
@@ -70,7 +70,7 @@ class Stamp(BaseModel):
     digest: str = Field(default="", exclude=True)  # of all that is public, as the file spells it
 
 
-H = TypeVar("H", bound=Stamp)
+H = TypeVar("H", bound=BaseHeader)
 
 
 class Commitment(BaseModel):
@@ -92,7 +92,7 @@ def _spelt(description: BaseModel) -> Any:
     return description.model_dump(mode="json")
 
 
-class Header(Stamp):
+class Header(BaseHeader):
     """The same at every party, but for the keys in `_PRIVATE` and the names of the classes."""
 
     model: Annotated[Description | Imported, PlainValidator(_described), PlainSerializer(_spelt)]

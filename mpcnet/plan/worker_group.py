@@ -10,7 +10,7 @@ import cloudpickle
 
 from mpcnet.data.batches import Joint
 from mpcnet.models.parallel import rows
-from mpcnet.models.parallel.worker_group import Arguments, Desk, Reply, Spent, Team
+from mpcnet.models.parallel.worker_group import Arguments, Reply, Spent, WorkerEngine, WorkerGroup
 from mpcnet.net import Channel
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
@@ -21,7 +21,7 @@ from mpcnet.online.protocols.planned import Planned, PlannedChannel
 from mpcnet.online.protocols.planned.trace import Fork
 
 
-class RehearsedTeam(Team):
+class RehearsedTeam(WorkerGroup):
     """`start` makes a lane's engine. Each call becomes a `Fork` in the main's trace."""
 
     def __init__(
@@ -31,12 +31,12 @@ class RehearsedTeam(Team):
         assert isinstance(engine.protocol, Planned)
         self._stage = engine.protocol.channel
 
-        def desk() -> Desk:
+        def desk() -> WorkerEngine:
             meter = Meter(stage := PlannedChannel(self._stage.public))
             own = start(stage)
             assert isinstance(own.protocol, Planned)
             self._stage.workers.append(own.protocol)
-            return Desk(own, meter)
+            return WorkerEngine(own, meter)
 
         contexts = [Context() for _ in range(count)]
         self._desks = [(context, context.run(desk)) for context in contexts]
@@ -51,9 +51,9 @@ class RehearsedTeam(Team):
     def charge(self, spent: Sequence[Spent]) -> None:
         """The trace has it all."""
 
-    def install(self, worker: object) -> None:
-        super().install(worker)
-        self._installed = _weigh(worker)
+    def install(self, handler: object) -> None:
+        super().install(handler)
+        self._installed = _weigh(handler)
         self._fork([self._installed] * self.count, [0] * self.count)
 
     def call(self, method: str, arguments: Arguments) -> list[Any]:

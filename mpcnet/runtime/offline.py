@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 from mpcnet import net
 from mpcnet.config.job_file import load_job
 from mpcnet.observer import Observer
-from mpcnet.runtime import outputs, runner, stock
+from mpcnet.runtime import held_store, outputs, runner
 from mpcnet.runtime.session import Session
-from mpcnet.runtime.workers.attempts import Attempts, start_lanes
+from mpcnet.runtime.workers.attempts import Attempts, start_workers
 from mpcnet.tasks.loading import load_task
 from mpcnet.tasks.settings import Settings
 
 if TYPE_CHECKING:
-    from mpcnet.runtime.workers.supervisor import Lanes
+    from mpcnet.runtime.workers.supervisor import Supervisor
 
 
 @dataclasses.dataclass(frozen=True)
-class Stocked:
+class OfflineResult:
     """The items that a party `made` this time, and its stock. The dealer has none."""
 
     made: int
@@ -33,7 +33,7 @@ class Stocked:
     disk_bytes: int = 0
 
 
-def stock_party(
+def offline_party(
     party: int,
     config: Path,
     job_path: Path,
@@ -41,7 +41,7 @@ def stock_party(
     *,
     ports: Sequence[int] | None = None,
     link: net.Link | None = None,
-) -> Stocked | None:
+) -> OfflineResult | None:
     """Fill this party's store, or deal for the others. None if the protocol needs no material."""
     own, endpoint = runner.locate(party, config, ports)
     with contextlib.ExitStack() as held:
@@ -53,20 +53,22 @@ def stock_party(
             settings, attempts = Settings.of(job), Attempts(job.workers, observer)
             if party != job.dealer:
                 held.enter_context(outputs.claimed(own.output, party))
-                store = held.enter_context(stock.open_store(own, endpoint, settings, job.workers))
+                store = held.enter_context(
+                    held_store.open_store(own, endpoint, settings, job.workers)
+                )
                 task = load_task(job, own)
 
-        def body(lanes: "Lanes | None", channel: net.Channel) -> Stocked:
+        def body(supervisor: "Supervisor | None", channel: net.Channel) -> OfflineResult:
             from mpcnet.plan import steering
-            from mpcnet.runtime import stocking
+            from mpcnet.runtime import filling
 
             began = time.perf_counter()
-            with lanes.watched(channel) if lanes else contextlib.nullcontext():
+            with supervisor.watched(channel) if supervisor else contextlib.nullcontext():
                 if party == job.dealer:
                     observer.stage("dealing")
-                    parts = stocking.deal(channel, lanes)
+                    parts = filling.deal(channel, supervisor)
                 else:
-                    needs = runner.rehearse_quietly(channel, settings, task, observer, job.workers)
+                    needs = runner.dry_run_quietly(channel, settings, task, observer, job.workers)
                     remote = own.cluster is not None
                     if steered := steering.places(job):
                         observer.notice(
@@ -74,19 +76,24 @@ def stock_party(
                             "which every opened value is zero; a run that takes another may miss "
                             "its stock, so start such a run with --no-stock"
                         )
-                    parts = stocking.make(
-                        channel, lanes, store, needs, job.dealer, attempts, observer, remote
+                    parts = filling.make(
+                        channel, supervisor, store, needs, job.dealer, attempts, observer, remote
                     )
             count, made, size = map(sum, zip(*(dataclasses.astuple(x) for x in parts), strict=True))
             folder = None if party == job.dealer else store.folder
             seconds = time.perf_counter() - began
-            return Stocked(made, seconds, channel.bytes_sent, folder, count, size)
+            return OfflineResult(made, seconds, channel.bytes_sent, folder, count, size)
 
-        def attempt() -> Stocked:
+        def attempt() -> OfflineResult:
             with contextlib.ExitStack() as running:
                 with runner.withdrawing(endpoint, observer):
-                    lanes = start_lanes(running, job, own, endpoint, settings, link, observer)
-                terms, work = {"command": "offline", **job.terms()}, functools.partial(body, lanes)
+                    supervisor = start_workers(
+                        running, job, own, endpoint, settings, link, observer
+                    )
+                terms, work = (
+                    {"command": "offline", **job.terms()},
+                    functools.partial(body, supervisor),
+                )
                 return Session(endpoint, terms, settings, own.threads, observer, link).meet(work)
 
         return attempts.run(attempt)

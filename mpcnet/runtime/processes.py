@@ -71,7 +71,7 @@ def run_children(
         for child, order in zip(children, orders, strict=True):
             with contextlib.suppress(ConnectionError):  # `hear` explains a child that has died
                 child.link.send_bytes(order)
-        chorus = _Chorus(observer, children[0])
+        chorus = _MergedObserver(observer, children[0])
         stack.callback(chorus.show, 0)
         deadline = float("inf")
         while (running := [c for c in children if not c.ended]) and time.monotonic() < deadline:
@@ -99,7 +99,7 @@ def _ask_to_end(children: Sequence["_Child"]) -> None:
             child.process.wait(max(0, deadline - time.monotonic()))
 
 
-class _Chorus:
+class _MergedObserver:
     """Passes on what the children say to an observer, without repeats."""
 
     def __init__(self, observer: Observer, first: "_Child") -> None:

@@ -28,11 +28,11 @@ from mpcnet.errors import (
 from mpcnet.models.context import Outcome, RunContext
 from mpcnet.observer import Observer
 from mpcnet.runtime import outputs
-from mpcnet.runtime.checkpoints.keeper import Keeper
+from mpcnet.runtime.checkpoints.manager import CheckpointManager
+from mpcnet.runtime.held_store import HeldStore
 from mpcnet.runtime.processes import LOOPBACK
 from mpcnet.runtime.session import Session
-from mpcnet.runtime.stock import Stock
-from mpcnet.runtime.workers.attempts import Attempts, forget, start_lanes
+from mpcnet.runtime.workers.attempts import Attempts, forget, start_workers
 from mpcnet.tasks.loading import LoadedTask, load_task
 from mpcnet.tasks.settings import Settings
 
@@ -113,9 +113,9 @@ def _attempt(
         keeper.open(endpoint, settings.protocol)
 
     def rehearse(channel: net.Channel) -> "Needs":
-        # A user's program may change its inputs or its module, so the rehearsal has its own.
+        # A user's program may change its inputs or its module, so the dry run has its own.
         loaded = task if job.program is None else load_task(job, own)
-        return rehearse_quietly(channel, settings, loaded, observer, job.workers)
+        return dry_run_quietly(channel, settings, loaded, observer, job.workers)
 
     def opening(channel: net.Channel) -> None:
         if attempts.count > 1:  # on the mesh, so that no peer's `timeout` runs out meanwhile
@@ -140,24 +140,24 @@ def _attempt(
         nonlocal finished
         files, entries = outcome or ({}, {})
         report = {**report, "task": job.task, **keeper.facts, **entries}
-        report |= attempts.facts() if lanes else {}
+        report |= attempts.facts() if supervisor else {}
         files = {**files, outputs.REPORT: json.dumps(report, indent=2).encode() + b"\n"}
         earlier = outputs.write_outputs(own.output, files, job.task_spec.keeps)
         finished = Finished(report, own.output, sorted(files), earlier)
 
-    with Stock(rehearse, job.workers) as stock, contextlib.ExitStack() as held:
+    with HeldStore(rehearse, job.workers) as stock, contextlib.ExitStack() as held:
         with withdrawing(endpoint, observer):
             outputs.prepare(own.output)
-            lanes = start_lanes(held, job, own, endpoint, settings, link, observer)
+            supervisor = start_workers(held, job, own, endpoint, settings, link, observer)
             if use_stock and settings.spec.preprocessing and own.id != job.dealer:
                 stock.open(own, endpoint, settings)
-            keeper = held.enter_context(Keeper(job, own, observer, attempts.restart))
+            keeper = held.enter_context(CheckpointManager(job, own, observer, attempts.restart))
             if attempts.count == 1:
                 load()
         if remark := stock.spent or stock.older:
             observer.notice(remark)
         terms = {"command": "party", **job.terms(), "protocol": settings.protocol}
-        session = Session(endpoint, terms, settings, own.threads, observer, link, stock, lanes)
+        session = Session(endpoint, terms, settings, own.threads, observer, link, stock, supervisor)
         try:
             session.run(work, inputs, opening, closing)
         except ExcusedError:
@@ -198,7 +198,7 @@ def withdrawing(endpoint: net.Endpoint, observer: Observer) -> Iterator[None]:
         raise
 
 
-def rehearse_quietly(
+def dry_run_quietly(
     channel: net.Channel,
     settings: Settings,
     task: LoadedTask,

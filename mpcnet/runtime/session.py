@@ -15,8 +15,8 @@ from mpcnet.version import VERSION
 
 if TYPE_CHECKING:
     from mpcnet.online import Party
-    from mpcnet.runtime.stock import Stock
-    from mpcnet.runtime.workers.supervisor import Lanes
+    from mpcnet.runtime.held_store import HeldStore
+    from mpcnet.runtime.workers.supervisor import Supervisor
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ Result = tuple[T | None, dict[str, Any]]  # a task's value, which the dealer lac
 class Session:
     """One party's connection to its peers. All must give the same `terms`.
 
-    All parties or none have a `stock`. The report counts in what the `lanes` spend.
+    All parties or none have a `stock`. The report counts in what the `supervisor`'s workers spend.
     """
 
     endpoint: net.Endpoint
@@ -39,8 +39,8 @@ class Session:
     threads: int
     observer: Observer
     link: net.Link | None = None
-    stock: "Stock | None" = None
-    lanes: "Lanes | None" = None
+    stock: "HeldStore | None" = None
+    supervisor: "Supervisor | None" = None
 
     def meet(self, body: Callable[[net.Channel], T]) -> T:
         """Join the mesh, load the kernels, and return what `body` does, once all are done.
@@ -85,7 +85,7 @@ class Session:
                 resolve_name(settings.spec.on_connect)(channel)
             if opening:
                 opening(channel)
-            with self.lanes.watched(channel) if self.lanes else contextlib.nullcontext():
+            with self.supervisor.watched(channel) if self.supervisor else contextlib.nullcontext():
                 if channel.id == settings.dealer:
                     value, measured = None, self._deal(channel)
                 else:
@@ -111,13 +111,13 @@ class Session:
     def _on_the_fly(self) -> dict[str, str] | None:
         return {"source": "on the fly"} if self.settings.spec.preprocessing else None
 
-    def _start(self, channel: net.Channel, stock: "Stock | None" = None) -> None:
+    def _start(self, channel: net.Channel, stock: "HeldStore | None" = None) -> None:
         """Wait for all parties, and start the workers. With a `stock` the dealer is absent."""
         present = channel.group if stock else range(len(channel.members))
         _wait_for_all(channel, present)
-        if self.lanes is not None:
-            self.observer.stage(f"starting {self.lanes.count} lanes")
-            self.lanes.join(channel, present, stock.supply if stock else None)
+        if self.supervisor is not None:
+            self.observer.stage(f"starting {self.supervisor.count} workers")
+            self.supervisor.join(channel, present, stock.supply if stock else None)
             _wait_for_all(channel, present)
 
     def _deal(self, channel: net.Channel) -> dict[str, Any]:
@@ -125,13 +125,13 @@ class Session:
         from mpcnet.online.meter import Meter
 
         self._start(channel)
-        meter, lanes = Meter(channel), self.lanes
+        meter, supervisor = Meter(channel), self.supervisor
         self.observer.stage("dealing")
-        with lanes.dealing(channel) if lanes else contextlib.nullcontext() as spent:
+        with supervisor.dealing(channel) if supervisor else contextlib.nullcontext() as spent:
             if not self.settings.spec.emulated:
                 preproc.serve(channel)
         entries: dict[str, Any] = {"phases": {}, "revealed": [], "material": self._on_the_fly}
-        return {**meter.read(), **entries, **({"lanes": spent} if lanes else {})}
+        return {**meter.read(), **entries, **({"lanes": spent} if supervisor else {})}
 
     def _compute(
         self,
@@ -141,26 +141,26 @@ class Session:
     ) -> Result[T]:
         from mpcnet.online.meter import Meter
 
-        settings, stock, lanes = self.settings, self.stock, self.lanes
+        settings, stock, supervisor = self.settings, self.stock, self.supervisor
         source = stock.draw(channel) if stock is not None and settings.spec.preprocessing else None
         self._start(channel, stock if source else None)
         meter = Meter(channel)
         self.observer.stage("computing from the stock" if source else "computing")
         party = settings.party(channel, inputs, settings.start(channel, source))
         party.engine.from_store = source is not None
-        team = lanes.team(party.engine) if lanes else None
-        value = task(party, RunContext(self.observer, team))
-        if team:
-            team.finish()
-        if lanes and source:
-            source.include(lanes.ask(channel, "drawn", [()] * lanes.count))
+        worker_group = supervisor.worker_group(party.engine) if supervisor else None
+        value = task(party, RunContext(self.observer, worker_group))
+        if worker_group:
+            worker_group.finish()
+        if supervisor and source:
+            source.include(supervisor.ask(channel, "drawn", [()] * supervisor.count))
         party.finish()
         return value, {
             **meter.read(),
             "phases": party.phases,
             "revealed": party.revealed,
             "material": source.facts() if source else self._on_the_fly,
-            **({"lanes": list(map(dict, team.spent))} if team else {}),
+            **({"lanes": list(map(dict, worker_group.spent))} if worker_group else {}),
             **party.facts,
         }
 

@@ -11,8 +11,8 @@ from mpcnet.config.party_file import PartyFile, load_party
 from mpcnet.errors import ConfigError
 from mpcnet.net import Link
 from mpcnet.observer import Observer
-from mpcnet.runtime import stock
-from mpcnet.runtime.offline import Stocked, stock_party
+from mpcnet.runtime import held_store
+from mpcnet.runtime.offline import OfflineResult, offline_party
 from mpcnet.runtime.processes import reserved_ports, run_children
 from mpcnet.runtime.runner import Finished, run_party
 
@@ -39,7 +39,7 @@ def load_study(folder: Path) -> Study:
     files = [load_party(config, party) for party, config in enumerate(configs)]
     writers: dict[tuple[str, Path], Path] = {}
     for config, own in zip(configs, files, strict=True):
-        for key, place in (("output", own.output), ("store", stock.store_folder(own))):
+        for key, place in (("output", own.output), ("store", held_store.store_folder(own))):
             if (other := writers.setdefault((key, place.resolve()), config)) != config:
                 raise ConfigError(f"{other} and {config} have the same `{key}`; give each its own")
     return Study(job, files)
@@ -62,18 +62,18 @@ def run_study(
     job, files = load_study(folder)
     computing = [own for own in files if own.id != job.dealer]
     may_excuse = job.dealer is not None and use_stock and not emulate
-    excused = job.dealer if may_excuse and any(map(stock.has_stock, computing)) else None
+    excused = job.dealer if may_excuse and any(map(held_store.has_stock, computing)) else None
     start = functools.partial(
         run_party, emulate=emulate, use_stock=use_stock, restart=restart, link=link
     )
     return _start_each(folder, files, start, observer, excused)
 
 
-def stock_study(
+def offline_study(
     folder: Path, observer: Observer, *, network: str = "loopback"
-) -> dict[str, Stocked]:
+) -> dict[str, OfflineResult]:
     """Fill every party's store, each in a process of its own. Empty if the job needs no stock."""
-    start = functools.partial(stock_party, link=Link.parse(network))
+    start = functools.partial(offline_party, link=Link.parse(network))
     job, files = load_study(folder)
     if job.preprocessing is None:
         return {}

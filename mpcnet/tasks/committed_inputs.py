@@ -48,7 +48,7 @@ def in_version_1(make: Make) -> Make:
     return partial(make, first=True) if imported else make  # type: ignore[call-arg]
 
 
-class _Catcher(Collector):
+class _PlainCollector(Collector):
     def collected(self, name: str, owner: int, shares: list[Fixed], plain: Plain) -> None:
         self.plain = plain
 
@@ -70,7 +70,7 @@ def _shared(
 
     def share() -> Plain:
         party = Party(alone(), "emulated", {name: source}, precision=job.precision)
-        party.engine.witness = catcher = _Catcher()
+        party.engine.witness = catcher = _PlainCollector()
         if isinstance(source, np.ndarray):
             try:
                 party.input(name, 0, bound)

@@ -22,8 +22,8 @@ from mpcnet.net import identity, measurement, probe, sockets, terms
 from mpcnet.observer import Observer
 from mpcnet.runtime import runner
 from mpcnet.runtime.check import checking
-from mpcnet.runtime.check.checking_report import Report
-from mpcnet.runtime.offline import stock_party
+from mpcnet.runtime.check.report import Report
+from mpcnet.runtime.offline import offline_party
 
 LAB, CLINIC, HELPER = "party 1 (lab)", "party 0 (clinic)", "party 2 (helper)"
 
@@ -451,7 +451,7 @@ def test_a_stock_is_checked_and_not_used_and_needs_no_dealer(dealt, monkeypatch)
     with ThreadPoolExecutor(3) as pool:
         for party in range(3):
             files = dealt.folder / f"party{party}.yaml", dealt.folder / "job.yaml"
-            pool.submit(stock_party, party, *files, Observer())
+            pool.submit(offline_party, party, *files, Observer())
     before = {path: path.read_bytes() for path in dealt.written()}
     for checked in together(dealt, [0, 1]):
         assert checked.status == 0, checked.shown

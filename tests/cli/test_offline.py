@@ -21,9 +21,9 @@ from mpcnet.errors import BusyError, ConfigError, DisagreementError, IntegrityEr
 from mpcnet.net import identity
 from mpcnet.observer import Observer
 from mpcnet.preproc.store import read_state
-from mpcnet.runtime import runner, stock
-from mpcnet.runtime.offline import stock_party
-from mpcnet.runtime.stock import open_store
+from mpcnet.runtime import held_store, runner
+from mpcnet.runtime.held_store import open_store
+from mpcnet.runtime.offline import offline_party
 from mpcnet.tasks.settings import Settings
 
 X = np.random.default_rng(0).uniform(-1, 1, (6, 6))
@@ -85,7 +85,7 @@ def test_offline_and_then_party_with_no_dealer(tmp_path, source):
 
 
 def test_replicated_needs_no_stock(study):
-    assert stock_party(0, study.folder / "party0.yaml", study.folder / "job.yaml", None) is None
+    assert offline_party(0, study.folder / "party0.yaml", study.folder / "job.yaml", None) is None
     ended = study.local("--offline")
     assert (ended.status, ended.err) == (0, "")
     assert "needs no material" in ended.out
@@ -124,13 +124,13 @@ def unstocked(dealt, monkeypatch):
 def threads(dealt, unstocked):
     """For a study with a full stock."""
     prepare(dealt)
-    assert unstocked(stock_party, [0, 1, 2])[0].made
+    assert unstocked(offline_party, [0, 1, 2])[0].made
     return unstocked
 
 
 def test_a_stock_serves_one_run_and_the_next_needs_the_dealer(dealt, threads):
     states = [(store(dealt, party) / "stock.state").read_bytes() for party in (0, 1)]
-    assert [stocked.made for stocked in threads(stock_party, [0, 1, 2])] == [0] * 3
+    assert [stocked.made for stocked in threads(offline_party, [0, 1, 2])] == [0] * 3
     for options in ({"emulate": True}, {"use_stock": False}):
         threads(runner.run_party, [0, 1, 2], **options)
         check_result(dealt)
@@ -168,7 +168,7 @@ def test_a_longer_job_finds_the_stock_short_and_a_shorter_one_runs(dealt, thread
 
 def test_a_stock_of_another_release_is_used_where_it_fits(dealt, threads, monkeypatch):
     prepare(dealt, 3)
-    monkeypatch.setattr(stock, "VERSION", "0.9.0")
+    monkeypatch.setattr(held_store, "VERSION", "0.9.0")
     with quick_base_transfers():
         first, _ = threads(runner.run_party, [0, 1])
     check_result(dealt, 3)
@@ -211,7 +211,7 @@ def test_a_study_that_is_put_back_after_its_run_is_refused(dealt, threads, tmp_p
     for error in threads(runner.run_party, [0, 1]):
         assert type(error) is ConfigError
         assert "a copy of one that this host has already spent" in str(error)
-    assert threads(stock_party, [0, 1, 2])[0].made
+    assert threads(offline_party, [0, 1, 2])[0].made
 
 
 def test_a_state_folder_within_the_study_is_refused(dealt, threads, monkeypatch):
@@ -224,7 +224,7 @@ def test_a_state_folder_within_the_study_is_refused(dealt, threads, monkeypatch)
 def test_a_stock_needs_a_state_folder_and_a_run_without_one_does_not(dealt, threads, state_folder):
     shutil.rmtree(state_folder)
     state_folder.touch()  # not even root can make a folder in it
-    for function in (runner.run_party, stock_party):
+    for function in (runner.run_party, offline_party):
         (error,) = threads(function, [0])
         assert type(error) is ConfigError
         assert "set XDG_STATE_HOME to a writable folder" in str(error)
@@ -235,7 +235,7 @@ def test_a_stock_needs_a_state_folder_and_a_run_without_one_does_not(dealt, thre
 
 def test_a_store_that_is_the_output_is_not_kept_out_of_backups(dealt, unstocked):
     prepare(dealt).edit("party0.yaml", store="out/party0")
-    unstocked(stock_party, [0, 1, 2])
+    unstocked(offline_party, [0, 1, 2])
     assert list(dealt.folder.rglob("CACHEDIR.TAG")) == [store(dealt, 1) / "CACHEDIR.TAG"]
 
 
@@ -249,7 +249,7 @@ def test_a_store_that_cannot_be_looked_at_is_explained(dealt, unstocked):
 def test_a_second_process_is_refused_the_store(dealt, threads):
     own = load_party(dealt.folder / "party0.yaml", 0)
     with open_store(own, own.endpoint(), Settings("additive", "dealer", 2, 20, "", False)):
-        for function in (runner.run_party, stock_party):
+        for function in (runner.run_party, offline_party):
             assert type(threads(function, [0])[0]) is BusyError
 
 
@@ -261,7 +261,7 @@ def test_training_that_stops_early_needs_nothing_but_the_stock(dealt, unstocked)
         train={"epochs": 4, "batch_size": 160, "learning_rate": 0.01, "stop_below": 0.3},
         reveal={"metrics": [0], "stopping": True},
     )
-    unstocked(stock_party, [0, 1, 2])
+    unstocked(offline_party, [0, 1, 2])
     report = unstocked(runner.run_party, [0, 1])[0].report
     assert report["stopped"] == "low loss"
     assert report["metrics"]["accuracy"] > 0.9

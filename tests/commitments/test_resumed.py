@@ -12,7 +12,7 @@ from mpcnet.commitments.owning import Owner
 from mpcnet.data import matching
 from mpcnet.errors import IntegrityError
 from mpcnet.models import architecture
-from mpcnet.models.checkpoints import pace
+from mpcnet.models.checkpoints import checkpointer
 from mpcnet.runtime.checkpoints import binding
 
 IDS = [f"p{row}" for row in range(ROWS)]
@@ -43,7 +43,7 @@ def test_the_receipts_of_a_training_and_a_prediction_verify(study, monkeypatch):
     study.predict([0])
     monkeypatch.setattr(architecture.Architecture, "rows_at_once", 8)
     for name, value in (("SECONDS", 0), ("SLOWNESS", 0), ("POLL_STEPS", 2)):
-        monkeypatch.setattr(pace, name, value)
+        monkeypatch.setattr(checkpointer, name, value)
     study.crash(3)
     assert study.finish()["resumed_from"] == 2
     out = verified(study, "--model", model, "--predictions", study.output(0) / "predictions.csv")

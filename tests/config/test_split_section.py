@@ -14,7 +14,7 @@ from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError
 from mpcnet.observer import Observer
 from mpcnet.plan.study import plan_study
-from mpcnet.runtime.study import stock_study
+from mpcnet.runtime.study import offline_study
 from mpcnet.runtime.template import write_study
 
 PAGE = (Path(__file__).parents[2] / "docs/split.md").read_text(encoding="utf-8")
@@ -121,7 +121,7 @@ def test_what_has_no_meaning_under_paillier_says_so(tmp_path):
     write_study(tmp_path, None, "paillier", None)
     with pytest.raises(ConfigError, match="a split network has no plan"):
         plan_study(tmp_path, None, None)
-    assert stock_study(tmp_path, Observer()) == {}
+    assert offline_study(tmp_path, Observer()) == {}
 
 
 def local(folder, *flags):

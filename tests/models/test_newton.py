@@ -21,10 +21,10 @@ from support.runs import setups
 from mpcnet.errors import ConvergenceError
 from mpcnet.ml.glm import problem as sizes
 from mpcnet.models import linear
-from mpcnet.models.checkpoints import pace
+from mpcnet.models.checkpoints import checkpointer
 from mpcnet.observer import Observer
 from mpcnet.runtime.checkpoints import binding
-from mpcnet.runtime.offline import stock_party
+from mpcnet.runtime.offline import offline_party
 
 HERE = Path(__file__).parent
 RANDOM = np.random.default_rng(0)
@@ -257,7 +257,7 @@ def test_a_stock_serves_a_run_on_fewer_rows_than_were_planned(tmp_path):
         tmp_path / "table1", {"id": np.where(ids < 30, ids, ids + 100), "c": x[:, 2], "d": x[:, 3]}
     )
     study.edit("job.yaml", data={"owners": [0, 1], "split": "columns", "label": "y", "id": "id"})
-    assert not any(isinstance(each, Exception) for each in study.run(function=stock_party))
+    assert not any(isinstance(each, Exception) for each in study.run(function=offline_party))
     report = study.finish(parties=[0, 1])
     assert report["rows"] == 30
     assert report["material"]["drawn"] == report["material"]["stocked"]
@@ -311,8 +311,8 @@ def test_a_label_that_follows_from_the_features_last_digits_is_refused(tmp_path)
 
 
 def test_no_checkpoint_comes_before_the_first_iteration(tmp_path, monkeypatch):
-    monkeypatch.setattr(pace, "SECONDS", 0)
-    monkeypatch.setattr(pace, "POLL_ROUNDS", 1)
+    monkeypatch.setattr(checkpointer, "SECONDS", 0)
+    monkeypatch.setattr(checkpointer, "POLL_ROUNDS", 1)
     study = default_study(tmp_path, train={"balanced": True})
     study.crash(2)
     assert study.steps(0) == [1]

@@ -13,7 +13,7 @@ from support.runs import context_of, cost, run_program
 from mpcnet import DisagreementError
 from mpcnet.crypto import equality
 from mpcnet.ml import nn, optim
-from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.net import frames
 from mpcnet.online.protocols.fantastic import sharing
 
@@ -119,7 +119,7 @@ def test_reveals_in_shared_rounds_wait_for_the_test():
 def test_no_checkpoint_is_due_before_the_test():
     def program(party):
         party.input("x", 0) + party.id
-        Pace(party.engine, None, 1, every=1).reach(1, dict)
+        Checkpointer(party.engine, None, 1, every=1).reach(1, dict)
         pytest.fail("the poll has passed")
 
     with pytest.raises(DisagreementError):

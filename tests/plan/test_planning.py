@@ -25,7 +25,7 @@ from mpcnet.observer import Observer
 from mpcnet.plan import rehearse
 from mpcnet.plan.worker_group import RehearsedTeam
 from mpcnet.runtime import runner
-from mpcnet.runtime.study import load_study, stock_study
+from mpcnet.runtime.study import load_study, offline_study
 from mpcnet.tasks.settings import Settings
 
 SHORT = {"epochs": 2, "batch_size": 100, "optimizer": "sgd"}
@@ -207,7 +207,7 @@ def test_workers_are_tried_without_editing_the_job(tmp_path):
     assert four["cluster"]["bytes_per_step"] == pytest.approx(8 * (4 * 3 * weights + rows), 0.05)
     slow = [plan(study, f"--network 1ms,1mbit --workers {k}")["seconds"] for k in (1, 4)]
     assert slow[1] == pytest.approx(slow[0], 0.1)  # the lanes share the link
-    assert "  lane 3 " in command(study.folder, "--workers", 4)
+    assert "  worker 3 " in command(study.folder, "--workers", 4)
     compared = command(study.folder, "--workers", 2, "--workers", 1)
     assert re.findall(r"^(\d+) ", compared, re.MULTILINE) == ["1", "2"]
     for flags, words in (("0", "from 1 to 64"), ("1 --workers 2", "give --workers once")):
@@ -249,7 +249,7 @@ def test_a_sweep_with_balanced_classes_is_planned_exactly(tmp_path):
 @pytest.mark.parametrize("setup", ["additive2", "ot2"])
 def test_a_stock_is_as_large_as_planned(tmp_path, setup):
     study = study_of(tmp_path, setup)
-    stock, made = plan(study)["stock"], stock_study(study.folder, Observer()).values()
+    stock, made = plan(study)["stock"], offline_study(study.folder, Observer()).values()
     for planned, real_one in zip(stock["parties"], made, strict=True):
         assert planned["disk_bytes"] == pytest.approx(real_one.disk_bytes, 0.02, 3000)
     assert stock["offline"]["bytes_sent"] == pytest.approx(sum(x.bytes_sent for x in made), 0.1)

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from mpcnet.cli.commands import app
 from mpcnet.observer import Observer
 from mpcnet.plan import steering
-from mpcnet.runtime.study import stock_study
+from mpcnet.runtime.study import offline_study
 
 START = """\
 import numpy as np
@@ -125,5 +125,5 @@ def test_offline_says_that_its_stock_is_for_one_course(tmp_path, monkeypatch):
                 x * x
     """)
     monkeypatch.setattr(Observer, "notice", lambda _, text: notices.append(text))
-    stock_study(study.folder, Observer())
+    offline_study(study.folder, Observer())
     assert any("(program.py:3), and this stock is for the course" in text for text in notices)

@@ -11,7 +11,7 @@ from support.memory import run_in_memory
 from support.runs import run_program, with_context
 
 from mpcnet.models.context import RunContext
-from mpcnet.models.parallel.worker_group import Desk, Team
+from mpcnet.models.parallel.worker_group import WorkerEngine, WorkerGroup
 from mpcnet.online import Party
 from mpcnet.online.guard import Guard
 from mpcnet.online.meter import Meter
@@ -49,7 +49,7 @@ class Mesh:
 
     def _lane(self, channel):
         meter = Meter(channel)
-        desk = Desk(
+        desk = WorkerEngine(
             Party(channel, self.protocol, {}, dealer=self.dealer, **self.options).engine, meter
         )
         while True:
@@ -108,7 +108,7 @@ def lane_bytes(run):
     return [sum(team.spent[lane]["bytes_sent"] for team in teams) for lane in range(run.count)]
 
 
-class MemoryTeam(Team):
+class MemoryTeam(WorkerGroup):
     """The last party to ask runs the lanes of all, one mesh after another."""
 
     def __init__(self, engine, shared):

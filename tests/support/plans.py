@@ -9,7 +9,7 @@ from support.memory import run_in_memory
 from support.runs import SETUPS, with_context
 from support.transfers import quick_base_transfers
 
-from mpcnet.models.parallel.worker_group import Desk
+from mpcnet.models.parallel.worker_group import WorkerEngine
 from mpcnet.net import Link
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned import PlannedChannel
@@ -52,13 +52,13 @@ class _Mesh(support.Mesh):
         self.dealt = channel.bytes_sent
 
     def ask(self, name, arguments):
-        with patch.object(support, "Desk", self._desk):
+        with patch.object(support, "WorkerEngine", self._desk):
             return super().ask(name, arguments)
 
     def _desk(self, engine, meter):
         if self.protocol == "additive":
             self.source = engine.protocol.source = Listening(engine.protocol.source)
-        return Desk(engine, meter)
+        return WorkerEngine(engine, meter)
 
 
 def _settings(setup, options):

@@ -8,7 +8,7 @@ from mpcnet.net import session
 from mpcnet.net.control_thread import ControlThread
 from mpcnet.net.notices import Notice
 from mpcnet.runtime.workers import pool, supervisor
-from mpcnet.runtime.workers.worker import Lane
+from mpcnet.runtime.workers.worker import Worker
 
 KILL, FREEZE = "kill", "freeze"
 
@@ -19,7 +19,7 @@ class _ControlThread(ControlThread):
         handshaker.cut = lambda: self.post(self.stop, Notice(endpoint.id, "closed"), endpoint.id)
 
 
-class _Lane(Lane):
+class _Worker(Worker):
     handshaker = None
 
     def _run(self, orders, endpoint, handshaker):
@@ -36,7 +36,7 @@ class _Lane(Lane):
 class Threads(pool.Pool):
     def __init__(self, count, fault):
         self.count, self.closed, self._fault = count, False, fault
-        self._lanes = [_Lane() for _ in range(count)]
+        self._lanes = [_Worker() for _ in range(count)]
         self._talkers = [ThreadPoolExecutor(1) for _ in range(count)]
         self._calls, self._dead, self._over = Counter(), set(), Future()
 
@@ -73,7 +73,7 @@ def on_threads(monkeypatch, faults=None):
     """Put the lanes of parties that run in this process on threads, and return a list of pools.
 
     `faults` has KILL, FREEZE or an error under (attempt, party, lane, method, n), for the n-th
-    call of that method of `Lane`.
+    call of that method of `Worker`.
     """
     attempts, pools = Counter(), []
 

@@ -24,7 +24,7 @@ from mpcnet.models.context import RunContext
 from mpcnet.models.imported import description, feeding, running, spans
 from mpcnet.models.imported.description import Brought, Imported
 from mpcnet.models.imported.meaning import EMBEDDINGS, Meaning
-from mpcnet.models.imported.running import Fed
+from mpcnet.models.imported.running import ImportedModule
 from mpcnet.models.predictor import Predictor, open_probabilities
 from mpcnet.models.saved_model import Saved, Trained
 from mpcnet.observer import Observer
@@ -45,7 +45,7 @@ def start(
     context.observer.stage("sharing the weights")
     with party.phase("weights"):
         inner = loading.fill(party, job.model.owner, model.blueprint, clear)
-    module = Fed(inner, model.tokenizer is not None).requires_grad_(False).eval()
+    module = ImportedModule(inner, model.tokenizer is not None).requires_grad_(False).eval()
     report = running.compare(party, model, module, clear, features)
     return _predictor(party, job, model, module, source.own, features, report)
 
@@ -54,7 +54,7 @@ def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Obse
     """The same for a model that was imported and trained, from its shares."""
     with party.phase("load"):
         trained = restore(party, saved)
-        model, module = cast(Imported, trained.architecture), cast(Fed, trained.module)
+        model, module = cast(Imported, trained.architecture), cast(ImportedModule, trained.module)
         _check(party, job, model)
         model, features, source = feeding.feed(party, job, model, own, observer, trained.coding)
     return _predictor(party, job, model, module, source.own, features, {})
@@ -69,7 +69,7 @@ def restore(party: Party, saved: Saved) -> Trained:
         return Tensor(take(name, weight.shape), np.dtype(kind))
 
     weights = {name: tensor(name, x) for name, x in model.blueprint.weights().items()}
-    module = Fed(model.blueprint.build(weights), model.tokenizer is not None)
+    module = ImportedModule(model.blueprint.build(weights), model.tokenizer is not None)
     if model.added_head and model.outputs:
         module.head = head = nn.Linear(model.added_head, model.outputs)
         state = head.state_dict().items()
@@ -158,7 +158,7 @@ def _predictor(
     party: Party,
     job: Job,
     model: Imported,
-    module: Fed,
+    module: ImportedModule,
     own: Own | None,
     features: Joint,
     report: dict[str, Any],
@@ -177,7 +177,9 @@ def _predictor(
     return Predictor(module, own, features, size, predict, meaning.columns, report)
 
 
-def _predict(job: Job, meaning: Meaning, module: Fed, batch: Joint, to: list[int]) -> Any:
+def _predict(
+    job: Job, meaning: Meaning, module: ImportedModule, batch: Joint, to: list[int]
+) -> Any:
     if meaning.output(()) == "embedding":
         return module.embed(batch[:]).reveal(to, name="predictions")
     outputs = module(batch[:])
@@ -192,7 +194,7 @@ def _predict(job: Job, meaning: Meaning, module: Fed, batch: Joint, to: list[int
     )
 
 
-def _choose(module: Fed, gives: str, batch: Joint, to: list[int]) -> Any:
+def _choose(module: ImportedModule, gives: str, batch: Joint, to: list[int]) -> Any:
     """The labels or the answer, chosen in secret. No logit is opened."""
     outputs, marks = module.model(*module.arguments(tokens := batch[:])), module.marks(tokens)
     if gives == "entities":
@@ -210,7 +212,9 @@ def _spans(model: Imported, own: Own | None, values: np.ndarray) -> Iterator[lis
     return spans.answers(model.tokenizer, model.shape[-1], own.features, values)
 
 
-def _write(module: Fed, settings: Predict, stop: bool, batch: Joint, to: list[int]) -> Any:
+def _write(
+    module: ImportedModule, settings: Predict, stop: bool, batch: Joint, to: list[int]
+) -> Any:
     """The new tokens alone: the prompt is never opened."""
     ids, mask, _ = module.arguments(batch[:])
     model: Any = module.model

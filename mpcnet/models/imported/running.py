@@ -19,7 +19,7 @@ _COMPARED_ROWS = 16
 _COMPARED_BATCHES = 4
 
 
-class Fed(nn.Module):
+class ImportedModule(nn.Module):
     """An imported model with an optional new head, whose parameters' names start with `HEAD`."""
 
     def __init__(self, model: nn.Module, text: bool) -> None:
@@ -82,7 +82,7 @@ class Fed(nn.Module):
 
 
 def compare(
-    party: Party, model: Imported, module: Fed, clear: Clear | None, features: Joint
+    party: Party, model: Imported, module: ImportedModule, clear: Clear | None, features: Joint
 ) -> dict[str, Any]:
     """In an emulated run, each layer's error on the first rows, for the owner's report."""
     if party.engine.protocol.name != "emulated":

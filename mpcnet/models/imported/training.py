@@ -29,7 +29,7 @@ from mpcnet.ml.layers.module import secret
 from mpcnet.models.context import RunContext
 from mpcnet.models.imported import description, feeding, running, spans
 from mpcnet.models.imported.description import Brought, Imported
-from mpcnet.models.imported.running import Fed
+from mpcnet.models.imported.running import ImportedModule
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party
 
@@ -73,7 +73,9 @@ def start(
             source.own, classes, places = _matched(party, job, source.own, model.labels, outputs)
     context.observer.stage("sharing the weights")
     with party.phase("weights"):
-        module = Fed(loading.fill(party, owner, model.blueprint, clear), bool(model.tokenizer))
+        module = ImportedModule(
+            loading.fill(party, owner, model.blueprint, clear), bool(model.tokenizer)
+        )
     report = running.compare(party, model, module.eval(), clear, features)
     with party.phase("load"):
         new: list[str] = []
@@ -141,7 +143,7 @@ def _matched(
     return own, classes, places
 
 
-def _width(module: Fed, features: Joint, *, embedded: bool) -> int:
+def _width(module: ImportedModule, features: Joint, *, embedded: bool) -> int:
     """How many values the model gives for an example. It is tried on the first."""
     with no_grad():
         shape = (module.embed if embedded else module)(features[:1]).shape[1:]
@@ -152,8 +154,8 @@ def _width(module: Fed, features: Joint, *, embedded: bool) -> int:
 
 
 def _with_head(
-    model: Imported, module: Fed, classes: list[str], features: Joint
-) -> tuple[Imported, Fed, list[str]]:
+    model: Imported, module: ImportedModule, classes: list[str], features: Joint
+) -> tuple[Imported, ImportedModule, list[str]]:
     """The model with a last layer that starts at random, in secret, and the new weights' names.
 
     The head is transformers' own where the family has one, and else a linear layer on top.
@@ -170,7 +172,9 @@ def _with_head(
         for name in new:
             shape = wanted[name].shape
             weights[name] = init.fan_in(shape, shape[1]) if shape[1:] else secret(np.zeros(shape))
-        module = Fed(blueprint.build({k: x.detach() for k, x in weights.items()}), module.text)
+        module = ImportedModule(
+            blueprint.build({k: x.detach() for k, x in weights.items()}), module.text
+        )
         model = model.with_blueprint(blueprint)
     if not classifies:
         width = _width(module, features, embedded=True)
@@ -180,7 +184,7 @@ def _with_head(
     return model, module, new
 
 
-def _freeze(job: Job, model: Imported, module: Fed, new: list[str]) -> None:
+def _freeze(job: Job, model: Imported, module: ImportedModule, new: list[str]) -> None:
     key, parameters, blueprint = (
         ("model", "freeze"),
         dict(module.named_parameters()),

@@ -1,4 +1,4 @@
-"""The solver's chunks of rows, of which each lane takes one at a time."""
+"""The solver's chunks of rows, of which each worker takes one at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,15 +13,15 @@ from mpcnet.models.parallel.work import Work, shared
 class SolverWorkers:
     """A party's workers as a `glm.Workers`."""
 
-    def __init__(self, lanes: worker_group.Team) -> None:
-        self.count, self._work = lanes.count, Work(lanes, nn.Identity(), _on_shares)
+    def __init__(self, group: worker_group.WorkerGroup) -> None:
+        self.count, self._work = group.count, Work(group, nn.Identity(), _on_shares)
 
     def run(
         self, function: Callable[..., Any], tables: Sequence[Joint], chunks: Sequence[Rows]
     ) -> list[Any]:
         return self._work.run(
             [
-                (function, *(self._work.team.portable(table.part(rows)) for table in tables))
+                (function, *(self._work.group.portable(table.part(rows)) for table in tables))
                 for rows in chunks
             ]
         )

@@ -1,9 +1,9 @@
-"""Pickles between a party's main process and its own lanes. None is ever sent to a peer.
+"""Pickles between a party's main process and its own workers. None is ever sent to a peer.
 
 Invariants:
 - An engine, and its channel and protocol, arrive as those of the receiving side.
 - A tensor arrives as a leaf that owns its elements, with no gradient.
-- How a share was masked never travels, and neither does a stream: both belong to one lane.
+- How a share was masked never travels, and neither does a stream: both belong to one worker.
 """
 
 import io
@@ -25,24 +25,24 @@ from mpcnet.online.tensor import DType
 _receiver: ContextVar[Engine] = ContextVar("receiver")
 
 
-class Parcel(NamedTuple):
+class Pickled(NamedTuple):
     """A pickle, and beside it the bytes of its arrays, which are not copied."""
 
     head: bytes
     buffers: list[np.ndarray]
 
     def __repr__(self) -> str:
-        return f"Parcel(arrays={len(self.buffers)})"
+        return f"Pickled(arrays={len(self.buffers)})"
 
 
-def pack(value: object) -> Parcel:
+def pack(value: object) -> Pickled:
     """Pickle a value. This computes deferred tensors, so all parties must pack alike."""
     head, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     _Pickler(head, 5, buffers.append).dump(value)
-    return Parcel(head.getvalue(), [np.frombuffer(x.raw(), np.uint8) for x in buffers])
+    return Pickled(head.getvalue(), [np.frombuffer(x.raw(), np.uint8) for x in buffers])
 
 
-def unpack(parcel: Parcel, engine: Engine) -> Any:
+def unpack(parcel: Pickled, engine: Engine) -> Any:
     """The value, on this engine. Its arrays take over the parcel's buffers where they can."""
     token = _receiver.set(engine)
     try:
@@ -67,7 +67,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Channel | Protocol):
             return _own, ("channel" if isinstance(value, Channel) else "protocol",)
         if isinstance(value, Party):
-            raise TypeError("a party cannot go to a lane: give it the party's engine")
+            raise TypeError("a party cannot go to a worker: give it the party's engine")
         return super().reducer_override(value)
 
 

@@ -1,4 +1,4 @@
-"""A model's results for many rows, of which each lane takes an equal run."""
+"""A model's results for many rows, of which each worker takes an equal run."""
 
 from functools import partial
 from typing import Any
@@ -16,22 +16,22 @@ from mpcnet.online.loops import Loop
 
 def spread(work: Work, loop: Loop, batch: Joint, *arguments: object) -> list[Any]:
     """One turn of a loop: the work's result for each run of the batch's rows, in their order."""
-    runs = np.array_split(np.arange(len(batch)), min(work.team.count, len(batch)))
+    runs = np.array_split(np.arange(len(batch)), min(work.group.count, len(batch)))
 
     def step() -> list[Any]:
-        return work.run([(work.team.portable(batch.part(rows)), *arguments) for rows in runs])
+        return work.run([(work.group.portable(batch.part(rows)), *arguments) for rows in runs])
 
     return loop.turn(lambda: (*map(batch.pattern, runs), repr(arguments)), step)
 
 
 def outputs(
-    model: nn.Module, features: Joint, batch_size: int, lanes: worker_group.Team | None
+    model: nn.Module, features: Joint, batch_size: int, group: worker_group.WorkerGroup | None
 ) -> Tensor:
-    """`ml.predict`, in the lanes if there are any."""
-    if lanes is None:
+    """`ml.predict`, in the workers if there are any."""
+    if group is None:
         return training.predict(model, features, batch_size=batch_size)
-    work, loop, parts = Work(lanes, model, partial(_outputs, model)), features.engine.loop(), []
-    for rows in training.batches_of(np.arange(len(features)), lanes.count * batch_size):
+    work, loop, parts = Work(group, model, partial(_outputs, model)), features.engine.loop(), []
+    for rows in training.batches_of(np.arange(len(features)), group.count * batch_size):
         parts += spread(work, loop, features.part(rows))
     joined: Tensor = call(np.concatenate, parts, int(isinstance(model, nn.Replicas)))
     return joined

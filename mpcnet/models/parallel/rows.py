@@ -1,4 +1,4 @@
-"""Some rows of the joint examples, in a form that can go to a lane without the others."""
+"""Some rows of the joint examples, in a form that can go to a worker without the others."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from mpcnet.data.own_data import Rows
 def portable(joint: Joint, clear: bool = True) -> Joint:
     """The same rows, with just their own values: in the clear at their owner, or as held shares.
 
-    It costs no traffic. The owner reads and prepares the rows here, so a lane needs no file.
+    It costs no traffic. The owner reads and prepares the rows here, so a worker needs no file.
     Without `clear`, the owner's values are left out.
     """
     rows, sources = np.unique(joint.rows), {}

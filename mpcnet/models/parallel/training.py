@@ -1,9 +1,9 @@
-"""Training on lanes: each finds the gradient of its rows of a batch, and the main adds them up.
+"""Training on workers: each finds the gradient of its rows of a batch, and the main adds them up.
 
 Invariants:
-- A lane's loss is the sum over its rows, divided by the rows of the whole batch. So the lanes'
+- A worker's loss is the sum over its rows, divided by the rows of the whole batch. So the workers'
   gradients have the same public factor, and their plain sum is the batch's gradient.
-- Between steps a lane keeps nothing of a batch, and no opening of a weight that is trained.
+- Between steps a worker keeps nothing of a batch, and no opening of a weight that is trained.
 """
 
 import operator
@@ -27,17 +27,17 @@ from mpcnet.online.graph import Node, Pulls
 from mpcnet.online.tensor import FLOAT
 from mpcnet.online.unfinished import Unfinished
 
-NORMALIZED_ROWS = 8  # the fewest that a lane gets, if the model normalizes by its batch
+NORMALIZED_ROWS = 8  # the fewest that a worker gets, if the model normalizes by its batch
 
 Gradient = tuple[Fixed | Unfinished, float]  # and its public factor
 
 
 class _Step(NamedTuple):
-    """What all lanes are told of a step."""
+    """What all workers are told of a step."""
 
     state: dict[str, Fixed]  # all of the model that may have changed, by name
     rows: int  # of the whole batch
-    lanes: int  # that have rows
+    workers: int  # that have rows
     weights: Tensor | None  # of the classes
     valued: bool  # whether the loss is wanted
 
@@ -55,10 +55,10 @@ class ParallelGradients:
     """
 
     def __init__(
-        self, lanes: worker_group.Team, model: nn.Module, loss: training.Loss, outputs: int
+        self, group: worker_group.WorkerGroup, model: nn.Module, loss: training.Loss, outputs: int
     ):
-        self._team, self._model, self._loss, self.classes = lanes, model, loss, max(outputs, 2)
-        self._fetching = lanes.engine.loop()
+        self._group, self._model, self._loss, self.classes = group, model, loss, max(outputs, 2)
+        self._fetching = group.engine.loop()
         self._trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
         self._buffers: dict[str, Tensor] = {}  # those that a step has changed
         self._layers = {
@@ -71,7 +71,7 @@ class ParallelGradients:
     @cached_property
     def work(self) -> Work:
         """The model goes out once `fit` has resumed it and set its mode."""
-        return Work(self._team, self._model, partial(_learn, self._model, self._loss))
+        return Work(self._group, self._model, partial(_learn, self._model, self._loss))
 
     @cached_property
     def _least(self) -> int:
@@ -80,16 +80,16 @@ class ParallelGradients:
         return NORMALIZED_ROWS if normalizes else 1
 
     def fetch(self, x: Joint, y: Joint, rows: Rows) -> list[Any]:
-        """Each lane's examples and labels. Rows are dealt in turn, to spread each owner's."""
-        work, count = self.work, min(max(len(rows) // self._least, 1), self._team.count)
+        """Each worker's examples and labels. Rows are dealt in turn, to spread each owner's."""
+        work, count = self.work, min(max(len(rows) // self._least, 1), self._group.count)
         rows = rows[np.argsort(x.rows[rows], kind="stable")]
         pairs: Any = [(x.part(rows[at::count]), y.part(rows[at::count])) for at in range(count)]
 
-        ready = work.team.hand_out(pairs, self._fetching, work.fetch)
+        ready = work.group.hand_out(pairs, self._fetching, work.fetch)
         return [table for pair in ready for table in pair]
 
     def backward(self, batch: list[Any], weights: Tensor | None, valued: bool) -> Tensor | None:
-        pairs, engine = list(zip(batch[::2], batch[1::2], strict=True)), self._team.engine
+        pairs, engine = list(zip(batch[::2], batch[1::2], strict=True)), self._group.engine
         sizes = [len(x) for x, _ in pairs]
         with no_grad():
             state = {name: x.fixed for name, x in (self._trained | self._buffers).items()}
@@ -119,7 +119,7 @@ class ParallelGradients:
         parameter.grad = Tensor.deferred(parameter.engine, parameter.shape, flow)
 
     def _follow(self, name: str, found: Sequence[_Found], sizes: Sequence[int]) -> None:
-        """A running statistic becomes the mean of the lanes', by their rows. Counts are alike."""
+        """A running statistic becomes the mean of the workers', by their rows. Counts are alike."""
         buffer, (first, *rest) = self._buffers[name], (x.buffers[name] for x in found)
         if rest and buffer.dtype == FLOAT:
             pairs = zip(rest, sizes[1:], strict=True)
@@ -130,7 +130,7 @@ class ParallelGradients:
 
 
 def _total(gradients: Sequence[Gradient]) -> Flow:
-    """Only a model whose rows affect each other can give its lanes different factors."""
+    """Only a model whose rows affect each other can give its workers different factors."""
     keys = {(x.scale if isinstance(x, Fixed) else x.key, factor) for x, factor in gradients}
     if len(keys) == 1:
         gradients = [(reduce(operator.add, (x for x, _ in gradients)), gradients[0][1])]
@@ -139,7 +139,7 @@ def _total(gradients: Sequence[Gradient]) -> Flow:
 
 
 def _learn(model: nn.Module, loss: training.Loss, step: _Step, x: Any, y: Any) -> _Found:
-    """A lane's part of a step."""
+    """A worker's part of a step."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     for name, value in step.state.items():
         tensors[name].fixed = value
@@ -153,7 +153,7 @@ def _learn(model: nn.Module, loss: training.Loss, step: _Step, x: Any, y: Any) -
         outputs = outputs.snapshot(Node("the batch's mean", [outputs.node], recipe))
     losses = training.losses_of(model, outputs, labels, partial(loss, reduction="sum"))
     whole = summed(losses)
-    autograd.leave_unfinished(whole, step.lanes)
+    autograd.leave_unfinished(whole, step.workers)
     whole.backward()
     gradients: dict[str, Gradient] = {}
     with no_grad():

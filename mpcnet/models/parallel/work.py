@@ -1,4 +1,4 @@
-"""A module's work on batches, done in the lanes, with an account of what each layer cost there."""
+"""A module's work on batches, done by the workers, with an account of each layer's cost."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -7,32 +7,32 @@ from typing import Any
 from mpcnet.data.batches import Joint
 from mpcnet.ml import nn, no_grad
 from mpcnet.ml.summary import Costs
-from mpcnet.models.parallel.worker_group import Arguments, Team
+from mpcnet.models.parallel.worker_group import Arguments, WorkerGroup
 from mpcnet.online import Tensor
 
 
 class Work:
-    """Each lane gets a copy of `function`, and of the module that it uses, as they are now."""
+    """Each worker gets a copy of `function`, and of the module that it uses, as they are now."""
 
-    def __init__(self, team: Team, module: nn.Module, function: Callable[..., Any]) -> None:
-        self.team = team
-        team.install(_Worker(module, function))
+    def __init__(self, group: WorkerGroup, module: nn.Module, function: Callable[..., Any]) -> None:
+        self.group = group
+        group.install(_Handler(module, function))
 
     def run(self, arguments: Arguments) -> list[Any]:
-        """The function's results in the first lanes, one for each of the arguments."""
+        """The function's results in the first workers, one for each of the arguments."""
         return self._call("run", arguments)
 
     def fetch(self, arguments: Arguments) -> list[list[Tensor]]:
-        """`shared` of some tables in each of the first lanes."""
+        """`shared` of some tables in each of the first workers."""
         return self._call("fetch", arguments)
 
     def charge(self, costs: Costs) -> None:
-        """Add the lanes' account of each layer to this one."""
-        costs.include(self._call("layers", [()] * self.team.count))
+        """Add the workers' account of each layer to this one."""
+        costs.include(self._call("layers", [()] * self.group.count))
 
     def _call(self, method: str, arguments: Arguments) -> list[Any]:
-        idle = [None] * (self.team.count - len(arguments))
-        return self.team.call(method, [*arguments, *idle])[: len(arguments)]
+        idle = [None] * (self.group.count - len(arguments))
+        return self.group.call(method, [*arguments, *idle])[: len(arguments)]
 
 
 def shared(*tables: Joint | Tensor) -> list[Tensor]:
@@ -47,7 +47,7 @@ def shared(*tables: Joint | Tensor) -> list[Tensor]:
     return rows
 
 
-class _Worker:
+class _Handler:
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         self._module, self._function = module, function
 

@@ -1,9 +1,9 @@
-"""A party's lanes as its tasks see them, and what each lane does with what it is sent.
+"""A party's workers as its tasks see them, and what each worker does with what it is sent.
 
 Invariants:
 - Every party makes the same calls, with the same public arguments.
-- After a call, the main engine knows all that the lanes revealed, claimed and spent.
-- A lane reveals nothing while the main engine's guard has claims to settle.
+- After a call, the main engine knows all that the workers revealed, claimed and spent.
+- A worker reveals nothing while the main engine's guard has claims to settle.
 - Public operands that the parties have yet to compare go with each call, and with each answer.
 """
 
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from mpcnet.data.batches import Joint
 from mpcnet.kernels.jit import Words
 from mpcnet.models.parallel import rows
-from mpcnet.models.parallel.pickling import Parcel, pack, unpack
+from mpcnet.models.parallel.pickling import Pickled, pack, unpack
 from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
@@ -25,12 +25,12 @@ from mpcnet.online.meter import Meter, count_cpu
 from mpcnet.online.monitor import MonitorContext
 from mpcnet.online.witness import Opened, Witness
 
-Arguments = Sequence[tuple[Any, ...] | None]  # for each lane; None leaves it idle
+Arguments = Sequence[tuple[Any, ...] | None]  # for each worker; None leaves it idle
 Spent = dict[str, float]  # as a Meter reads
 
 
 def charge(channel: Channel, spent: Sequence[Spent]) -> None:
-    """Add what lanes spent side by side to the main's counters, so that every meter sees it.
+    """Add what workers spent side by side to the main's counters, so that every meter sees it.
 
     Their rounds are the same at all parties, so the main channels stay in step.
     """
@@ -40,15 +40,15 @@ def charge(channel: Channel, spent: Sequence[Spent]) -> None:
 
 
 class Reply(NamedTuple):
-    """What a desk answers. `spent` is since its last reply, but for the seconds that it idled."""
+    """A worker's answer. `spent` counts from its last reply, and leaves out idle seconds."""
 
     spent: Spent
-    value: Parcel | None = None
-    gathered: Parcel | None = None
+    value: Pickled | None = None
+    gathered: Pickled | None = None
 
 
-class Team(ABC):
-    """`count` lanes, each with a `Desk`, which work for the party that has this `engine`."""
+class WorkerGroup(ABC):
+    """The `count` workers of the party that has this `engine`. Each has a `WorkerEngine`."""
 
     def __init__(self, engine: Engine, count: int) -> None:
         self.engine, self.count = engine, count
@@ -56,21 +56,21 @@ class Team(ABC):
 
     @abstractmethod
     def ask(self, name: str, arguments: Arguments) -> list[Reply | None]:
-        """Call this method of each lane's desk, all at once."""
+        """Call this method of each worker's `WorkerEngine`, all at once."""
 
-    def install(self, worker: object) -> None:
-        """Give each lane its own copy of `worker`, in place of the last."""
-        self._account(self.ask("install", [(pack(worker),)] * self.count))
+    def install(self, handler: object) -> None:
+        """Give each worker its own copy of `handler`, in place of the last."""
+        self._account(self.ask("install", [(pack(handler),)] * self.count))
 
     def call(self, method: str, arguments: Arguments) -> list[Any]:
-        """Lane k runs `worker.method(*arguments[k])`. An idle lane's result is None.
+        """Worker k runs `handler.method(*arguments[k])`. An idle worker's result is None.
 
         If the method reveals anything, call `engine.monitor.settle()` first.
         """
         engine = self.engine
         if len(arguments) != self.count:
-            raise ValueError("there must be arguments, or None, for each lane")
-        engine.channel.note(f"lanes {method} {[x is not None for x in arguments]}")
+            raise ValueError("there must be arguments, or None, for each worker")
+        engine.channel.note(f"workers {method} {[x is not None for x in arguments]}")
         parcels = [None if x is None else pack(x) for x in arguments]
         state = engine.witness.opened is not None, engine.monitor.worker_context()
         operands = engine.agreement.unsettled()
@@ -82,24 +82,24 @@ class Team(ABC):
         return [x and x.value and unpack(x.value, engine) for x in replies]
 
     def portable(self, joint: Joint) -> Joint:
-        """These rows in a form that can be sent to a lane."""
+        """These rows in a form that can be sent to a worker."""
         return rows.portable(joint)
 
     def hand_out(
         self, tables: Sequence[Sequence[Joint]], loop: Loop, share: Callable[[Arguments], list[Any]]
     ) -> list[Any]:
-        """Each lane's tables for a training step. A lane shares them itself as its step begins.
+        """Each worker's tables for a training step. A worker shares them itself as its step begins.
 
         A dry run has them shared at once, by `share` in a turn of `loop`, at the same cost.
         """
         return [tuple(map(self.portable, each)) for each in tables]
 
     def finish(self) -> None:
-        """End the lanes' program: called by the runner, never by a task."""
+        """End the workers' program: called by the runner, never by a task."""
         self._account(self.ask("finish", [()] * self.count))
 
     def charge(self, spent: Sequence[Spent]) -> None:
-        """Put what the lanes spent in one call on the main engine's account."""
+        """Put what the workers spent in one call on the main engine's account."""
         charge(self.engine.channel, spent)
 
     def _account(self, replies: Sequence[Reply | None]) -> None:
@@ -111,15 +111,15 @@ class Team(ABC):
         self, revealed: Counter[Any], opened: list[Opened], claims: Any, operands: bytes | None
     ) -> None:
         engine = self.engine
-        engine.agreement.take_over(operands, "a lane's operations")
+        engine.agreement.take_over(operands, "a worker's operations")
         engine.revealed.update(revealed)
         if engine.witness.opened is not None:
             engine.witness.opened += opened
         engine.monitor.take_over(claims)
 
 
-class Desk:
-    """One lane's engine and worker. Its methods run in the context in which the engine was made.
+class WorkerEngine:
+    """One worker's engine and handler. Its methods run in the context in which the engine was made.
 
     `meter` has counted what it cost to set the engine up.
     """
@@ -127,17 +127,17 @@ class Desk:
     def __init__(self, engine: Engine, meter: Meter) -> None:
         self._engine, self._meter = engine, meter
         self._told: Spent = dict.fromkeys(meter.read(), 0)
-        self._worker: object = None
-        self._witness = engine.witness = _Keeping()
+        self._handler: object = None
+        self._witness = engine.witness = _RecordingWitness()
 
-    def install(self, worker: Parcel) -> Reply:
-        began, self._worker = time.perf_counter(), unpack(worker, self._engine)
+    def install(self, handler: Pickled) -> Reply:
+        began, self._handler = time.perf_counter(), unpack(handler, self._engine)
         return self._reply(began)
 
     def call(
         self,
         method: str,
-        arguments: Parcel,
+        arguments: Pickled,
         keep: bool,
         briefing: MonitorContext,
         operands: bytes | None,
@@ -147,7 +147,7 @@ class Desk:
         self._witness.opened = [] if keep else None
         monitor.follow(briefing)
         engine.agreement.take_over(operands, "the main process's operations")
-        value = pack(getattr(self._worker, method)(*unpack(arguments, engine)))
+        value = pack(getattr(self._handler, method)(*unpack(arguments, engine)))
         unsettled = monitor.hand_over(), engine.agreement.hand_over()
         gathered = pack((engine.revealed, self._witness.opened or [], *unsettled))
         engine.revealed.clear()
@@ -158,14 +158,14 @@ class Desk:
         self._engine.protocol.close()
         return self._reply(time.perf_counter())
 
-    def _reply(self, began: float, *parcels: Parcel) -> Reply:
+    def _reply(self, began: float, *parcels: Pickled) -> Reply:
         self._engine.channel.flush()
         told, self._told = self._told, self._meter.read()
         spent = {key: x - told[key] for key, x in self._told.items()}
         return Reply(spent | {"seconds": time.perf_counter() - began}, *parcels)
 
 
-class _Keeping(Witness):
+class _RecordingWitness(Witness):
     def reveal(self, x: Fixed, to: Sequence[int], what: str, words: Words | None) -> None:
         if self.opened is not None:
             kept = None if words is None else words.copy()

@@ -16,7 +16,7 @@ from mpcnet.data.own_data import Classes, Form, Layout
 from mpcnet.ml import nn
 from mpcnet.models import architecture
 from mpcnet.models.description import outputs_for
-from mpcnet.models.split.paillier.interactive import Feed
+from mpcnet.models.split.paillier.interactive import HostActivations
 from mpcnet.models.split.paillier.network import GuestNetwork, HostNetwork, OwnWeights
 
 _MOST_WHITENED = 1024  # features
@@ -94,9 +94,9 @@ class Design(Section):
         return self._top.shape[0]
 
     @property
-    def hosts(self) -> dict[int, Feed]:
+    def hosts(self) -> dict[int, HostActivations]:
         return {
-            party: Feed(bottom.fit().shape[0], layers.trainable(bottom.layers))
+            party: HostActivations(bottom.fit().shape[0], layers.trainable(bottom.layers))
             for party, bottom in self.bottoms.items()
             if party != self.guest
         }

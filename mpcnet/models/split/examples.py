@@ -16,7 +16,7 @@ from mpcnet.ml.scaling import FAR, Floats, Moments
 from mpcnet.models import architecture
 from mpcnet.models.split import leaks, parts
 from mpcnet.models.split.design import Design, bottom_layers
-from mpcnet.models.split.parts import Part
+from mpcnet.models.split.parts import SavedPart
 
 _LEAST_VARIANCE = 0.03
 
@@ -24,7 +24,7 @@ _LEAST_VARIANCE = 0.03
 @dataclass(frozen=True, repr=False)
 class Inputs:
     own: Own
-    part: Part | None  # to predict with, or to go on from
+    part: SavedPart | None  # to predict with, or to go on from
     threads: int
 
 
@@ -80,13 +80,13 @@ def _with_classes(job: Job, classes: list[str] | None) -> Job:
 class Examples:
     """A table and a measurement are scaled by the training rows, or as a saved part says."""
 
-    def __init__(self, own: Own, design: Design, party: int, start: Part | Rows) -> None:
+    def __init__(self, own: Own, design: Design, party: int, start: SavedPart | Rows) -> None:
         self.own, self._bottom, width = own, design.bottoms.get(party), len(own.columns)
         self.scaling: Moments | None = None
         self.label_scaling: Moments | None = None
         self.whitening: Floats | None = None
         whitens = self._bottom is not None and self._bottom.whitens
-        if isinstance(start, Part):
+        if isinstance(start, SavedPart):
             if width:
                 self.scaling = start.moments("", width)
                 _check_reach(own, self.scaling.standardize(own.features))

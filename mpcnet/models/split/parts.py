@@ -23,7 +23,7 @@ from mpcnet.online import Party
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 
 
-class Header(saved_model.Stamp):
+class Header(saved_model.BaseHeader):
     """The same at every party, but for `party` and the `own_` entries."""
 
     model: Design
@@ -34,7 +34,7 @@ class Header(saved_model.Stamp):
 
 
 @dataclass(frozen=True, repr=False)
-class Part:
+class SavedPart:
     path: Path
     header: Header
     tensors: dict[str, np.ndarray]
@@ -76,17 +76,17 @@ def encode(header: Header, own: Mapping[str, np.ndarray], shares: Mapping[int, I
     return shares_file.encode(header.model_dump(mode="json"), tensors)
 
 
-def read(path: Path, job: Job, party: int) -> Part:
+def read(path: Path, job: Job, party: int) -> SavedPart:
     """This party's file, if it can serve the job as far as can be told without a peer."""
     header, tensors = saved_model.decode(path, job, party, Header)
     try:
         header.model.check_job(job)
     except Fault as fault:
         raise job.error(fault.key, str(fault)) from None
-    return Part(path, header, tensors)
+    return SavedPart(path, header, tensors)
 
 
-def check_together(party: Party, part: Part | None) -> None:
+def check_together(party: Party, part: SavedPart | None) -> None:
     """All parties stop unless their parts are of one run like this one, or none has a part."""
     group, private = party.engine.channel.group, {"party", "own_shape", "own_coding", "label"}
     if not all(given := alignment.gather(party, group, bool(part), bool, "word").values()):

@@ -10,7 +10,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Rows
 from mpcnet.ml.scaling import Floats
 from mpcnet.ml.training import batches_of, mode
-from mpcnet.models.checkpoints.pace import POLL_PRODUCTS, Pace
+from mpcnet.models.checkpoints.checkpointer import POLL_PRODUCTS, Checkpointer
 from mpcnet.models.context import CheckpointStore, RunContext
 from mpcnet.models.predictions import Results
 from mpcnet.models.split.design import Design
@@ -26,7 +26,7 @@ _STEPS_PER_POLL = 4
 
 
 @dataclass(frozen=True, repr=False)
-class Running:
+class SplitRun:
     party: Party
     design: Design
     role: Guest | Host
@@ -50,13 +50,13 @@ class Running:
             what = f"each row's gradient of party {host}'s activations, which shows its label"
             self.shown(what, (rows, feed.width), [host])
 
-    def pace(self, every: int | None = None, *, adds: bool = False) -> Pace:
+    def pace(self, every: int | None = None, *, adds: bool = False) -> Checkpointer:
         """A step's encryption costs far more than a poll, so polls are frequent."""
         products = POLL_PRODUCTS // _STEPS_PER_POLL
-        return Pace(self.party.engine, self.checkpoints, products, every, adds=adds)
+        return Checkpointer(self.party.engine, self.checkpoints, products, every, adds=adds)
 
     def outputs(
-        self, rows: Rows, observer: Observer, activity: str, pace: Pace | None = None
+        self, rows: Rows, observer: Observer, activity: str, pace: Checkpointer | None = None
     ) -> Floats | None:
         """The top network's outputs in eval mode. Only the guest gets them."""
         results = Results(self.design.rows_at_once)
@@ -93,7 +93,7 @@ class Running:
 @contextlib.contextmanager
 def started(
     party: Party, job: Job, design: Design, inputs: Inputs, examples: Examples, context: RunContext
-) -> Iterator[Running]:
+) -> Iterator[SplitRun]:
     """Make the keys, and draw the weights or take the saved ones."""
     channel, layer, part = party.engine.channel, job.model.interactive, inputs.part
     encrypted = party.engine.protocol.name != "emulated"
@@ -118,4 +118,4 @@ def started(
                 role.side.start(design.deviation)
             else:
                 role.side.start()
-        yield Running(party, design, role, examples, context.checkpoints)
+        yield SplitRun(party, design, role, examples, context.checkpoints)

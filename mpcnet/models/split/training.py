@@ -23,7 +23,7 @@ from mpcnet.models.split.examples import Examples, Inputs
 from mpcnet.models.split.examples import load as load  # this module is a `Task`
 from mpcnet.models.split.paillier.engines import values_of
 from mpcnet.models.split.paillier.network import Guest
-from mpcnet.models.split.running import Running
+from mpcnet.models.split.running import SplitRun
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 
@@ -83,7 +83,7 @@ class _Trainer:
     `earlier` has the guest's outputs for the `measured` rows at `places`, for `underfitting`.
     """
 
-    def __init__(self, job: Job, model: Running, rows: Rows, measured: Rows, epochs: int) -> None:
+    def __init__(self, job: Job, model: SplitRun, rows: Rows, measured: Rows, epochs: int) -> None:
         self._job, self._model, self._rows, self._earlier_epochs = job, model, rows, epochs
         self._loop = fitting.epochs_of(job, len(rows))
         self._history = self._loop.history
@@ -207,7 +207,7 @@ class _Trainer:
 
 def _evaluate(
     job: Job,
-    model: Running,
+    model: SplitRun,
     rows: Rows,
     names: tuple[str, ...],
     trainer: _Trainer,
@@ -235,7 +235,7 @@ def _evaluate(
     return {"metrics": values, "warnings": underfitting.warnings(job, given[-2:])}
 
 
-def _encode(job: Job, model: Running, epochs: int, label: str | None) -> bytes:
+def _encode(job: Job, model: SplitRun, epochs: int, label: str | None) -> bytes:
     party, role, examples = model.party, model.role, model.examples
     header = parts.Header(
         model=model.design,

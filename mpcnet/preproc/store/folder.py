@@ -363,9 +363,9 @@ class WorkerStore(NamedTuple):
         except OSError as error:
             cause = str(error.strerror)
         raise ConfigError(
-            f"lane {self.lane} cannot use the store {self.home}: {cause}; set `store` in the party "
-            "file to a folder that all nodes of the cluster mount at that path, with file locks, "
-            "and run them as one user"
+            f"worker {self.lane} cannot use the store {self.home}: {cause}; set `store` in the "
+            "party file to a folder that all nodes of the cluster mount at that path, with file "
+            "locks, and run them as one user"
         )
 
     def made(self, plan: bytes | str) -> int:

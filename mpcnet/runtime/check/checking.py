@@ -18,10 +18,10 @@ from mpcnet.config.party_file import PartyFile, load_party
 from mpcnet.errors import BusyError, ConfigError, Error, PeerError
 from mpcnet.net import Endpoint, Member, identity, sockets, terms, tls
 from mpcnet.net.probe import MAX_PENDING, Probe
-from mpcnet.runtime import outputs, stock
-from mpcnet.runtime.check.checking_lanes import check_lanes
-from mpcnet.runtime.check.checking_peers import Judge, fault_names
-from mpcnet.runtime.check.checking_report import Report
+from mpcnet.runtime import held_store, outputs
+from mpcnet.runtime.check.peers import Judge, fault_names
+from mpcnet.runtime.check.report import Report
+from mpcnet.runtime.check.workers import check_workers
 from mpcnet.tasks.loading import load_task
 from mpcnet.tasks.settings import Settings
 
@@ -68,7 +68,7 @@ def check_party(
             names = ", ".join(map(repr, own.inputs))
             report.ok("data", f"{names} can be read" if names else "this party brings none")
             _check_texts(job, own, examples, model, report)
-        check_lanes(job.workers, own, endpoint, report)
+        check_workers(job.workers, own, endpoint, report)
 
     group = job.group(len(own.parties)) if job else ()
     agenda = terms.agenda(endpoint, group, job.terms() if job else {}, {})[: 4 if job else 2]
@@ -203,13 +203,13 @@ def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -
     readable = all(member.certificate for member in endpoint.members)
     if not job.protocol_spec.preprocessing or own.id == job.dealer or not readable:
         return False
-    with report.trying("stock"), stock.Stock(NotImplemented, job.workers) as held:
+    with report.trying("stock"), held_store.HeldStore(NotImplemented, job.workers) as held:
         with contextlib.suppress(BusyError):  # this party's run has it
             held.open(own, endpoint, Settings.of(job))
         if held.spent:
             report.warn("stock", held.spent)
         elif held.ready:
-            report.ok("stock", f"{stock.store_folder(own)} holds material")
+            report.ok("stock", f"{held_store.store_folder(own)} holds material")
         return held.ready
     return False
 

@@ -1,4 +1,4 @@
-"""A job's attempts: each has new lanes, and a lost worker leads to the next."""
+"""A job's attempts: each has new workers, and a lost worker leads to the next."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ from mpcnet.observer import Observer
 from mpcnet.tasks.settings import Settings
 
 if TYPE_CHECKING:
-    from mpcnet.runtime.workers.supervisor import Lanes
+    from mpcnet.runtime.workers.supervisor import Supervisor
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Attempts:
                     raise
                 self._losses.append((str(error), error.party))
             self.count, self.restart = self.count + 1, False
-            again = f"Trying again with new lanes (attempt {self.count})"
+            again = f"Trying again with new workers (attempt {self.count})"
             self._observer.notice(f"{self._losses[-1][0]}. {again}")
 
     def agreed(self, resumed_from: int | None = None, restarted_by: Sequence[int] = ()) -> None:
@@ -70,7 +70,7 @@ def forget() -> None:
     gc.freeze()
 
 
-def start_lanes(
+def start_workers(
     held: contextlib.ExitStack,
     job: Job,
     own: PartyFile,
@@ -78,8 +78,8 @@ def start_lanes(
     settings: Settings,
     link: net.Link | None,
     observer: Observer,
-) -> "Lanes | None":
-    """Start the job's lanes, if it has any, to run until `held` is closed. They start slowly."""
+) -> "Supervisor | None":
+    """Start the job's workers, if it has any, to run until `held` is closed. They start slowly."""
     if job.workers == 1:
         return None
     from mpcnet.runtime.workers.pool import LocalPool, Pool
@@ -93,9 +93,9 @@ def start_lanes(
         pool = RayPool(own.cluster.ray, job.workers, own.threads, endpoint, observer.notice)
     held.callback(pool.close)
     modules = [] if own.id == job.dealer else [job.task_spec.module]
-    for lane in range(pool.count):
-        pool.submit(lane, "warm", own.threads, modules)  # a failure shows in `listen`
-    from mpcnet.runtime.workers.supervisor import Lanes  # which is slow, so the lanes start first
+    for worker in range(pool.count):
+        pool.submit(worker, "warm", own.threads, modules)  # a failure shows in `listen`
+    from mpcnet.runtime.workers.supervisor import Supervisor  # slow, so the workers start first
 
     allowed = [entry.lane_hosts for entry in own.parties]
-    return Lanes(pool, endpoint, settings, link, own.lane_ports, allowed)
+    return Supervisor(pool, endpoint, settings, link, own.lane_ports, allowed)

@@ -1,4 +1,4 @@
-"""Where a party's lanes run. A pool starts them, calls them and ends them, and knows no more."""
+"""Where a party's workers run. A pool starts them, calls them and ends them, and knows no more."""
 
 from abc import ABC, abstractmethod
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,11 +9,11 @@ from mpcnet.children import Servant
 from mpcnet.errors import ConfigError, OutOfMemoryError
 from mpcnet.kernels import memory
 
-LANE_BYTES = 100_000_000  # that an idle lane shares with no other process
+WORKER_BYTES = 100_000_000  # that an idle worker shares with no other process
 
 
 class Pool(ABC):
-    """`count` objects of `lane.Lane`, each made without arguments in a process of its own.
+    """`count` objects of `worker.Worker`, each made without arguments in a process of its own.
 
     A pool serves one attempt. Making it starts the processes, and does not wait for them.
     """
@@ -21,14 +21,14 @@ class Pool(ABC):
     count: int
 
     @abstractmethod
-    def submit(self, lane: int, method: str, *arguments: Any) -> Future[Any]:
-        """Call a method of that lane, after its earlier calls, without waiting.
+    def submit(self, worker: int, method: str, *arguments: Any) -> Future[Any]:
+        """Call a method of that worker, after its earlier calls, without waiting.
 
         The future raises what the method raises, in its own class, or `Gone`.
         """
 
-    def host(self, lane: int) -> str | None:
-        """The address on which that lane listens and is dialled, if it is not the party's own.
+    def host(self, worker: int) -> str | None:
+        """The address on which that worker listens and is dialled, if it is not the party's own.
 
         This may wait, and raise `Gone`.
         """
@@ -36,33 +36,33 @@ class Pool(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """End the lanes at once, whatever they do. No future stays pending. It never raises."""
+        """End the workers at once, whatever they do. No future stays pending. It never raises."""
 
 
 class LocalPool(Pool):
-    """Lanes as child processes, each with a thread here that talks to it."""
+    """Workers as child processes, each with a thread here that talks to it."""
 
     def __init__(self, party: int, count: int, threads: int) -> None:
-        if (needed := count * LANE_BYTES) > (free := memory.available()):
+        if (needed := count * WORKER_BYTES) > (free := memory.available()):
             raise OutOfMemoryError(
                 f"{count} workers need {needed / 1e6:,.0f} MB of memory before any data, and "
                 f"{free / 1e6:,.0f} MB are free; lower `workers` in the job"
             )
         self.count = count
         self._children: list[Servant] = []
-        self._talkers = [ThreadPoolExecutor(1, "mpcnet-lane") for _ in range(count)]
+        self._talkers = [ThreadPoolExecutor(1, "mpcnet-worker") for _ in range(count)]
         try:
-            for lane in range(count):
-                title = f"party {party} lane {lane}"
-                self._children.append(Servant(title, threads, f"{__package__}.worker:Lane"))
+            for worker in range(count):
+                title = f"party {party} worker {worker}"
+                self._children.append(Servant(title, threads, f"{__package__}.worker:Worker"))
         except OSError as error:
             self.close()
             raise ConfigError(
                 f"cannot start {count} workers here: {error.strerror}; lower `workers` in the job"
             ) from None
 
-    def submit(self, lane: int, method: str, *arguments: Any) -> Future[Any]:
-        return self._talkers[lane].submit(self._children[lane].call, method, *arguments)
+    def submit(self, worker: int, method: str, *arguments: Any) -> Future[Any]:
+        return self._talkers[worker].submit(self._children[worker].call, method, *arguments)
 
     def close(self) -> None:
         for child in self._children:

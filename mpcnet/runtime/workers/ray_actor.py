@@ -1,8 +1,8 @@
-"""A lane as Ray holds it, and the sealed form of its calls and their results.
+"""A worker as Ray holds it, and the sealed form of its calls and their results.
 
 Invariants:
 - Ray is handed shares and rows only when sealed, as its object store may spill to a disk.
-- A key serves one lane in one attempt. It is so small that Ray sends it straight to the actor.
+- A key serves one worker in one attempt. It is so small that Ray sends it straight to the actor.
 """
 
 import os
@@ -22,11 +22,11 @@ _NONCE, _TAG = 12, 16
 
 
 class Seal:
-    """One end of a lane's calls and results: pickles under AES-GCM, numbered in each direction."""
+    """One end of a worker's calls and results: pickles under AES-GCM, numbered per direction."""
 
-    def __init__(self, key: bytes, *, at_lane: bool) -> None:
+    def __init__(self, key: bytes, *, at_worker: bool) -> None:
         self._key = algorithms.AES(key)
-        self._sent, self._received = count(at_lane, 2), count(not at_lane, 2)
+        self._sent, self._received = count(at_worker, 2), count(not at_worker, 2)
 
     def wrap(self, value: object) -> bytes:
         """Unlike `AESGCM`, this takes more than 2 GiB."""
@@ -44,7 +44,7 @@ class Seal:
             cipher.finalize()
         except (InvalidTag, ValueError):
             raise IntegrityError(
-                "a message between this party and one of its lanes was changed, repeated or "
+                "a message between this party and one of its workers was changed, repeated or "
                 "swapped in its Ray cluster; check who can reach the cluster"
             ) from None
         return pickle.loads(plain)
@@ -60,9 +60,9 @@ class Actor:
         return VERSION, ray.util.get_node_ip_address()
 
     def open(self, key: bytes) -> None:
-        from mpcnet.runtime.workers.worker import Lane
+        from mpcnet.runtime.workers.worker import Worker
 
-        self._seal, self._lane = Seal(key, at_lane=True), Lane()
+        self._seal, self._worker = Seal(key, at_worker=True), Worker()
 
     def call(self, sealed: bytes) -> bytes:
         """An error is a result too, so Ray neither logs it nor changes its class."""
@@ -70,4 +70,4 @@ class Actor:
             method, arguments = self._seal.unwrap(sealed)
         except IntegrityError as error:
             return self._seal.wrap((None, error))
-        return self._seal.wrap(outcome(self._lane, method, arguments))
+        return self._seal.wrap(outcome(self._worker, method, arguments))

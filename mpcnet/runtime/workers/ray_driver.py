@@ -5,7 +5,7 @@ main process cannot be it. The actors belong to this process, and Ray ends them 
 
 Invariants:
 - Ray never restarts an actor or repeats a call: either would use a mask twice.
-- A lane gets its key only once its node is known to run this version, and the cluster no peer.
+- A worker gets its key only once its node is known to run this version, and the cluster no peer.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _PATHS = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_
 
 
 @dataclass(frozen=True)
-class Order:
+class ClusterRequest:
     """`own` is the fingerprint of the party's certificate, and `peers` has names by theirs."""
 
     address: str
@@ -48,13 +48,13 @@ class Order:
 
     @property
     def wish(self) -> str:
-        return f"{self.count} lanes of {self.threads} CPU{'s' * (self.threads > 1)} each"
+        return f"{self.count} workers of {self.threads} CPU{'s' * (self.threads > 1)} each"
 
 
 def drive(link: Connection, count: str) -> None:
-    """Answer the order with the cluster's free CPUs, and then each lane's link with its host."""
+    """Answer the order with the cluster's free CPUs, and then each worker's link with its host."""
     links = [Connection(recv_handle(link)) for _ in range(int(count))]
-    order: Order = receive(link)
+    order: ClusterRequest = receive(link)
     _settle()
     try:
         _connect(order.address)
@@ -62,8 +62,8 @@ def drive(link: Connection, count: str) -> None:
     except ConfigError as error:
         send(link, (None, error))
         return
-    for lane in zip(links, actors, order.keys, strict=True):
-        threading.Thread(target=_relay, args=(order, *lane), daemon=True).start()
+    for worker in zip(links, actors, order.keys, strict=True):
+        threading.Thread(target=_relay, args=(order, *worker), daemon=True).start()
     send(link, (free, None))
     link.poll(None)
 
@@ -108,7 +108,7 @@ def explain(error: Exception) -> str:
     return f"{type(error).__name__}: {_last_line(error)}"
 
 
-def _create(order: Order) -> tuple[float, list[Any]]:
+def _create(order: ClusterRequest) -> tuple[float, list[Any]]:
     """Name the actors after their party first, so that two parties on one cluster are found."""
     import ray
 
@@ -126,8 +126,8 @@ def _create(order: Order) -> tuple[float, list[Any]]:
     return free, actors
 
 
-def _relay(order: Order, link: Connection, actor: Any, key: bytes) -> None:
-    """Pass one lane's calls on, in turn. Nothing is passed on after a failure."""
+def _relay(order: ClusterRequest, link: Connection, actor: Any, key: bytes) -> None:
+    """Pass one worker's calls on, in turn. Nothing is passed on after a failure."""
     import ray
 
     with link, contextlib.suppress(OSError, EOFError):
@@ -141,7 +141,7 @@ def _relay(order: Order, link: Connection, actor: Any, key: bytes) -> None:
             send(link, (None, _fate(error)))
 
 
-def _greet(order: Order, actor: Any, key: bytes) -> str:
+def _greet(order: ClusterRequest, actor: Any, key: bytes) -> str:
     import ray
 
     try:

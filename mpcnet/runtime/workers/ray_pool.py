@@ -1,4 +1,4 @@
-"""Lanes as actors on the party's own Ray cluster. `docs/ray.md` describes them."""
+"""Workers as actors on the party's own Ray cluster. `docs/ray.md` describes them."""
 
 import os
 import pickle
@@ -17,7 +17,7 @@ from mpcnet.errors import ConfigError
 from mpcnet.net.identity import fingerprint
 from mpcnet.runtime.workers.pool import Pool
 from mpcnet.runtime.workers.ray_actor import KEY_BYTES, Seal
-from mpcnet.runtime.workers.ray_driver import Order
+from mpcnet.runtime.workers.ray_driver import ClusterRequest
 
 DIAL = 5.0  # seconds for the head node's port to answer
 CONNECT = 60.0  # and for Ray to be loaded and connected
@@ -26,10 +26,10 @@ _BROKEN = (OSError, EOFError, pickle.UnpicklingError)
 
 
 class RayPool(Pool):
-    """Each lane has a thread here, and a link to the child that is Ray's driver.
+    """Each worker has a thread here, and a link to the child that is Ray's driver.
 
     Making the pool waits for the cluster to answer, and raises ConfigError if it cannot be used.
-    So does `host`, if a lane finds no room within the endpoint's timeout, or its node is unfit.
+    So does `host`, if a worker finds no room within the endpoint's timeout, or its node is unfit.
     """
 
     def __init__(
@@ -42,13 +42,13 @@ class RayPool(Pool):
     ) -> None:
         probe(address)
         self.count, keys = count, [os.urandom(KEY_BYTES) for _ in range(count)]
-        self._seals = [Seal(key, at_lane=False) for key in keys]
+        self._seals = [Seal(key, at_worker=False) for key in keys]
         peers = {fingerprint(member.certificate): str(member) for member in endpoint.members}
         del peers[own := fingerprint(endpoint.members[endpoint.id].certificate)]
-        order = Order(str(address), count, threads, endpoint.timeout, own, peers, keys)
+        order = ClusterRequest(str(address), count, threads, endpoint.timeout, own, peers, keys)
         self._links: list[Connection] = []
         self._failures: dict[Connection, Exception] = {}
-        self._talkers = [ThreadPoolExecutor(1, "mpcnet-lane") for _ in range(count)]
+        self._talkers = [ThreadPoolExecutor(1, "mpcnet-worker") for _ in range(count)]
         title = f"party {endpoint.id} on Ray"
         self._driver = Child(title, 1, f"{__package__}.ray_driver:drive", str(count))
         try:
@@ -63,11 +63,11 @@ class RayPool(Pool):
         pairs = zip(self._talkers, self._links, strict=True)
         self._hosts = [talker.submit(self._exchange, link) for talker, link in pairs]
 
-    def submit(self, lane: int, method: str, *arguments: Any) -> Future[Any]:
-        return self._talkers[lane].submit(self._call, lane, method, arguments)
+    def submit(self, worker: int, method: str, *arguments: Any) -> Future[Any]:
+        return self._talkers[worker].submit(self._call, worker, method, arguments)
 
-    def host(self, lane: int) -> str:
-        return str(self._hosts[lane].result())
+    def host(self, worker: int) -> str:
+        return str(self._hosts[worker].result())
 
     def close(self) -> None:
         self._driver.kill()
@@ -77,7 +77,7 @@ class RayPool(Pool):
             link.close()
         self._driver.close()
 
-    def _start(self, order: Order) -> float:
+    def _start(self, order: ClusterRequest) -> float:
         """The number of CPUs that were free."""
         link, failed = self._driver.link, f"cannot use the Ray cluster at {order.address}"
         try:
@@ -95,8 +95,8 @@ class RayPool(Pool):
                 f"{failed}: Ray's driver {self._driver.fate()}; check that `ray status` works here"
             ) from None
 
-    def _call(self, lane: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        link, seal = self._links[lane], self._seals[lane]
+    def _call(self, worker: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        link, seal = self._links[worker], self._seals[worker]
         result, error = seal.unwrap(self._exchange(link, seal.wrap((method, arguments))))
         if error is not None:
             raise error

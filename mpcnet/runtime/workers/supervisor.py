@@ -1,10 +1,10 @@
-"""A party's lanes for one attempt, from its main process: started, joined, called and ended.
+"""A party's workers for one attempt, from its main process: started, joined, called and ended.
 
 Invariants:
-- The main waits for its lanes only in ways that notice a failure on the main mesh.
-- A lane that has lost a peer is no lost worker until the main mesh has had time to give a better
+- The main waits for its workers only in ways that notice a failure on the main mesh.
+- A worker that has lost a peer is no lost worker until the main mesh has had time to give a better
   reason, such as that the whole party is gone.
-- A lane at work answers every POLL, so one that is frozen is found in whatever it does.
+- A worker at work answers every POLL, so one that is frozen is found in whatever it does.
 - A failed check, or an error of this party's own, always counts before a lost worker.
 """
 
@@ -26,21 +26,21 @@ from mpcnet.errors import (
     LostWorkerError,
     PeerError,
 )
-from mpcnet.models.parallel.worker_group import Arguments, Reply, Spent, Team, charge
+from mpcnet.models.parallel.worker_group import Arguments, Reply, Spent, WorkerGroup, charge
 from mpcnet.net.link import MIN_BANDWIDTH
 from mpcnet.online.engine import Engine
 from mpcnet.runtime.workers import endpoints
 from mpcnet.runtime.workers.pool import Gone, Pool
-from mpcnet.runtime.workers.worker import POLL, Errand, Orders, Post, Supply
+from mpcnet.runtime.workers.worker import POLL, JoinRequest, OfflineWork, Supply, WorkerEndpoint
 from mpcnet.tasks.settings import Settings
 
-GRACE = 2.0  # seconds for the main mesh to say why a peer's lane has stopped
-MOMENT = 0.3  # and for the lanes to say what they have found, once something has failed
-STARTING = 60.0  # and at least for a lane's first answer, before which its process must start
+GRACE = 2.0  # seconds for the main mesh to say why a peer's worker has stopped
+MOMENT = 0.3  # and for the workers to say what they have found, once something has failed
+STARTING = 60.0  # and at least for a worker's first answer, before which its process must start
 
 
-class Lanes:
-    """The lanes of a `pool`, which is its maker's to close.
+class Supervisor:
+    """The workers of a `pool`, which is its maker's to close.
 
     They listen on `ports`, or on any. `allowed` has every party's `lane_hosts`.
     """
@@ -56,7 +56,7 @@ class Lanes:
     ) -> None:
         self._pool, self._endpoint, self._settings = pool, endpoint, settings
         self._link, self._ports, self._allowed = link, list(ports or [0]), allowed
-        self._futures: dict[int, Future[Any]] = {}  # of the last call, by lane
+        self._futures: dict[int, Future[Any]] = {}  # of the last call, by worker
         self._attendants = ThreadPoolExecutor(pool.count, "mpcnet-attendant")
         self._answered: set[int] = set()
         self.count = pool.count
@@ -66,46 +66,53 @@ class Lanes:
         channel: net.Channel,
         present: Collection[int],
         supply: Callable[[int], Supply] | None = None,
-        errands: Sequence[Errand] = (),
+        offline_work: Sequence[OfflineWork] = (),
     ) -> None:
-        """Mesh the lanes of the parties that are `present`. `supply` gives a lane its stock."""
-        endpoint, lanes, link = self._endpoint, range(self.count), self._link
-        hosts = [self._host(channel, lane) for lane in lanes]
+        """Mesh the workers of the parties that are `present`. `supply` gives a worker its stock."""
+        endpoint, workers, link = self._endpoint, range(self.count), self._link
+        hosts = [self._host(channel, worker) for worker in workers]
         here = endpoint.listen[0] if endpoint.listen else endpoint.members[endpoint.id].host
-        places = [(endpoint.id, hosts[k] or here, self._ports[k:] + self._ports[:k]) for k in lanes]
+        places = [
+            (endpoint.id, hosts[k] or here, self._ports[k:] + self._ports[:k]) for k in workers
+        ]
         heard = zip(hosts, self.ask(channel, "listen", places), strict=True)
-        own = [Post(host, post.port, post.certificate) for host, post in heard]
+        own = [WorkerEndpoint(host, entry.port, entry.certificate) for host, entry in heard]
         absent = tuple(member.id for member in endpoint.members if member.id not in present)
-        if link is not None:  # the lanes share the party's line
+        if link is not None:  # the workers share the party's line
             link = replace(link, bandwidth=max(link.bandwidth / self.count, MIN_BANDWIDTH))
         common = absent, self._settings, endpoint.timeout, link
-        orders = [
+        request = [
             (
-                Orders(
-                    endpoint.id, lane, roster, *common, supply and supply(lane), *errands[lane:][:1]
+                JoinRequest(
+                    endpoint.id,
+                    worker,
+                    roster,
+                    *common,
+                    supply and supply(worker),
+                    *offline_work[worker:][:1],
                 ),
             )
-            for lane, roster in enumerate(endpoints.swap(channel, present, own, self._allowed))
+            for worker, roster in enumerate(endpoints.swap(channel, present, own, self._allowed))
         ]
-        self.ask(channel, "join", orders)
+        self.ask(channel, "join", request)
 
     def send(
-        self, channel: net.Channel, errands: Sequence[Errand], tick: Callable[[], None]
+        self, channel: net.Channel, offline_work: Sequence[OfflineWork], tick: Callable[[], None]
     ) -> list[Any]:
-        """Mesh all parties' lanes for one errand each, and `tick` until they are done."""
-        self.join(channel, range(len(channel.members)), errands=errands)
+        """Mesh all parties' workers for their offline work, and `tick` until they are done."""
+        self.join(channel, range(len(channel.members)), offline_work=offline_work)
         self._submit("finish", [()] * self.count)
         futures = self._futures.values()
         while channel.offload(wait, futures, POLL, FIRST_EXCEPTION).not_done and not self._errors():
             tick()
         return self._results(channel)
 
-    def team(self, engine: Engine) -> Team:
-        return _Crew(engine, self)
+    def worker_group(self, engine: Engine) -> WorkerGroup:
+        return _SupervisedGroup(engine, self)
 
     @contextmanager
     def dealing(self, channel: net.Channel) -> Iterator[list[Spent]]:
-        """A block in which the dealer's lanes serve. After it, the list has what each spent."""
+        """A block in which the dealer's workers serve. After it, the list has what each spent."""
         spent: list[Spent] = []
         self._submit("finish", [()] * self.count)
         yield spent
@@ -113,7 +120,7 @@ class Lanes:
         charge(channel, spent)
 
     def ask(self, channel: net.Channel, method: str, arguments: Arguments) -> list[Any]:
-        """Call a method of each lane, all at once. This belongs inside `watched`."""
+        """Call a method of each worker, all at once. This belongs inside `watched`."""
         self._submit(method, arguments)
         return self._results(channel)
 
@@ -122,48 +129,52 @@ class Lanes:
         """A block whose failure, on any mesh, is raised as its likeliest cause."""
         try:
             yield
-        except _Trouble:
+        except _WorkerFailed:
             raise self._cause(channel, None) from None
         except PeerError as heard:
             if (cause := self._cause(channel, heard)) is heard:
                 raise
             raise cause from heard
 
-    def _host(self, channel: net.Channel, lane: int) -> str | None:
+    def _host(self, channel: net.Channel, worker: int) -> str | None:
         try:
-            return channel.offload(self._pool.host, lane)
+            return channel.offload(self._pool.host, worker)
         except Gone as fate:
-            raise LostWorkerError.of(channel.members, channel.id, lane, f"it {fate}") from None
+            raise LostWorkerError.of(channel.members, channel.id, worker, f"it {fate}") from None
 
     def _submit(self, method: str, arguments: Arguments) -> None:
         self._futures = {
-            lane: self._attendants.submit(self._attend, lane, method, given)
-            for lane, given in enumerate(arguments)
+            worker: self._attendants.submit(self._attend, worker, method, given)
+            for worker, given in enumerate(arguments)
             if given is not None
         }
 
-    def _attend(self, lane: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        patience = max(self._endpoint.timeout, POLL if lane in self._answered else STARTING)
-        answer = self._pool.submit(lane, "begin", method, arguments)
+    def _attend(self, worker: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        patience = max(self._endpoint.timeout, POLL if worker in self._answered else STARTING)
+        answer = self._pool.submit(worker, "begin", method, arguments)
         while True:
             # In steps, so that time for which this process stood still is not held against it.
             if not any(wait([answer], POLL).done for _ in range(1 + math.ceil(patience / POLL))):
                 raise Gone(f"gave no sign of life for {patience:g} s, so it is frozen or cut off")
             if (result := answer.result()) is not None:
-                self._answered.add(lane)
+                self._answered.add(worker)
                 return result[0]
-            answer = self._pool.submit(lane, "poll")
+            answer = self._pool.submit(worker, "poll")
 
     def _results(self, channel: net.Channel) -> list[Any]:
         futures = self._futures
         channel.offload(wait, futures.values(), None, FIRST_EXCEPTION)
         if self._errors():
-            raise _Trouble
-        return [futures[lane].result() if lane in futures else None for lane in range(self.count)]
+            raise _WorkerFailed
+        return [
+            futures[worker].result() if worker in futures else None for worker in range(self.count)
+        ]
 
     def _errors(self) -> dict[int, BaseException]:
-        done = ((lane, future) for lane, future in self._futures.items() if future.done())
-        return {lane: error for lane, future in done if (error := future.exception()) is not None}
+        done = ((worker, future) for worker, future in self._futures.items() if future.done())
+        return {
+            worker: error for worker, future in done if (error := future.exception()) is not None
+        }
 
     def _cause(self, channel: net.Channel, heard: PeerError | None) -> BaseException:
         """The likeliest cause of a failure. `heard` is what ended the main mesh, if anything."""
@@ -174,7 +185,7 @@ class Lanes:
         errors = self._errors()
         if own := list(filter(_is_firsthand, errors.values())):
             return max(own, key=lambda error: isinstance(error, IntegrityError))
-        gone = [lane for lane, error in errors.items() if isinstance(error, Gone)]
+        gone = [worker for worker, error in errors.items() if isinstance(error, Gone)]
         if heard is None and not gone:
             try:
                 channel.offload(time.sleep, GRACE)
@@ -188,16 +199,16 @@ class Lanes:
             return LostWorkerError.of(channel.members, channel.id, gone[0], f"it {errors[gone[0]]}")
         if unmet := [error for error in errors.values() if isinstance(error, LanesError)]:
             return unmet[0]
-        lane, lost = next(iter(errors.items()))
+        worker, lost = next(iter(errors.items()))
         party = lost.party if isinstance(lost, PeerError) else None
         fate = f"on its mesh, {lost}"
         return LostWorkerError.of(
-            channel.members, channel.id if party is None else party, lane, fate
+            channel.members, channel.id if party is None else party, worker, fate
         )
 
 
-class _Trouble(Exception):
-    """A lane's call has failed."""
+class _WorkerFailed(Exception):
+    """A worker's call has failed."""
 
 
 def _is_firsthand(error: BaseException) -> bool:
@@ -206,10 +217,10 @@ def _is_firsthand(error: BaseException) -> bool:
     return isinstance(error, telling) or not isinstance(error, PeerError | Gone)
 
 
-class _Crew(Team):
-    def __init__(self, engine: Engine, lanes: Lanes) -> None:
-        super().__init__(engine, lanes.count)
-        self._lanes = lanes
+class _SupervisedGroup(WorkerGroup):
+    def __init__(self, engine: Engine, supervisor: Supervisor) -> None:
+        super().__init__(engine, supervisor.count)
+        self._supervisor = supervisor
 
     def ask(self, name: str, arguments: Arguments) -> list[Reply | None]:
-        return self._lanes.ask(self.engine.channel, name, arguments)
+        return self._supervisor.ask(self.engine.channel, name, arguments)

@@ -1,4 +1,4 @@
-"""The inside of a lane: its own key, port, mesh and engine, behind plain methods that block.
+"""The inside of a worker: its own key, port, mesh and engine, behind plain methods that block.
 
 Invariants:
 - The key is made here for one attempt. It never leaves, and is in a file only while TLS loads it.
@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from mpcnet import net, preproc
 from mpcnet.errors import ConfigError, LanesError, PeerError
-from mpcnet.models.parallel.worker_group import Desk, Reply
+from mpcnet.models.parallel.worker_group import Reply, WorkerEngine
 from mpcnet.net import identity, sockets
 from mpcnet.net.handshake import BACKLOG, Handshaker
 from mpcnet.net.transport import resolve
@@ -31,14 +31,14 @@ from mpcnet.preproc.store import StoreSource
 from mpcnet.runtime.session import prepare
 from mpcnet.tasks.settings import Settings
 
-POLL = 0.5  # seconds after which a lane that is at work says so
+POLL = 0.5  # seconds after which a worker that is at work says so
 
 Supply = Callable[[net.Channel], AbstractContextManager[Source]]
-Errand = Callable[[net.Channel], Any]
+OfflineWork = Callable[[net.Channel], Any]
 
 
-class Post(NamedTuple):
-    """Where a lane listens, and its certificate. With no `host`, it is at its party's address."""
+class WorkerEndpoint(NamedTuple):
+    """Where a worker listens, and its certificate. With no `host`, it is at its party's address."""
 
     host: str | None
     port: int
@@ -46,24 +46,24 @@ class Post(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Orders:
-    """All that a lane needs to join its mesh. `supply` gives its material, if that is a stock's.
+class JoinRequest:
+    """All that a worker needs to join its mesh. `supply` gives its material, if that is a stock's.
 
-    A lane with an `errand` does that alone, and `finish` gives its value.
+    A worker with `offline_work` does that alone, and `finish` gives its value.
     """
 
     party: int
-    lane: int
+    worker: int
     members: tuple[net.Member, ...]
     absent: tuple[int, ...]  # a dealer that is not needed
     settings: Settings
     timeout: float
     link: net.Link | None
     supply: Supply | None = None
-    errand: Errand | None = None
+    offline_work: OfflineWork | None = None
 
 
-class Lane:
+class Worker:
     """Its methods are called in the order in which they stand here, `install` and `call` often."""
 
     def __init__(self) -> None:
@@ -90,39 +90,39 @@ class Lane:
 
         self._warm = _aside(load)
 
-    def listen(self, party: int, host: str, ports: Sequence[int]) -> Post:
+    def listen(self, party: int, host: str, ports: Sequence[int]) -> WorkerEndpoint:
         """Take the first of these ports that is free, where 0 is any, and make a key."""
         self._warm.result()
         self._listener = _listener(host, ports)
         with _key_files() as (key, certificate):
             identity.generate(party, key, certificate)
             self._identity = key.read_bytes(), certificate.read_bytes()
-            return Post(
+            return WorkerEndpoint(
                 None, self._listener.getsockname()[1], identity.read_certificate(certificate)
             )
 
-    def join(self, orders: Orders) -> None:
-        """Return once the mesh is complete. A dealer's lane then serves it."""
+    def join(self, request: JoinRequest) -> None:
+        """Return once the mesh is complete. A dealer's worker then serves it."""
         with _key_files() as files:
             for path, content in zip(files, self._identity, strict=True):
                 path.touch(0o600)
                 path.write_bytes(content)
-            endpoint = net.Endpoint(orders.party, orders.members, *files, timeout=orders.timeout)
+            endpoint = net.Endpoint(request.party, request.members, *files, timeout=request.timeout)
             handshaker = Handshaker(endpoint)
         handshaker.listen(self._listener)
         began = time.monotonic()
-        self._ended = _aside(self._run, orders, endpoint, handshaker)
+        self._ended = _aside(self._run, request, endpoint, handshaker)
         try:
             self._await(self._joined)
         except PeerError as error:
-            if time.monotonic() - began < orders.timeout / 2:  # a peer's may run out first
+            if time.monotonic() - began < request.timeout / 2:  # a peer's may run out first
                 raise
             raise LanesError(
-                f"lane {orders.lane} did not meet its peers: {str(error).partition('. ')[0]}. "
+                f"worker {request.worker} did not meet its peers: {str(error).partition('. ')[0]}. "
                 "Behind a firewall or NAT, each party must set `lane_ports` and open those ports",
                 error.party,
             ) from None
-        if orders.supply:
+        if request.supply:
             self._await(self._source)  # so that no item is used unless every stock is in order
 
     def install(self, *arguments: Any) -> Reply:
@@ -132,7 +132,7 @@ class Lane:
         return self._ask("call", arguments)
 
     def finish(self) -> Reply:
-        """Return once all lanes of the mesh have passed its closing barrier."""
+        """Return once all workers of the mesh have passed its closing barrier."""
         return self._ask("finish", ())
 
     def drawn(self) -> dict[str, int]:
@@ -150,39 +150,39 @@ class Lane:
         wait([answer, self._ended], return_when=FIRST_COMPLETED)
         return (answer if answer.done() else self._ended).result()
 
-    def _run(self, orders: Orders, endpoint: net.Endpoint, handshaker: Handshaker) -> Any:
-        settings = orders.settings
+    def _run(self, request: JoinRequest, endpoint: net.Endpoint, handshaker: Handshaker) -> Any:
+        settings = request.settings
 
         def body(channel: net.Channel) -> Any:
             self._joined.set_result(None)
-            if orders.errand:
-                return orders.errand(channel)
+            if request.offline_work:
+                return request.offline_work(channel)
             if channel.id == settings.dealer:
                 return _deal(channel, settings)
-            with orders.supply(channel) if orders.supply else nullcontext() as source:
+            with request.supply(channel) if request.supply else nullcontext() as source:
                 self._source.set_result(source)
-                return self._work(channel, orders, source)
+                return self._work(channel, request, source)
 
         return net.run(
             endpoint,
-            {"command": "lane", "lane": orders.lane},
+            {"command": "lane", "lane": request.worker},
             body,
-            group=[member.id for member in orders.members if member.id != settings.dealer],
-            link=orders.link,
-            without=orders.absent,
+            group=[member.id for member in request.members if member.id != settings.dealer],
+            link=request.link,
+            without=request.absent,
             handshaker=handshaker,
         )
 
-    def _work(self, channel: net.Channel, orders: Orders, source: Source | None) -> Reply:
+    def _work(self, channel: net.Channel, request: JoinRequest, source: Source | None) -> Reply:
         meter = Meter(channel)
-        party = orders.settings.party(channel, {}, orders.settings.start(channel, source))
-        desk = Desk(party.engine, meter)
+        party = request.settings.party(channel, {}, request.settings.start(channel, source))
+        engine = WorkerEngine(party.engine, meter)
         while True:
             answer, name, arguments = channel.offload(self._tasks.get)
             if name == "finish":
-                return desk.finish()
+                return engine.finish()
             try:
-                answer.set_result(getattr(desk, name)(*arguments))
+                answer.set_result(getattr(engine, name)(*arguments))
             except Exception as error:
                 answer.set_exception(error)  # so that the main hears before the peers do
                 raise
@@ -211,12 +211,12 @@ def _listener(host: str, ports: Sequence[int]) -> socket.socket:
         except sockets.PortInUseError:
             continue
     raise ConfigError(
-        f"a lane finds no free port on {host} from {min(ports)} to {max(ports)}; "
+        f"a worker finds no free port on {host} from {min(ports)} to {max(ports)}; "
         "widen `lane_ports` in the party file"
     )
 
 
 @contextmanager
 def _key_files() -> Iterator[tuple[Path, Path]]:
-    with TemporaryDirectory(prefix="mpcnet-lane-") as folder:
-        yield Path(folder, "lane.key"), Path(folder, "lane.pem")
+    with TemporaryDirectory(prefix="mpcnet-worker-") as folder:
+        yield Path(folder, "worker.key"), Path(folder, "worker.pem")

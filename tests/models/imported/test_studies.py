@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from mpcnet.cli.commands import app
 from mpcnet.ml import generation
 from mpcnet.runtime.check.checking import check_party
-from mpcnet.runtime.check.checking_report import Report
-from mpcnet.runtime.offline import stock_party
+from mpcnet.runtime.check.report import Report
+from mpcnet.runtime.offline import offline_party
 
 TEXTS = ["a film", "The plot is not very good!", "it was"]
 
@@ -111,7 +111,7 @@ def test_generation_stops_within_its_plan(tmp_path, protocol, job):
     assert any(generation.ENDED in line for line in planned["learnt"]["revealed"])
     assert any("Generation may stop early" in line for line in planned["caveats"])
     if protocol == "additive":
-        assert not any(isinstance(x, Exception) for x in study.run(function=stock_party))
+        assert not any(isinstance(x, Exception) for x in study.run(function=offline_party))
     report = study.run(parties=range(study.count - (protocol == "additive")))[0].report
     assert column(study, "token_ids") == [" ".join(map(str, greedy(x))) for x in prompts]
     assert report["bytes_sent"] < planned["parties"][0]["bytes_sent"]

@@ -129,7 +129,7 @@ def test_no_repr_shows_what_is_shipped():
     parcel = pack(["a row", np.arange(3)])
     assert (
         repr(worker_group.Reply({}, parcel))
-        == "Reply(spent={}, value=Parcel(arrays=1), gathered=None)"
+        == "Reply(spent={}, value=Pickled(arrays=1), gathered=None)"
     )
 
 

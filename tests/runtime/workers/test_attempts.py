@@ -115,7 +115,7 @@ def test_all_try_again_after_a_lost_worker(tmp_path, monkeypatch, logits, setup,
     for party in range(study.count):
         assert study.report(party)["attempts"] == 2
         assert f"of party {place[0]} (" in study.said(party)
-        assert "Trying again with new lanes (attempt 2)" in study.said(party)
+        assert "Trying again with new workers (attempt 2)" in study.said(party)
     assert [pool.closed for pool in pools] == [True] * 2 * study.count
     assert not list(tmp_path.glob("out/*/checkpoints"))
 
@@ -138,7 +138,7 @@ def test_a_frozen_lane_is_lost_also_before_it_has_a_mesh(tmp_path, monkeypatch):
     study = laned(tmp_path, emulate=True)
     study.edit("party1.yaml", timeout=3)
     assert study.finish()["attempts"] == 2
-    assert "lane 0 of party 1 (lab) was lost: it gave no sign of life for 3 s" in study.said(1)
+    assert "worker 0 of party 1 (lab) was lost: it gave no sign of life for 3 s" in study.said(1)
 
 
 def test_restart_holds_for_the_first_attempt_alone(tmp_path, monkeypatch):
@@ -149,7 +149,7 @@ def test_restart_holds_for_the_first_attempt_alone(tmp_path, monkeypatch):
 
 def test_no_attempt_holds_the_memory_of_the_one_before(tmp_path, monkeypatch):
     on_threads(monkeypatch, {(1, 0, 0, "call", 2): KILL})
-    engines, team, held = {}, supervisor.Lanes.team, []
+    engines, team, held = {}, supervisor.Supervisor.worker_group, []
     lock = threading.Lock()
 
     def taking():
@@ -162,7 +162,7 @@ def test_no_attempt_holds_the_memory_of_the_one_before(tmp_path, monkeypatch):
         engines[party] = weakref.ref(engine)
         return team(lanes, engine)
 
-    monkeypatch.setattr(supervisor.Lanes, "team", teaming)
+    monkeypatch.setattr(supervisor.Supervisor, "worker_group", teaming)
     alone = contextmanager(taking)  # the parties share one collector here
     monkeypatch.setattr(runner, "forget", alone()(attempts.forget))
     for module in (session, worker):
@@ -264,7 +264,7 @@ def test_lanes_that_cannot_meet_name_the_firewall(tmp_path, monkeypatch):
     study = laned(tmp_path, emulate=True)
     study.edit_parties(timeout=3)
     ended = study.run()
-    assert all("lanes could not meet" in str(x) or "`lane_ports`" in str(x) for x in ended), ended
+    assert all("workers could not meet" in str(x) or "`lane_ports`" in str(x) for x in ended), ended
     assert len(pools) == 3
 
 

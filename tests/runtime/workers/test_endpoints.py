@@ -10,7 +10,7 @@ from mpcnet.errors import CheatError, ConfigError, PeerError
 from mpcnet.net import Member, identity
 from mpcnet.online.protocols.fantastic import Checks
 from mpcnet.runtime.workers import endpoints
-from mpcnet.runtime.workers.worker import Post
+from mpcnet.runtime.workers.worker import WorkerEndpoint
 
 LANES = 2
 
@@ -30,7 +30,10 @@ def certificates(tmp_path_factory):
 @pytest.fixture
 def swap(certificates):
     def own(party):
-        return [Post(None, 9200 + 10 * party + k, x) for k, x in enumerate(certificates[party][1:])]
+        return [
+            WorkerEndpoint(None, 9200 + 10 * party + k, x)
+            for k, x in enumerate(certificates[party][1:])
+        ]
 
     def run(named=None, allowed=(), group=(0, 1, 2), count=3):
         """Each party's rosters. Party 1 sends `named(its posts)`, and the others have `allowed`."""
@@ -52,7 +55,7 @@ def swap(certificates):
 
 def first(field, value):
     def named(channel, message):
-        message[0][Post._fields.index(field)] = value
+        message[0][WorkerEndpoint._fields.index(field)] = value
         channel.publish(message)
 
     return named
@@ -78,7 +81,7 @@ def test_a_lane_may_be_at_the_listed_host_or_among_the_lane_hosts(swap, host, al
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "192.0.2.2", "203.0.113.1", "::ffff:198.51.100.9"])
 def test_any_other_host_is_refused(swap, host):
-    with pytest.raises(ConfigError, match=r"party 1 has a lane at .* `lane_hosts`"):
+    with pytest.raises(ConfigError, match=r"party 1 has a worker at .* `lane_hosts`"):
         swap(first("host", host), ["198.51.100.0/24"])
 
 
@@ -91,20 +94,20 @@ def test_any_other_host_is_refused(swap, host):
     ],
 )
 def test_a_malformed_post_is_the_peers_fault(swap, field, value):
-    with pytest.raises(PeerError, match="party 1 sent no valid list of 2 lanes") as raised:
+    with pytest.raises(PeerError, match="party 1 sent no valid list of 2 workers") as raised:
         swap(first(field, value), ["::/0", "0.0.0.0/0"])
     assert raised.value.party == 1
 
 
 @pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x * 2, lambda x: None, str])
 def test_a_peer_names_as_many_lanes_as_the_job(swap, change):
-    with pytest.raises(PeerError, match="party 1 sent no valid list of 2 lanes"):
+    with pytest.raises(PeerError, match="party 1 sent no valid list of 2 workers"):
         swap(lambda channel, message: channel.publish(change(message)))
 
 
 @pytest.mark.parametrize(("party", "at"), [(0, 0), (1, 0), (1, 2), (0, 1), (2, 2)])
 def test_no_certificate_serves_twice(swap, certificates, party, at):
-    with pytest.raises(PeerError, match="each lane needs its own"):
+    with pytest.raises(PeerError, match="each worker needs its own"):
         swap(first("certificate", certificates[party][at]))
 
 

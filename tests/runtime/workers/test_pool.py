@@ -7,7 +7,7 @@ import pytest
 
 from mpcnet.errors import ConfigError, OutOfMemoryError
 from mpcnet.runtime.workers import pool
-from mpcnet.runtime.workers.worker import Lane
+from mpcnet.runtime.workers.worker import Worker
 
 
 def test_more_workers_than_fit_in_memory_are_refused(monkeypatch):
@@ -32,7 +32,7 @@ def test_if_one_cannot_start_the_others_end(monkeypatch):
 
 
 def test_a_lane_takes_the_first_free_port_or_says_that_there_is_none():
-    lane = Lane()
+    lane = Worker()
     lane.warm(1, [])
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -200,7 +200,7 @@ def test_a_lane_outside_lane_hosts_is_not_dialled(study):
     del roster[1]["lane_hosts"]
     study.edit("party0.yaml", parties=roster)
     first, *others = map(finish, study.parties())
-    first.failed_with(2, "party 1 (lab) has a lane at 127.0.2.1", "lane_hosts")
+    first.failed_with(2, "party 1 (lab) has a worker at 127.0.2.1", "lane_hosts")
     assert [each.status for each in others] == [3, 3]
 
 
@@ -215,15 +215,15 @@ def test_two_parties_on_one_cluster_are_refused(study):
 def test_too_few_cpus_are_waited_for_and_then_refused(study):
     study.edit("party0.yaml", threads=3, timeout=25)
     ended = list(map(finish, study.parties()))
-    assert "too few for 2 lanes of 3 CPUs each. Waiting up to 25 s" in ended[0].out
-    ended[0].failed_with(2, "did not start 2 lanes of 3 CPUs each within 25 s")
+    assert "too few for 2 workers of 3 CPUs each. Waiting up to 25 s" in ended[0].out
+    ended[0].failed_with(2, "did not start 2 workers of 3 CPUs each within 25 s")
     assert [each.status for each in ended[1:]] == [3, 3]
 
 
 def test_a_node_that_comes_late_is_used(study, single):
     study.edit("party0.yaml", threads=2)
     parties = study.parties()
-    read_until(parties[0], "too few for 2 lanes of 2 CPUs each")
+    read_until(parties[0], "too few for 2 workers of 2 CPUs each")
     study.callback(study.clusters[0].add(2).kill)
     study.succeed(parties)
     assert_trained_as(study, single)

@@ -80,7 +80,7 @@ def test_calls_go_sealed_through_a_driver_whose_end_is_the_lanes_end(
     carried = (tmp_path / "carried").read_bytes()
     assert len(carried) > len(post.certificate)
     assert not any(x in carried for x in (post.certificate[-16:], b"listen", b"free port"))
-    assert "1 free CPUs, too few for 2 lanes of 1 CPU each" in "".join(notices)
+    assert "1 free CPUs, too few for 2 workers of 1 CPU each" in "".join(notices)
     assert (statistics, alive(driver), capfd.readouterr()) == (0, False, ("", ""))
     assert "ray" not in sys.modules
 
@@ -107,7 +107,7 @@ def test_only_a_head_nodes_address_is_taken(tmp_path, address):
 
 def ends():
     key = os.urandom(16)
-    return Seal(key, at_lane=False), Seal(key, at_lane=True)
+    return Seal(key, at_worker=False), Seal(key, at_worker=True)
 
 
 def test_a_seal_is_fresh_and_opens_at_the_other_end():
@@ -137,7 +137,7 @@ def test_a_seal_opens_only_unchanged_and_in_its_place(fault):
 
 
 def test_an_actor_answers_a_changed_call_with_the_error():
-    actor, main = Actor(), Seal(key := os.urandom(16), at_lane=False)
+    actor, main = Actor(), Seal(key := os.urandom(16), at_worker=False)
     actor.open(key)
     result, error = main.unwrap(actor.call(main.wrap(("finish", ()))[:-1]))
     assert (result, type(error)) == (None, IntegrityError)

@@ -8,7 +8,7 @@ from support.threads_as_lanes import on_threads
 
 from mpcnet.commitments import receipts
 from mpcnet.models import architecture
-from mpcnet.models.checkpoints import pace
+from mpcnet.models.checkpoints import checkpointer
 from mpcnet.runtime.workers import attempts
 
 
@@ -17,7 +17,7 @@ def _threads_that_save_often(monkeypatch):
     on_threads(monkeypatch)
     monkeypatch.setattr(attempts.gc, "unfreeze", lambda: None)
     for name, value in (("SECONDS", 0), ("SLOWNESS", 0), ("POLL_STEPS", 2)):
-        monkeypatch.setattr(pace, name, value)
+        monkeypatch.setattr(checkpointer, name, value)
 
 
 def test_training_ends_in_one_workers_model(tmp_path):

@@ -30,7 +30,7 @@ from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.preproc.kinds import TruncationPair
 from mpcnet.runtime.checkpoints import binding
-from mpcnet.runtime.checkpoints.keeper import Keeper
+from mpcnet.runtime.checkpoints.manager import CheckpointManager
 from mpcnet.tasks.loading import load_task
 
 STOCK = FIXTURES.parents[1] / "preproc/store/fixtures/version1"
@@ -178,7 +178,7 @@ def checkpoints(choose):
             load_job(folder / "job.yaml"),
             load_party(folder / f"{channel.id}.yaml", channel.id),
         )
-        with Keeper(job, own, Observer(), False) as keeper:
+        with CheckpointManager(job, own, Observer(), False) as keeper:
             task = load_task(job, own)
             keeper.open(channel, protocol)
             keeper.agree(channel, False)

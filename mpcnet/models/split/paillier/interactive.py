@@ -31,7 +31,7 @@ from mpcnet.net import Channel
 _START = 64  # the reach of a host's factor of the first weights
 
 
-class Feed(NamedTuple):
+class HostActivations(NamedTuple):
     """A host's activations: how many a row has, and whether their gradient goes back."""
 
     width: int
@@ -43,7 +43,7 @@ class Terms:
     """All that is public of the layer."""
 
     guest: int
-    hosts: Mapping[int, Feed]
+    hosts: Mapping[int, HostActivations]
     size: int  # its outputs
     key_bits: int
     encrypted: bool = True

@@ -12,7 +12,7 @@ from support.memory import run_in_memory
 from mpcnet.crypto.paillier import PrivateKey, from_bytes
 from mpcnet.errors import PeerError
 from mpcnet.models.split.paillier import interactive, products
-from mpcnet.models.split.paillier.interactive import Feed, GuestSide, HostSide, Terms
+from mpcnet.models.split.paillier.interactive import GuestSide, HostActivations, HostSide, Terms
 from mpcnet.models.split.paillier.workers import Workers
 
 BITS = 512
@@ -30,7 +30,7 @@ def play(
     activations, gradients, *, chosen=None, learns=True, encrypted=True, updates=None, cores=1
 ):
     """Party 0 is the guest. `activations` has each host's, by step. Shares are kept by step."""
-    hosts = {host: Feed(x.shape[2], learns) for host, x in enumerate(activations, 1)}
+    hosts = {host: HostActivations(x.shape[2], learns) for host, x in enumerate(activations, 1)}
     terms = Terms(0, hosts, gradients.shape[2], BITS, encrypted)
 
     def body(kind, steps, step, channel):

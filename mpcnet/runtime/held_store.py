@@ -63,19 +63,19 @@ def _peek(own: PartyFile) -> "State | None":
     return read_state(store_folder(own))
 
 
-class Stock(contextlib.ExitStack):
+class HeldStore(contextlib.ExitStack):
     """A computing party's preprocessing store during a run. It is empty until it is opened.
 
     `rehearse` gives the job's needs. It serves one attempt, since it does not track what is used.
     """
 
-    def __init__(self, rehearse: Callable[[net.Channel], "Needs"], workers: int) -> None:
+    def __init__(self, find_needs: Callable[[net.Channel], "Needs"], workers: int) -> None:
         super().__init__()
-        self._rehearse, self._workers = rehearse, workers
+        self._find_needs, self._workers = find_needs, workers
         self._needs: Needs | None = None
         self._store: Store | None = None
         self._state: State | None = None
-        self._remote = False  # the lanes run on a cluster
+        self._remote = False  # the workers run on a cluster
         self._used = False  # in part, by an earlier attempt at the job
         self.spent: str | None = None  # a remark on a stock that is spent
         self.older: str | None = None  # and on one that another release made
@@ -108,7 +108,7 @@ class Stock(contextlib.ExitStack):
         if self._state is not None and self._state.spent:
             left = f"0 of its {self._state.count:,} items are left"
             if self._state.binding.parameters.get("workers", 1) != 1:
-                left = "with those of its lanes"
+                left = "with those of its workers"
             self.spent = (
                 f"the stock in {store_folder(own)} is spent ({left}), so this run needs material "
                 "made on the fly"
@@ -141,18 +141,18 @@ class Stock(contextlib.ExitStack):
 
         def plan() -> "Needs | None":
             """What the stock must have."""
-            self._needs = None if self._used or self.older else self._rehearse(channel)
+            self._needs = None if self._used or self.older else self._find_needs(channel)
             return self._needs
 
         return agree_on_store(channel, self._store, self._state, plan)
 
-    def supply(self, lane: int) -> "Supply":
+    def supply(self, worker: int) -> "Supply":
         """The function with which a worker opens its part of the store."""
-        from mpcnet.runtime.workers import stocks
+        from mpcnet.runtime.workers import stores
 
         assert self._store is not None
         assert self._state is not None
-        place = self._store.lane(lane, self._state, self._remote)
+        place = self._store.lane(worker, self._state, self._remote)
         if self._remote:
             self._store.lend(place)
-        return partial(stocks.draw, place, self._needs and self._needs.lanes[lane])
+        return partial(stores.draw, place, self._needs and self._needs.lanes[worker])

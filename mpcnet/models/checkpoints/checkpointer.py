@@ -35,7 +35,7 @@ POLL_STEPS, POLL_ROUNDS, POLL_PRODUCTS = 256, 1024, 1 << 27
 _REVEALED = TypeAdapter(dict[tuple[str, tuple[int, ...], tuple[int, ...]], int])
 
 
-class Pace:
+class Checkpointer:
     """The checkpoints of a run's one long loop, as `ml.resuming.Checkpoints`.
 
     `products` is about the multiply-adds of a step, and `every` the job's number of steps. If the

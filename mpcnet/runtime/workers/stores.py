@@ -1,6 +1,6 @@
-"""What a lane does with its stock, which has a folder of its own in the party's store.
+"""What a worker does with its stock, which has a folder of its own in the party's store.
 
-Each is a whole stock, with its own seeds, position and lock, and the lanes of one number agree on
+Each is a whole stock, with its own seeds, position and lock, and the workers of one number agree on
 it as the mains do on theirs. It belongs to one generation of the main's stock, and ends with that.
 """
 
@@ -30,13 +30,13 @@ def deal(channel: net.Channel) -> Made:
 
 @contextmanager
 def draw(place: WorkerStore, plan: Plan | None, channel: net.Channel) -> Iterator[Source]:
-    """With no `plan`, the lane makes do with what is left, even if that is nothing."""
+    """With no `plan`, the worker makes do with what is left, even if that is nothing."""
     with place.open() as store:
         state = store.load()
         if state is not None and not state.spent:
             store.require_fit(state)
         if plan is None and any(x and x.spent for x in exchange_statuses(channel, state).values()):
-            # A worker was lost as the lanes finished, which each does on its own.
+            # A worker was lost as the workers finished, which each does on its own.
             if state is not None:
                 store.spend(state)
             state = None
@@ -49,6 +49,6 @@ def draw(place: WorkerStore, plan: Plan | None, channel: net.Channel) -> Iterato
         else:
             cause = "a run that did not finish used" if state else "`mpcnet offline` did not make"
             raise ConfigError(
-                f"the stock in {place.home} is short, as {cause} the part of lane {place.lane}; "
+                f"the stock in {place.home} is short, as {cause} the part of worker {place.lane}; "
                 f"{WAYS_OUT}"
             )

@@ -47,7 +47,7 @@ class _Held(NamedTuple):
     carried: dict[str, Any]
 
 
-class Keeper(contextlib.ExitStack):
+class CheckpointManager(contextlib.ExitStack):
     """Manages a party's checkpoints. It does nothing at the dealer, or if the task has none."""
 
     def __init__(self, job: Job, own: PartyFile, observer: Observer, restart: bool) -> None:

@@ -16,7 +16,7 @@ from mpcnet.net import identity
 from mpcnet.runtime import outputs, runner
 from mpcnet.runtime.checkpoints import files
 from mpcnet.runtime.checkpoints.binding import Binding
-from mpcnet.runtime.offline import stock_party
+from mpcnet.runtime.offline import offline_party
 from mpcnet.runtime.runner import Finished
 
 
@@ -283,10 +283,10 @@ def test_a_run_from_a_stock_resumes_with_no_dealer(tmp_path, monkeypatch, refill
     study.train(epochs=1)
     study.finish()
     unbroken = study.model()
-    study.run(function=stock_party)
+    study.run(function=offline_party)
     study.crash(3, parties=[0, 1])
     if refilled:
-        study.run(function=stock_party)
+        study.run(function=offline_party)
     report = study.finish(parties=[0, 1])
     assert report["resumed_from"] == 2
     assert np.abs(study.model() - unbroken).max() < 1e-3

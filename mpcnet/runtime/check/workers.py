@@ -1,4 +1,4 @@
-"""What `mpcnet check` can say of a party's lanes without starting them."""
+"""What `mpcnet check` can say of a party's workers without starting them."""
 
 import contextlib
 import os
@@ -8,31 +8,31 @@ from itertools import islice
 from mpcnet.config.party_file import PartyFile
 from mpcnet.errors import ConfigError
 from mpcnet.net import Endpoint, sockets
-from mpcnet.runtime.check.checking_report import Report
+from mpcnet.runtime.check.report import Report
 
 
-def check_lanes(workers: int, own: PartyFile, endpoint: Endpoint, report: Report) -> None:
+def check_workers(workers: int, own: PartyFile, endpoint: Endpoint, report: Report) -> None:
     """With one worker, there is only a warning of settings that have no effect."""
     if workers == 1:
         if own.cluster is not None:
-            report.warn("lanes", "`cluster` is not used, as the job has one worker")
+            report.warn("workers", "`cluster` is not used, as the job has one worker")
         return
     if own.cluster is not None:
         from mpcnet.runtime.workers.ray_pool import probe
 
-        with report.trying("lanes"):
+        with report.trying("workers"):
             probe(own.cluster.ray)
-            report.ok("lanes", f"{workers} will run on Ray, and {own.cluster.ray} answers")
+            report.ok("workers", f"{workers} will run on Ray, and {own.cluster.ray} answers")
     elif workers * own.threads > (cores := os.cpu_count() or 1):
         text = f"`workers` × `threads` is {workers * own.threads}, and this machine has {cores}"
-        report.warn("lanes", f"{text} cores; lower one of them, or set `cluster`")
+        report.warn("workers", f"{text} cores; lower one of them, or set `cluster`")
     else:
-        report.ok("lanes", f"{workers} will run on this machine")
+        report.ok("workers", f"{workers} will run on this machine")
     _check_ports(workers, own, endpoint, report)
 
 
 def _check_ports(workers: int, own: PartyFile, endpoint: Endpoint, report: Report) -> None:
-    host, subject = (own.listen or own.parties[own.id].address).host, "lane ports"
+    host, subject = (own.listen or own.parties[own.id].address).host, "worker ports"
 
     def is_free(port: int) -> bool:
         with contextlib.suppress(ConfigError):

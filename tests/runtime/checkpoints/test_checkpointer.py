@@ -17,7 +17,7 @@ from mpcnet.commitments import receipts
 from mpcnet.errors import RangeError
 from mpcnet.ml.importers.hub import files as hub_files
 from mpcnet.models import architecture
-from mpcnet.models.checkpoints import pace, states
+from mpcnet.models.checkpoints import checkpointer, states
 from mpcnet.net import Link
 from mpcnet.online.fixed import Fixed
 from mpcnet.plan.sizes import Sizes
@@ -36,7 +36,7 @@ SETTINGS = {
 def often(monkeypatch):
     """Every second step has a poll, and a party's time is always up."""
     for name, value in (("SECONDS", 0), ("SLOWNESS", 0), ("POLL_STEPS", 2)):
-        monkeypatch.setattr(pace, name, value)
+        monkeypatch.setattr(checkpointer, name, value)
 
 
 def with_network(study):
@@ -112,7 +112,7 @@ def test_owners_of_rows_scale_them_again_within_rounding(tmp_path):
 
 
 def test_no_checkpoint_is_written_after_an_overflow(tmp_path, monkeypatch):
-    study, reach = Small(tmp_path), pace.Pace.reach
+    study, reach = Small(tmp_path), checkpointer.Checkpointer.reach
     study.train(max_steps=4, checkpoint_every=1)
 
     def overflowing(self, steps, state):
@@ -120,7 +120,7 @@ def test_no_checkpoint_is_written_after_an_overflow(tmp_path, monkeypatch):
             Fixed.public(self._engine, [5], 0).within(1)
         reach(self, steps, state)
 
-    monkeypatch.setattr(pace.Pace, "reach", overflowing)
+    monkeypatch.setattr(checkpointer.Checkpointer, "reach", overflowing)
     assert {*map(type, study.run())} == {RangeError}
     assert {path.name.split("-")[1] for path in tmp_path.glob("out/*/checkpoints/*/step-*")} == {
         "1"
@@ -139,9 +139,11 @@ def test_the_guard_may_be_turned_off_for_a_checkpoint_but_not_on(tmp_path, guard
 
 
 def test_one_partys_clock_decides_for_all_and_the_plan_stays_exact(tmp_path, monkeypatch, often):
-    study, poll = Small(tmp_path), pace.Pace._poll
+    study, poll = Small(tmp_path), checkpointer.Checkpointer._poll
     study.train(checkpoint_every=None, epochs=2)
-    monkeypatch.setattr(pace.Pace, "_poll", lambda x, due: poll(x, due and x._channel.id == 1))
+    monkeypatch.setattr(
+        checkpointer.Checkpointer, "_poll", lambda x, due: poll(x, due and x._channel.id == 1)
+    )
     planned = plan_study(tmp_path, Link.parse("loopback"), Sizes())
     assert study.finish()["rounds"] == planned["rounds"]
     sent = [study.report(party)["bytes_sent"] for party in range(3)]
@@ -153,7 +155,7 @@ def test_one_partys_clock_decides_for_all_and_the_plan_stays_exact(tmp_path, mon
 def test_a_short_run_writes_none(tmp_path, monkeypatch):
     study = Small(tmp_path, "additive", "ot", emulate=True)
     study.train(checkpoint_every=None)
-    monkeypatch.setattr(pace, "POLL_STEPS", 1)
+    monkeypatch.setattr(checkpointer, "POLL_STEPS", 1)
     study.crash(15)
     assert study.written() == []
 

@@ -1,4 +1,4 @@
-"""Filling a party's store on the mesh: first the main process's part, then all lanes' at once."""
+"""Filling a party's store on the mesh: first the main process's part, then all workers' at once."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,24 +10,29 @@ from mpcnet.observer import Observer
 from mpcnet.plan import Needs
 from mpcnet.plan.supplies import stock_bytes
 from mpcnet.preproc.store import Filled, Store, fill, serve_store
-from mpcnet.runtime.workers import stocks
+from mpcnet.runtime.workers import stores
 from mpcnet.runtime.workers.attempts import Attempts
 
 if TYPE_CHECKING:
-    from mpcnet.runtime.workers.supervisor import Lanes
-    from mpcnet.runtime.workers.worker import Errand
+    from mpcnet.runtime.workers.supervisor import Supervisor
+    from mpcnet.runtime.workers.worker import OfflineWork
 
 
-def deal(channel: net.Channel, lanes: "Lanes | None") -> list[Filled]:
+def deal(channel: net.Channel, supervisor: "Supervisor | None") -> list[Filled]:
     own = Filled(0, serve_store(channel), 0)
-    if lanes is None:
+    if supervisor is None:
         return [own]
-    return [own, *_in_lanes(channel, lanes, [stocks.deal] * lanes.count, lambda: None, Observer())]
+    return [
+        own,
+        *_in_workers(
+            channel, supervisor, [stores.deal] * supervisor.count, lambda: None, Observer()
+        ),
+    ]
 
 
 def make(
     channel: net.Channel,
-    lanes: "Lanes | None",
+    supervisor: "Supervisor | None",
     store: Store,
     needs: Needs,
     dealer: int | None,
@@ -35,18 +40,18 @@ def make(
     observer: Observer,
     remote: bool,
 ) -> list[Filled]:
-    """The main's stock, and each lane's. Lanes are `remote` on a cluster."""
+    """The main's stock, and each worker's. Workers are `remote` on a cluster."""
     every = [needs, *needs.lanes]
     total = sum(x.count for x in every)
 
     def progress(done: int, _: int = 0) -> None:
         observer.progress(done, total, "making material")
 
-    if lanes is not None:
+    if supervisor is not None:
         sizes = (stock_bytes(x.totals(), channel.id, channel.group, dealer) for x in every)
         store.check_room(round(sum(sizes)))
     own = fill(channel, store, needs, dealer, notice=observer.notice, progress=progress)
-    if lanes is None:
+    if supervisor is None:
         return [own]
     state = store.load()
     assert state is not None
@@ -62,8 +67,8 @@ def make(
     attempts.agreed(start := _least(channel, held()))
     if own.count < start < total:
         observer.notice(f"resuming: all parties hold about {start:,} of {total:,} items")
-    errands = [partial(stocks.make, place, plan, dealer) for place, plan, _ in places]
-    parts = _in_lanes(channel, lanes, errands, tick, observer)
+    offline_work = [partial(stores.make, place, plan, dealer) for place, plan, _ in places]
+    parts = _in_workers(channel, supervisor, offline_work, tick, observer)
     if any(part.made for part in parts):
         progress(total)
     return [own, *parts]
@@ -78,17 +83,17 @@ def _least(channel: net.Channel, own: int) -> int:
     return least
 
 
-def _in_lanes(
+def _in_workers(
     channel: net.Channel,
-    lanes: "Lanes",
-    errands: Sequence["Errand"],
+    supervisor: "Supervisor",
+    offline_work: Sequence["OfflineWork"],
     tick: Callable[[], None],
     observer: Observer,
 ) -> list[Filled]:
-    made: list[stocks.Made] = lanes.send(channel, errands, tick)
-    for lane, (_, sent, notices) in enumerate(made):
+    made: list[stores.Made] = supervisor.send(channel, offline_work, tick)
+    for worker, (_, sent, notices) in enumerate(made):
         channel.bytes_sent += sent
         for notice in notices:
             if not notice.startswith("resuming"):
-                observer.notice(f"lane {lane}: {notice}")
+                observer.notice(f"worker {worker}: {notice}")
     return [full for full, _, _ in made]

@@ -19,8 +19,8 @@ from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
 from mpcnet.preproc.store import Binding, Store, drawing, folder, read_state, worker_folder
 from mpcnet.runtime import runner
-from mpcnet.runtime.offline import Stocked, stock_party
-from mpcnet.runtime.stock import Stock
+from mpcnet.runtime.held_store import HeldStore
+from mpcnet.runtime.offline import OfflineResult, offline_party
 from mpcnet.runtime.workers import attempts, supervisor
 
 STEPS = 5
@@ -33,8 +33,8 @@ class Laned(Small):
         self.train(epochs=1)
 
     def offline(self):
-        ended = self.run(function=stock_party)
-        assert all(isinstance(each, Stocked) for each in ended), ended
+        ended = self.run(function=offline_party)
+        assert all(isinstance(each, OfflineResult) for each in ended), ended
         return ended
 
     def store(self, party, lane=None):
@@ -155,7 +155,7 @@ def test_a_lane_with_no_stock_stops_the_run_before_any_item_is_used(study):
     kept = study.states(0)
     for party in (0, 1):
         shutil.rmtree(study.store(party, 1))
-    assert "is short, as `mpcnet offline` did not make the part of lane 1" in study.refusal()
+    assert "is short, as `mpcnet offline` did not make the part of worker 1" in study.refusal()
     assert study.states(0) == [*kept[:2], None]
     assert study.offline()[0].made == kept[2].count
 
@@ -163,7 +163,7 @@ def test_a_lane_with_no_stock_stops_the_run_before_any_item_is_used(study):
 def test_a_worker_that_is_lost_in_offline_costs_nothing_that_was_made(study, faults):
     faults[1, 1, 0, "finish", 1] = faults[2, 2, 1, "listen", 1] = KILL
     made = study.offline()[0]
-    assert "Trying again with new lanes (attempt 3)" in study.said(0)
+    assert "Trying again with new workers (attempt 3)" in study.said(0)
     assert made.made <= made.count - study.states(0)[0].count
     assert study.finish(parties=(0, 1))["material"]["drawn"] == made.count
     study.assert_trained()
@@ -172,7 +172,7 @@ def test_a_worker_that_is_lost_in_offline_costs_nothing_that_was_made(study, fau
 def test_offline_gives_up_on_workers_that_never_make_anything(study, faults, monkeypatch):
     monkeypatch.setattr(attempts, "MAX_LOSSES", 2)
     faults.update({(attempt, 0, 0, "listen", 1): KILL for attempt in range(1, 4)})
-    *errors, dealer = study.run(function=stock_party)
+    *errors, dealer = study.run(function=offline_party)
     assert any(isinstance(error, LanesError) for error in errors)
     assert all(isinstance(error, PeerError) for error in (*errors, dealer))
 
@@ -209,13 +209,13 @@ def test_lanes_do_not_outlive_a_stock_that_a_peer_knows_to_be_spent(study, tmp_p
 @pytest.mark.parametrize("remote", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_restored_copies_of_the_lanes_stocks_use_no_item_twice(study, masks, monkeypatch, remote):
     """The checkpoints stay, so the run makes do with what it takes to be left."""
-    opening = Stock.open
+    opening = HeldStore.open
 
     def on_a_cluster(stock, own, *arguments):
         opening(stock, own.model_copy(update={"cluster": object()}), *arguments)
 
     if remote:
-        monkeypatch.setattr(Stock, "open", on_a_cluster)
+        monkeypatch.setattr(HeldStore, "open", on_a_cluster)
     monkeypatch.setattr(drawing, "MIN_STRIDE", 16)
     study.offline()
     for party in (0, 1):
@@ -234,7 +234,7 @@ def test_all_stocks_must_fit_on_the_disk_together(study, monkeypatch):
     free = folder._SPARE_BYTES + planned["disk_bytes"] - 100
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     monkeypatch.setattr(supervisor, "GRACE", 0)
-    assert isinstance(study.run(function=stock_party)[1], OutputError)
+    assert isinstance(study.run(function=offline_party)[1], OutputError)
     assert study.states(0) == [None] * 3
 
 
@@ -247,6 +247,6 @@ def test_a_lane_must_see_the_folder_that_its_main_has_locked(tmp_path):
             assert own.folder == tmp_path / "store/stock.lane1"
         shutil.copytree(store.folder, tmp_path / "copy")
         for other, cause in (("copy", "finds another folder"), ("absent", "No such file")):
-            with pytest.raises(ConfigError, match=f"lane 1 cannot use .*{cause}.* all nodes"):
+            with pytest.raises(ConfigError, match=f"worker 1 cannot use .*{cause}.* all nodes"):
                 place._replace(home=tmp_path / other).open()
     assert not (tmp_path / "absent").exists()

@@ -10,7 +10,7 @@ from mpcnet.config.party_file import PartyFile
 from mpcnet.errors import DisagreementError, Error, PeerError
 from mpcnet.net import Endpoint, Member, identity, sockets, terms
 from mpcnet.net.probe import Contact, Probe
-from mpcnet.runtime.check.checking_report import Report
+from mpcnet.runtime.check.report import Report
 
 MAX_DIFFERENCES = 8  # that are shown for one peer
 

@@ -31,12 +31,12 @@ def descendants(pid):
 
 
 def lanes_of(*processes):
-    """The ids of the living lanes below these processes, by party and lane."""
+    """The ids of the living workers below these processes, by party and lane."""
     found = {}
     for pid in (pid for process in processes for pid in descendants(process.pid)):
         with contextlib.suppress(OSError, IndexError):
             title = Path(f"/proc/{pid}/cmdline").read_text().split("\0")[4].split()
-            if title[3] == "lane":
+            if title[3] == "worker":
                 found[int(title[2]), int(title[4])] = pid
     return found
 
@@ -87,8 +87,8 @@ def test_local_outlives_a_killed_lane_of_the_dealer(tmp_path):
         lanes = lanes_of(local)
         os.kill(lanes[2, 1], signal.SIGKILL)
         out = succeed(local)
-    assert "lane 1 of party 2 (dealer) was lost: it was ended by signal 9" in out
-    assert "2 lanes at each party took" in out
+    assert "worker 1 of party 2 (dealer) was lost: it was ended by signal 9" in out
+    assert "2 workers at each party took" in out
     assert "this was attempt 2" in out
     assert study.report(0)["resumed_from"] >= 2
     assert trained(study)[1] > 0.9
@@ -141,7 +141,7 @@ def test_a_frozen_lane_is_timed_out_and_the_receipt_verifies(tmp_path):
         local = study.start("local", "--network", "lan")
         await_checkpoint(study, local)
         os.kill(frozen := lanes_of(local)[1, 0], signal.SIGSTOP)
-        assert "lane 0 of party 1 (lab) was lost" in succeed(local)
+        assert "worker 0 of party 1 (lab) was lost" in succeed(local)
         assert not alive(frozen)
         assert study.report(0)["attempts"] == 2
         for owner in range(2):
@@ -180,7 +180,7 @@ def test_two_workers_train_and_predict_as_one_does(tmp_path, setup):
 def test_kills_of_random_lanes_at_random_moments_lose_nothing(tmp_path, setup):
     """Nine for each protocol, three to a run, each after one of the lines that party 0 prints."""
     dice, seen, worst = random.Random(setup[0]), Counter(), 0
-    moments = {"loading kernels": 2, "starting 2 lanes": 0.3, "computing": 3, "evaluating": 0.2}
+    moments = {"loading kernels": 2, "starting 2 workers": 0.3, "computing": 3, "evaluating": 0.2}
     with laned(tmp_path, *setup, epochs=6) as study:
         weights, accuracy = with_one_worker(study, trained)
         while seen.total() < 9:
