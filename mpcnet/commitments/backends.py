@@ -1,7 +1,7 @@
 """The one place that chooses the source of the examples and the ledger, real or for a dry run."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpcnet.commitments.ledger import Ledger, SigningLedger
 from mpcnet.commitments.owning import Owner
@@ -15,9 +15,6 @@ from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.online.fixed import Fixed
 
-if TYPE_CHECKING:
-    from mpcnet.commitments.examples import Committed
-
 
 def data_source(
     party: Party,
@@ -27,29 +24,21 @@ def data_source(
     *,
     imported: bool = False,
     coding: Mapping[str, Fixed] | None = None,
-) -> DataSource:
-    """The source of the job's examples. `own` has this party's, and `coding` a trained model's."""
-    if job.commit:
-        return committed_source(party, job, own, observer, imported=imported, coding=coding)
-    kind = ShapeOnlyHeld if party.engine.dry_run else OwnerHeld
-    return kind(party, job, own, observer, imported=imported, coding=coding)
-
-
-def committed_source(
-    party: Party,
-    job: Job,
-    own: Own | None,
-    observer: Observer,
-    *,
-    imported: bool = False,
-    coding: Mapping[str, Fixed] | None = None,
     earlier: Receipt | None = None,
-) -> "Committed":
-    """Share and check the owners' examples, which must be those of an `earlier` run if given."""
+) -> DataSource:
+    """The source of the job's examples. `own` has this party's, and `coding` a trained model's.
+
+    Committed examples are shared and checked at once, and must be those of an `earlier` run if its
+    receipt is given.
+    """
+    dry_run = party.engine.dry_run
+    if not job.commit:
+        held = ShapeOnlyHeld if dry_run else OwnerHeld
+        return held(party, job, own, observer, imported=imported, coding=coding)
     from mpcnet.commitments.dry_run import ShapeOnlyCommitted
     from mpcnet.commitments.examples import Committed
 
-    kind = ShapeOnlyCommitted if party.engine.dry_run else Committed
+    kind = ShapeOnlyCommitted if dry_run else Committed
     return kind(party, job, own, observer, imported=imported, coding=coding, earlier=earlier)
 
 

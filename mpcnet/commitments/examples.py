@@ -29,9 +29,9 @@ _PREPARED_AT_ONCE = 64  # examples
 
 
 class Committed(Admission):
-    """After `for_model`, `origins` has each feature's owner and the number of its column there.
+    """For a table, `origins` has each feature's owner and the number of its column there.
 
-    The owner is None for a column that all have.
+    The owner is None for a column that all have. `for_model` and `unscaled` set it.
     """
 
     origins: Sequence[tuple[int | None, int]] = ()
@@ -127,6 +127,10 @@ class Committed(Admission):
             return _holding(arranged, self._prepared(arranged))
         if self.form == "table" and self.fits_joint_means:
             self.coding[FILLS] = self._joint_means()
+        if self.form == "table":  # each feature is a column
+            widths = {x: source.shape[0] for x, source in arranged.sources.items()}
+            whose = widths if arranged.starts is None else {None: max(widths.values())}
+            self.origins = [(x, column) for x, width in whose.items() for column in range(width)]
         picks = dict[int, Pick]()
         for owner, source in arranged.sources.items():
             pick: Pick = partial(self.parts[owner].rows, "features")

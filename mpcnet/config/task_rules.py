@@ -92,7 +92,7 @@ def check_auditing(job: "Job", data: "Data") -> None:
         problem = "is missing; task audit needs it, as in {kind: kernel_shap, rows: [1]}"
         raise Fault(("audit",), problem)
     if job.model.spec.trainable:
-        problem = "task audit needs `model: {kind: trained}`, and no imported model; set that"
+        problem = "task audit needs `model: {kind: trained}`, so an imported model is trained first"
         raise Fault(("model", "kind"), problem)
     if not job.reveal.audit:
         raise Fault(("reveal", "audit"), "is missing; list the parties that get the answer")

@@ -20,7 +20,8 @@ def trust(job: Job, members: Sequence[Member]) -> list[str]:
 
 
 def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
-    if job.protocol == "fantastic4":
+    spec = job.protocol_spec
+    if spec.malicious:
         lines = [
             "Any one party may cheat. It can only choose its own input or stop the run, and "
             "learns only what follows from its results.",
@@ -33,14 +34,20 @@ def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
             )
         if (data := job.data) is not None and data.matches:
             lines.append("Rows are matched by a protocol that the owners are trusted to follow.")
-        if data is not None and job.task == "train" and data.split == "rows" and data.owners[1:]:
+        if data is not None and job.trains and data.split == "rows" and data.owners[1:]:
             lines.append(
                 "Classes and categories are united by a protocol that the owners are trusted to "
                 "follow."
             )
         return lines
     lines = ["Every party is trusted to follow the protocol. One that cheats is not detected."]
-    if job.protocol == "replicated":
+    if not spec.shares:
+        return [
+            *lines,
+            "Nothing is secret-shared. The guest learns a linear image of each host's activations, "
+            "and in training a host with layers to train learns the labels.",
+        ]
+    if not spec.preprocessing:
         return [*lines, "No one party learns a secret. Any two that collude learn them all."]
     lines.append(
         "No group short of all the computing parties learns a secret, even if it colludes."
@@ -67,20 +74,20 @@ def public(job: Job) -> list[str]:
         facts.append("the names of the columns, and their categories, but not who has which")
     if data.matches:
         facts.append("how many ids all owners have; the owners learn which, and no other id")
-    if job.task == "train":
+    if job.trains:
         parts = "are held out" if job.optimizer == "newton" else "form each batch"
         facts.append(f"who has the labels, and which rows by number {parts}")
         if not job.measured and data.classes is None:
-            kept = " (unless the model keeps its own)" * (job.model.kind == "imported")
+            kept = " (unless the model keeps its own)" * job.model.imported
             whose = ", but not who has which" * (data.split == "rows")
             facts.append(f"the names of the classes{kept}{whose}")
-    if job.model.kind == "imported":
+    if job.model.imported:
         facts.append(
             "the model's architecture, labels, and tokenizer or image settings, but no weight"
         )
     if job.commit:
         facts.append("which of an owner's columns hold categories, and how many features each has")
-        if fits_joint_means(job) and job.model.kind != "imported":
+        if fits_joint_means(job) and not job.model.imported:
             facts.append(
                 "that a column of categories is empty at an owner, unless that owner lists it "
                 "under `categorical`"
@@ -151,7 +158,12 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
         lines.append(
             "The rows are an upper bound: the smallest owner's, or data.max_rows if that is less."
         )
-    if opened & {stopping.DIVERGED, stopping.LOW}:
+    if not job.protocol_spec.shares:
+        lines.append(
+            "The seconds are those of the encryption on one core of each party, and more `threads` "
+            "shorten them. The time and memory of the parties' own layers are left out."
+        )
+    if job.train.stops or opened & {stopping.DIVERGED, stopping.LOW}:
         lines.append("Training may stop early. The figures are for all its epochs.")
     if generation.ENDED in opened:
         lines.append("Generation may stop early. The figures are for all of max_new_tokens.")

@@ -13,6 +13,7 @@ import numpy as np
 
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
 from mpcnet.data import labels, own_rows
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Form, Layout, Own
@@ -40,6 +41,11 @@ class Example(NamedTuple):
         return cls("table" if len(array.shape) == 1 else "values", array.shape)
 
 
+def is_here(file: PartyFile | None, name: str) -> bool:
+    """Whether this input of the party is on this machine."""
+    return file is not None and name in file.inputs and file.inputs[name].exists()
+
+
 def stand_ins(
     job: Job,
     read: Mapping[int, Own],
@@ -55,7 +61,7 @@ def stand_ins(
     assert data is not None
     rows = _rows(data, read, sizes, lacking)
     examples = _examples(data, read, sizes, wanted, lacking)
-    holders = _label_holders(data, read, sizes, lacking) if job.task == "train" else ()
+    holders = _label_holders(data, read, sizes, lacking) if job.trains else ()
     names = _classes(data, read, sizes, classes, lacking) if holders and not job.measured else []
     if lacking:
         absent = ", ".join(str(owner) for owner in data.owners if owner not in read)

@@ -106,12 +106,6 @@ def _load(folder: Path) -> tuple[Job, dict[int, PartyFile]]:
             "`mpcnet init DIR`"
         )
     job = load_job(folder / "job.yaml")
-    if job.protocol == "paillier":
-        raise job.error(
-            ("protocol",),
-            "a split network has no plan under paillier; `mpcnet local --emulate` on tables of "
-            "the same sizes reports the bytes, the rounds and all that is revealed",
-        )
     paths = {party: folder / f"party{party}.yaml" for party in range(MAX_PARTIES)}
     files = {party: load_party(path, party) for party, path in paths.items() if path.exists()}
     if not files:

@@ -20,7 +20,7 @@ from mpcnet.models.imported.description import Accessories, Found, Imported
 from mpcnet.models.saved_model import Header, Saved
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned.blanks import blank
-from mpcnet.plan.examples import Example, stand_ins
+from mpcnet.plan.examples import Example, is_here, stand_ins
 from mpcnet.plan.sizes import Sizes
 from mpcnet.tasks import predict, program, train
 from mpcnet.tasks.loading import Run, bind
@@ -42,15 +42,21 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
     _check_flags(job, group, sizes)
     if job.program is not None:
         return {party: _program(job, party, files.get(party), sizes) for party in group}
-    if job.task == "audit":
+    if job.audits:
         from mpcnet.tasks.audit import task as audit
 
         return {
             party: Role(bind(job, x), {}, x.nbytes)
             for party, x in audit.stand_ins(job, group, files).items()
         }
-    assert job.data is not None
-    found = _imported(job, files, sizes) if job.model.kind == "imported" else None
+    if not job.protocol_spec.shares:
+        from mpcnet.plan import paillier
+
+        return {
+            party: Role(bind(job, x), {}, partial(int, x.own.features.nbytes))
+            for party, x in paillier.inputs(job, files, sizes).items()
+        }
+    found = _imported(job, files, sizes) if job.model.imported else None
     saved = _saved(job, files) if job.pretrained else None
     owners, fits = _owners(job, files, sizes, found, saved.header if saved else None)
     result = {}
@@ -65,7 +71,7 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
 
 
 def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
-    data, training = None if job.task == "audit" else job.data, job.task == "train"
+    data, training = None if job.audits else job.data, job.trains
     flags: dict[str, tuple[Any, object]] = {
         "--rows": (sizes.rows, data),
         "--test-rows": (sizes.test_rows, training),
@@ -73,7 +79,7 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
         "--input": ({party for party, _ in sizes.inputs}, job.program),
         "--classes": ([None] * bool(sizes.classes), training and not job.measured),
         "--labels": ({sizes.labels} - {None}, training and data and data.split == "columns"),
-        "--model": ([None] * bool(sizes.model), job.program or job.model.kind == "imported"),
+        "--model": ([None] * bool(sizes.model), job.program or job.model.imported),
     }
     for flag, (parties, useful) in flags.items():
         if parties and not useful:
@@ -84,10 +90,6 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
                 f"{flag} names party {min(strangers)}, and only the parties {list(allowed)} can "
                 "bring data; correct it"
             )
-
-
-def _here(file: PartyFile | None, name: str) -> bool:
-    return file is not None and name in file.inputs and file.inputs[name].exists()
 
 
 class _Inputs(Mapping[str, Any]):
@@ -178,7 +180,7 @@ def _imported(job: Job, files: Files, sizes: Sizes) -> Found:
 
 def _saved(job: Job, files: Files) -> Saved:
     for party, file in files.items():
-        if _here(file, "model"):
+        if is_here(file, "model"):
             return saved_model.read(file.inputs["model"], job, party)
     raise ConfigError(
         "cannot plan, as no party's model.shares is on this machine; train first, and plan where "
@@ -206,7 +208,7 @@ def _owners(
     read = {
         owner: _read(job, files[owner], label, isinstance(model, Accessories), header)
         for owner in data.owners
-        if _here(files.get(owner), job.task)
+        if is_here(files.get(owner), job.task)
     }
     wanted, classes, fits = {}, None, {}
     if isinstance(model, Accessories):
@@ -245,7 +247,7 @@ def _read(
     if header is not None and header.split == "columns":
         header = (
             saved_model.read(file.inputs["model"], job, file.id).header
-            if _here(file, "model")
+            if is_here(file, "model")
             else None
         )
     own = own_data.read(job, file, label, imported, header.own_coding() if header else None)

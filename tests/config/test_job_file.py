@@ -208,7 +208,7 @@ def test_the_dealer_does_not_compute(load):
         (AUDIT.replace("task: audit", "task: predict"), "audit: has no use with task predict"),
         (AUDIT.replace("{audit:", "{predictions:"), "predictions: has no use with task audit"),
         (AUDIT.replace("[0]}", "[]}"), "reveal.audit: is missing"),
-        (AUDIT.replace("trained", "imported, owner: 1"), "and no imported model"),
+        (AUDIT.replace("trained", "imported, owner: 1"), "an imported model is trained first"),
         (AUDIT.split("audit: {")[0], "audit: is missing"),
         (AUDIT.replace("kernel_shap", "kernelshap"), "did you mean kernel_shap?"),
         (AUDIT.replace(", rows: 1", ""), "audit.rows: is missing"),

@@ -13,7 +13,6 @@ from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError
 from mpcnet.observer import Observer
-from mpcnet.plan.study import plan_study
 from mpcnet.runtime.study import stock_study
 from mpcnet.runtime.template import write_study
 
@@ -119,8 +118,6 @@ def test_what_has_no_meaning_under_paillier_says_so(tmp_path):
         with pytest.raises(ConfigError, match=problem):
             write_study(tmp_path, parties, "paillier", source)
     write_study(tmp_path, None, "paillier", None)
-    with pytest.raises(ConfigError, match="a split network has no plan"):
-        plan_study(tmp_path, None, None)
     assert stock_study(tmp_path, Observer()) == {}
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from mpcnet.commitments.admission import Admission
 from mpcnet.commitments.backends import data_source
+from mpcnet.commitments.receipts import Receipt
 from mpcnet.commitments.records import canonical, digest_of
 from mpcnet.config.data_section import USUAL_TOKENS
 from mpcnet.config.job_file import Job
@@ -40,10 +41,11 @@ def feed(
     own: Own | None,
     observer: Observer,
     coding: Mapping[str, Fixed] | None = None,
+    earlier: Receipt | None = None,
 ) -> tuple[Imported, Joint, DataSource]:
     """The model with the shape of its examples, the joint examples, and their aligned source.
 
-    `coding` is a trained model's.
+    `coding` is a trained model's. An audit gives the receipt of the `earlier` run that it repeats.
     """
     assert job.data is not None
     engine, take = party.engine, None
@@ -54,7 +56,7 @@ def feed(
     prepared = None
     if own is not None and own.layout.width:
         prepared, take = engine.channel.offload(_prepared, job, model, own, length, observer)
-    source = data_source(party, job, own, observer, imported=True, coding=coding)
+    source = data_source(party, job, own, observer, imported=True, coding=coding, earlier=earlier)
     if isinstance(source, Admission):
         accessories = model.model_dump(mode="json", include=set(Accessories.model_fields))
         # A run that resumes is held to the tokens that it committed to, and not to the spelling of

@@ -1,6 +1,9 @@
 """A party's own examples for a split network. They never leave it, and it scales them itself."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +29,7 @@ class Inputs:
     own: Own
     part: Part | None  # to predict with, or to go on from
     threads: int
+    start: Callable[..., AbstractContextManager[Any]] | None = None  # a plan's `running.started`
 
 
 def load(job: Job, party_file: PartyFile) -> Inputs:
@@ -41,7 +45,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     header, design = part.header, part.header.model
     leaks.check_design(job, design)
     if job.trains:
-        job = _with_classes(job, design.classes)
+        job = with_classes(job, design.classes)
     assert job.data is not None
     own = own_data.read(job, party_file, job.data.label or header.label, coding=header.own_coding)
     architecture.check_examples(own, design.form, header.own_shape)
@@ -65,7 +69,7 @@ def _check_leaks(job: Job, party: int, own: Own) -> None:
     leaks.check(job, guests, learners, premise)
 
 
-def _with_classes(job: Job, classes: list[str] | None) -> Job:
+def with_classes(job: Job, classes: list[str] | None) -> Job:
     assert job.data is not None
     if job.measured != (classes is None):
         advice = "remove this key" if classes else "set mse, l1 or smooth_l1"

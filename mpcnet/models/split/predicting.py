@@ -31,7 +31,7 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
         assert own is not None
         rows = layouts[design.guest].rows
         examples = Examples(own, design, party.id, part)
-    with running.started(party, job, design, inputs, examples, context) as model:
+    with (inputs.start or running.started)(party, job, design, inputs, examples, context) as model:
         shape = rows, len(design.classes or [0])
         with party.phase("predict"):
             outputs = model.outputs(np.arange(rows), observer, "predicting", model.pace(adds=True))

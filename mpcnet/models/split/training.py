@@ -60,7 +60,7 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     report: dict[str, Any] = {"rows": layout.rows, "classes": design.classes}
     report["optimizer"] = job.optimizer
     report["learnt"] = list(leaks.learnt(job, design, party.engine.channel.members))
-    with running.started(party, job, design, inputs, examples, context) as model:
+    with (inputs.start or running.started)(party, job, design, inputs, examples, context) as model:
         if part is None and isinstance(model.role, Guest):
             fitting.start_at_mean(job, model.role.network.top, examples.targets[seen])
         source = "test" if job.data.holdout is None else "holdout"

@@ -24,7 +24,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 
 if TYPE_CHECKING:
-    from mpcnet.online.protocols.planned import Planned, PlannedChannel
+    from mpcnet.online.protocols.planned import PlannedChannel
 
 WORD = 1 << 63  # the bound of any word
 CAPACITY = (1 << 62) - 1  # of a value that can be truncated
@@ -108,7 +108,7 @@ class Protocol(ABC):
         self.channel = channel
 
     @classmethod
-    def planned(cls, channel: "PlannedChannel") -> "Planned":
+    def planned(cls, channel: "PlannedChannel") -> "Protocol":
         """This protocol's counterpart for a dry run, which counts what each step would cost."""
         raise ConfigError(f"a run under {cls.name} cannot be planned")
 

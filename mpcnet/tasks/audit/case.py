@@ -1,16 +1,16 @@
 """What an audit works on once all is checked, and what it answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
+from mpcnet.commitments.examples import Committed
 from mpcnet.config.audit_section import Audit
 from mpcnet.config.job_file import Job
 from mpcnet.data.batches import Joint
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import Own
-from mpcnet.models.architecture import Architecture
 from mpcnet.models.saved_model import Header, Trained
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
@@ -19,22 +19,20 @@ from mpcnet.tasks.audit.chart import Bars
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """Examples are standardized, and have the shape that the model takes."""
+    """The examples are as the model takes them: in its shape, and standardized if it asks that."""
 
     party: Party
     job: Job
     audit: Audit
     observer: Observer
     header: Header
-    architecture: Architecture
     model: Trained
+    source: Committed  # of the predicted examples
     examples: Joint  # those whose predictions are audited
     classes: Tensor | None  # their committed classes, unless the model gives measurements
-    columns: Sequence[
-        tuple[int | None, int]
-    ]  # of a table: each feature's owner, and its column there
     named: dict[str, list[str]]  # the examples' rows and ids, as far as this party knows them
-    training: Dataset | None
+    background: Joint | None  # the training rows, if the audit reads them
+    training: Dataset | None  # those with their labels, unless the model was imported
     own_training: Own | None
 
     @property

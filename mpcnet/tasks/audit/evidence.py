@@ -18,7 +18,8 @@ from mpcnet.data import arrays, own_data
 from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, IntegrityError
 from mpcnet.models import saved_model
-from mpcnet.models.architecture import Architecture
+from mpcnet.models.description import Description
+from mpcnet.models.imported.description import Imported
 from mpcnet.models.saved_model import Saved
 from mpcnet.tasks import predict
 
@@ -60,9 +61,14 @@ class Earlier:
 @dataclass(frozen=True, repr=False)
 class Evidence:
     saved: Saved
-    architecture: Architecture
     prediction: Earlier
     training: Earlier | None  # if the audit reads the training rows
+
+    @property
+    def architecture(self) -> Description | Imported:
+        model = self.saved.header.model
+        assert isinstance(model, Description | Imported)
+        return model
 
     def nbytes(self) -> int:
         runs = filter(None, (self.prediction, self.training))
@@ -72,11 +78,6 @@ class Evidence:
 def read(job: Job, file: PartyFile) -> Evidence:
     assert job.audit is not None
     saved = saved_model.read(file.inputs["model"], job, file.id)
-    if not isinstance(architecture := saved.header.model, Architecture):
-        raise InputError(
-            f"{saved.path} holds a model that was imported, and an audit takes only those of kind "
-            "logistic, linear, network or split"
-        )
     trained, receipt = saved_model.commitment(saved)[0], _prediction_receipt(file)
     if receipt.statement.links.get("training") != trained.digest:
         raise IntegrityError(
@@ -87,7 +88,7 @@ def read(job: Job, file: PartyFile) -> Evidence:
     predicting = predict.as_trained(_predicting(job, receipt), saved.header)
     prediction = Earlier(receipt, predicting, predict.load(predicting, file).own)
     training = _training(job, file, trained) if job.audit.reads_training else None
-    return Evidence(saved, architecture, prediction, training)
+    return Evidence(saved, prediction, training)
 
 
 def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
@@ -100,7 +101,10 @@ def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
         for record in (each.record for each in run.receipt.statement.inputs):
             if (record.what, record.holders) == (name, (file.id,)):
                 opening = owner.store.own_opening(record.digest, file.id, f"input {name!r}")
-                owner.checked(name, opening, partial(encoding.encode, run.job, own, imported=False))
+                make = partial(
+                    encoding.encode, run.job, own, imported=evidence.saved.header.imported
+                )
+                owner.checked(name, opening, make)
 
 
 def _prediction_receipt(file: PartyFile) -> Receipt:
@@ -150,4 +154,4 @@ def _training(job: Job, file: PartyFile, receipt: Receipt) -> Earlier:
     for name in (name for name in ("train", "test")[: 1 + tested] if name not in file.inputs):
         problem = f"is missing; this audit needs the inputs that {party} brought to the training"
         raise file.error(("inputs", name), problem)
-    return Earlier(receipt, job, own_data.read(job, file, data.label))
+    return Earlier(receipt, job, own_data.read(job, file, data.label, job.model.imported))

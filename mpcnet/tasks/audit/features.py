@@ -8,12 +8,14 @@ import numpy as np
 from mpcnet.config.audit_section import MAX_PLAYERS
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
-from mpcnet.data.own_data import Rows
+from mpcnet.data import alignment
+from mpcnet.data.own_data import Form, Rows
 from mpcnet.errors import PeerError
 from mpcnet.ml import nn, scaling
 from mpcnet.ml.scaling import Floats
 from mpcnet.ml.training import shuffled
 from mpcnet.models import clear_model, predictions_file
+from mpcnet.models.description import Description
 from mpcnet.models.saved_model import Header
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
@@ -23,13 +25,20 @@ from mpcnet.tasks.audit.chart import MOST_BARS, Bars
 from mpcnet.tasks.audit.evidence import Evidence
 from mpcnet.tasks.audit.kernel_shap import Explainer
 
+Shape = tuple[int, ...]
 Player = tuple[int | None, str]  # its owner, if it has one, and its name
 
 
 def check(job: Job, evidence: Evidence) -> None:
+    """An imported model's examples are checked in `answer`, once they are prepared."""
+    if isinstance(model := evidence.architecture, Description):
+        _check_patches(job, model.form, _shape(evidence.saved.header))
+
+
+def _check_patches(job: Job, form: Form, shape: Shape) -> None:
     assert job.audit is not None
-    if evidence.architecture.form != "table":
-        _check_count(job, math.prod(_grid(evidence.saved.header, job.audit.patch)), "patches")
+    if form != "table":
+        _check_count(job, math.prod(_grid(shape, job.audit.patch)), "patches")
     elif job.audit.patch != 1:
         raise Fault(("audit", "patch"), "is for images, and the model takes a table; remove it")
 
@@ -51,13 +60,13 @@ def _shape(header: Header) -> tuple[int, ...]:
     return first[0] + sum(shape[0] for shape in rest if header.split == "columns"), *first[1:]
 
 
-def _grid(header: Header, side: int) -> tuple[int, ...]:
-    return tuple(-(-length // side) for length in _shape(header)[-2:])
+def _grid(shape: Shape, side: int) -> tuple[int, ...]:
+    return tuple(-(-length // side) for length in shape[-2:])
 
 
-def _patches(header: Header, side: int) -> tuple[Rows, list[Player]]:
+def _patches(shape: Shape, side: int) -> tuple[Rows, list[Player]]:
     """Each value's patch, and the patches. They tile the last two axes, through all channels."""
-    shape, grid = _shape(header), _grid(header, side)
+    grid = _grid(shape, side)
     groups = np.ravel_multi_index(tuple(np.indices(shape[-2:]) // side), grid)
     words = ("rows", "columns") if len(grid) == 2 else ("values",)
 
@@ -70,9 +79,11 @@ def _patches(header: Header, side: int) -> tuple[Rows, list[Player]]:
 
 def _columns(case: Case) -> tuple[Rows, list[Player]]:
     """Each feature's column, and at a recipient the columns. Private names go to no other party."""
-    places = {column: place for place, column in enumerate(dict.fromkeys(case.columns))}
+    origins, own = case.source.origins, case.source.own
+    places = {column: place for place, column in enumerate(dict.fromkeys(origins))}
     _check_count(case.job, len(places), "columns")
-    channel, coding, players = case.party.engine.channel, case.header.own_coding(), list[Player]()
+    channel, players = case.party.engine.channel, list[Player]()
+    coding = own.coding if own else case.header.own_coding()
     for owner in dict.fromkeys(owner for owner, _ in places):
         numbers = [number for whose, number in places if whose == owner]
         names: object = []
@@ -88,15 +99,18 @@ def _columns(case: Case) -> tuple[Rows, list[Player]]:
                 raise PeerError(f"{channel.members[owner]} sent no valid column names", owner)
         assert isinstance(names, list)
         players += [(owner, name) for name in names]
-    return np.array([places[column] for column in case.columns]), players
+    return np.array([places[column] for column in origins]), players
 
 
 def _background(case: Case) -> Tensor:
-    assert case.training is not None
-    rows, size = case.training.features.part(case.training.training), case.audit.background
+    rows, size = case.background, case.audit.background
+    assert rows is not None
+    if rows.shape != case.examples.shape:
+        problem = f"the model was trained on the shape {rows.shape}, and predicted another"
+        raise Fault(("audit", "kind"), f"{problem}, so the two cannot be mixed; use robustness")
     if size != "mean":
         return rows[shuffled(len(rows), case.audit.seed, "background", 0)[:size]]
-    size = case.architecture.rows_at_once
+    size = case.model.architecture.rows_at_once
     sums = (rows[at : at + size].fixed.sum((0,), True) for at in range(0, len(rows), size))
     return Tensor(reduce(Fixed.__add__, sums).times(1 / len(rows)))
 
@@ -107,9 +121,17 @@ def _score(module: nn.Module, chosen: Tensor | None, rows: Tensor) -> Tensor:
 
 
 def answer(case: Case) -> Answering | None:
-    audit, architecture, model = case.audit, case.architecture, case.model
-    table = architecture.form == "table"
-    groups, players = _columns(case) if table else _patches(case.header, audit.patch)
+    audit, architecture, model, source = (
+        case.audit,
+        case.model.architecture,
+        case.model,
+        case.source,
+    )
+    table, shape = source.form == "table", alignment.example_shape(source.job, source.layouts)
+    _check_patches(case.job, source.form, shape)
+    groups, players = _columns(case) if table else _patches(shape, audit.patch)
+    if case.examples.channels_last:
+        groups = np.moveaxis(groups, 0, -1)
     channel, count = case.party.engine.channel, int(groups.max()) + 1
     design = channel.offload(coalitions.design, count, audit.budget, audit.seed)
     groups = groups.reshape(architecture.shape)

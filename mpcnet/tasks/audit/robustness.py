@@ -17,7 +17,7 @@ _NOISE_AT_ONCE = 1 << 17  # values
 _UNITS = {
     "table": "standard deviations of the training rows",
     "pixels": "units of 255 grey levels",
-    "values": "the values' own unit",
+    "images": "the unit of the pixels as the model's image settings prepare them",
 }
 
 
@@ -28,7 +28,7 @@ def check(job: Job, evidence: Evidence) -> None:
 
 
 def answer(case: Case) -> Answering | None:
-    audit, party, architecture = case.audit, case.party, case.architecture
+    audit, party, architecture = case.audit, case.party, case.model.architecture
     size = min(max(_NOISE_AT_ONCE // math.prod(architecture.shape), 1), architecture.rows_at_once)
     assert audit.sigma is not None
     assert case.classes is not None
@@ -63,7 +63,9 @@ def _worded(case: Case, sigma: float, kept: list[int]) -> Answer:
     ]
     title = f"Certified radius at sigma {sigma:g} and confidence {confidence}"
     some = f" (the least {len(order)} of {len(kept):,})" * (len(order) < len(kept))
-    unit = f"in {_UNITS[case.architecture.form]}"
+    form = case.source.form
+    raw = form == "values" or (form == "table" and case.model.scaling is None)
+    unit = "in the values' own unit" if raw else f"in {_UNITS[form]}"
     lines = [f"  {name}: {note}" for name, note in zip(names[:5], notes, strict=False)]
     if len(kept) > 1:
         lines.insert(

@@ -40,6 +40,12 @@ def check(job: Job, evidence: Evidence) -> None:
     assert job.audit is not None
     assert evidence.training is not None
     data = evidence.training.data
+    if evidence.saved.header.imported:
+        problem = (
+            "knn_shapley compares rows at the model's last layer, which is not known for an "
+            "imported model; use kernel_shap or robustness"
+        )
+        raise Fault(("audit", "kind"), problem)
     if evidence.architecture.classes is None:
         problem = "knn_shapley needs classes, and the model gives measurements; use kernel_shap"
         raise Fault(("audit", "kind"), problem)
@@ -76,7 +82,7 @@ def _representation(module: nn.Module) -> Callable[[Tensor], Tensor]:
 def _values(case: Case, data: Dataset) -> Fixed:
     """Each training row's value, as a mean over the predictions."""
     assert case.classes is not None
-    represent, most = _representation(case.model.module), case.architecture.rows_at_once
+    represent, most = _representation(case.model.module), case.model.architecture.rows_at_once
     features, labels = data.features.part(data.training), data.labels.part(data.training)
     count, among = len(features), len(case.examples)
     width = min(max(_SORTED_AT_ONCE // count, 1), most, among)

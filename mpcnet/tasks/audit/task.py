@@ -9,7 +9,8 @@ import numpy as np
 
 from mpcnet.commitments import ledger
 from mpcnet.commitments.admission import Admission
-from mpcnet.commitments.backends import committed_source
+from mpcnet.commitments.backends import data_source
+from mpcnet.commitments.examples import Committed
 from mpcnet.commitments.ledger import Ledger
 from mpcnet.commitments.records import canonical, digest_of
 from mpcnet.config.job_file import Job
@@ -21,8 +22,12 @@ from mpcnet.data.own_data import Rows
 from mpcnet.errors import ConfigError, PeerIntegrityError
 from mpcnet.models import predictions, predictions_file, saved_model
 from mpcnet.models.context import Outcome, RunContext
+from mpcnet.models.imported import feeding
+from mpcnet.models.imported.description import Imported
+from mpcnet.models.registry import kind_named
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
+from mpcnet.online.fixed import Fixed
 from mpcnet.tasks.audit import chart, evidence, features, robustness, rows, selection
 from mpcnet.tasks.audit.case import Case
 from mpcnet.tasks.audit.classes import likeliest
@@ -43,6 +48,7 @@ def _read(job: Job, file: PartyFile) -> Evidence:
     inputs, owner = evidence.read(job, file), selection.owner_of(job)
     data, got = inputs.prediction.data, set(inputs.prediction.job.reveal.predictions)
     try:
+        _check_model(inputs)
         _KINDS[job.audit.kind].check(job, inputs)
     except Fault as fault:
         raise job.error(fault.key, str(fault)) from None
@@ -57,6 +63,17 @@ def _read(job: Job, file: PartyFile) -> Evidence:
     if file.id == owner and inputs.prediction.own is not None:
         selection.find(job, inputs.prediction.own)
     return inputs
+
+
+def _check_model(inputs: Evidence) -> None:
+    model = inputs.architecture
+    if isinstance(model, Imported) and (model.tokenizer or model.takes_integers):
+        taken = "text" if model.tokenizer else "integers"
+        problem = (
+            f"{inputs.saved.path} holds a model that takes {taken}, and an audit mixes or "
+            "perturbs real numbers; audit a model of tables or images"
+        )
+        raise Fault(("audit", "kind"), problem)
 
 
 def stand_ins(
@@ -118,17 +135,14 @@ def _open_case(party: Party, book: Ledger, job: Job, inputs: Evidence, observer:
     prediction, architecture = inputs.prediction, inputs.architecture
     assert job.audit is not None
     saved_model.check_together(party, inputs.saved)
-    model = saved_model.restore(party, inputs.saved, architecture)
+    model = kind_named(architecture.kind).load(party, inputs.saved)
     _link(party, book, prediction)
-    source = committed_source(
-        party,
-        prediction.job,
-        prediction.own,
-        observer,
-        coding=model.coding,
-        earlier=prediction.receipt,
-    )
-    joint = source.for_model(architecture.shape, model.scaling)
+    if isinstance(architecture, Imported):
+        source, joint = _fed(party, prediction, architecture, observer, model.coding)
+        model = replace(model, architecture=architecture.model_copy(update={"shape": joint.shape}))
+    else:
+        source = _source(party, prediction, observer, model.coding)
+        joint = source.for_model(architecture.shape, model.scaling)
     block = _rows_of(joint, selection.owner_of(job))
     places = selection.agree(job, source, len(block))
     book.facts["audited"] = {
@@ -136,14 +150,16 @@ def _open_case(party: Party, book: Ledger, job: Job, inputs: Evidence, observer:
         "positions": digest_of(canonical(places.tolist())),
     }
     chosen = _recall(source, prediction, joint, block[places], architecture.classes is not None)
-    data = own = None
-    if (training := inputs.training) is not None:
-        trained = committed_source(
-            party, training.job, training.own, observer, earlier=training.receipt
-        )
+    background = data = own = None
+    if (training := inputs.training) is not None and isinstance(architecture, Imported):
+        trained, fed = _fed(party, training, architecture, observer, None)
+        background = fed.part(trained.partition.training)
+    elif training is not None:
+        trained = _source(party, training, observer, None)
         data, own = trained.for_training(), trained.own
         trained.require_as_earlier(data.classes == architecture.classes, "names other classes")
         data = replace(data, features=replace(data.features, shape=architecture.shape))
+        background = data.features.part(data.training)
     named = selection.names(
         job.model_copy(update={"data": prediction.data}), party.id, source.own, places
     )
@@ -153,15 +169,36 @@ def _open_case(party: Party, book: Ledger, job: Job, inputs: Evidence, observer:
         audit=job.audit,
         observer=observer,
         header=inputs.saved.header,
-        architecture=architecture,
         model=model,
         examples=joint.part(block[places]),
         classes=chosen,
-        columns=source.origins,
+        source=source,
         named=named,
+        background=background,
         training=data,
         own_training=own,
     )
+
+
+def _source(
+    party: Party, run: Earlier, observer: Observer, coding: Mapping[str, Fixed] | None
+) -> Committed:
+    source = data_source(party, run.job, run.own, observer, coding=coding, earlier=run.receipt)
+    assert isinstance(source, Committed)
+    return source
+
+
+def _fed(
+    party: Party,
+    run: Earlier,
+    model: Imported,
+    observer: Observer,
+    coding: Mapping[str, Fixed] | None,
+) -> tuple[Committed, Joint]:
+    """An earlier run's examples, as the imported model took them."""
+    _, joint, source = feeding.feed(party, run.job, model, run.own, observer, coding, run.receipt)
+    assert isinstance(source, Committed)
+    return source, joint
 
 
 def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
@@ -200,4 +237,6 @@ def _recall(
     values = source.ledger.recall(records[0])
     if not classes:
         return None
-    return likeliest(Tensor(values["predictions"][np.searchsorted(committed, rows)]), 0.5)
+    meaning = run.receipt.statement.facts.get("meaning")  # of an imported model's outputs
+    even = 0 if isinstance(meaning, dict) and meaning.get("asked") == "logits" else 0.5
+    return likeliest(Tensor(values["predictions"][np.searchsorted(committed, rows)]), even)

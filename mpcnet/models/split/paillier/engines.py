@@ -13,6 +13,7 @@ from mpcnet.online.engine import Engine
 from mpcnet.online.plaintext_monitor import PlaintextMonitor
 from mpcnet.online.protocols.base import Protocol
 from mpcnet.online.protocols.emulated import Emulated
+from mpcnet.online.protocols.planned import PlannedChannel
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -27,6 +28,17 @@ class NoShares(Protocol):
 
     constant = input = open = random = bilinear = truncate = _refuse
     sign = decompose = and_ = invert = b2a = select = _refuse
+
+    @classmethod
+    def planned(cls, channel: PlannedChannel) -> Protocol:
+        return _PlannedNoShares(channel)
+
+
+class _PlannedNoShares(NoShares):
+    dry_run = True
+
+    def require_memory(self, size: int, what: str) -> None:
+        """A dry run allocates nothing."""
 
 
 def work_alone(channel: Channel, precision: int) -> None:

@@ -53,7 +53,7 @@ def _uniform(shape: tuple[int, int], reach: float) -> Floats:
     return np.ldexp(noise(shape, 54).astype(np.float64), -53) * reach
 
 
-class _Side:
+class Side:
     """`shares` has this party's share of each host's weights, of shape (activations, outputs)."""
 
     def __init__(self, channel: Channel, terms: Terms, precision: int) -> None:
@@ -100,7 +100,7 @@ class _Side:
         return {peer: buffer.tobytes() for peer, (buffer,) in arrived.items()}
 
 
-class HostSide(_Side):
+class HostSide(Side):
     def __init__(self, channel: Channel, terms: Terms, precision: int, workers: Workers) -> None:
         super().__init__(channel, terms, precision)
         self._me, self._offload, bits = channel.id, channel.offload, terms.key_bits
@@ -171,7 +171,7 @@ class HostSide(_Side):
         return self._receive({self.terms.guest: size})[self.terms.guest]
 
 
-class GuestSide(_Side):
+class GuestSide(Side):
     def __init__(self, channel: Channel, terms: Terms, precision: int, workers: Workers) -> None:
         super().__init__(channel, terms, precision)
         keys = self._receive(dict.fromkeys(terms.hosts, 2 * self._ciphertext_bytes))
