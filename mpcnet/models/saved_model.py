@@ -34,6 +34,7 @@ from mpcnet.errors import (
 )
 from mpcnet.ml import nn
 from mpcnet.ml.scaling import Scaling
+from mpcnet.models.context import RunContext
 from mpcnet.models.description import Description
 from mpcnet.models.imported.description import Imported
 from mpcnet.models.registry import kind_named
@@ -58,7 +59,7 @@ class Entry(BaseModel):
     bound: Annotated[int, Field(ge=0, le=CAPACITY)]
 
 
-class Stamp(BaseModel):
+class BaseHeader(BaseModel):
     """What the header of every `model.shares` has."""
 
     run: str
@@ -69,7 +70,7 @@ class Stamp(BaseModel):
     digest: str = Field(default="", exclude=True)  # of all that is public, as the file spells it
 
 
-H = TypeVar("H", bound=Stamp)
+H = TypeVar("H", bound=BaseHeader)
 
 
 class Commitment(BaseModel):
@@ -91,7 +92,7 @@ def _spelt(description: BaseModel) -> Any:
     return description.model_dump(mode="json")
 
 
-class Header(Stamp):
+class Header(BaseHeader):
     """The same at every party, but for the keys in `_PRIVATE` and the names of the classes."""
 
     model: Annotated[Description | Imported, PlainValidator(_described), PlainSerializer(_spelt)]
@@ -158,7 +159,9 @@ def name_run(party: Party) -> str:
     return "".join(str(token)[:16] for token in tokens.values())
 
 
-def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | None) -> bytes:
+def encode(
+    party: Party, job: Job, model: Trained, data: Dataset, own: Own | None, context: RunContext
+) -> bytes:
     """This party's `model.shares`."""
     assert job.data is not None
     channel = party.engine.channel
@@ -190,7 +193,7 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
     spelt = header.model_dump(mode="json", exclude={"commitment"})
     if book := ledger.of(party):
         book.model = values, _digest(spelt)
-    if party.engine.dry_run:
+    if not context.outputs:
         return b""
     return shares_file.encode(spelt, {name: x.export() for name, x in values.items()})
 
