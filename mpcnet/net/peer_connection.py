@@ -32,7 +32,7 @@ QUIET = 3.0
 # Seconds for which a port must refuse. Meanwhile the peer may call, or another pass on its notice.
 GONE = 0.4
 # Seconds from one call to the next, if it has failed, and if it is still unanswered.
-_RETRY, _OVERLAP = 0.2, 1.0
+RETRY, OVERLAP = 0.2, 1.0
 # After the control connection has failed, the data connection times out this much sooner.
 _SPEEDUP = 6
 _USES = ("watch", "data")
@@ -164,7 +164,7 @@ class PeerConnection:
         if self.data is not None and self.data.garbled:
             self._events.lose(self._member.id, "garbled")
         elif self.broken and (now := monotonic()) >= self._next_call:
-            self._next_call = now + _OVERLAP
+            self._next_call = now + OVERLAP
             spawn(self._call(now))
 
     async def hold(self, stream: MessageStream) -> None:
@@ -229,7 +229,7 @@ class PeerConnection:
     async def _call(self, began: float) -> None:
         peer = self._member.id
         await self._handshaker.call(self._member, self._greet)
-        self._next_call = min(self._next_call, began + _RETRY)
+        self._next_call = min(self._next_call, began + RETRY)
         if peer in self._handshaker.refusing and "watch" in self._complain():
             signs = self._signs
             await asyncio.sleep(GONE)

@@ -23,7 +23,7 @@ def records(monkeypatch):
     """The records that each session has encrypted, counted from their headers."""
     monkeypatch.setattr(tls, "MAX_RECORDS", LIMIT, raising=False)
     monkeypatch.setattr(control_thread, "HEARTBEAT", 0.05)
-    monkeypatch.setattr(peer_connection, "_RETRY", 0.04)
+    monkeypatch.setattr(peer_connection, "RETRY", 0.04)
     counts, wrap = Counter(), ssl.SSLContext.wrap_bio
 
     def counting(context, incoming, outgoing, server):
@@ -145,7 +145,7 @@ def test_a_renewal_that_breaks_off_is_repeated(endpoints, start, monkeypatch, re
 )
 def test_a_replay_may_span_keys(endpoints, start, monkeypatch, seed):
     monkeypatch.setattr(peer_connection, "QUIET", 0.6)
-    monkeypatch.setattr(peer_connection, "_OVERLAP", 0.2)
+    monkeypatch.setattr(peer_connection, "OVERLAP", 0.2)
     body, draw = program([1, 60_000, 5000] * (5 if seed else 2)), random.Random(seed)
     with closing(Network(endpoints())) as net:
         for relay in net.relays:

@@ -21,8 +21,8 @@ def network(endpoints, monkeypatch):
     """Makes a network in which breaks are found five times sooner than usual."""
     monkeypatch.setattr(control_thread, "HEARTBEAT", 0.05)
     monkeypatch.setattr(peer_connection, "QUIET", 0.6)
-    monkeypatch.setattr(peer_connection, "_RETRY", 0.04)
-    monkeypatch.setattr(peer_connection, "_OVERLAP", 0.2)
+    monkeypatch.setattr(peer_connection, "RETRY", 0.04)
+    monkeypatch.setattr(peer_connection, "OVERLAP", 0.2)
     with ExitStack() as stack:
 
         def make(count=2, timeout=20.0):

@@ -115,7 +115,9 @@ class RequiredChecks(Monitor):
         if self._failure is not None:
             raise self._failure
         if self._barred:
-            raise AssertionError("a lane may reveal only once the main engine's guard has settled")
+            raise AssertionError(
+                "a worker may reveal only once the main engine's guard has settled"
+            )
         engine = self._engine
         super().settle()  # first, since the sizes of a check's messages can tell of an operand
         self.check()

@@ -331,11 +331,11 @@ class Store(contextlib.ExitStack):
     def _empty(self) -> None:
         workers = self._workers()
         self._remove(
-            *(f"{lane.name}/{name}" for lane in workers for name in _FILES), INDEX, RECORDS
+            *(f"{folder.name}/{name}" for folder in workers for name in _FILES), INDEX, RECORDS
         )
-        for lane in workers:
+        for folder in workers:
             with contextlib.suppress(OSError):
-                lane.rmdir()
+                folder.rmdir()
 
     def _remove(self, *names: str) -> None:
         with self.writing():
