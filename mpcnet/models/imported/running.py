@@ -85,7 +85,7 @@ def compare(
     party: Party, model: Imported, module: ImportedModule, clear: Clear | None, features: Joint
 ) -> dict[str, Any]:
     """In an emulated run, each layer's error on the first rows, for the owner's report."""
-    if party.engine.protocol.name != "emulated":
+    if party.engine.protocol.hides_values:
         return {}
     size = min(model.rows_at_once, _COMPARED_ROWS)
     count = min(len(features), _COMPARED_ROWS, size * _COMPARED_BATCHES)

@@ -96,7 +96,7 @@ def started(
 ) -> Iterator[SplitRun]:
     """Make the keys, and draw the weights or take the saved ones."""
     channel, layer, part = party.engine.channel, job.model.interactive, inputs.part
-    encrypted = party.engine.protocol.name != "emulated"
+    encrypted = party.engine.protocol.hides_values
     terms = Terms(design.guest, design.hosts, design.size, layer.key_bits, encrypted)
     role: Guest | Host
     with Workers(inputs.threads if encrypted else 1) as workers:
