@@ -35,14 +35,14 @@ _SHARE_BYTES = 24  # of a value, at most
 
 @dataclass(frozen=True, repr=False)
 class Part:
-    """An owner's committed arrays. `places` has the rows that are used, unless all are."""
+    """An owner's committed arrays. `places` has the rows in use, or is None if all are."""
 
     about: About
     arrays: Mapping[str, Fixed]
     places: Rows | None = None
 
     def rows(self, name: str, rows: Rows | None = None) -> Fixed:
-        """Of an array, the rows that are used, or some of those."""
+        """An array's rows that are in use, or some of those."""
         if self.places is not None:
             rows = self.places if rows is None else self.places[rows]
         return self.arrays[name] if rows is None else self.arrays[name][rows]
@@ -63,7 +63,7 @@ def other_than_zero(x: Fixed) -> Fixed:
 
 
 class Admission(DataSource):
-    """Making one shares every owner's examples as they were read, and checks their commitments.
+    """The constructor shares each owner's examples, and checks them against its commitment.
 
     An audit gives the receipt of the `earlier` run whose examples it prepares again.
     """
@@ -96,12 +96,12 @@ class Admission(DataSource):
 
     @property
     def fits_joint_means(self) -> bool:
-        """An audit repeats a training as it ran, which may have been with each owner's means."""
+        """Whether gaps get joint means. An audited training may have used each owner's own."""
         joint = alignment.fits_joint_means(self.job)
         return joint and not self.ledger.model_lacks(f"coding/{FILLS}")
 
     def fills(self, owner: int) -> Fixed | None:
-        """One row: what the coding puts in place of an owner's missing numbers."""
+        """The values that replace an owner's missing numbers, as one row."""
         return self.coding.get(FILLS, self.coding.get(f"fills.{owner}"))
 
     def refuse(self, owner: int, deed: str) -> NoReturn:
@@ -119,7 +119,7 @@ class Admission(DataSource):
         self.engine.fail_together(IntegrityError(problem))
 
     def require_as_earlier(self, same: bool, deed: str) -> None:
-        """The check of something that follows from which rows match."""
+        """Stop unless a result that depends on the matched rows is as in the earlier run."""
         if not same:
             self.refuse_as_changed(deed)
 
@@ -178,7 +178,7 @@ class Admission(DataSource):
             self.observer.stage("preparing the committed examples")
 
     def _fits(self, about: About, layout: Layout) -> bool:
-        """A table's width is checked with its categories, and what is prepared as it is shared."""
+        """Whether a layout fits the commitment. Encoded and prepared shapes are checked later."""
         rows = (layout.train_rows, layout.test_rows), (about.train_rows, about.test_rows)
         prepared = layout.form in ("text", "images") and layout.width > 0
         as_images = about.imported and (about.form, layout.form) == ("pixels", "images")

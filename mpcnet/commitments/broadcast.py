@@ -1,4 +1,4 @@
-"""Public steps of a proof: bytes that all parties get alike, and coins that none can steer."""
+"""The public steps of a proof: an echo broadcast, and a coin toss that no party can bias."""
 
 from collections.abc import Collection, Sequence
 
@@ -40,7 +40,7 @@ class Broadcaster:
                 whose = " or ".join(str(channel.members[sender]) for sender in senders)
                 raise IntegrityError(
                     f"{channel.members[party]} says that it got another proof from {whose} than "
-                    "this party did, so one of them cheats; nothing was released"
+                    "this party did, so one of them is malicious; nothing was released"
                 )
         return arrived
 

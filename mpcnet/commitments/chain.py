@@ -1,4 +1,4 @@
-"""A receipt, and those that it links to. Any misfit between them is an IntegrityError."""
+"""A receipt and the receipts that it links to. Any mismatch among them is an IntegrityError."""
 
 import os
 from collections.abc import Iterator, Sequence

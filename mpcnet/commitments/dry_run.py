@@ -86,11 +86,8 @@ class DryLedger(Ledger):
         keys = (((what, shape, tuple(sorted(to))), times) for (what, shape, to), times in counted)
         return [seen[key] for key, times in keys if key in seen for _ in range(times)]
 
-    def interpret(self, read: Callable[[], object]) -> None:
-        """All that a dry run reveals is zeros."""
-
     def keep(self, receipt: Receipt) -> None:
-        """A dry run leaves no file."""
+        """Stores nothing."""
 
     def sign(self, run: str, made: Sequence[Opening]) -> None:
         """Send as much as `receipts.sign_together` does."""
@@ -112,7 +109,7 @@ class DryLedger(Ledger):
         return Opening(record, b"", {self.engine.channel.id: _NO_SEED})
 
     def _authenticate(self, signed: SignedRecord, digest: str | None) -> None:
-        """Nothing is signed in a dry run."""
+        """Checks nothing, since a dry run has no signatures."""
 
 
 class ShapeOnlyCommitted(ShapeOnly, Committed):
@@ -132,7 +129,7 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
         return Plain(arrays, about.model_dump(mode="json"))
 
     def _expected_matches(self) -> int:
-        """As many as the earlier run matched, unless an unknown part of those were test rows."""
+        """The earlier run's number of matches, unless an unknown part of it was test rows."""
         fact: Any = self._earlier and self._earlier.facts.get(f"matched {self.job.task}")
         if not fact or any(record.about.get("test_rows") for record in self._wanted):
             return super()._expected_matches()
@@ -152,10 +149,10 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
         return np.arange(count) % self.layouts[self.party.id].rows
 
     def require_as_earlier(self, same: bool, deed: str) -> None:
-        """Other rows than the earlier run's stand in for those that match."""
+        """Checks nothing, since other rows stand in for those that matched."""
 
     def _check_spreads(self, training: Rows) -> None:
-        """The spreads follow from the values."""
+        """Checks nothing, since the spreads depend on the values."""
 
     def _integers(self, source: Source, item: Item) -> np.ndarray:
         return blank(item.shape, np.int8)

@@ -120,7 +120,7 @@ def describe(job: Job, own: Own, imported: bool) -> About:
 
 
 def encode(job: Job, own: Own, salt: bytes, imported: bool) -> Plain:
-    """The examples as `own_data.read` gave them. How the file was saved makes no difference."""
+    """Encode examples from `own_data.read`. The result does not depend on the file's format."""
     about, names = describe(job, own, imported), _names(job, own)
     items = {item.name: item for item in about.items(job.precision)}
     order = row_order(own, salt) if about.ids else slice(None)
@@ -195,7 +195,7 @@ def row_order(own: Own, salt: bytes) -> Rows:
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Columns that all owners have, as each commits them."""
+    """The canonical order in which owners commit to the columns that they all have."""
     return sorted(names, key=column_names.canonical)
 
 
@@ -204,7 +204,7 @@ def digest_of_names(names: Iterable[str]) -> str:
 
 
 def hashes(keys: Iterable[str]) -> Integers:
-    """Of classes' or categories' keys. None is 0."""
+    """The hashes of the keys of classes or categories. No hash is 0, which marks a missing cell."""
     return np.asarray((_words(keys, 1)[:, 0] & HASH_TOP).clip(1))
 
 
@@ -234,7 +234,7 @@ def _rule(job: Job, own: Own) -> coding.Missing:
 
 
 def _typical(column: Floats) -> float:
-    """What holds a gap's place without widening the column's range: a median."""
+    """The median, which stands in a gap without widening the column's range."""
     present = np.sort(column[~np.isnan(column)])
     return float(present[len(present) // 2]) if len(present) else 0
 
@@ -261,7 +261,7 @@ def _digest_of_each(values: Iterable[object]) -> str:
 
 
 def _digest_of_numbers(values: np.ndarray) -> str:
-    """With one zero, and one way to be missing."""
+    """A digest in which 0.0 equals -0.0, and all NaNs are equal."""
     digest = hashlib.sha256()
     for rows in _chunks(values):
         some = np.nan_to_num(values[rows].astype(np.float64) + 0.0, nan=np.inf)
@@ -270,7 +270,7 @@ def _digest_of_numbers(values: np.ndarray) -> str:
 
 
 def _digest_of_keys(keys: list[str | None], codes: Rows) -> str:
-    """Of each row's key, however the keys are numbered."""
+    """A digest of each row's key that does not depend on how the keys are numbered."""
     spelt, numbers = np.unique([canonical(key) for key in keys], return_inverse=True)
     return digest_of(b"".join(spelt.tolist()) + numbers[codes].astype("<i8").tobytes())
 

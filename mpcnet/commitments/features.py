@@ -41,7 +41,7 @@ def _public_hashes(engine: Engine, keys: list[str]) -> Fixed:
 
 
 def _equal(cells: Fixed, hashes: Fixed) -> Iterator[Fixed]:
-    """For some cells at a time, a row of 1 where a cell has that hash."""
+    """One-hot rows that say which hash each cell has, for a block of cells at a time."""
     step = max(AT_ONCE // hashes.shape[0], 1)
     for start in range(0, cells.shape[0], step):
         yield is_zero(cells[start : start + step, None] - hashes)
@@ -92,7 +92,7 @@ def agree_on_categories(admission: Admission) -> None:
 def numbers(
     part: Part, name: str, training: Rows | None, otherwise: Fixed | None = None
 ) -> tuple[Fixed, Fixed | None]:
-    """The rows that are used. With `training` rows their gaps are filled, and the means given."""
+    """The rows in use. If `training` rows are given, gaps get their means, which are returned."""
     values = part.rows(name)
     if name != "numbers" or "gaps" not in part.arrays or training is None:
         return values, None
@@ -101,7 +101,7 @@ def numbers(
 
 
 def floating(part: Part, name: str, training: Rows | None, joint_means: bool = False) -> Columns:
-    """A committed range is that of all rows, so that of matched rows is computed.
+    """Columns with their exponents and ranges. The range of matched rows is computed anew.
 
     For `joint_means`, a column with no training value is filled from its range, not to widen it.
     """
@@ -164,7 +164,7 @@ def one_hot(admission: Admission, owner: int, training: Rows | None) -> dict[int
 
 
 def table(admission: Admission, owner: int, training: Rows | None) -> Table:
-    """With `training` rows, gaps are filled with this owner's means."""
+    """An owner's encoded table. If `training` rows are given, gaps get this owner's means."""
     part, layout = admission.parts[owner], admission.layouts[owner]
     admission.make_room(layout.rows * layout.width * _COPIES, owner)
     flags = one_hot(admission, owner, training)
@@ -197,7 +197,7 @@ def _of_flags(flags: Fixed) -> Columns:
 
 
 def check_spreads(admission: Admission, training: Rows) -> None:
-    """At an owner whose training rows would lose their digits beside a value in another row."""
+    """An owner stops if an outlier would cost its training rows their precision."""
     read, own = admission.read, admission.own
     if read is None or own is None:
         return

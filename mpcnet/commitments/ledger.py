@@ -6,10 +6,10 @@ Invariants:
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from pydantic import JsonValue, ValidationError
 
@@ -30,8 +30,6 @@ from mpcnet.online.fixed import Fixed
 from mpcnet.online.meter import Meter
 from mpcnet.online.witness import Opened
 
-T = TypeVar("T")
-
 MAX_VALUES = 1 << 31  # of one commitment
 MAX_BLOCKS = 1 << 24  # the proof's masks hide sums of so many
 
@@ -47,7 +45,7 @@ class Held:
 
 @dataclass(frozen=True, repr=False)
 class _Claim:
-    """A commitment as all know it, and at its owner what is behind it."""
+    """A commitment's public side and, at its owner, the committed values and the seed."""
 
     signed: SignedRecord
     points: bytes
@@ -61,7 +59,7 @@ def of(party: Party) -> "Ledger | None":
 
 
 class Ledger(Collector):
-    """`facts` and `links` go in the receipt.
+    """The commitments of one run. Its `facts` and `links` go in the receipt.
 
     `carried` is what the run's checkpoints save beside its state.
     """
@@ -101,7 +99,7 @@ class Ledger(Collector):
         make: Make | None,
         wanted: Mapping[int, str] | None = None,
     ) -> dict[int, Held]:
-        """Share and check each owner's input. An owner gives what makes it from a salt.
+        """Share and check each owner's input. An owner passes `make`, which encodes it with a salt.
 
         `wanted` has the digests of the commitments that the inputs must be under.
         """
@@ -195,7 +193,7 @@ class Ledger(Collector):
     def check_model(
         self, training: Receipt, opening: Opening, values: Mapping[str, Fixed], header: str
     ) -> None:
-        """Hold the shares of a saved model, and its header's digest, to the training's receipt."""
+        """Check a saved model's shares and its header's digest against the training's receipt."""
         record, engine = opening.record, self.engine
         self._observer.stage("checking the model against its commitment")
         if self.job.model.receipt not in (None, training.digest):
@@ -237,7 +235,7 @@ class Ledger(Collector):
         return values
 
     def state(self, name: str, fact: JsonValue) -> None:
-        """Put an owner's choice in the receipt. A run that resumes is held to the earlier one."""
+        """Record an owner's choice in the receipt. A resumed run must make the same choice."""
         if self._earlier["facts"].get(name, fact) != fact:
             self.engine.fail_together(
                 IntegrityError(
@@ -248,7 +246,7 @@ class Ledger(Collector):
         self.facts[name] = fact
 
     def settle(self) -> None:
-        """After the task: it must have used all that is pinned."""
+        """After the task, stop if the job pins an input that was never used."""
         for party, name in sorted(self._unused):
             problem = f"pins input {name!r} of party {party}, which the run never used; remove it"
             self.engine.fail_together(self.job.error(("commitments",), problem))
@@ -256,10 +254,6 @@ class Ledger(Collector):
     def all_opened(self) -> list[Opened]:
         """Every reveal of the run, in order."""
         return self.opened
-
-    def interpret(self, read: Callable[[], T]) -> T | None:
-        """What `read` makes of revealed values, or None if those have no meaning."""
-        return self.engine.channel.offload(read)
 
     @abstractmethod
     def keep(self, receipt: Receipt) -> None:

@@ -1,4 +1,4 @@
-"""An owner's side of its inputs: which commitment each is held to, and whether it still fits."""
+"""An owner's side of its inputs: which commitment each must match, and whether it still does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ BOUND_ADVICE = (
 
 
 class Owner:
-    """A party's key and store, which are tried before any peer is met."""
+    """A party's signing key and store of commitments. Both are tested before it connects."""
 
     def __init__(self, job: Job, file: PartyFile) -> None:
         self.id, self.store = file.id, Store.of(file)
@@ -32,14 +32,14 @@ class Owner:
         self.store.prepare()
 
     def bound(self, name: str, digest: str | None = None) -> Opening | None:
-        """The commitment that an input is held to: the one asked for, pinned or standing."""
+        """The commitment that an input must match: the given, the pinned or the latest one."""
         digest = digest or self._job.commitments.get(self.id, {}).get(name)
         if digest is None and (record := self.store.standing(name)):
             digest = record.digest
         return self.store.own_opening(digest, self.id, f"input {name!r}") if digest else None
 
     def fitting(self, opening: Opening, make: Make) -> Plain | None:
-        """The input as it is now, if that is what was committed."""
+        """The encoded input, or None if it differs from what was committed."""
         seed = opening.seeds[self.id]
         plain = make(pedersen.salt(seed))
         return plain if pedersen.content(plain, seed) == opening.record.content else None
@@ -62,7 +62,7 @@ class Owner:
     def bring(
         self, name: str, make: Make, digest: str | None, observer: Observer
     ) -> tuple[Opening, Plain]:
-        """An input for a run, under the commitment that it is held to, or else one made now."""
+        """An input for a run, under the commitment that it must match, or else under a new one."""
         if opening := self.bound(name, digest):
             return opening, self.checked(name, opening, make)
         opening, plain = self.commit(name, make, observer)

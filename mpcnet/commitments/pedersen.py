@@ -31,7 +31,7 @@ Progress = Callable[[int, int], None]
 
 
 def width_for(items: Iterable[Item]) -> int:
-    """A check costs a point per block and 64 terms per column, so few values get short blocks."""
+    """The block length. A check costs a point per block and 64 terms per column."""
     root = math.isqrt(sum(item.size for item in items))
     return min(max(1 << root.bit_length() >> 1, _LEAST_WIDTH), MAX_WIDTH)
 
@@ -78,7 +78,7 @@ def blinders(seed: bytes, count: int) -> list[int]:
 
 
 def summand(seed: bytes, items: Sequence[Item]) -> dict[str, Words]:
-    """The words of any holder of a result but the first."""
+    """The pseudorandom summand of a result, which each holder but the first has."""
     stream = Stream("summand", seed)
     return {x.name: stream.words(at, 0, (x.size,)).reshape(x.shape) for at, x in enumerate(items)}
 

@@ -117,7 +117,7 @@ class Prover(Broadcaster):
 
 
 def _mask(width: int) -> Sums:
-    """Integers of 160 bits. A sum of 2²⁴ blocks has 88."""
+    """A random mask of 160-bit integers, which hides sums of 2²⁴ blocks, with their 88 bits."""
     seed = new_seed()
     limbs = Stream("mask", seed).words(0, 0, (SUBSETS, width, LIMBS))
     limbs[..., -1] &= LOW_HALF
@@ -137,7 +137,7 @@ def _decode(answer: bytes, width: int) -> Sums:
 
 
 def added(packed: Mapping[int, bytes]) -> list[Point]:
-    """The holders' points, added up place by place. Raises ValueError for what is no point."""
+    """Add up the holders' points elementwise. Raises ValueError for an invalid point."""
     return list(map(vectors.total, zip(*map(vectors.unpack, packed.values()), strict=True)))
 
 

@@ -97,7 +97,7 @@ class Statement(Strict):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        """No subset of the computing parties can speak for a run."""
+        """Checks the roster, and that all computing parties sign: no subset can speak for a run."""
         ids = range(len(self.roster))
         if [party.id for party in self.roster] != list(ids):
             raise ValueError("the roster's ids do not count up from 0")
@@ -325,7 +325,7 @@ def _base64(der: bytes) -> str:
 
 
 def _der(text: str) -> bytes:
-    """The bytes that have this very spelling, or none."""
+    """The bytes of a text in canonical base64, or no bytes for any other text."""
     try:
         der = base64.b64decode(text)
     except ValueError:

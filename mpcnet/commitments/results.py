@@ -99,7 +99,7 @@ def holds(prover: Prover, opening: Opening, values: Mapping[str, Fixed]) -> bool
 
 
 def recall(prover: Prover, opening: Opening) -> dict[str, Fixed]:
-    """A committed result, shared again from the parties' summands. It is yet to be checked."""
+    """Share a committed result again from the parties' summands. The caller must check it."""
     engine, record, summand = prover.engine, opening.record, _summand(prover, opening)
     return {
         x.name: Fixed(engine, _sum(engine, record.holders, x, summand), x.scale, x.top).reshape(
@@ -112,7 +112,7 @@ def recall(prover: Prover, opening: Opening) -> dict[str, Fixed]:
 def hand_over(
     prover: Prover, opening: Opening, to: Sequence[int], values: Mapping[str, Words] | None
 ) -> Opening:
-    """Give those to whom the result was revealed, and who have its `values`, all that opens it."""
+    """Send the seeds to the result's recipients, which have its `values` and can then open it."""
     channel, record = prover.engine.channel, opening.record
     seeds = prover.send(record.holders, to, opening.seeds[channel.id], SEED_BYTES)
     if values is None:

@@ -40,7 +40,7 @@ class Columns(NamedTuple):
 
 
 def by_columns(function: Callable[..., Fixed], values: Fixed, *others: Fixed) -> Fixed:
-    """The function of matrices with the same columns, of which it treats each alone."""
+    """Apply a columnwise function to matrices with the same columns, in blocks of columns."""
     rows, width = values.shape
     step = max(AT_ONCE // rows, 1)
     blocks = (slice(start, start + step) for start in range(0, width, step))
@@ -56,7 +56,7 @@ def ends_of(values: Fixed) -> Fixed:
 
 
 def counts(gaps: Fixed, rows: Rows | slice) -> Fixed:
-    """One row: how many of these rows have a value."""
+    """For each column, how many of these rows have a value, as one row."""
     some = gaps[rows]
     return (-some.sum((0,), True)).plus(some.shape[0]).assume(some.shape[0])
 

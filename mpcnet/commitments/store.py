@@ -110,7 +110,7 @@ class Store:
         return opening
 
     def own_opening(self, digest: str, party: int, what: str) -> Opening:
-        """One that must be there, and that this party made."""
+        """An opening that this party made. It is an error if the store lacks it."""
         opening = self.opening(digest)
         if opening is None or party not in opening.seeds:
             raise IntegrityError(
@@ -128,13 +128,13 @@ class Store:
         return _read(path) if os.path.lexists(path) else None
 
     def standing(self, name: str) -> Record | None:
-        """What `mpcnet commit` last made of an input."""
+        """The commitment that `mpcnet commit` last made to an input."""
         if not os.path.lexists(path := self.standing_path(name)):
             return None
         return receipts.decode_commitment(_read(path), path).record
 
     def standing_path(self, name: str) -> Path:
-        """Upper case is escaped too, since some file systems ignore it."""
+        """The file of that commitment. Upper case is escaped, as some file systems ignore it."""
         stem = "".join(
             f"%{ord(x):02X}" if "A" <= x <= "Z" or x == "." else quote(x, "") for x in name
         )
@@ -152,7 +152,7 @@ class Store:
         self._put(self.standing_path(name), commitment, 0o644)
 
     def prepare(self) -> None:
-        """Prove that files can be written here."""
+        """Check that files can be written here."""
         with self._writing(), tempfile.TemporaryFile(dir=self.folder):
             pass
 

@@ -24,7 +24,7 @@ _DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, *_BAD_HEADER)
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Words the system's reasons for not giving a file."""
+    """Turns the operating system's errors about a file into InputErrors."""
     try:
         yield
     except OSError as error:

@@ -26,7 +26,7 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
 
 
 def sync(*folders: Path) -> None:
-    """Make the folders' lists of files last."""
+    """Flush the folders' entries to the disk."""
     for folder in folders:
         handle = os.open(folder, os.O_RDONLY)
         try:

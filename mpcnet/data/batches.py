@@ -61,7 +61,7 @@ class Joint:
         return len(self.rows)
 
     def part(self, rows: Any) -> "Joint":
-        """Some rows, still unshared."""
+        """A selection of the rows. Nothing is shared yet."""
         return replace(self, rows=self.rows[rows])
 
     def sides(self) -> dict[int, slice]:
@@ -71,7 +71,7 @@ class Joint:
         return {owner: slice(*x) for owner, x in zip(self.sources, ends, strict=True)}
 
     def pattern(self, index: Any) -> Hashable:
-        """All that the cost of `self[index]` depends on."""
+        """A key that is equal for two indices if sharing their rows costs the same."""
         rows = self.rows[index]
         if self.starts is None:
             return len(rows)
@@ -107,7 +107,7 @@ class Joint:
         return Tensor(values.reshape((len(rows), *self.shape)), FLOAT if values.scale else INT)
 
     def _filled(self, values: Fixed, gaps: Fixed, affine: tuple[Fixed, Fixed] | None) -> Fixed:
-        """The values are 0 wherever `gaps` is 1."""
+        """Put the secret fills where `gaps` is 1. The values are 0 there."""
         fills = self.fills
         assert fills is not None
         if affine is None:
@@ -121,7 +121,7 @@ class Joint:
         return result
 
     def _share(self, owner: int, rows: Rows) -> list[Fixed]:
-        """The values, and if some may be missing, their flags. Whole numbers never are."""
+        """Share the values and, if some may be missing, their flags. Integers are never missing."""
         source = self.sources[owner]
         if source.held is not None:
             return [source.held(rows)]

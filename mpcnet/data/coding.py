@@ -78,7 +78,7 @@ class Coding(BaseModel):
         joint_means: bool = False,
         dates: Collection[str] = (),
     ) -> "Coding":
-        """With no means yet."""
+        """A coding whose means are not fitted yet."""
         fill = None if isinstance(missing, str) else missing
         columns = [
             Column(name=x, categories=categories.get(x), fill=fill, dates=x in dates) for x in names
@@ -107,7 +107,7 @@ class Coding(BaseModel):
         return self.model_copy(update={"columns": columns})
 
     def with_means(self, training: Floats) -> "Coding":
-        """From rows with this coding's columns."""
+        """This coding with the means of the training rows, which have its columns."""
         columns = [
             column.model_copy(update={"fill": float(mean), "empty": not count})
             if column.categories is None

@@ -55,7 +55,7 @@ class Labels:
     def of(
         cls, texts: Sequence[str], classes: Sequence[str] | None, where: Callable[[int], str]
     ) -> "Labels":
-        """Check the labels, against `classes` if given. `where` words the place of a row."""
+        """Check the labels, against `classes` if given. `where` names a row in messages."""
         spellings: dict[str, int] = {}
         spelt = np.array([spellings.setdefault(text, len(spellings)) for text in texts])
         places: dict[str, int] = {}
@@ -69,7 +69,7 @@ class Labels:
         return cls([texts[row].strip() for row in firsts], codes, texts)
 
     def take(self, rows: npt.NDArray[np.intp]) -> "Labels":
-        """Those of some rows. No class and no spelling is left of the other rows."""
+        """The labels of some rows. No class or spelling of the other rows remains."""
         if self.texts is None:
             return Labels(self.names, self.codes[rows])
         texts = [self.texts[row] for row in rows.tolist()]
@@ -77,7 +77,7 @@ class Labels:
         return Labels([texts[row].strip() for row in firsts], codes, texts)
 
     def first(self, count: int) -> "Labels":
-        """Those of the first rows, with no class that only later rows have."""
+        """The labels of the first rows, without the classes that only later rows have."""
         present, codes = np.unique(self.codes[:count], return_inverse=True)
         return Labels([self.names[code] for code in present], codes)
 

@@ -58,7 +58,7 @@ class _Course:
         return range(self.sizes[owner])[max(step, 0) * CHUNK : (step + 1) * CHUNK]
 
     def rounds(self) -> Iterator[dict[Way, int]]:
-        """The seeds of the zeros, the steps, and the tables."""
+        """Each round's message sizes: the seeds of the zero shares, the steps and the tables."""
         asker, answerers = self.asker, self.answerers
         yield dict.fromkeys(itertools.combinations(answerers, 2), _SEED_BYTES)
         for step in range(self.steps):
@@ -76,7 +76,7 @@ def match(
     ids: Sequence[str] = (),
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Match:
-    """Every party of the group calls it, with the public `sizes` of two or more owners' lists.
+    """Intersect two or more owners' ids. Every party calls it with their lists' public `sizes`.
 
     An owner gives its distinct `ids`. Any other party learns the count alone.
     """
@@ -111,7 +111,7 @@ def match(
 
 
 def count_cost(stage: PlannedChannel, sizes: Mapping[int, int], count: int) -> None:
-    """Write down the rounds, bytes and work of a matching that finds `count` ids."""
+    """Record the rounds, bytes and work of a matching that finds `count` ids."""
     course = _Course(sizes)
     asker = course.asker
     for step, messages in enumerate(course.rounds(), -1):
@@ -205,7 +205,7 @@ def _look_up(table: Bytes, outputs: list[Bytes]) -> Bytes:
 
 
 def _short(name: bytes) -> bytes:
-    """How a common id is named to the owners, who all have it."""
+    """The short hash by which the asker names a common id to the other owners."""
     return blake3(_DOMAIN + b"/common" + name).digest(_NAME_BYTES)
 
 

@@ -24,12 +24,12 @@ def entitled(job: Job, channel: Channel) -> list[int]:
 
 
 def numbered(names: Sized | int) -> list[str]:
-    """What stands in for these names, or for so many."""
+    """The numbers that replace these names, or so many names."""
     return list(map(str, range(names if isinstance(names, int) else len(names))))
 
 
 def handed(channel: Channel, sender: int, to: Iterable[int], names: Any, kind: type[T]) -> T | None:
-    """The sender's names, at the sender and at these parties. Every party calls it."""
+    """Send the sender's names to these parties. Every party calls it, and the others get None."""
     others = [party for party in to if party != sender]
     if channel.id == sender:
         for party in others:

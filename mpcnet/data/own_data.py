@@ -59,7 +59,7 @@ class Layout(BaseModel):
 
     @property
     def width(self) -> int:
-        """Its features, or its channels."""
+        """The number of features, or of channels."""
         return self.shape[0]
 
 
@@ -113,7 +113,7 @@ def _files(
     coding: Coding | None,
     faults: Faults,
 ) -> list[File]:
-    """A `test` table is read as `train` was, so only once that has no fault."""
+    """Read the files. A `test` table is read like `train`, so only if that has no fault."""
     inputs, files, training = party_file.inputs, list[File](), job.trains
     gaps = _rule(job, coding) != "refuse"
     kinds: dict[str, Collection[str] | None]
@@ -182,7 +182,7 @@ def _joined(
 
 
 def _rule(job: Job, coding: Coding | None) -> Missing:
-    """For missing values. A trained model brings its own."""
+    """The rule for missing values. A trained model brings its own."""
     assert job.data is not None
     rule, key = job.data.missing, ("data", "missing")
     if coding is not None and rule not in ("refuse", coding.missing):
@@ -289,7 +289,7 @@ def describe(form: Form, shape: tuple[int, ...]) -> str:
 def _labels(
     files: list[File], order: Rows, job: Job, imported: bool, faulty: bool
 ) -> Labels | Floats:
-    """If the files are `faulty`, a label that is NaN has been noted already."""
+    """The files' labels. If the files are `faulty`, a label that is NaN is already reported."""
     assert job.data is not None
     count = len(files[0].features)
 

@@ -21,7 +21,7 @@ _SHOWN = 20  # columns in a remark
 
 
 def cut(own: Own, train: Rows, test: Rows) -> Own:
-    """With these rows of its first file and of its second, both ascending."""
+    """Keep these rows of the first file and of the second. Both lists are ascending."""
     kept = np.concatenate([train, own.layout.train_rows + test])
     if len(kept) == own.layout.rows:
         return own
@@ -44,7 +44,7 @@ def _rows(values: np.ndarray | None, rows: Rows | slice) -> np.ndarray | None:
 
 
 def categories(own: Own, training: Rows | slice) -> dict[str, list[str]]:
-    """Those that the training rows have, by column."""
+    """For each column of categories, those that the training rows have."""
     return {
         name: coding.present(own.spellings[name], own.features[training, at])
         for at, name in enumerate(own.columns)
@@ -90,7 +90,7 @@ def _new_in_test(own: Own, used: Coding) -> list[str]:
 
 
 def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
-    """What the owner should know of how its table is taken."""
+    """Notices that tell the owner how its table is encoded."""
     worded = [f"{x.name[:60]!r} ({len(x.categories)})" for x in used.columns if x.categories]
     if worded and own.coding is None:
         yield f"{own.path} has columns of categories: {_listed(worded)}"
@@ -129,7 +129,7 @@ def clipped(own: Own, training: Rows) -> Iterator[str]:
 
 
 def encoded(own: Own, used: Coding, unseen: bool) -> Own:
-    """With features for columns. A category that the coding lacks is refused, unless `unseen`."""
+    """Encode the columns as features. A category that the coding lacks needs `unseen`."""
     names = [name for name, _ in used.features()]
     if len(names) > coding.MAX_FEATURES or len(names) * own.layout.rows > coding.MAX_VALUES:
         raise InputError(

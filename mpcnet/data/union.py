@@ -7,7 +7,7 @@ with a key that the owners hold jointly, and all that is decrypted follows from 
 2. the text of each other slot, if it has one, 30 bytes at a time.
 
 The messages' sizes follow from the union too. They pass among the owners alone, and are no shares,
-so a rehearsal can send them. An owner does the same group operations for a slot whether or not it
+so a dry run can send them. An owner does the same group operations for a slot whether or not it
 has a text there.
 """
 

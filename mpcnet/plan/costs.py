@@ -1,4 +1,4 @@
-"""What a rehearsed job costs each process. Every list here has the main, and then its lanes."""
+"""The cost of a dry run for each process. Every list has the main process, and then its workers."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ _AT_REST = 240_000_000  # bytes of a process with its kernels loaded
 
 
 class Mesh(NamedTuple):
-    """What the parties' mains, or their lanes of one number, send, and each one's CPU seconds."""
+    """Bytes by link and CPU seconds by party, among the main processes or one set of workers."""
 
     ways: Counter[Way]
     busy: Mapping[int, float]
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 
 class Costs:
-    """Of the rehearsal on these `stages`, one for each computing party."""
+    """The costs that a dry run has recorded on these channels, one for each computing party."""
 
     def __init__(
         self, stages: Sequence[PlannedChannel], link: Link, dealer: int | None, ot: bool
@@ -69,14 +69,14 @@ class Costs:
         return [supplies.offline(trace, self._group, self._dealer, link) for trace, link in pairs]
 
     def memory(self, party: int) -> list[int]:
-        """Without the party's own data."""
+        """The peak bytes of each of a party's processes, without its own data."""
         if party in self._group:
             return [_AT_REST + trace.peak + trace.given for trace in self.traces]
         kinds = (Needs(trace).totals() for trace in self.traces)
         return [_AT_REST + 16 * max((x.words() for x in each), default=0) for each in kinds]
 
     def shipped(self) -> tuple[int, int]:
-        """The bytes between a party's main and its lanes: in all, and in a usual step."""
+        """The bytes between a main process and its workers: in all, and in a typical step."""
         total, steps = 0, Counter[int]()
         for fork, times in self._forks.items():
             size = sum(fork.out) + sum(fork.back)

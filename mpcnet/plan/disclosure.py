@@ -23,8 +23,8 @@ def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
     spec = job.protocol_spec
     if spec.malicious:
         lines = [
-            "Any one party may cheat. It can only choose its own input or stop the run, and "
-            "learns only what follows from its results.",
+            "Any one party may be malicious. It can only choose its own input or stop the run, "
+            "and learns only what follows from its results.",
             "Any two parties that collude learn every secret.",
         ]
         if not job.guard:
@@ -40,7 +40,7 @@ def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
                 "follow."
             )
         return lines
-    lines = ["Every party is trusted to follow the protocol. One that cheats is not detected."]
+    lines = ["Every party is trusted to follow the protocol. A malicious one is not detected."]
     if not spec.shares:
         return [
             *lines,
@@ -104,7 +104,7 @@ def public(job: Job) -> list[str]:
 
 
 def incomplete(steered: Sequence[Place]) -> list[str]:
-    """What stands before the reveals of a program whose course is not known."""
+    """The warning that precedes the reveals of a program whose control flow is not known."""
     if not steered:
         return []
     return [
@@ -152,7 +152,7 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
     if steered:
         lines.append(
             f"The figures are no upper bound: {steering.cause(steered)}, and it was shown zeros "
-            "for all that it opens. A run may cost more or less, and miss its stock."
+            "for all that it opens. A run may cost more or less, and miss its store."
         )
     if job.data is not None and job.data.matches and job.audit is None:
         lines.append(

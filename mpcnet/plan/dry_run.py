@@ -24,7 +24,7 @@ def rehearse(
     inputs: Mapping[str, Any],
     workers: int = 1,
 ) -> Needs:
-    """The material that `task` will use. Every computing party calls it at the same point.
+    """The correlated randomness that `task` will use. All computing parties call it together.
 
     Only what the task publishes or tells travels. Whatever it reveals is zeros, so a loop that
     stops on a revealed flag runs to its end.
@@ -41,7 +41,7 @@ def play(
     inputs: Mapping[str, Any],
     workers: int = 1,
 ) -> Party:
-    """Run the task, and leave its trace on the stage."""
+    """Run the task on shapes alone, and leave its trace on the channel."""
     protocol = resolve_name(settings.spec.factory)
 
     def start(on: PlannedChannel) -> Party:

@@ -23,7 +23,7 @@ from mpcnet.plan.sizes import Array, Sizes, of_owner
 
 
 class Example(NamedTuple):
-    """What an owner has of each row. `columns` may be left out, and some have `categories`.
+    """An owner's part of each example. `columns` is optional, and some may have `categories`.
 
     Of the columns that are `empty`, the other owners' tables say whether they hold categories.
     """
@@ -164,7 +164,7 @@ def _classes(
 
 
 def _own(data: Data, counts: tuple[int, int], example: Example, names: list[str] | None) -> Own:
-    """`names` is None for no labels, and empty for measurements."""
+    """An owner's stand-in. `names` has the classes: None for no labels, and none for numbers."""
     form, shape, columns, categories, empty = example
     rows, targets = sum(counts), None
     if names is not None:

@@ -1,4 +1,4 @@
-"""The material that a job needs."""
+"""The correlated randomness that a job needs."""
 
 import hashlib
 from collections import Counter
@@ -43,7 +43,7 @@ class Needs:
         return self._trace.kinds()
 
     def totals(self) -> Counter[Kind]:
-        """How many items there are of each kind, taken to borrow no mask."""
+        """How many items there are of each kind, ignoring which of them borrow a mask."""
         totals: Counter[Kind] = Counter()
         for stretch, times in Counter(self._trace.stretches).items():
             for take in stretch.takes:
@@ -51,7 +51,7 @@ class Needs:
         return totals
 
     def summary(self) -> dict[str, dict[str, int]]:
-        """By the name of each sort of material: its `items`, and the `values` in them.
+        """For each sort of correlated randomness, its `items` and the `values` in them.
 
         Those of the lanes are included.
         """
@@ -63,7 +63,7 @@ class Needs:
         return {name: dict(entry) for name, entry in sorted(sorts.items())}
 
     def digest(self) -> str:
-        """Equal for equal sequences, and else different unless they were made to collide.
+        """A digest of the sequence. It is not resistant to collisions that are made on purpose.
 
         It hashes a polynomial with a term for each item, which takes no time for a stretch that
         repeats, and does not depend on where stretches begin.
@@ -72,7 +72,7 @@ class Needs:
 
         @cache
         def terms(stretch: Stretch) -> tuple[int, int, int]:
-            """Its sum if it came first, what each item before it adds, and its whole power."""
+            """A stretch's sum if it came first, its increase per earlier item, and its power."""
             total, slope, power = 0, 0, 1
             for serial, take in enumerate(stretch.takes):
                 total += power * number(take.kind)
@@ -97,7 +97,7 @@ def _number(message: Any) -> int:
 
 
 def _values(kind: Kind) -> int:
-    """The results that an item serves: its ANDs, its products, or its numbers."""
+    """How many results an item serves: its ANDs, its products, or its numbers."""
     last = kind.derived()[-1]
     if isinstance(kind, EdaBits):
         return kind.masks()[0].size

@@ -1,4 +1,4 @@
-"""All computing parties rehearse in this one process, so that no peer has to run."""
+"""Runs all computing parties' dry runs in this one process, so that no peer has to run."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -50,7 +50,7 @@ class _Local:
 def perform(
     members: tuple[Member, ...], group: tuple[int, ...], body: Callable[[PublicChannel], T]
 ) -> dict[int, T]:
-    """What `body` returns at each party. If some fail, the error of one that is at fault."""
+    """Run `body` as each party. If some fail, raise the error of one that is at fault."""
     queues: defaultdict[Way, deque[bytes]] = defaultdict(deque)
     results: dict[int, T] = {}
     errors: list[Error] = []

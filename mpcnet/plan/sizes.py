@@ -24,7 +24,7 @@ class Array(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
-    """Entries are by owner, and the one under None is for any other owner."""
+    """The sizes by owner. The entry under None applies to all owners that have no other."""
 
     rows: dict[int | None, int] = field(default_factory=dict)
     test_rows: dict[int | None, int] = field(default_factory=dict)

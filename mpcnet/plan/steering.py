@@ -1,4 +1,4 @@
-"""Where a job's program may be steered by a value that it opens, and what to say of that."""
+"""Finds and describes where a program's control flow may depend on a value that it opens."""
 
 import ast
 import sys
@@ -36,7 +36,7 @@ def places(job: Job) -> list[Place]:
 
 
 def _read(name: str) -> Module | None:
-    """A module that is the user's own, or that reveals anything. Nothing is imported for this."""
+    """Parse a module that is the user's own or that reveals anything, without importing it."""
     if name.partition(".")[0] in sys.stdlib_module_names:
         return None
     spec = getattr(sys.modules.get(name), "__spec__", None)

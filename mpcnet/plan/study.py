@@ -145,7 +145,7 @@ def _play(job: Job, role: tasks.Role, post: PublicChannel) -> _Played:
 
 
 def _party(member: Member, costs: Costs, run: Run, data: int | None) -> dict[str, Any]:
-    """The dealer has no `data`."""
+    """A party's entry in the plan. `data` is the size of its own data, and None for the dealer."""
     party, each = member.id, zip(run.meshes, costs.traces, costs.memory(member.id), strict=True)
     processes = [
         {"bytes_sent": mesh.sent(party), "cpu_seconds": mesh.busy[party], "memory_bytes": memory}
@@ -159,7 +159,7 @@ def _party(member: Member, costs: Costs, run: Run, data: int | None) -> dict[str
 
 
 def _split(processes: list[dict[str, Any]], *keys: str) -> dict[str, Any]:
-    """The sums of these keys over a party's processes, and then each one's figures."""
+    """The sums of these keys over a party's processes, followed by each process's figures."""
     sums = {key: sum(process[key] for process in processes) for key in keys}
     return {**sums, "main": processes[0], "lanes": processes[1:]}
 

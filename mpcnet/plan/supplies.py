@@ -1,4 +1,4 @@
-"""What it costs to get material: during a run, or ahead of it for a stock.
+"""The cost of making correlated randomness: during a run, or ahead for a preprocessing store.
 
 An item's bytes are counted when it is taken, and those of spares at the end. So each turn of a
 loop has its own share of them, however the orders fall.
@@ -32,7 +32,7 @@ Price = npt.NDArray[np.float64]  # all parties' bytes, and each one's seconds of
 
 
 class AtHand:
-    """No material at all."""
+    """For a protocol that needs no correlated randomness."""
 
     def take(self, take: Take, serial: int) -> None:
         pass
@@ -45,7 +45,7 @@ class AtHand:
 
 
 class FromStock(AtHand):
-    """The parties tell each other whenever they have recorded a further stride as used.
+    """Reading from a store, where the parties confirm each stride of items that they use.
 
     Their mains also do when their lanes have finished.
     """
@@ -175,7 +175,7 @@ class ByTransfers:
 
 
 class Offline(NamedTuple):
-    """What making a stock sends and takes, and its size at each computing party."""
+    """The traffic and time of filling a store, and its size at each computing party."""
 
     sent: dict[int, float]
     seconds: float
@@ -183,7 +183,7 @@ class Offline(NamedTuple):
 
 
 def stock_bytes(totals: Counter[Kind], party: int, group: Parties, dealer: int | None) -> float:
-    """About the size of a computing party's stock of these items."""
+    """The approximate size of these items in a computing party's store."""
     size = 1000.0 + 40 * len(totals)
     for kind, times in totals.items():
         derived = range(len(kind.masks()), len(kind.masks()) + len(kind.derived()))
@@ -211,7 +211,7 @@ def offline(trace: Trace, group: Parties, dealer: int | None, link: Link) -> Off
 
 
 def _made(trace: Trace, parties: int, link: Link) -> Price:
-    """A stretch that repeats is priced by as many turns as are made at once."""
+    """The cost of making the items. A repeated stretch is priced in the batches that are made."""
     making, total = _Making(parties, link), np.zeros(3)
     for stretch, times in Counter(trace.stretches).items():
         if kinds := [take.kind for take in stretch.takes]:

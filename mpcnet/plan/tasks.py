@@ -30,7 +30,7 @@ Files = Mapping[int, PartyFile]
 
 @dataclass(frozen=True)
 class Role:
-    """`data_bytes` is what the party holds in the clear."""
+    """One party's task and inputs. `data_bytes` gives the size of its data in the clear."""
 
     task: Run
     inputs: Mapping[str, Any]
@@ -93,7 +93,7 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
 
 
 class _Inputs(Mapping[str, Any]):
-    """A program's inputs at one party. One that may exist elsewhere is asked for."""
+    """A program's inputs at one party. For one that is not here, it asks for the shape."""
 
     def __init__(self, party: int, file: PartyFile | None, sizes: Sizes) -> None:
         self._party, self._file = party, file
@@ -189,7 +189,7 @@ def _saved(job: Job, files: Files) -> Saved:
 
 
 def _as_of(saved: Saved, party: int) -> Saved:
-    """All parties' files have the same public side, and a rehearsal reads no share."""
+    """Another party's model.shares. The public side is the same, and a dry run reads no share."""
     update = {"party": party, "own_columns": [], "coding": None}
     tensors = {
         k: blank(x.shape, x.dtype) if x.dtype == "u8" else x for k, x in saved.tensors.items()
@@ -243,7 +243,7 @@ def _owners(
 def _read(
     job: Job, file: PartyFile, label: str | None, imported: bool, header: Header | None
 ) -> Own:
-    """An owner's examples. For a trained model they are encoded, as its own shares say."""
+    """Read an owner's examples. For a trained model, encode them as its model.shares says."""
     if header is not None and header.split == "columns":
         header = (
             saved_model.read(file.inputs["model"], job, file.id).header
@@ -255,7 +255,7 @@ def _read(
 
 
 def _taken_by(model: Accessories, shape: Any, texts: int) -> Example | None:
-    """The examples that an imported model takes, if it says."""
+    """The form and shape of the examples that an imported model takes, if it declares them."""
     if model.tokenizer is not None:
         return Example("text", (max(texts, 1),))
     if model.images is not None:

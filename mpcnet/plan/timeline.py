@@ -38,7 +38,7 @@ _FEWEST, _MOST = 3, 80  # half of the turns of one stretch that are followed
 
 
 class Clocks:
-    """`extra` has the bytes that are sent beside those of the trace, and `busy` the CPU seconds."""
+    """The parties' clocks. `extra` has bytes that the trace lacks, and `busy` the CPU seconds."""
 
     def __init__(self, link: Link, group: Parties = ()) -> None:
         self.group = group  # the parties whose mains have lanes to call
@@ -53,7 +53,7 @@ class Clocks:
         self.busy[party] += seconds
 
     def send(self, way: Way, size: int) -> float:
-        """When the message arrives. The sender goes on once the rest fits in its buffer."""
+        """Returns when the message arrives. The sender goes on once the rest fits in its buffer."""
         start = self.now[way[0]]
         written = start + MESSAGE + BYTE * size
         self.busy[way[0]] += written - start
@@ -81,7 +81,7 @@ class Clocks:
 
 
 class Supply(Protocol):
-    """Where material comes from, as far as it takes time and bytes."""
+    """The time and bytes that a source of correlated randomness takes."""
 
     def take(self, take: Take, serial: int) -> None: ...
 

@@ -111,7 +111,7 @@ class Numbers:
     def _check_cells(
         self, block: Block, cells: np.ndarray, text: pl.Series, values: np.ndarray
     ) -> None:
-        """Of cells that are no numbers in range."""
+        """Note the faults of the cells that are not numbers within range."""
         feature = cells < self._features * len(block.rows)
         missing = feature & text.str.to_lowercase().is_in(MISSING).to_numpy()
         if not self._gaps:
@@ -160,7 +160,7 @@ class Numbers:
                     shows[at, shows[at] & Shows.EITHER_POINT != 0] = Shows.POINT
 
     def _decimal_mark(self) -> str | None:
-        """The one that is stated, or that most cells settle. Cells with the other are faults."""
+        """The stated decimal mark, or that of most cells. Cells with the other are faults."""
         cells = {
             mark: {at: self._showing(at, sure) for at in np.flatnonzero(self._seen & sure).tolist()}
             for mark, (sure, _) in BY_MARK.items()

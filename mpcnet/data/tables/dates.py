@@ -25,13 +25,13 @@ _EXAMPLE = f'state `dates` {STATE}, such as "%d/%m/%Y" or "%m/%d/%Y"'
 
 
 def _microseconds(text: pl.Series, form: str) -> np.ndarray:
-    """From 1970, in UTC if the text has an offset. NaN where it does not fit."""
+    """Microseconds since 1970, in UTC if the text has an offset, and NaN for a misfit."""
     parsed = text.str.to_datetime(form, time_unit="us", strict=False)
     return parsed.dt.epoch("us").cast(pl.Float64).to_numpy()
 
 
 def _time_of_day(text: pl.Series) -> np.ndarray:
-    """In microseconds. It is 0 for a cell that has none."""
+    """The time of day in microseconds, or 0 for a cell that has none."""
     times = text.str.extract(_TIME).str.replace(r" ?(UTC|GMT)$", "Z")
     found = np.where(times.is_null(), 0, np.nan)
     for form in _TIMES:

@@ -164,7 +164,7 @@ def _words(name: str) -> str:
 
 
 def _named_so(words: str, count: int, distinct: int) -> bool:
-    """A code with few values, such as `region_id`, identifies no row."""
+    """Whether the name suggests an id. A code with few values, such as `region_id`, is none."""
     unique = distinct >= _DISTINCT * count
     if _ID_NAME.search(words):
         return unique or distinct > min(max(count // 4, 10), 100)

@@ -47,7 +47,7 @@ _STATE = "state its encoding under `inputs`, as in {path: FILE, encoding: cp1252
 
 
 class _Unpacked(gzip.GzipFile):
-    """Within the limit on a file's size. A text file reads it by `read1`."""
+    """A decompressed stream that enforces the limit on a file's size."""
 
     def read1(self, size: int = -1) -> bytes:
         content = super().read1(size)
@@ -206,7 +206,7 @@ class TableFile:
         self._make_room(sum(x.rows * x.columns for x in sheets), sum(x.text for x in sheets))
 
     def _sheet(self, book: "ExcelReader") -> str:
-        """The one stated, or the only visible one with an expected name, or else with anything."""
+        """The stated sheet, or the only visible one that has an expected name, or else any cell."""
         names, stated = book.sheet_names, self.reading.sheet
         if stated is not None:
             found = [name for name in names if name.strip().casefold() == stated.casefold()]

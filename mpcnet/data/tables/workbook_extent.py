@@ -31,7 +31,7 @@ class Extent:
 
 
 def extents(book: zipfile.ZipFile) -> list[Extent]:
-    """Of each part that is a sheet, whatever its name. Raises ValueError for a damaged one."""
+    """The extent of each part that is a sheet. Raises ValueError for a damaged one."""
     sheets, tables = [], []
     for entry in book.infolist():
         scan = _Scan()
@@ -57,7 +57,7 @@ def extents(book: zipfile.ZipFile) -> list[Extent]:
 
 
 class _Scan:
-    """A row or a cell that does not state its place follows the one before it."""
+    """Tracks the position in a sheet. A row or cell without one follows the one before it."""
 
     def __init__(self) -> None:
         self.extent, self.is_sheet, self.cells = Extent(), False, 0

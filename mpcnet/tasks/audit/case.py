@@ -19,7 +19,7 @@ from mpcnet.tasks.audit.chart import Bars
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """The examples are as the model takes them: in its shape, and standardized if it asks that."""
+    """The checked inputs of an audit. The examples are in the form that the model takes."""
 
     party: Party
     job: Job
@@ -40,7 +40,7 @@ class Case:
         return self.job.reveal.audit
 
     def counter(self, total: int) -> Callable[[], None]:
-        """What to call after each of so many steps."""
+        """A function that reports progress after each of `total` steps."""
         done = count(1)
         return lambda: self.observer.progress(next(done), total, "auditing")
 

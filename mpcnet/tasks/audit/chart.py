@@ -31,7 +31,7 @@ def available() -> bool:
 
 
 def short(name: str) -> str:
-    """On one line, and cut in the middle if it is long, since names often differ at their ends."""
+    """The text on one line, cut in the middle if it is long, as names often differ at the end."""
     text = "".join(x if x.isprintable() else " " for x in name)
     half = _LONGEST // 2
     return text if len(text) <= _LONGEST else f"{text[:half]}…{text[1 - half :]}"

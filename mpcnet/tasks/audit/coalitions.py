@@ -33,7 +33,7 @@ class Design(NamedTuple):
 
 
 def least_budget(players: int) -> int:
-    """Each player alone and each left out. That makes the regression solvable."""
+    """The fewest coalitions that make the regression solvable: two for each player."""
     return min(2 * players, 2**players - 2)
 
 

@@ -46,7 +46,7 @@ class _Terms(BaseModel):
 
 @dataclass(frozen=True, repr=False)
 class Earlier:
-    """An audited run: its job as far as that shaped the examples, and this party's of those."""
+    """An audited run: its receipt, the part of its job that shaped the examples, and ours."""
 
     receipt: Receipt
     job: Job
@@ -108,7 +108,7 @@ def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
 
 
 def _prediction_receipt(file: PartyFile) -> Receipt:
-    """An audit's receipt takes the place of the prediction's in `output`, and so stands for it."""
+    """The prediction's receipt. An audit's receipt, which replaces it in `output`, leads to it."""
     path = file.inputs["receipt"]
     with arrays.reading(path):
         arrays.check_file(path)

@@ -55,7 +55,7 @@ def _check_count(job: Job, count: int, what: str) -> None:
 
 
 def _shape(header: Header) -> tuple[int, ...]:
-    """Of an example as the owners saved it."""
+    """The shape of a joint example as the owners saved it."""
     first, *rest = (owner.shape for owner in header.owners)
     return first[0] + sum(shape[0] for shape in rest if header.split == "columns"), *first[1:]
 

@@ -74,7 +74,7 @@ def agree(job: Job, source: Admission, count: int) -> Rows:
 
 
 def _check(job: Job, admission: Admission, places: Rows) -> None:
-    """Hold the owner to the job, unless it alone knows the order of its table, or its ids."""
+    """Check the owner's rows against the job, unless only the owner knows their order or ids."""
     audit, data, fine = _audit(job), admission.data, True
     if audit.ids and data.matches:
         what = "whether an audited row has another id than the job names"

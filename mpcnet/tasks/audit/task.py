@@ -94,7 +94,7 @@ def stand_ins(
 
 
 def _as_helper(inputs: Evidence, party: int) -> Evidence:
-    """All parties' files have the same public side, and a rehearsal reads no share."""
+    """The inputs of a party without data. A dry run reads only the public side of its files."""
     header = inputs.saved.header.model_copy(update={"party": party})
     return replace(
         inputs,
@@ -111,9 +111,7 @@ def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcom
         observer.notice(
             "there will be a table but no chart, which needs matplotlib: pip install 'mpcnet[plot]'"
         )
-    book = ledger.of(party)
-    assert book is not None
-    case = _open_case(party, book, job, inputs, observer)
+    case = _open_case(party, job, inputs, observer)
     observer.stage("auditing")
     try:
         with party.phase("audit"):
@@ -122,7 +120,8 @@ def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcom
         party.engine.fail_together(job.error(fault.key, str(fault)))
     entry: dict[str, Any] = {"kind": job.audit.kind, "prediction": inputs.prediction.receipt.digest}
     files = {}
-    if answering and (answer := book.interpret(answering)):
+    if answering and context.outputs:
+        answer = party.engine.channel.offload(answering)
         entry["summary"] = answer.summary
         files["audit.csv"] = predictions_file.encode(answer.table)
         if draws:
@@ -130,9 +129,10 @@ def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcom
     return Outcome(files, {"rows": len(case.examples), "audit": entry})
 
 
-def _open_case(party: Party, book: Ledger, job: Job, inputs: Evidence, observer: Observer) -> Case:
+def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> Case:
     """Share the model, the examples and the predictions, each checked against its commitment."""
-    prediction, architecture = inputs.prediction, inputs.architecture
+    book, prediction, architecture = ledger.of(party), inputs.prediction, inputs.architecture
+    assert book is not None
     assert job.audit is not None
     saved_model.check_together(party, inputs.saved)
     model = kind_named(architecture.kind).load(party, inputs.saved)
