@@ -18,6 +18,7 @@ from mpcnet.data.own_data import Own, Rows
 from mpcnet.data.shape_only import ShapeOnly
 from mpcnet.kernels.jit import Words
 from mpcnet.kernels.subsets import SUBSETS
+from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.protocols.base import zeros
@@ -73,6 +74,12 @@ class DryProver(Prover):
         self._channel.trace.work(tuple(parties), 1, 0, terms * _PRODUCTS_PER_TERM)
 
 
+def count_signing(channel: Channel) -> None:
+    """Send as much as `receipts.sign_together` does."""
+    signature = "0" * length(channel.members[channel.id].certificate)
+    channel.publish({**dict.fromkeys(Statement.model_fields, digest_of(b"")), "signed": signature})
+
+
 class DryLedger(Ledger):
     """Needs no key and stores nothing. Its digests and signatures only have the right lengths."""
 
@@ -90,12 +97,7 @@ class DryLedger(Ledger):
         """Stores nothing."""
 
     def sign(self, run: str, made: Sequence[Opening]) -> None:
-        """Send as much as `receipts.sign_together` does."""
-        channel = self.engine.channel
-        signature = "0" * length(channel.members[channel.id].certificate)
-        channel.publish(
-            {**dict.fromkeys(Statement.model_fields, digest_of(b"")), "signed": signature}
-        )
+        count_signing(self.engine.channel)
 
     def _own(
         self, name: str, make: Make, digest: str | None

@@ -10,6 +10,7 @@ from support.receipts import digest, identity, signed_again, spelt
 
 from mpcnet import InputError, IntegrityError, ProgramError
 from mpcnet.commitments import receipts
+from mpcnet.commitments.dry_run import count_signing
 from mpcnet.commitments.records import Item, Record
 from mpcnet.net import Member
 
@@ -69,7 +70,7 @@ def test_all_get_one_receipt_in_one_round_of_a_fixed_size(run):
     assert (receipt.statement, receipt.encode()) == (run.statement, data)
     assert data == spelt(json.loads(data))
     assert receipt.digest == digest(json.loads(data))
-    outcomes.append(run_in_memory([receipts.rehearse_signing] * 3))
+    outcomes.append(run_in_memory([count_signing] * 3))
     costs = {(x.rounds, x.bytes_sent) for outcome in outcomes for x in outcome.channels}
     assert [rounds for rounds, _ in costs] == [1]
 
