@@ -15,7 +15,7 @@ from pydantic import JsonValue, ValidationError
 
 from mpcnet.commitments import encoding, ledger
 from mpcnet.commitments.encoding import About
-from mpcnet.commitments.ledger import Held
+from mpcnet.commitments.ledger import CheckedInput
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.commitments.records import Plain, digest_of
 from mpcnet.commitments.standardizing import AT_ONCE
@@ -34,7 +34,7 @@ _SHARE_BYTES = 24  # of a value, at most
 
 
 @dataclass(frozen=True, repr=False)
-class Part:
+class CommittedArrays:
     """An owner's committed arrays. `places` has the rows in use, or is None if all are."""
 
     about: About
@@ -86,11 +86,13 @@ class Admission(DataSource):
         self._wanted = [x.record for x in self._earlier.inputs] if self._earlier else []
         held = self.admit(job.task, self.data.owners, self._make)
         self._salt = held[party.id].salt if party.id in held else None
-        self.parts = {owner: Part(self._about(owner, x), x.values) for owner, x in held.items()}
+        self.parts = {
+            owner: CommittedArrays(self._about(owner, x), x.values) for owner, x in held.items()
+        }
 
     def admit(
         self, name: str, owners: Sequence[int], make: Callable[[bytes], Plain]
-    ) -> dict[int, Held]:
+    ) -> dict[int, CheckedInput]:
         wanted = {x.holders[0]: x.digest for x in self._wanted if x.what == name}
         return self.ledger.admit(name, owners, make if self.party.id in owners else None, wanted)
 
@@ -141,7 +143,7 @@ class Admission(DataSource):
         assert self.read is not None
         return encoding.encode(self.job, self.read, salt, self.imported)
 
-    def _about(self, owner: int, held: Held) -> About:
+    def _about(self, owner: int, held: CheckedInput) -> About:
         job, problem = self.job, "has committed to its examples in another form than the job reads"
         try:
             about = About.model_validate(held.record.about)

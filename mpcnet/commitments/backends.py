@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mpcnet.commitments.ledger import Ledger, SigningLedger
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Own

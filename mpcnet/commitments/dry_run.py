@@ -8,12 +8,12 @@ import numpy as np
 from mpcnet.commitments import encoding, pedersen
 from mpcnet.commitments.examples import Committed
 from mpcnet.commitments.ledger import Ledger
-from mpcnet.commitments.owning import Make
+from mpcnet.commitments.owner import Make
 from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.receipts import Receipt, SignedRecord, Statement
 from mpcnet.commitments.records import Array, Item, Opening, Plain, Record, digest_of
 from mpcnet.commitments.signatures import length
-from mpcnet.data.batches import Source
+from mpcnet.data.batches import OwnerValues
 from mpcnet.data.own_data import Own, Rows
 from mpcnet.data.shape_only import ShapeOnly
 from mpcnet.kernels.jit import Words
@@ -156,5 +156,5 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
     def _check_spreads(self, training: Rows) -> None:
         """Checks nothing, since the spreads depend on the values."""
 
-    def _integers(self, source: Source, item: Item) -> np.ndarray:
+    def _integers(self, source: OwnerValues, item: Item) -> np.ndarray:
         return blank(item.shape, np.int8)

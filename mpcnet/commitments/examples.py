@@ -16,7 +16,7 @@ from mpcnet.commitments.records import Array, Item, Plain
 from mpcnet.commitments.standardizing import Columns
 from mpcnet.config import class_names
 from mpcnet.data import alignment
-from mpcnet.data.batches import Joint, Source, joined
+from mpcnet.data.batches import Joint, OwnerValues, joined
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.own_data import Rows
 from mpcnet.ml.scaling import REACH, Scaling, joint_mean
@@ -53,7 +53,7 @@ class Committed(Admission):
 
     def _class_labels(
         self, classes: list[str], places: Mapping[str, int] | None
-    ) -> dict[int, Source]:
+    ) -> dict[int, OwnerValues]:
         places = places or {class_names.key(name): place for place, name in enumerate(classes)}
         return self._label_sources([features.classes_of(self, x, places) for x in self.labelled])
 
@@ -67,9 +67,9 @@ class Committed(Admission):
             values = [part.rows("labels") for part in parts]
         return replace(blank, sources=self._label_sources(values)), scaling
 
-    def _label_sources(self, values: Sequence[Fixed]) -> dict[int, Source]:
+    def _label_sources(self, values: Sequence[Fixed]) -> dict[int, OwnerValues]:
         return {
-            owner: Source(x.shape[1:], x.scale, REACH + 1, None, x.__getitem__)
+            owner: OwnerValues(x.shape[1:], x.scale, REACH + 1, None, x.__getitem__)
             for owner, x in zip(self.labelled, values, strict=True)
         }
 
@@ -187,7 +187,7 @@ class Committed(Admission):
                 self.refuse(owner, "has prepared its examples otherwise than it declared")
         return {owner: x.values["features"].__getitem__ for owner, x in held.items()}
 
-    def _integers(self, source: Source, item: Item) -> np.ndarray:
+    def _integers(self, source: OwnerValues, item: Item) -> np.ndarray:
         """All of this owner's prepared examples, in fixed point."""
         assert source.take is not None
         count, size = item.shape[0], _PREPARED_AT_ONCE

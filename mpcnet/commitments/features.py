@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcnet.commitments import encoding, standardizing
-from mpcnet.commitments.admission import Admission, Part, is_zero, other_than_zero
+from mpcnet.commitments.admission import Admission, CommittedArrays, is_zero, other_than_zero
 from mpcnet.commitments.encoding import HASH_TOP, SCALE
 from mpcnet.commitments.records import Array, Plain
 from mpcnet.commitments.standardizing import AT_ONCE, FINEST, Columns
@@ -90,7 +90,7 @@ def agree_on_categories(admission: Admission) -> None:
 
 
 def numbers(
-    part: Part, name: str, training: Rows | None, otherwise: Fixed | None = None
+    part: CommittedArrays, name: str, training: Rows | None, otherwise: Fixed | None = None
 ) -> tuple[Fixed, Fixed | None]:
     """The rows in use. If `training` rows are given, gaps get their means, which are returned."""
     values = part.rows(name)
@@ -100,7 +100,9 @@ def numbers(
     return standardizing.filled(values, gaps, means), means
 
 
-def floating(part: Part, name: str, training: Rows | None, joint_means: bool = False) -> Columns:
+def floating(
+    part: CommittedArrays, name: str, training: Rows | None, joint_means: bool = False
+) -> Columns:
     """Columns with their exponents and ranges. The range of matched rows is computed anew.
 
     For `joint_means`, a column with no training value is filled from its range, not to widen it.

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 from pydantic import JsonValue, ValidationError
 
 from mpcnet.commitments import pedersen, receipts, results
-from mpcnet.commitments.collecting import Collector
-from mpcnet.commitments.owning import Make, Owner
+from mpcnet.commitments.collector import Collector
+from mpcnet.commitments.owner import Make, Owner
 from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.receipts import Receipt, SignedRecord
 from mpcnet.commitments.records import Opening, Plain, Record, digest_of
@@ -35,7 +35,7 @@ MAX_BLOCKS = 1 << 24  # the proof's masks hide sums of so many
 
 
 @dataclass(frozen=True, repr=False)
-class Held:
+class CheckedInput:
     """An owner's input as checked shares. Only the owner has the `salt`."""
 
     record: Record
@@ -98,7 +98,7 @@ class Ledger(Collector):
         owners: Sequence[int],
         make: Make | None,
         wanted: Mapping[int, str] | None = None,
-    ) -> dict[int, Held]:
+    ) -> dict[int, CheckedInput]:
         """Share and check each owner's input. An owner passes `make`, which encodes it with a salt.
 
         `wanted` has the digests of the commitments that the inputs must be under.
@@ -118,7 +118,7 @@ class Ledger(Collector):
                     self.engine, owner, item.shape, words, item.scale, item.top
                 )
             self._check(claim, list(values.values()))
-            held[owner] = Held(record, values, claim.seed and pedersen.salt(claim.seed))
+            held[owner] = CheckedInput(record, values, claim.seed and pedersen.salt(claim.seed))
         return held
 
     def collected(self, name: str, owner: int, shares: list[Fixed], plain: Plain) -> None:

@@ -26,7 +26,7 @@ def joined(parts: Sequence[Fixed], axis: int = -1) -> Fixed:
 
 
 @dataclass(frozen=True, repr=False)
-class Source:
+class OwnerValues:
     """The values that an owner holds for each of its rows."""
 
     shape: tuple[int, ...]
@@ -49,7 +49,7 @@ class Joint:
     """
 
     engine: Engine
-    sources: Mapping[int, Source]
+    sources: Mapping[int, OwnerValues]
     starts: Rows | None
     rows: Rows
     shape: tuple[int, ...]  # of an example

@@ -45,7 +45,7 @@ class Match(NamedTuple):
     places: list[int]
 
 
-class _Course:
+class _Schedule:
     """The public side of a matching: who asks, and the sizes of each round's messages."""
 
     def __init__(self, sizes: Mapping[int, int]) -> None:
@@ -80,49 +80,49 @@ def match(
 
     An owner gives its distinct `ids`. Any other party learns the count alone.
     """
-    course = _Course(sizes)
-    rounds, names, found = course.rounds(), [id.encode() for id in ids], list[int]()
+    schedule = _Schedule(sizes)
+    rounds, names, found = schedule.rounds(), [id.encode() for id in ids], list[int]()
     channel.note("matching")
 
     def turn(send: Mapping[int, bytes | Bytes]) -> dict[int, Bytes]:
         return _turn(channel, next(rounds), send)
 
     def step(done: int) -> None:
-        progress(done, course.steps)
+        progress(done, schedule.steps)
 
-    if channel.id == course.asker:
-        found = _ask(channel, course, names, turn, step)
-    elif channel.id in course.answerers:
-        _answer(channel, course, names, turn, step)
+    if channel.id == schedule.asker:
+        found = _ask(channel, schedule, names, turn, step)
+    elif channel.id in schedule.answerers:
+        _answer(channel, schedule, names, turn, step)
     for _ in rounds:  # a party without ids only keeps count
         channel.exchange({}, {})
 
-    count = channel.publish(len(found))[course.asker]
-    if type(count) is not int or not 0 <= count <= sizes[course.asker]:
-        raise _invalid(channel, course.asker, "count of common ids")
+    count = channel.publish(len(found))[schedule.asker]
+    if type(count) is not int or not 0 <= count <= sizes[schedule.asker]:
+        raise _invalid(channel, schedule.asker, "count of common ids")
     common = b"".join(sorted(_short(names[place]) for place in found))
-    told = _turn(channel, course.result(count), dict.fromkeys(course.answerers, common))
+    told = _turn(channel, schedule.result(count), dict.fromkeys(schedule.answerers, common))
     if told:
-        wanted = set(_split(told[course.asker], _NAME_BYTES))
+        wanted = set(_split(told[schedule.asker], _NAME_BYTES))
         found = [place for place, name in enumerate(names) if _short(name) in wanted]
         if len(found) != count:
-            raise _invalid(channel, course.asker, "list of common ids")
+            raise _invalid(channel, schedule.asker, "list of common ids")
     return Match(count, sorted(found))
 
 
-def count_cost(stage: PlannedChannel, sizes: Mapping[int, int], count: int) -> None:
+def count_cost(channel: PlannedChannel, sizes: Mapping[int, int], count: int) -> None:
     """Record the rounds, bytes and work of a matching that finds `count` ids."""
-    course = _Course(sizes)
-    asker = course.asker
-    for step, messages in enumerate(course.rounds(), -1):
-        asked, answered = (len(course.chunk(asker, x)) for x in (step, step - 1))
-        work = {x: len(course.chunk(x, step)) + answered for x in course.answerers}
-        work[asker] = asked + answered * len(course.answerers)
+    schedule = _Schedule(sizes)
+    asker = schedule.asker
+    for step, messages in enumerate(schedule.rounds(), -1):
+        asked, answered = (len(schedule.chunk(asker, x)) for x in (step, step - 1))
+        work = {x: len(schedule.chunk(x, step)) + answered for x in schedule.answerers}
+        work[asker] = asked + answered * len(schedule.answerers)
         for owner, multiplications in work.items():
-            stage.trace.work((owner,), _STEPS_PER_ID * multiplications, 0, 0)
-        stage.record_round(messages)
-    stage.publish(count if stage.id == asker else 0)
-    stage.record_round(course.result(count))
+            channel.trace.work((owner,), _STEPS_PER_ID * multiplications, 0, 0)
+        channel.record_round(messages)
+    channel.publish(count if channel.id == asker else 0)
+    channel.record_round(schedule.result(count))
 
 
 _Turn = Callable[[Mapping[int, bytes | Bytes]], dict[int, Bytes]]
@@ -140,17 +140,23 @@ def _turn(
 
 
 def _ask(
-    channel: Channel, course: _Course, names: list[bytes], turn: _Turn, done: Callable[[int], None]
+    channel: Channel,
+    schedule: _Schedule,
+    names: list[bytes],
+    turn: _Turn,
+    done: Callable[[int], None],
 ) -> list[int]:
     order = list(range(len(names)))
     random.SystemRandom().shuffle(order)
     names, blind = [names[place] for place in order], groups.new_scalar()
     unblind = points.inverse(blind)
-    outputs: dict[int, list[Bytes]] = {answerer: [] for answerer in course.answerers}
+    outputs: dict[int, list[Bytes]] = {answerer: [] for answerer in schedule.answerers}
     turn({})
-    for step in range(course.steps):
-        asked = channel.offload(_raised, blind, [names[x] for x in course.chunk(channel.id, step)])
-        answered = [names[x] for x in course.chunk(channel.id, step - 1)]
+    for step in range(schedule.steps):
+        asked = channel.offload(
+            _raised, blind, [names[x] for x in schedule.chunk(channel.id, step)]
+        )
+        answered = [names[x] for x in schedule.chunk(channel.id, step - 1)]
         for answerer, answers in turn(dict.fromkeys(outputs, b"".join(asked))).items():
             raised = _multiplied(channel, unblind, answerer, answers)
             outputs[answerer].append(_outputs(answered, raised))
@@ -162,14 +168,18 @@ def _ask(
 
 
 def _answer(
-    channel: Channel, course: _Course, names: list[bytes], turn: _Turn, done: Callable[[int], None]
+    channel: Channel,
+    schedule: _Schedule,
+    names: list[bytes],
+    turn: _Turn,
+    done: Callable[[int], None],
 ) -> None:
-    key, asker, outputs = groups.new_scalar(), course.asker, []
-    given = {other: os.urandom(_SEED_BYTES) for other in course.answerers if other > channel.id}
+    key, asker, outputs = groups.new_scalar(), schedule.asker, []
+    given = {other: os.urandom(_SEED_BYTES) for other in schedule.answerers if other > channel.id}
     seeds = [*given.values(), *(seed.tobytes() for seed in turn(given).values())]
     asked: dict[int, Bytes] = {}
-    for step in range(course.steps):
-        own = [names[x] for x in course.chunk(channel.id, step)]
+    for step in range(schedule.steps):
+        own = [names[x] for x in schedule.chunk(channel.id, step)]
         outputs.append(_outputs(own, channel.offload(_raised, key, own)))
         for seed in seeds:
             shares = (blake3(name, key=seed).digest(VALUE_BYTES) for name in own)

@@ -28,7 +28,9 @@ def numbered(names: Sized | int) -> list[str]:
     return list(map(str, range(names if isinstance(names, int) else len(names))))
 
 
-def handed(channel: Channel, sender: int, to: Iterable[int], names: Any, kind: type[T]) -> T | None:
+def send_names(
+    channel: Channel, sender: int, to: Iterable[int], names: Any, kind: type[T]
+) -> T | None:
     """Send the sender's names to these parties. Every party calls it, and the others get None."""
     others = [party for party in to if party != sender]
     if channel.id == sender:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from mpcnet.data.batches import Joint, Source, joined
+from mpcnet.data.batches import Joint, OwnerValues, joined
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Rows
@@ -31,16 +31,16 @@ class OwnerHeld(DataSource):
 
     def _class_labels(
         self, classes: list[str], places: Mapping[str, int] | None
-    ) -> dict[int, Source]:
+    ) -> dict[int, OwnerValues]:
         labels = self.own.labels if self.own else None
         take = self._among(labels, classes).__getitem__ if isinstance(labels, Labels) else None
-        return dict.fromkeys(self.labelled, Source((), 0, len(classes) - 1, take))
+        return dict.fromkeys(self.labelled, OwnerValues((), 0, len(classes) - 1, take))
 
     def _measurements(self, blank: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
         values = self.own.labels if self.own else None
         assert not isinstance(values, Labels)
         take = None if values is None else values.__getitem__
-        source = Source((1,), self.engine.precision, REACH + 1, take)
+        source = OwnerValues((1,), self.engine.precision, REACH + 1, take)
         labels = replace(blank, sources=dict.fromkeys(self.labelled, source))
         return self._standardize(labels, values, label=True) if standardize else (labels, None)
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.data import alignment, own_rows, vocabulary
-from mpcnet.data.batches import Joint, Source
+from mpcnet.data.batches import Joint, OwnerValues
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import FILLS, Dataset
 from mpcnet.data.labels import Labels
@@ -221,7 +221,7 @@ class DataSource(ABC):
             if layout.width:
                 largest, divisor = (1, 255) if layout.form == "pixels" else (REACH + 1, 1)
                 take = partial(_take, own.features, divisor) if own else None
-                sources[owner] = Source(layout.shape, engine.precision, largest, take)
+                sources[owner] = OwnerValues(layout.shape, engine.precision, largest, take)
         counts, starts = [layout.rows for layout in self.layouts.values()], self._starts
         rows = np.arange(counts[0] if starts is None else sum(counts))
         shape, fills = alignment.example_shape(self.job, self.layouts), self.coding.get(FILLS)
@@ -303,7 +303,7 @@ class DataSource(ABC):
     @abstractmethod
     def _class_labels(
         self, classes: list[str], places: Mapping[str, int] | None
-    ) -> dict[int, Source]:
+    ) -> dict[int, OwnerValues]:
         """For each owner of labels, the places of its rows' labels among the classes."""
 
     @abstractmethod

@@ -77,7 +77,7 @@ def with_category_names(
     if not job.trains or len(to) == len(channel.group) or not layouts[first].categories:
         return layouts
     mine, others = own.layout.categories if own else None, [x for x in to if x not in layouts]
-    told = names.handed(channel, first, others, mine, dict[str, list[str]]) or mine
+    told = names.send_names(channel, first, others, mine, dict[str, list[str]]) or mine
     if told is None:
         return layouts
     if {x: names.numbered(each) for x, each in told.items()} != layouts[first].categories:
@@ -121,7 +121,9 @@ def agree_on_classes(
         )
         classes = told[senders[0]]
     else:
-        classes = names.handed(channel, senders[0], to, classes, Classes) or names.numbered(count)
+        classes = names.send_names(channel, senders[0], to, classes, Classes) or names.numbered(
+            count
+        )
     if len(classes := labels.ordered(classes)) != count:
         raise PeerError(f"{channel.members[senders[0]]} sent no valid classes", senders[0])
     return classes

@@ -356,13 +356,13 @@ def with_names(party: Party, job: Job, saved: Saved) -> Saved:
         return saved
     model, coding, sender = header.model, header.own_coding(), header.named[0]
     needing = [x for x in job.reveal.predictions if x not in header.named and model.classes]
-    if classes := names.handed(channel, sender, needing, model.classes, Classes | None):  # type: ignore[arg-type]
+    if classes := names.send_names(channel, sender, needing, model.classes, Classes | None):  # type: ignore[arg-type]
         if len(classes) != len(model.classes or ()):
             raise PeerError(f"{channel.members[sender]} sent no valid classes", sender)
         model = model.model_copy(update={model.CLASSES: classes})
     needing = [x for x in job.data.owners if x not in header.named and header.split == "rows"]
     mine = coding.categories() if coding else {}
-    if (told := names.handed(channel, sender, needing, mine, dict[str, list[str]])) and coding:
+    if (told := names.send_names(channel, sender, needing, mine, dict[str, list[str]])) and coding:
         if {x: len(each) for x, each in told.items()} != {x: len(each) for x, each in mine.items()}:
             raise PeerError(f"{channel.members[sender]} sent no valid categories", sender)
         coding = coding.with_categories(told)

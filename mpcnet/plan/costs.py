@@ -9,9 +9,9 @@ from mpcnet.net import Link
 from mpcnet.net.link import MIN_BANDWIDTH
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Fork, Trace, Way
-from mpcnet.plan import supplies
+from mpcnet.plan import preprocessing
 from mpcnet.plan.needs import Needs
-from mpcnet.plan.timeline import Clocks, Supply, Timed, follow, shipping
+from mpcnet.plan.timeline import Clocks, Supply, Timed, call_seconds, follow
 
 _AT_REST = 240_000_000  # bytes of a process with its kernels loaded
 
@@ -35,11 +35,11 @@ class Costs:
     """The costs that a dry run has recorded on these channels, one for each computing party."""
 
     def __init__(
-        self, stages: Sequence[PlannedChannel], link: Link, dealer: int | None, ot: bool
+        self, channels: Sequence[PlannedChannel], link: Link, dealer: int | None, ot: bool
     ) -> None:
-        self._group, self._dealer, self._ot = stages[0].group, dealer, ot
+        self._group, self._dealer, self._ot = channels[0].group, dealer, ot
         meshes = list(
-            zip(*([x, *(lane.channel for lane in x.workers)] for x in stages), strict=True)
+            zip(*([x, *(worker.channel for worker in x.workers)] for x in channels), strict=True)
         )
         self.traces = [mesh[0].trace for mesh in meshes]
         self._among = [sum((x.told for x in mesh), mesh[0].trace.sent()) for mesh in meshes]
@@ -54,19 +54,21 @@ class Costs:
     def on_the_fly(self) -> Run:
         def supply(_: Trace, clocks: Clocks, link: Link) -> Supply:
             if self._dealer is not None:
-                return supplies.FromDealer(clocks, self._group, self._dealer)
+                return preprocessing.FromDealer(clocks, self._group, self._dealer)
             if self._ot:
-                return supplies.ByTransfers(clocks, self._group, link)
-            return supplies.AtHand()
+                return preprocessing.ByTransfers(clocks, self._group, link)
+            return preprocessing.NoPreprocessing()
 
         return self._run(supply)
 
-    def from_stock(self) -> Run:
-        return self._run(lambda x, clocks, _: supplies.FromStock(clocks, self._group, x))
+    def from_store(self) -> Run:
+        return self._run(lambda x, clocks, _: preprocessing.FromStore(clocks, self._group, x))
 
-    def offline(self) -> list[supplies.Offline]:
+    def offline(self) -> list[preprocessing.Offline]:
         pairs = zip(self.traces, self._links, strict=True)
-        return [supplies.offline(trace, self._group, self._dealer, link) for trace, link in pairs]
+        return [
+            preprocessing.offline(trace, self._group, self._dealer, link) for trace, link in pairs
+        ]
 
     def memory(self, party: int) -> list[int]:
         """The peak bytes of each of a party's processes, without its own data."""
@@ -75,7 +77,7 @@ class Costs:
         kinds = (Needs(trace).totals() for trace in self.traces)
         return [_AT_REST + 16 * max((x.words() for x in each), default=0) for each in kinds]
 
-    def shipped(self) -> tuple[int, int]:
+    def worker_bytes(self) -> tuple[int, int]:
         """The bytes between a main process and its workers: in all, and in a typical step."""
         total, steps = 0, Counter[int]()
         for fork, times in self._forks.items():
@@ -85,17 +87,17 @@ class Costs:
         return total, max(steps, key=steps.__getitem__, default=0)
 
     def _run(self, supply: Callable[[Trace, Clocks, Link], Supply]) -> Run:
-        def one(place: int, lanes: Sequence[Timed] = ()) -> tuple[Timed, Mesh]:
+        def one(place: int, workers: Sequence[Timed] = ()) -> tuple[Timed, Mesh]:
             trace, link, among = self.traces[place], self._links[place], self._among[place]
             clocks = Clocks(link, self._group)
-            timed = follow(trace, clocks, supply(trace, clocks, link), lanes)
+            timed = follow(trace, clocks, supply(trace, clocks, link), workers)
             if place:
-                calls = sum(n * shipping(fork)[place - 1] for fork, n in self._forks.items())
+                calls = sum(n * call_seconds(fork)[place - 1] for fork, n in self._forks.items())
                 for party in self._group:
                     clocks.busy[party] += calls
             ways = {way: round(among[way] + clocks.extra[way]) for way in {*among, *clocks.extra}}
             return timed, Mesh(Counter(ways), clocks.busy)
 
-        lanes = [one(place) for place in range(1, len(self.traces))]
-        timed, main = one(0, [timed for timed, _ in lanes])
-        return Run(timed.seconds, [main, *(mesh for _, mesh in lanes)])
+        workers = [one(place) for place in range(1, len(self.traces))]
+        timed, main = one(0, [timed for timed, _ in workers])
+        return Run(timed.seconds, [main, *(mesh for _, mesh in workers)])

@@ -8,7 +8,7 @@ from mpcnet.data.alignment import fits_joint_means
 from mpcnet.ml import generation, stopping
 from mpcnet.net import Member
 from mpcnet.online.functions import conjugate
-from mpcnet.plan import steering
+from mpcnet.plan import control_flow
 from mpcnet.plan.taint import Place
 
 _RECEIPT = "the receipt: the job, the roster, and each commitment with its shapes, but no value"
@@ -108,7 +108,7 @@ def incomplete(steered: Sequence[Place]) -> list[str]:
     if not steered:
         return []
     return [
-        f"This list may be incomplete: {steering.cause(steered)}. It shows only the course in "
+        f"This list may be incomplete: {control_flow.cause(steered)}. It shows only the course in "
         "which every opened value is zero. A run may reveal other values, more often and to other "
         "parties, so read the program."
     ]
@@ -151,8 +151,8 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
     lines, opened = [], {entry["what"] for entry in entries}
     if steered:
         lines.append(
-            f"The figures are no upper bound: {steering.cause(steered)}, and it was shown zeros "
-            "for all that it opens. A run may cost more or less, and miss its store."
+            f"The figures are no upper bound: {control_flow.cause(steered)}, and it was shown "
+            "zeros for all that it opens. A run may cost more or less, and miss its store."
         )
     if job.data is not None and job.data.matches and job.audit is None:
         lines.append(

@@ -9,7 +9,7 @@ from mpcnet.models.context import RunContext
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned import PlannedChannel, PublicChannel
 from mpcnet.plan.needs import Needs
-from mpcnet.plan.worker_group import RehearsedTeam
+from mpcnet.plan.worker_group import PlannedWorkerGroup
 
 if TYPE_CHECKING:
     from mpcnet.tasks.settings import Settings
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 Task = Callable[[Party, RunContext], object]
 
 
-def rehearse(
-    channel: PublicChannel,
+def find_needs(
+    public: PublicChannel,
     settings: "Settings",
     task: Task,
     inputs: Mapping[str, Any],
@@ -29,13 +29,13 @@ def rehearse(
     Only what the task publishes or tells travels. Whatever it reveals is zeros, so a loop that
     stops on a revealed flag runs to its end.
     """
-    stage = PlannedChannel(channel)
-    play(stage, settings, task, inputs, workers)
-    return Needs.of(stage)
+    channel = PlannedChannel(public)
+    record(channel, settings, task, inputs, workers)
+    return Needs.of(channel)
 
 
-def play(
-    stage: PlannedChannel,
+def record(
+    channel: PlannedChannel,
     settings: "Settings",
     task: Task,
     inputs: Mapping[str, Any],
@@ -48,14 +48,14 @@ def play(
         return settings.party(on, inputs, protocol.planned(on))
 
     def run() -> Party:
-        party, team = start(stage), None
+        party, group = start(channel), None
         if workers > 1:
-            team = RehearsedTeam(party.engine, workers, lambda lane: start(lane).engine)
-        task(party, RunContext(workers=team, outputs=False))
-        if team:
-            team.finish()
+            group = PlannedWorkerGroup(party.engine, workers, lambda x: start(x).engine)
+        task(party, RunContext(workers=group, outputs=False))
+        if group:
+            group.finish()
         party.finish()
-        stage.trace.cut()
+        channel.trace.cut()
         return party
 
     return copy_context().run(run)  # so that the current engine stays what it was

@@ -27,16 +27,16 @@ _NAMES = {
 class Needs:
     """A sequence of items, in order of use. An item's serial number is its place in it.
 
-    Each of the party's `lanes` has a sequence of its own.
+    Each of the party's `workers` has a sequence of its own.
     """
 
-    def __init__(self, trace: Trace, lanes: Sequence["Needs"] = ()) -> None:
-        self._trace, self.lanes = trace, lanes
+    def __init__(self, trace: Trace, workers: Sequence["Needs"] = ()) -> None:
+        self._trace, self.workers = trace, workers
         self.count = trace.items
 
     @classmethod
-    def of(cls, stage: PlannedChannel) -> "Needs":
-        return cls(stage.trace, [cls(lane.channel.trace) for lane in stage.workers])
+    def of(cls, channel: PlannedChannel) -> "Needs":
+        return cls(channel.trace, [cls(worker.channel.trace) for worker in channel.workers])
 
     def kinds(self) -> Iterator[Kind]:
         """Each item's kind. A borrowed mask names an earlier item's serial number."""
@@ -53,10 +53,10 @@ class Needs:
     def summary(self) -> dict[str, dict[str, int]]:
         """For each sort of correlated randomness, its `items` and the `values` in them.
 
-        Those of the lanes are included.
+        Those of the workers are included.
         """
         sorts: dict[str, Counter[str]] = {}
-        for kind, count in sum((x.totals() for x in self.lanes), self.totals()).items():
+        for kind, count in sum((x.totals() for x in self.workers), self.totals()).items():
             name = kind.operation.name if isinstance(kind, Triple) else type(kind).__name__
             entry = sorts.setdefault(_NAMES[name], Counter())
             entry.update(items=count, values=count * _values(kind))

@@ -26,12 +26,12 @@ from mpcnet.models.split.paillier.engines import work_alone
 from mpcnet.models.split.paillier.interactive import Side, Terms
 from mpcnet.models.split.paillier.network import Guest, GuestNetwork, Host, HostNetwork
 from mpcnet.models.split.paillier.packing import Packing
-from mpcnet.models.split.parts import Part
-from mpcnet.models.split.running import Running
+from mpcnet.models.split.parts import SavedPart
+from mpcnet.models.split.running import SplitRun
 from mpcnet.online import Party, Tensor
 from mpcnet.online.protocols.planned import PlannedChannel
-from mpcnet.plan.examples import Example, is_here, stand_ins
 from mpcnet.plan.sizes import Sizes
+from mpcnet.plan.stand_ins import Example, is_here, stand_ins
 from mpcnet.plan.timeline import PRODUCT
 
 # Seconds with a key of 2,048 bits. They are taken to grow with the cube of its length.
@@ -77,7 +77,7 @@ def _example(design: Design, party: int) -> Example:
     return Example(design.form, (math.prod(shape),) if design.form == "table" else shape)
 
 
-class _BlankPart(Part):
+class _BlankPart(SavedPart):
     """Any party's part of a saved model, with ones for its scaling."""
 
     def tensor(self, name: str, shape: tuple[int, ...], kinds: str = "fi") -> np.ndarray:
@@ -178,7 +178,7 @@ class _CountedHost(Host):
         self._counted.step(len(features), kept)
 
 
-class _CountedRun(Running):
+class _CountedRun(SplitRun):
     def hand_out(self, values: Floats | None, shape: tuple[int, ...], to: Sequence[int]) -> None:
         channel, guest = self.party.engine.channel, self.design.guest
         assert isinstance(channel, PlannedChannel)
@@ -188,7 +188,7 @@ class _CountedRun(Running):
 @contextlib.contextmanager
 def _started(
     party: Party, job: Job, design: Design, inputs: Inputs, examples: Examples, context: RunContext
-) -> Iterator[Running]:
+) -> Iterator[SplitRun]:
     """The counterpart of `running.started`."""
     channel, layer = party.engine.channel, job.model.interactive
     assert isinstance(channel, PlannedChannel)

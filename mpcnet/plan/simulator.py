@@ -14,7 +14,7 @@ from mpcnet.online.protocols.planned.trace import Way
 T = TypeVar("T")
 
 
-class _Local:
+class _LocalChannel:
     """A `PublicChannel` on queues. A party that has to wait yields to the others."""
 
     def __init__(
@@ -25,7 +25,7 @@ class _Local:
         queues: Mapping[Way, deque[bytes]],
     ) -> None:
         self.id, self.members, self.group = id, members, group
-        self._queues, self._director = queues, getcurrent()
+        self._queues, self._scheduler = queues, getcurrent()
 
     def publish(self, value: object) -> dict[int, object]:
         for party in self.group:
@@ -37,7 +37,7 @@ class _Local:
 
     def receive_public(self, peer: int) -> object:
         if not (queue := self._queues[peer, self.id]):
-            self._director.switch((getcurrent(), queue))
+            self._scheduler.switch((getcurrent(), queue))
         return control.unpack(queue.popleft())
 
     def flush(self) -> None:
@@ -47,7 +47,7 @@ class _Local:
         return function(*args)
 
 
-def perform(
+def simulate(
     members: tuple[Member, ...], group: tuple[int, ...], body: Callable[[PublicChannel], T]
 ) -> dict[int, T]:
     """Run `body` as each party. If some fail, raise the error of one that is at fault."""
@@ -55,24 +55,24 @@ def perform(
     results: dict[int, T] = {}
     errors: list[Error] = []
 
-    def act(post: PublicChannel) -> None:
+    def act(public: PublicChannel) -> None:
         try:
-            results[post.id] = body(post)
+            results[public.id] = body(public)
         except Error as error:
             errors.append(error)
 
-    waiting = {id: greenlet(act).switch(_Local(id, members, group, queues)) for id in group}
+    waiting = {id: greenlet(act).switch(_LocalChannel(id, members, group, queues)) for id in group}
     while ready := [id for id, wait in waiting.items() if wait and wait[1]]:
         for id in ready:
             waiting[id] = waiting[id][0].switch()
     if errors:
         raise min(errors, key=lambda error: isinstance(error, PeerError))
     if len(results) < len(group):
-        raise differing(members[min(set(group) - results.keys())])
+        raise divergence_error(members[min(set(group) - results.keys())])
     return results
 
 
-def differing(member: Member) -> Error:
+def divergence_error(member: Member) -> Error:
     return DisagreementError(
         f"{member} takes other steps than its peers. Every party must do the same secret "
         "operations, whatever its id and whatever is revealed to it alone",

@@ -14,9 +14,9 @@ from mpcnet.errors import ConfigError
 from mpcnet.net import Link, Member
 from mpcnet.online.protocols.planned import PlannedChannel, PublicChannel
 from mpcnet.online.protocols.planned.trace import Way
-from mpcnet.plan import disclosure, simulator, steering, tasks
+from mpcnet.plan import control_flow, disclosure, simulator, tasks
 from mpcnet.plan.costs import Costs, Run
-from mpcnet.plan.dry_run import play
+from mpcnet.plan.dry_run import record
 from mpcnet.plan.needs import Needs
 from mpcnet.plan.sizes import Sizes
 from mpcnet.tasks.settings import Settings
@@ -25,8 +25,8 @@ from mpcnet.version import VERSION
 FORMAT = 1
 
 
-class _Played(NamedTuple):
-    stage: PlannedChannel
+class _Recording(NamedTuple):
+    channel: PlannedChannel
     entries: Mapping[str, Any]
     revealed: list[dict[str, Any]]
 
@@ -46,16 +46,19 @@ def plan_study(
     group = job.group(len(members))
     with contextlib.redirect_stdout(io.StringIO()):  # what a program prints here is not real
         roles = tasks.roles(job, group, files, sizes)
-        played = simulator.perform(members, group, lambda post: _play(job, roles[post.id], post))
-    stage, entries, revealed = played[group[0]]
-    for party, other in played.items():
-        if (other.stage.trace.sent(), other.revealed) != (stage.trace.sent(), revealed):
-            raise simulator.differing(members[party])
+        recordings = simulator.simulate(
+            members, group, lambda public: _record(job, roles[public.id], public)
+        )
+    channel, entries, revealed = recordings[group[0]]
+    for party, other in recordings.items():
+        if (other.channel.trace.sent(), other.revealed) != (channel.trace.sent(), revealed):
+            raise simulator.divergence_error(members[party])
 
-    costs = Costs([x.stage for x in played.values()], link, job.dealer, job.preprocessing == "ot")
+    channels = [recording.channel for recording in recordings.values()]
+    costs = Costs(channels, link, job.dealer, job.preprocessing == "ot")
     run, data = costs.on_the_fly(), {x: role.data_bytes() for x, role in roles.items()}
     ways = sum((mesh.ways for mesh in run.meshes), Counter[Way]())
-    steered = steering.places(job)
+    steered = control_flow.places(job)
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -67,13 +70,13 @@ def plan_study(
         "rows": entries.get("rows"),
         "steps": entries.get("steps"),
         "bytes_sent": ways.total(),
-        "rounds": stage.trace.rounds(),
+        "rounds": channel.trace.rounds(),
         "seconds": run.seconds,
         "parties": [_party(member, costs, run, data.get(member.id)) for member in members],
         "links": [{"from": a, "to": b, "bytes": size} for (a, b), size in sorted(ways.items())],
-        "cluster": dict(zip(("bytes", "bytes_per_step"), costs.shipped(), strict=True)),
-        "material": Needs.of(stage).summary(),
-        "stock": job.preprocessing and _with_stock(members, costs),
+        "cluster": dict(zip(("bytes", "bytes_per_step"), costs.worker_bytes(), strict=True)),
+        "material": Needs.of(channel).summary(),
+        "stock": job.preprocessing and _with_store(members, costs),
         "revealed": revealed,
         "complete": not steered,
         "depends_on_opened": [place._asdict() for place in steered],
@@ -132,16 +135,16 @@ def _with_workers(job: Job, workers: int) -> Job:
     return changed
 
 
-def _play(job: Job, role: tasks.Role, post: PublicChannel) -> _Played:
-    stage, entries = PlannedChannel(post), dict[str, Any]()
-    party = play(
-        stage,
+def _record(job: Job, role: tasks.PartyTask, public: PublicChannel) -> _Recording:
+    channel, entries = PlannedChannel(public), dict[str, Any]()
+    party = record(
+        channel,
         Settings.of(job),
         lambda party, context: entries.update(role.task(party, context).report),
         role.inputs,
         job.workers,
     )
-    return _Played(stage, entries, party.revealed)
+    return _Recording(channel, entries, party.revealed)
 
 
 def _party(member: Member, costs: Costs, run: Run, data: int | None) -> dict[str, Any]:
@@ -164,8 +167,8 @@ def _split(processes: list[dict[str, Any]], *keys: str) -> dict[str, Any]:
     return {**sums, "main": processes[0], "lanes": processes[1:]}
 
 
-def _with_stock(members: Sequence[Member], costs: Costs) -> dict[str, Any]:
-    ahead, online = costs.offline(), costs.from_stock()
+def _with_store(members: Sequence[Member], costs: Costs) -> dict[str, Any]:
+    ahead, online = costs.offline(), costs.from_store()
 
     def party(id: int) -> dict[str, Any]:
         processes = [

@@ -20,8 +20,8 @@ from mpcnet.models.imported.description import Accessories, Found, Imported
 from mpcnet.models.saved_model import Header, Saved
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned.blanks import blank
-from mpcnet.plan.examples import Example, is_here, stand_ins
 from mpcnet.plan.sizes import Sizes
+from mpcnet.plan.stand_ins import Example, is_here, stand_ins
 from mpcnet.tasks import predict, program, train
 from mpcnet.tasks.loading import Run, bind
 
@@ -29,7 +29,7 @@ Files = Mapping[int, PartyFile]
 
 
 @dataclass(frozen=True)
-class Role:
+class PartyTask:
     """One party's task and inputs. `data_bytes` gives the size of its data in the clear."""
 
     task: Run
@@ -38,7 +38,7 @@ class Role:
     fit: padding.Fit | None = None  # of the party's texts, if they are on this machine
 
 
-def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, Role]:
+def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, PartyTask]:
     _check_flags(job, group, sizes)
     if job.program is not None:
         return {party: _program(job, party, files.get(party), sizes) for party in group}
@@ -46,14 +46,14 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
         from mpcnet.tasks.audit import task as audit
 
         return {
-            party: Role(bind(job, x), {}, x.nbytes)
+            party: PartyTask(bind(job, x), {}, x.nbytes)
             for party, x in audit.stand_ins(job, group, files).items()
         }
     if not job.protocol_spec.shares:
         from mpcnet.plan import paillier
 
         return {
-            party: Role(bind(job, x), {}, partial(int, x.own.features.nbytes))
+            party: PartyTask(bind(job, x), {}, partial(int, x.own.features.nbytes))
             for party, x in paillier.inputs(job, files, sizes).items()
         }
     found = _imported(job, files, sizes) if job.model.imported else None
@@ -66,7 +66,7 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
         if not job.trains:
             inputs = predict.Inputs(saved and _as_of(saved, party), own, brought)
         size = own.features.nbytes if own else 0
-        result[party] = Role(bind(job, inputs), {}, partial(int, size), fits.get(party))
+        result[party] = PartyTask(bind(job, inputs), {}, partial(int, size), fits.get(party))
     return result
 
 
@@ -131,7 +131,7 @@ class _Inputs(Mapping[str, Any]):
         return sum(getattr(self._values[name], "nbytes", 0) for name in self._used)
 
 
-def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role:
+def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> PartyTask:
     assert job.program is not None
     function = program.load_function(job.program.file, job.program.source, job.program.function)
 
@@ -147,7 +147,7 @@ def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role
             raise
 
     inputs = _Inputs(party, file, sizes)
-    return Role(bind(job, program.Inputs(run, inputs)), inputs, inputs.nbytes)
+    return PartyTask(bind(job, program.Inputs(run, inputs)), inputs, inputs.nbytes)
 
 
 class _Weightless(Clear):

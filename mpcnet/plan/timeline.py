@@ -30,8 +30,8 @@ WORD = 4e-9  # drawn from a stream, or passed over a few times
 PRODUCT = 0.3e-9  # one multiply-add
 MESSAGE = 35e-6  # at each end
 BYTE = 0.7e-9  # at each end
-CALL = 1.5e-3  # from a main to a lane and back, at each end
-SHIPPED = 0.7e-9  # a byte of such a call, at each end
+CALL = 1.5e-3  # from a main process to a worker and back, at each end
+CALL_BYTE = 0.7e-9  # a byte of such a call, at each end
 
 _EVENTS = 100_000  # that are followed one by one, about
 _FEWEST, _MOST = 3, 80  # half of the turns of one stretch that are followed
@@ -41,7 +41,7 @@ class Clocks:
     """The parties' clocks. `extra` has bytes that the trace lacks, and `busy` the CPU seconds."""
 
     def __init__(self, link: Link, group: Parties = ()) -> None:
-        self.group = group  # the parties whose mains have lanes to call
+        self.group = group  # the parties that have workers to call
         self.now: defaultdict[int, float] = defaultdict(float)
         self.extra: defaultdict[Way, float] = defaultdict(float)
         self.busy: defaultdict[int, float] = defaultdict(float)
@@ -98,8 +98,8 @@ class Timed(NamedTuple):
     each: Mapping[Stretch, float]
 
 
-def follow(trace: Trace, clocks: Clocks, supply: Supply, lanes: Sequence[Timed] = ()) -> Timed:
-    """The seconds of a run. Its `lanes` have been followed already.
+def follow(trace: Trace, clocks: Clocks, supply: Supply, workers: Sequence[Timed] = ()) -> Timed:
+    """The seconds of a run. Its `workers` have been followed already.
 
     In a long one only the first turns of each stretch are followed. The others are taken to cost
     what the last half of those did.
@@ -117,7 +117,7 @@ def follow(trace: Trace, clocks: Clocks, supply: Supply, lanes: Sequence[Timed] 
         turns[stretch] += 1
         if turns[stretch] <= 2 * half[stretch]:
             start, before = clocks.latest(), [x.copy() for x in sums]
-            _follow(stretch, serial, clocks, supply, lanes)
+            _follow(stretch, serial, clocks, supply, workers)
             more = max(counts[stretch] / half[stretch] - 2, 0) * (turns[stretch] > half[stretch])
             seconds[stretch] += (1 + more) * (clocks.latest() - start)
             unseen_seconds += more * (clocks.latest() - start)
@@ -133,14 +133,14 @@ def follow(trace: Trace, clocks: Clocks, supply: Supply, lanes: Sequence[Timed] 
     return Timed(clocks.latest() + unseen_seconds, each)
 
 
-def shipping(fork: Fork) -> list[float]:
-    """For each lane, the CPU seconds at either end of its call."""
+def call_seconds(fork: Fork) -> list[float]:
+    """For each worker, the CPU seconds at either end of its call."""
     ends = zip(fork.out, fork.back, strict=True)
-    return [CALL * bool(out) + SHIPPED * (out + back) for out, back in ends]
+    return [CALL * bool(out) + CALL_BYTE * (out + back) for out, back in ends]
 
 
 def _follow(
-    stretch: Stretch, serial: int, clocks: Clocks, supply: Supply, lanes: Sequence[Timed]
+    stretch: Stretch, serial: int, clocks: Clocks, supply: Supply, workers: Sequence[Timed]
 ) -> None:
     for event in stretch.events:
         match event:
@@ -157,10 +157,10 @@ def _follow(
             case Finish(back):
                 supply.finish(serial - back)
             case Fork(parts):
-                calls = shipping(event)
+                calls = call_seconds(event)
                 longest = max(
-                    call + sum(lane.each[x] for x in part)
-                    for call, lane, part in zip(calls, lanes, parts, strict=True)
+                    call + sum(worker.each[x] for x in part)
+                    for call, worker, part in zip(calls, workers, parts, strict=True)
                 )
                 for party in clocks.group:
                     clocks.work(party, sum(calls), longest)

@@ -1,4 +1,4 @@
-"""A party's lanes in a rehearsal: each has a desk and a stage of its own, and they take turns."""
+"""A party's workers in a dry run. Each has its own engine and channel, and they take turns."""
 
 import io
 import math
@@ -21,31 +21,31 @@ from mpcnet.online.protocols.planned import Planned, PlannedChannel
 from mpcnet.online.protocols.planned.trace import Fork
 
 
-class RehearsedTeam(WorkerGroup):
-    """`start` makes a lane's engine. Each call becomes a `Fork` in the main's trace."""
+class PlannedWorkerGroup(WorkerGroup):
+    """`start` makes a worker's engine. Each call becomes a `Fork` in the main process's trace."""
 
     def __init__(
         self, engine: Engine, count: int, start: Callable[[PlannedChannel], Engine]
     ) -> None:
         super().__init__(engine, count)
         assert isinstance(engine.protocol, Planned)
-        self._stage = engine.protocol.channel
+        self._channel = engine.protocol.channel
 
-        def desk() -> WorkerEngine:
-            meter = Meter(stage := PlannedChannel(self._stage.public))
-            own = start(stage)
+        def new_worker() -> WorkerEngine:
+            meter = Meter(channel := PlannedChannel(self._channel.public))
+            own = start(channel)
             assert isinstance(own.protocol, Planned)
-            self._stage.workers.append(own.protocol)
+            self._channel.workers.append(own.protocol)
             return WorkerEngine(own, meter)
 
         contexts = [Context() for _ in range(count)]
-        self._desks = [(context, context.run(desk)) for context in contexts]
+        self._workers = [(context, context.run(new_worker)) for context in contexts]
         self._installed = 0  # bytes
 
     def ask(self, name: str, arguments: Arguments) -> list[Reply | None]:
         return [
-            None if given is None else context.run(getattr(desk, name), *given)
-            for (context, desk), given in zip(self._desks, arguments, strict=True)
+            None if given is None else context.run(getattr(worker, name), *given)
+            for (context, worker), given in zip(self._workers, arguments, strict=True)
         ]
 
     def charge(self, spent: Sequence[Spent]) -> None:
@@ -53,7 +53,7 @@ class RehearsedTeam(WorkerGroup):
 
     def install(self, handler: object) -> None:
         super().install(handler)
-        self._installed = _weigh(handler)
+        self._installed = _size_of(handler)
         self._fork([self._installed] * self.count, [0] * self.count)
 
     def call(self, method: str, arguments: Arguments) -> list[Any]:
@@ -63,10 +63,10 @@ class RehearsedTeam(WorkerGroup):
             self._fork([0] * self.count, [0] * self.count)
         else:
             out = [
-                sum(8 * x.size if isinstance(x, Tensor) else _weigh(x) for x in each or ())
+                sum(8 * x.size if isinstance(x, Tensor) else _size_of(x) for x in each or ())
                 for each in arguments
             ]
-            self._fork(out, [*map(_weigh, results)], True)
+            self._fork(out, [*map(_size_of, results)], True)
         return results
 
     def portable(self, joint: Joint) -> Joint:
@@ -85,24 +85,24 @@ class RehearsedTeam(WorkerGroup):
         self._fork([0] * self.count, [0] * self.count)
 
     def _fork(self, out: list[int], back: list[int], step: bool = False) -> None:
-        parts, main = [], self._stage.trace
-        for lane, given in zip(self._stage.workers, out, strict=True):
-            trace = lane.channel.trace
+        parts, main = [], self._channel.trace
+        for worker, given in zip(self._channel.workers, out, strict=True):
+            trace = worker.channel.trace
             trace.given = max(trace.given, step * self._installed + given)
             parts.append(trace.news())
         fork = Fork(tuple(parts), tuple(out), tuple(back), step)
         main.given = max(main.given, sum(back))
         main.add(fork)
-        self._stage.skip(fork.rounds)
+        self._channel.skip(fork.rounds)
 
 
-def _weigh(value: object) -> int:
-    scale = _Scale()
+def _size_of(value: object) -> int:
+    scale = _SizeCounter()
     scale.dump(value)
     return scale.bytes
 
 
-class _Scale(cloudpickle.Pickler):  # type: ignore[misc]
+class _SizeCounter(cloudpickle.Pickler):  # type: ignore[misc]
     """Adds up the shares in a value, and the clear rows that their largest owner would send."""
 
     def __init__(self) -> None:

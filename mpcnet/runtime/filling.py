@@ -8,7 +8,7 @@ from mpcnet import net
 from mpcnet.errors import PeerError
 from mpcnet.observer import Observer
 from mpcnet.plan import Needs
-from mpcnet.plan.supplies import stock_bytes
+from mpcnet.plan.preprocessing import store_bytes
 from mpcnet.preproc.store import Filled, Store, fill, serve_store
 from mpcnet.runtime.workers import stores
 from mpcnet.runtime.workers.attempts import Attempts
@@ -41,21 +41,21 @@ def make(
     remote: bool,
 ) -> list[Filled]:
     """The main's stock, and each worker's. Workers are `remote` on a cluster."""
-    every = [needs, *needs.lanes]
+    every = [needs, *needs.workers]
     total = sum(x.count for x in every)
 
     def progress(done: int, _: int = 0) -> None:
         observer.progress(done, total, "making material")
 
     if supervisor is not None:
-        sizes = (stock_bytes(x.totals(), channel.id, channel.group, dealer) for x in every)
+        sizes = (store_bytes(x.totals(), channel.id, channel.group, dealer) for x in every)
         store.check_room(round(sum(sizes)))
     own = fill(channel, store, needs, dealer, notice=observer.notice, progress=progress)
     if supervisor is None:
         return [own]
     state = store.load()
     assert state is not None
-    places = [(store.lane(k, state, remote), x, x.digest()) for k, x in enumerate(needs.lanes)]
+    places = [(store.lane(k, state, remote), x, x.digest()) for k, x in enumerate(needs.workers)]
 
     def held() -> int:
         return own.count + sum(place.made(digest) for place, _, digest in places)

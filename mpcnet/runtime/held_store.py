@@ -155,4 +155,4 @@ class HeldStore(contextlib.ExitStack):
         place = self._store.lane(worker, self._state, self._remote)
         if self._remote:
             self._store.lend(place)
-        return partial(stores.draw, place, self._needs and self._needs.lanes[worker])
+        return partial(stores.draw, place, self._needs and self._needs.workers[worker])

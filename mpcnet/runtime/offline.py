@@ -59,7 +59,7 @@ def offline_party(
                 task = load_task(job, own)
 
         def body(supervisor: "Supervisor | None", channel: net.Channel) -> OfflineResult:
-            from mpcnet.plan import steering
+            from mpcnet.plan import control_flow
             from mpcnet.runtime import filling
 
             began = time.perf_counter()
@@ -70,9 +70,9 @@ def offline_party(
                 else:
                     needs = runner.dry_run_quietly(channel, settings, task, observer, job.workers)
                     remote = own.cluster is not None
-                    if steered := steering.places(job):
+                    if steered := control_flow.places(job):
                         observer.notice(
-                            f"{steering.cause(steered)}, and this stock is for the course in "
+                            f"{control_flow.cause(steered)}, and this stock is for the course in "
                             "which every opened value is zero; a run that takes another may miss "
                             "its stock, so start such a run with --no-stock"
                         )

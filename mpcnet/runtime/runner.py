@@ -206,11 +206,11 @@ def dry_run_quietly(
     workers: int,
 ) -> "Needs":
     """Find the task's preprocessing needs by a dry run, and hide its output."""
-    from mpcnet.plan import rehearse
+    from mpcnet.plan import find_needs
 
     observer.stage("planning")
     with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
-        return rehearse(channel, settings, task.run, task.inputs, workers)
+        return find_needs(channel, settings, task.run, task.inputs, workers)
 
 
 def _on_loopback(endpoint: net.Endpoint, ports: Sequence[int]) -> net.Endpoint:

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from mpcnet.commitments import encoding
-from mpcnet.commitments.collecting import Collector
-from mpcnet.commitments.owning import BOUND_ADVICE, Make
+from mpcnet.commitments.collector import Collector
+from mpcnet.commitments.owner import BOUND_ADVICE, Make
 from mpcnet.commitments.records import Plain
 from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Own

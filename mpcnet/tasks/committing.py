@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpcnet.commitments import receipts
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError, IntegrityError

@@ -11,7 +11,7 @@ from mpcnet.config.party_file import PartyFile
 from mpcnet.models.context import Outcome, RunContext
 
 if TYPE_CHECKING:
-    from mpcnet.commitments.owning import Make, Owner
+    from mpcnet.commitments.owner import Make, Owner
     from mpcnet.data.own_data import Own
     from mpcnet.online import Party
 
@@ -77,7 +77,7 @@ def bind(job: Job, inputs: Any, owner: "Owner | None" = None) -> Run:
 
 def _checked_owner(job: Job, own: PartyFile, inputs: Any) -> "Owner":
     """This party's commitments, once its files are found to match them."""
-    from mpcnet.commitments.owning import Owner
+    from mpcnet.commitments.owner import Owner
 
     owner, makers = Owner(job, own), {} if job.audits else task_of(job).makers(job, own, inputs)
     for name, make in makers.items():

@@ -19,7 +19,7 @@ from mpcnet.errors import ConfigError, Error, PeerError, ProgramError
 from mpcnet.models.context import Outcome, RunContext
 
 if TYPE_CHECKING:
-    from mpcnet.commitments.owning import Make
+    from mpcnet.commitments.owner import Make
     from mpcnet.config.job_file import Job
     from mpcnet.config.party_file import PartyFile
 

@@ -9,7 +9,7 @@ import numpy as np
 from mpcnet.commitments import results
 from mpcnet.commitments.backends import open_ledger
 from mpcnet.commitments.ledger import Ledger
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.commitments.records import Opening
 from mpcnet.config.job_file import Job
 from mpcnet.models import saved_model

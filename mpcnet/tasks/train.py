@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mpcnet.commitments.owning import Make
+from mpcnet.commitments.owner import Make
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.yaml_file import Fault

@@ -12,7 +12,7 @@ from support.jobs import columns_of, predictions
 from support.runs import every_protocol
 
 from mpcnet.commitments import encoding, pedersen, receipts
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.commitments.records import Plain
 from mpcnet.commitments.store import Store
 from mpcnet.data import shares_file

@@ -21,7 +21,7 @@ SECOND = {"id": IDS, "city": CITY, "pay": PAY}
 
 
 def run_as_planned(folder, setup, inputs, tolerance=0, **job):
-    """Each party's files. The plan has stand-ins, and the rehearsal for a stock the real rows."""
+    """Each party's files. The plan has stand-ins, and the dry run for a store the real rows."""
     write_study(folder, setup, inputs, **job)
     job, files = load_study(folder)
     tasks, written = [load_task(job, own) for own in files], {}
@@ -32,17 +32,17 @@ def run_as_planned(folder, setup, inputs, tolerance=0, **job):
         )
         written[party.id] = tasks[party.id].run(party, context_of(party))[0]
 
-    rehearsal = planned(setup, program, (), job.workers, guard=job.guard)
+    dry_run = planned(setup, program, (), job.workers, guard=job.guard)
     plan, ran = (
         plan_study(folder, Link(), Sizes()),
         real(setup, program, (), job.workers, guard=job.guard),
     )
-    assert (rehearsal.kinds, rehearsal.rounds) == (ran.kinds, ran.rounds)
+    assert (dry_run.kinds, dry_run.rounds) == (ran.kinds, ran.rounds)
     assert (plan["rounds"], plan["revealed"]) == (ran.rounds, ran.revealed)
     assert sum(x["items"] for x in plan["material"].values()) == sum(
         map(len, [ran.kinds, *ran.lane_kinds])
     )
-    for sent in (rehearsal.sent, [x["bytes_sent"] for x in plan["parties"]]):
+    for sent in (dry_run.sent, [x["bytes_sent"] for x in plan["parties"]]):
         np.testing.assert_allclose(sent, ran.sent, tolerance)
     return [written[party] for party in sorted(written)]
 

@@ -8,7 +8,7 @@ from support.jobs import write
 from support.receipts import command
 from support.resuming import ROWS, Small, X, Y
 
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.data import matching
 from mpcnet.errors import IntegrityError
 from mpcnet.models import architecture

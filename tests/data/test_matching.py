@@ -100,7 +100,7 @@ def test_progress_counts_the_steps():
     assert sorted(steps) == sorted([(done, 4) for done in (1, 2, 3, 4)] * 2)
 
 
-def test_a_rehearsal_has_the_bytes_and_rounds_of_a_run():
+def test_a_dry_run_has_the_bytes_and_rounds_of_a_run():
     lists, sizes = drawn(40, None, 20, 33), {0: 40, 2: 20, 3: 33}
 
     def real(channel):
@@ -110,12 +110,12 @@ def test_a_rehearsal_has_the_bytes_and_rounds_of_a_run():
     outcome = run_in_memory([real] * 4)
     counts, rounds, sent = zip(*outcome.results, strict=True)
 
-    def rehearsed(post):
+    def counted(post):
         matching.count_cost(stage := PlannedChannel(post), sizes, counts[0])
         stage.trace.cut()
         return stage.trace
 
-    trace = simulator.perform(outcome.channels[0].members, (0, 1, 2, 3), rehearsed)[0]
+    trace = simulator.simulate(outcome.channels[0].members, (0, 1, 2, 3), counted)[0]
     assert (trace.rounds(), trace.sent().total()) == (rounds[0], sum(sent))
 
 

@@ -22,8 +22,8 @@ from mpcnet.errors import ConfigError, DisagreementError, ProgramError
 from mpcnet.ml.glm import problem
 from mpcnet.models import underfitting
 from mpcnet.observer import Observer
-from mpcnet.plan import rehearse
-from mpcnet.plan.worker_group import RehearsedTeam
+from mpcnet.plan import find_needs
+from mpcnet.plan.worker_group import PlannedWorkerGroup
 from mpcnet.runtime import runner
 from mpcnet.runtime.study import load_study, offline_study
 from mpcnet.tasks.settings import Settings
@@ -141,21 +141,21 @@ def test_the_demo_sends_under_three_times_as_much_among_four_parties(tmp_path):
     assert max(party["bytes_sent"] for party in four["parties"]) < 0.3 * four["bytes_sent"]
 
 
-def test_owners_of_rows_under_the_guard_are_rehearsed_exactly(tmp_path):
+def test_owners_of_rows_under_the_guard_are_planned_exactly(tmp_path):
     study = study_of(tmp_path, reveal=None, metrics=None)
     images(study, (13, 6), guard=True, train={**SHORT, "epochs": 1, "batch_size": 3})
     job, files = load_study(study.folder)
 
     def body(channel):
         task = runner.load_task(job, files[channel.id])
-        return rehearse(channel, Settings.of(job), task.run, task.inputs)
+        return find_needs(channel, Settings.of(job), task.run, task.inputs)
 
     needs, (_, ran) = run_in_memory([body] * 2).results[0], assert_plan_is_the_run(study)
     assert (list(needs.kinds()), needs.count) == (ran.kinds, len(ran.kinds))
     assert Counter(ran.kinds) == needs.totals()
 
 
-def test_lanes_with_owners_of_rows_under_the_guard_are_planned_exactly(tmp_path):
+def test_workers_with_owners_of_rows_under_the_guard_are_planned_exactly(tmp_path):
     study = study_of(tmp_path, workers=3)
     images(study, (13, 7), guard=True, train={**SHORT, "epochs": 1, "batch_size": 3})
     assert_plan_is_the_run(study)
@@ -183,9 +183,9 @@ def test_turns_in_lanes_are_counted_with_the_openings_that_they_keep(setup):
     assert calls == {False: 16, True: 6 if setup == "additive2" else 3}
 
 
-def test_a_long_job_on_lanes_is_not_rehearsed_step_by_step(tmp_path, monkeypatch):
-    calls, call = [], RehearsedTeam.call
-    monkeypatch.setattr(RehearsedTeam, "call", lambda *given: calls.append(1) or call(*given))
+def test_a_long_job_on_workers_is_not_planned_step_by_step(tmp_path, monkeypatch):
+    calls, call = [], PlannedWorkerGroup.call
+    monkeypatch.setattr(PlannedWorkerGroup, "call", lambda *given: calls.append(1) or call(*given))
     study = study_of(tmp_path, workers=2, train={**SHORT, "epochs": 50, "batch_size": 16})
     assert plan(study)["steps"] == 1450
     assert len(calls) < 60
@@ -462,14 +462,14 @@ def test_matching_and_categories_are_planned_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("labels", [("cat", "dog", "unicorn"), ("FALSE", "TRUE")])
-def test_a_rehearsal_among_peers_names_no_class_or_category_of_unmatched_rows(tmp_path, labels):
+def test_a_dry_run_among_peers_names_no_class_or_category_of_unmatched_rows(tmp_path, labels):
     study = study_of(tmp_path, data={**TABLES, "missing": 0}, reveal={"model": [0]}, metrics=None)
     with_categories(study, (range(30), range(20, 40)), labels)
     job, files = load_study(study.folder)
 
     def body(channel):
         task = runner.load_task(job, files[channel.id])
-        return rehearse(channel, Settings.of(job), task.run, task.inputs)
+        return find_needs(channel, Settings.of(job), task.run, task.inputs)
 
     outcome = run_in_memory([body] * 2)
     told = b"".join(message for log in outcome.heard for _, message in log)

@@ -15,7 +15,7 @@ from mpcnet.online import Party
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.plan import Needs
 from mpcnet.plan.costs import Costs
-from mpcnet.plan.dry_run import play
+from mpcnet.plan.dry_run import record
 from mpcnet.preproc import serve
 from mpcnet.preproc.kinds import Triple
 from mpcnet.tasks.settings import Settings
@@ -113,7 +113,7 @@ def planned(setup, program, inputs=(), workers=1, **options):
 
     def body(channel):
         stage = PlannedChannel(channel)
-        return stage, play(
+        return stage, record(
             stage, settings, with_context(program), _own(inputs, channel.id), workers
         )
 

@@ -28,7 +28,7 @@ RANDOM = {
     "admission._exchange_places",  # of matched rows, in an order that a secret salt decides
     "keeper",  # random names of a run and its attempts
 }
-_RELAYS = {"channel", "stage", "alignment.gather", "names.handed"}
+_RELAYS = {"channel", "stage", "alignment.gather", "names.send_names"}
 
 ROWS = 24
 SHORT = {"epochs": 1, "batch_size": 12}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.data.batches import Joint, Source
+from mpcnet.data.batches import Joint, OwnerValues
 from mpcnet.data.own_data import Rows
 
 
@@ -26,7 +26,7 @@ def portable(joint: Joint, clear: bool = True) -> Joint:
     return replace(joint, sources=sources)
 
 
-def _narrowed(source: Source, rows: Rows, clear: bool) -> Source:
+def _narrowed(source: OwnerValues, rows: Rows, clear: bool) -> OwnerValues:
     bare = replace(source, take=None, held=None)
     if not len(rows):
         return bare

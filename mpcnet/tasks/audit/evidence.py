@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from mpcnet.commitments import encoding, receipts
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.commitments.store import Store
 from mpcnet.config.data_section import Data

@@ -13,7 +13,7 @@ from support.stocks import EVERY_KIND, Crash, Listed, Stores, product
 from mpcnet.errors import ConfigError, DisagreementError
 from mpcnet.online import Party
 from mpcnet.online.protocols.additive import Additive
-from mpcnet.plan import rehearse
+from mpcnet.plan import find_needs
 from mpcnet.preproc.kinds import DaBits, TruncationPair
 from mpcnet.preproc.store import drawing
 from mpcnet.tasks.settings import Settings
@@ -193,7 +193,7 @@ def test_a_program_that_keeps_an_opening_runs_from_its_rehearsals_stock(stores):
         return weights.reveal()
 
     def plan(channel):
-        return rehearse(channel, settings, lambda party, _: task(party), inputs[channel.id])
+        return find_needs(channel, settings, lambda party, _: task(party), inputs[channel.id])
 
     def program(source, channel):
         party = Party(channel, Additive(channel, source), inputs[channel.id])

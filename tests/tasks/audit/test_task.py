@@ -16,7 +16,7 @@ from support.jobs import columns_of
 from support.shapley import exact_values, knn_values, mixed_worth
 
 from mpcnet.commitments import pedersen, receipts
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
 from mpcnet.data import matching
@@ -26,7 +26,7 @@ from mpcnet.net import Link
 from mpcnet.observer import Observer
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
-from mpcnet.tasks.audit import chart, rows, selection, task
+from mpcnet.tasks.audit import chart, selection, task, valuation
 
 NETWORK = {"kind": "network", "layers": [{"linear": 6}, "relu", {"linear": 3}], "owner": 0}
 PLANTED = [3, 20, 41, 55]
@@ -238,8 +238,8 @@ def test_a_column_of_categories_is_one_player_and_names_reach_only_recipients(pe
 
 def test_knn_shapley_ranks_planted_rows_lowest_and_sums_by_owner(clusters, tmp_path, monkeypatch):
     if monkeypatch:  # three passes over several blocks
-        monkeypatch.setattr(rows, "_SORTED_AT_ONCE", 5 * 66)
-        monkeypatch.setattr(rows, "_MEASURED_AT_ONCE", 5 * 40)
+        monkeypatch.setattr(valuation, "_SORTED_AT_ONCE", 5 * 66)
+        monkeypatch.setattr(valuation, "_MEASURED_AT_ONCE", 5 * 40)
     audit = {"kind": "knn_shapley", "owner": 1, "rows": "all", "detail": "rows"}
     result = clusters.audit(tmp_path, audit)[0]
     x, got = clusters.x, table(result)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from mpcnet.cli.commands import app
 from mpcnet.observer import Observer
-from mpcnet.plan import steering
+from mpcnet.plan import control_flow
 from mpcnet.runtime.study import offline_study
 
 START = """\
@@ -83,7 +83,7 @@ FIXED = [
 
 def lines(source, function="main"):
     program = SimpleNamespace(file=Path("p.py"), function=function, source=source.encode())
-    return steering.places(SimpleNamespace(program=program))
+    return control_flow.places(SimpleNamespace(program=program))
 
 
 @pytest.mark.parametrize("body", STEERED + FIXED)

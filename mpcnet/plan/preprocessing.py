@@ -31,7 +31,7 @@ from mpcnet.preproc.store.filling import BATCH_ITEMS, BATCH_WORDS
 Price = npt.NDArray[np.float64]  # all parties' bytes, and each one's seconds of work and of waiting
 
 
-class AtHand:
+class NoPreprocessing:
     """For a protocol that needs no correlated randomness."""
 
     def take(self, take: Take, serial: int) -> None:
@@ -44,16 +44,16 @@ class AtHand:
         pass
 
 
-class FromStock(AtHand):
+class FromStore(NoPreprocessing):
     """Reading from a store, where the parties confirm each stride of items that they use.
 
-    Their mains also do when their lanes have finished.
+    The main processes also do so when their workers have finished.
     """
 
     def __init__(self, clocks: Clocks, group: Parties, trace: Trace) -> None:
         self._clocks, self._group = clocks, group
-        lanes = any(stretch.forks for stretch in trace.stretches)
-        self._meetings = -(-trace.items // stride(trace.items)) + lanes
+        has_workers = any(stretch.forks for stretch in trace.stretches)
+        self._meetings = -(-trace.items // stride(trace.items)) + has_workers
 
     def close(self) -> None:
         for way in permutations(self._group, 2):
@@ -182,7 +182,7 @@ class Offline(NamedTuple):
     disk: dict[int, float]
 
 
-def stock_bytes(totals: Counter[Kind], party: int, group: Parties, dealer: int | None) -> float:
+def store_bytes(totals: Counter[Kind], party: int, group: Parties, dealer: int | None) -> float:
     """The approximate size of these items in a computing party's store."""
     size = 1000.0 + 40 * len(totals)
     for kind, times in totals.items():
@@ -196,7 +196,7 @@ def offline(trace: Trace, group: Parties, dealer: int | None, link: Link) -> Off
     totals, count = Needs(trace).totals(), len(group)
     words = sum(times * kind.words() for kind, times in totals.items())
     pauses = 4 + max(trace.items / BATCH_ITEMS, words / BATCH_WORDS)  # for all to keep pace
-    disk = {party: stock_bytes(totals, party, group, dealer) for party in group}
+    disk = {party: store_bytes(totals, party, group, dealer) for party in group}
     if dealer is None:
         size, working, waiting = _made(trace, count, link).tolist()
         seconds = working + waiting + pauses * link.round_trip / 2
