@@ -8,16 +8,17 @@ import numpy as np
 from mpcnet.commitments import encoding, pedersen
 from mpcnet.commitments.examples import Committed
 from mpcnet.commitments.ledger import Ledger
-from mpcnet.commitments.owning import Make
+from mpcnet.commitments.owner import Make
 from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.receipts import Receipt, SignedRecord, Statement
 from mpcnet.commitments.records import Array, Item, Opening, Plain, Record, digest_of
 from mpcnet.commitments.signatures import length
-from mpcnet.data.batches import Source
+from mpcnet.data.batches import OwnerValues
 from mpcnet.data.own_data import Own, Rows
 from mpcnet.data.shape_only import ShapeOnly
 from mpcnet.kernels.jit import Words
 from mpcnet.kernels.subsets import SUBSETS
+from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.protocols.base import zeros
@@ -73,6 +74,12 @@ class DryProver(Prover):
         self._channel.trace.work(tuple(parties), 1, 0, terms * _PRODUCTS_PER_TERM)
 
 
+def count_signing(channel: Channel) -> None:
+    """Send as much as `receipts.sign_together` does."""
+    signature = "0" * length(channel.members[channel.id].certificate)
+    channel.publish({**dict.fromkeys(Statement.model_fields, digest_of(b"")), "signed": signature})
+
+
 class DryLedger(Ledger):
     """Needs no key and stores nothing. Its digests and signatures only have the right lengths."""
 
@@ -86,19 +93,11 @@ class DryLedger(Ledger):
         keys = (((what, shape, tuple(sorted(to))), times) for (what, shape, to), times in counted)
         return [seen[key] for key, times in keys if key in seen for _ in range(times)]
 
-    def interpret(self, read: Callable[[], object]) -> None:
-        """All that a dry run reveals is zeros."""
-
     def keep(self, receipt: Receipt) -> None:
-        """A dry run leaves no file."""
+        """Stores nothing."""
 
     def sign(self, run: str, made: Sequence[Opening]) -> None:
-        """Send as much as `receipts.sign_together` does."""
-        channel = self.engine.channel
-        signature = "0" * length(channel.members[channel.id].certificate)
-        channel.publish(
-            {**dict.fromkeys(Statement.model_fields, digest_of(b"")), "signed": signature}
-        )
+        count_signing(self.engine.channel)
 
     def _own(
         self, name: str, make: Make, digest: str | None
@@ -112,7 +111,7 @@ class DryLedger(Ledger):
         return Opening(record, b"", {self.engine.channel.id: _NO_SEED})
 
     def _authenticate(self, signed: SignedRecord, digest: str | None) -> None:
-        """Nothing is signed in a dry run."""
+        """Checks nothing, since a dry run has no signatures."""
 
 
 class ShapeOnlyCommitted(ShapeOnly, Committed):
@@ -132,7 +131,7 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
         return Plain(arrays, about.model_dump(mode="json"))
 
     def _expected_matches(self) -> int:
-        """As many as the earlier run matched, unless an unknown part of those were test rows."""
+        """The earlier run's number of matches, unless an unknown part of it was test rows."""
         fact: Any = self._earlier and self._earlier.facts.get(f"matched {self.job.task}")
         if not fact or any(record.about.get("test_rows") for record in self._wanted):
             return super()._expected_matches()
@@ -152,10 +151,10 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
         return np.arange(count) % self.layouts[self.party.id].rows
 
     def require_as_earlier(self, same: bool, deed: str) -> None:
-        """Other rows than the earlier run's stand in for those that match."""
+        """Checks nothing, since other rows stand in for those that matched."""
 
     def _check_spreads(self, training: Rows) -> None:
-        """The spreads follow from the values."""
+        """Checks nothing, since the spreads depend on the values."""
 
-    def _integers(self, source: Source, item: Item) -> np.ndarray:
+    def _integers(self, source: OwnerValues, item: Item) -> np.ndarray:
         return blank(item.shape, np.int8)
