@@ -10,6 +10,7 @@ from mpcnet.commitments import receipts
 from mpcnet.commitments.receipts import Commitment, Receipt, Statement
 from mpcnet.commitments.records import Record
 from mpcnet.commitments.store import read_opening
+from mpcnet.config.tasks import TASKS
 from mpcnet.data import arrays
 from mpcnet.errors import InputError, IntegrityError
 from mpcnet.net.control import printable
@@ -115,7 +116,7 @@ def _check_links(chain: Chain) -> None:
                 f"{chain.first.path} links to {found.path} as its {link}, but {problem}; do not "
                 "trust it"
             )
-    if later.task == "audit" and all(chain.links.values()):
+    if TASKS[later.task].audits and all(chain.links.values()):
         earlier = {x.record.digest for found in list(chain)[1:] for x in found.statement.inputs}
         if any(x.record.digest not in earlier for x in later.inputs):
             raise IntegrityError(

@@ -49,7 +49,7 @@ class Owner:
             return plain
         source = self._file.source(name) if name in self._file.inputs else f"input {name!r}"
         advice = "restore it"
-        if self._job.task != "audit":
+        if not self._job.audits:
             advice += f", or run `mpcnet commit --id {self.id}` to commit to it as it is"
             advice += " and pin that" * (name in self._job.commitments.get(self.id, {}))
         if self._job.program is not None:
@@ -66,7 +66,7 @@ class Owner:
         if opening := self.bound(name, digest):
             return opening, self.checked(name, opening, make)
         opening, plain = self.commit(name, make, observer)
-        if name in self._file.inputs and self._job.task != "predict":
+        if name in self._file.inputs and not self._job.predicts:
             observer.notice(
                 f"party {self.id} has committed to its input {name!r} for this run alone; "
                 f"`mpcnet commit --id {self.id}` makes a commitment that lasts"

@@ -61,7 +61,7 @@ def read_for_imported(path: Path, asked: Asked) -> File:
         places = _rows_of(path, table.lines, label)
         return File(path, "text", [], table.texts, table.ids, table.labels, *places)
     if path.is_dir():
-        return _read_folder(path, job.task == "train")
+        return _read_folder(path, job.trains)
     limit = 2.0 ** (61 - 2 * job.precision) - 1
     file = read_file(path, asked, limit)
     if file.columns and not asked.faults:
@@ -105,7 +105,7 @@ def read_file(path: Path, asked: Asked, reach: float) -> File:
     )
 
     # Predictions that have no ids are told apart by their position too.
-    by_position = data.by_position or (asked.job.task != "train" and not data.id and asked.gaps)
+    by_position = data.by_position or (not asked.job.trains and not data.id and asked.gaps)
     table = read_table(
         path,
         id_column=data.id,

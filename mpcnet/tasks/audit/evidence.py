@@ -14,6 +14,7 @@ from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.sections import Kind, Loss, Model, PartyIds, Reveal, Train
+from mpcnet.config.tasks import TASKS
 from mpcnet.data import arrays, own_data
 from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, IntegrityError
@@ -118,7 +119,7 @@ def _prediction_receipt(file: PartyFile) -> Receipt:
         store = Store.of(file)
         if kept := store.receipt(digest):
             receipt = receipts.decode(kept, f"the receipt {digest} in {store.folder}")
-    if (task := receipt.statement.task) != "predict":
+    if not TASKS[task := receipt.statement.task].predicts:
         raise InputError(
             f"{path} is the receipt of a run of task {task!r}; name that of a prediction with "
             "`commit: true` (older ones are in earlier/N)"
