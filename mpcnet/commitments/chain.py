@@ -116,7 +116,7 @@ def _check_links(chain: Chain) -> None:
                 f"{chain.first.path} links to {found.path} as its {link}, but {problem}; do not "
                 "trust it"
             )
-    if TASKS[later.task].audits and all(chain.links.values()):
+    if (task := TASKS.get(later.task)) and task.audits and all(chain.links.values()):
         earlier = {x.record.digest for found in list(chain)[1:] for x in found.statement.inputs}
         if any(x.record.digest not in earlier for x in later.inputs):
             raise IntegrityError(

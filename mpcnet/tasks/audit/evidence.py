@@ -119,7 +119,7 @@ def _prediction_receipt(file: PartyFile) -> Receipt:
         store = Store.of(file)
         if kept := store.receipt(digest):
             receipt = receipts.decode(kept, f"the receipt {digest} in {store.folder}")
-    if not TASKS[task := receipt.statement.task].predicts:
+    if (task := receipt.statement.task) not in TASKS or not TASKS[task].predicts:
         raise InputError(
             f"{path} is the receipt of a run of task {task!r}; name that of a prediction with "
             "`commit: true` (older ones are in earlier/N)"
