@@ -20,8 +20,8 @@ from mpcnet.models.imported.description import Accessories, Found, Imported
 from mpcnet.models.saved_model import Header, Saved
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned.blanks import blank
-from mpcnet.plan.examples import Example, is_here, stand_ins
 from mpcnet.plan.sizes import Sizes
+from mpcnet.plan.stand_ins import Example, is_here, stand_ins
 from mpcnet.tasks import predict, program, train
 from mpcnet.tasks.loading import Run, bind
 
@@ -29,8 +29,8 @@ Files = Mapping[int, PartyFile]
 
 
 @dataclass(frozen=True)
-class Role:
-    """`data_bytes` is what the party holds in the clear."""
+class PartyTask:
+    """One party's task and inputs. `data_bytes` gives the size of its data in the clear."""
 
     task: Run
     inputs: Mapping[str, Any]
@@ -38,7 +38,7 @@ class Role:
     fit: padding.Fit | None = None  # of the party's texts, if they are on this machine
 
 
-def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, Role]:
+def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, PartyTask]:
     _check_flags(job, group, sizes)
     if job.program is not None:
         return {party: _program(job, party, files.get(party), sizes) for party in group}
@@ -46,14 +46,14 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
         from mpcnet.tasks.audit import task as audit
 
         return {
-            party: Role(bind(job, x), {}, x.nbytes)
+            party: PartyTask(bind(job, x), {}, x.nbytes)
             for party, x in audit.stand_ins(job, group, files).items()
         }
     if not job.protocol_spec.shares:
         from mpcnet.plan import paillier
 
         return {
-            party: Role(bind(job, x), {}, partial(int, x.own.features.nbytes))
+            party: PartyTask(bind(job, x), {}, partial(int, x.own.features.nbytes))
             for party, x in paillier.inputs(job, files, sizes).items()
         }
     found = _imported(job, files, sizes) if job.model.imported else None
@@ -66,7 +66,7 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
         if not job.trains:
             inputs = predict.Inputs(saved and _as_of(saved, party), own, brought)
         size = own.features.nbytes if own else 0
-        result[party] = Role(bind(job, inputs), {}, partial(int, size), fits.get(party))
+        result[party] = PartyTask(bind(job, inputs), {}, partial(int, size), fits.get(party))
     return result
 
 
@@ -93,7 +93,7 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
 
 
 class _Inputs(Mapping[str, Any]):
-    """A program's inputs at one party. One that may exist elsewhere is asked for."""
+    """A program's inputs at one party. For one that is not here, it asks for the shape."""
 
     def __init__(self, party: int, file: PartyFile | None, sizes: Sizes) -> None:
         self._party, self._file = party, file
@@ -131,7 +131,7 @@ class _Inputs(Mapping[str, Any]):
         return sum(getattr(self._values[name], "nbytes", 0) for name in self._used)
 
 
-def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role:
+def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> PartyTask:
     assert job.program is not None
     function = program.load_function(job.program.file, job.program.source, job.program.function)
 
@@ -147,7 +147,7 @@ def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role
             raise
 
     inputs = _Inputs(party, file, sizes)
-    return Role(bind(job, program.Inputs(run, inputs)), inputs, inputs.nbytes)
+    return PartyTask(bind(job, program.Inputs(run, inputs)), inputs, inputs.nbytes)
 
 
 class _Weightless(Clear):
@@ -189,7 +189,7 @@ def _saved(job: Job, files: Files) -> Saved:
 
 
 def _as_of(saved: Saved, party: int) -> Saved:
-    """All parties' files have the same public side, and a rehearsal reads no share."""
+    """Another party's model.shares. The public side is the same, and a dry run reads no share."""
     update = {"party": party, "own_columns": [], "coding": None}
     tensors = {
         k: blank(x.shape, x.dtype) if x.dtype == "u8" else x for k, x in saved.tensors.items()
@@ -243,7 +243,7 @@ def _owners(
 def _read(
     job: Job, file: PartyFile, label: str | None, imported: bool, header: Header | None
 ) -> Own:
-    """An owner's examples. For a trained model they are encoded, as its own shares say."""
+    """Read an owner's examples. For a trained model, encode them as its model.shares says."""
     if header is not None and header.split == "columns":
         header = (
             saved_model.read(file.inputs["model"], job, file.id).header
@@ -255,7 +255,7 @@ def _read(
 
 
 def _taken_by(model: Accessories, shape: Any, texts: int) -> Example | None:
-    """The examples that an imported model takes, if it says."""
+    """The form and shape of the examples that an imported model takes, if it declares them."""
     if model.tokenizer is not None:
         return Example("text", (max(texts, 1),))
     if model.images is not None:

@@ -7,13 +7,14 @@ from typing import Any, Self
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from mpcnet.commitments import encoding, receipts
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.commitments.store import Store
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.sections import Kind, Loss, Model, PartyIds, Reveal, Train
+from mpcnet.config.tasks import TASKS
 from mpcnet.data import arrays, own_data
 from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, IntegrityError
@@ -46,7 +47,7 @@ class _Terms(BaseModel):
 
 @dataclass(frozen=True, repr=False)
 class Earlier:
-    """An audited run: its job as far as that shaped the examples, and this party's of those."""
+    """An audited run: its receipt, the part of its job that shaped the examples, and ours."""
 
     receipt: Receipt
     job: Job
@@ -108,7 +109,7 @@ def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
 
 
 def _prediction_receipt(file: PartyFile) -> Receipt:
-    """An audit's receipt takes the place of the prediction's in `output`, and so stands for it."""
+    """The prediction's receipt. An audit's receipt, which replaces it in `output`, leads to it."""
     path = file.inputs["receipt"]
     with arrays.reading(path):
         arrays.check_file(path)
@@ -118,7 +119,7 @@ def _prediction_receipt(file: PartyFile) -> Receipt:
         store = Store.of(file)
         if kept := store.receipt(digest):
             receipt = receipts.decode(kept, f"the receipt {digest} in {store.folder}")
-    if (task := receipt.statement.task) != "predict":
+    if (task := receipt.statement.task) not in TASKS or not TASKS[task].predicts:
         raise InputError(
             f"{path} is the receipt of a run of task {task!r}; name that of a prediction with "
             "`commit: true` (older ones are in earlier/N)"

@@ -1,4 +1,4 @@
-"""What it costs to get material: during a run, or ahead of it for a stock.
+"""The cost of making correlated randomness: during a run, or ahead for a preprocessing store.
 
 An item's bytes are counted when it is taken, and those of spares at the end. So each turn of a
 loop has its own share of them, however the orders fall.
@@ -31,8 +31,8 @@ from mpcnet.preproc.store.filling import BATCH_ITEMS, BATCH_WORDS
 Price = npt.NDArray[np.float64]  # all parties' bytes, and each one's seconds of work and of waiting
 
 
-class AtHand:
-    """No material at all."""
+class NoPreprocessing:
+    """For a protocol that needs no correlated randomness."""
 
     def take(self, take: Take, serial: int) -> None:
         pass
@@ -44,16 +44,16 @@ class AtHand:
         pass
 
 
-class FromStock(AtHand):
-    """The parties tell each other whenever they have recorded a further stride as used.
+class FromStore(NoPreprocessing):
+    """Reading from a store, where the parties confirm each stride of items that they use.
 
-    Their mains also do when their lanes have finished.
+    The main processes also do so when their workers have finished.
     """
 
     def __init__(self, clocks: Clocks, group: Parties, trace: Trace) -> None:
         self._clocks, self._group = clocks, group
-        lanes = any(stretch.forks for stretch in trace.stretches)
-        self._meetings = -(-trace.items // stride(trace.items)) + lanes
+        has_workers = any(stretch.forks for stretch in trace.stretches)
+        self._meetings = -(-trace.items // stride(trace.items)) + has_workers
 
     def close(self) -> None:
         for way in permutations(self._group, 2):
@@ -175,15 +175,15 @@ class ByTransfers:
 
 
 class Offline(NamedTuple):
-    """What making a stock sends and takes, and its size at each computing party."""
+    """The traffic and time of filling a store, and its size at each computing party."""
 
     sent: dict[int, float]
     seconds: float
     disk: dict[int, float]
 
 
-def stock_bytes(totals: Counter[Kind], party: int, group: Parties, dealer: int | None) -> float:
-    """About the size of a computing party's stock of these items."""
+def store_bytes(totals: Counter[Kind], party: int, group: Parties, dealer: int | None) -> float:
+    """The approximate size of these items in a computing party's store."""
     size = 1000.0 + 40 * len(totals)
     for kind, times in totals.items():
         derived = range(len(kind.masks()), len(kind.masks()) + len(kind.derived()))
@@ -196,7 +196,7 @@ def offline(trace: Trace, group: Parties, dealer: int | None, link: Link) -> Off
     totals, count = Needs(trace).totals(), len(group)
     words = sum(times * kind.words() for kind, times in totals.items())
     pauses = 4 + max(trace.items / BATCH_ITEMS, words / BATCH_WORDS)  # for all to keep pace
-    disk = {party: stock_bytes(totals, party, group, dealer) for party in group}
+    disk = {party: store_bytes(totals, party, group, dealer) for party in group}
     if dealer is None:
         size, working, waiting = _made(trace, count, link).tolist()
         seconds = working + waiting + pauses * link.round_trip / 2
@@ -211,7 +211,7 @@ def offline(trace: Trace, group: Parties, dealer: int | None, link: Link) -> Off
 
 
 def _made(trace: Trace, parties: int, link: Link) -> Price:
-    """A stretch that repeats is priced by as many turns as are made at once."""
+    """The cost of making the items. A repeated stretch is priced in the batches that are made."""
     making, total = _Making(parties, link), np.zeros(3)
     for stretch, times in Counter(trace.stretches).items():
         if kinds := [take.kind for take in stretch.takes]:
