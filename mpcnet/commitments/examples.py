@@ -16,7 +16,7 @@ from mpcnet.commitments.records import Array, Item, Plain
 from mpcnet.commitments.standardizing import Columns
 from mpcnet.config import class_names
 from mpcnet.data import alignment
-from mpcnet.data.batches import Joint, Source, joined
+from mpcnet.data.batches import Joint, OwnerValues, joined
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.own_data import Rows
 from mpcnet.ml.scaling import REACH, Scaling, joint_mean
@@ -29,9 +29,9 @@ _PREPARED_AT_ONCE = 64  # examples
 
 
 class Committed(Admission):
-    """After `for_model`, `origins` has each feature's owner and the number of its column there.
+    """For a table, `origins` has each feature's owner and the number of its column there.
 
-    The owner is None for a column that all have.
+    The owner is None for a column that all have. `for_model` and `unscaled` set it.
     """
 
     origins: Sequence[tuple[int | None, int]] = ()
@@ -53,7 +53,7 @@ class Committed(Admission):
 
     def _class_labels(
         self, classes: list[str], places: Mapping[str, int] | None
-    ) -> dict[int, Source]:
+    ) -> dict[int, OwnerValues]:
         places = places or {class_names.key(name): place for place, name in enumerate(classes)}
         return self._label_sources([features.classes_of(self, x, places) for x in self.labelled])
 
@@ -67,9 +67,9 @@ class Committed(Admission):
             values = [part.rows("labels") for part in parts]
         return replace(blank, sources=self._label_sources(values)), scaling
 
-    def _label_sources(self, values: Sequence[Fixed]) -> dict[int, Source]:
+    def _label_sources(self, values: Sequence[Fixed]) -> dict[int, OwnerValues]:
         return {
-            owner: Source(x.shape[1:], x.scale, REACH + 1, None, x.__getitem__)
+            owner: OwnerValues(x.shape[1:], x.scale, REACH + 1, None, x.__getitem__)
             for owner, x in zip(self.labelled, values, strict=True)
         }
 
@@ -127,6 +127,10 @@ class Committed(Admission):
             return _holding(arranged, self._prepared(arranged))
         if self.form == "table" and self.fits_joint_means:
             self.coding[FILLS] = self._joint_means()
+        if self.form == "table":  # each feature is a column
+            widths = {x: source.shape[0] for x, source in arranged.sources.items()}
+            whose = widths if arranged.starts is None else {None: max(widths.values())}
+            self.origins = [(x, column) for x, width in whose.items() for column in range(width)]
         picks = dict[int, Pick]()
         for owner, source in arranged.sources.items():
             pick: Pick = partial(self.parts[owner].rows, "features")
@@ -165,7 +169,7 @@ class Committed(Admission):
                 name="features",
                 shape=(self.layouts[owner].rows, *x.shape),
                 scale=x.scale,
-                bound=int(x.largest) << x.scale,
+                top=int(x.largest) << x.scale,
             )
             for owner, x in joint.sources.items()
         }
@@ -183,7 +187,7 @@ class Committed(Admission):
                 self.refuse(owner, "has prepared its examples otherwise than it declared")
         return {owner: x.values["features"].__getitem__ for owner, x in held.items()}
 
-    def _integers(self, source: Source, item: Item) -> np.ndarray:
+    def _integers(self, source: OwnerValues, item: Item) -> np.ndarray:
         """All of this owner's prepared examples, in fixed point."""
         assert source.take is not None
         count, size = item.shape[0], _PREPARED_AT_ONCE

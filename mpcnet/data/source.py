@@ -16,13 +16,12 @@ import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.data import alignment, own_rows, vocabulary
-from mpcnet.data.batches import Joint, Source
+from mpcnet.data.batches import Joint, OwnerValues
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import FILLS, Dataset
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Form, Layout, Own, Rows, places
 from mpcnet.errors import ConfigError, DisagreementError, InputError
-from mpcnet.kernels import memory
 from mpcnet.ml.scaling import FAR, REACH, Scaling
 from mpcnet.observer import Observer
 from mpcnet.online import Party
@@ -103,7 +102,7 @@ class DataSource(ABC):
     def _exchange_layouts(self, *, unmatched: bool) -> None:
         self.layouts = alignment.exchange_layouts(self.party, self.job, self.own)
         rows = sum(layout.rows for layout in self.layouts.values())
-        self.require_memory(64 * rows, "ordering the owners' rows")
+        self.engine.protocol.require_memory(64 * rows, "ordering the owners' rows")
         alignment.require_fit(self.party, self.job, self.layouts, unmatched)
 
     def _match(self) -> None:
@@ -174,9 +173,6 @@ class DataSource(ABC):
         """Whether a cell may have a category that no training row had."""
         return self.job.trains or self.data.unseen == "ignore"
 
-    def require_memory(self, size: int, purpose: str) -> None:
-        memory.require(size, purpose)
-
     @property
     def withholds_names(self) -> bool:
         """Whether this party must not send the names of its classes and categories."""
@@ -225,7 +221,7 @@ class DataSource(ABC):
             if layout.width:
                 largest, divisor = (1, 255) if layout.form == "pixels" else (REACH + 1, 1)
                 take = partial(_take, own.features, divisor) if own else None
-                sources[owner] = Source(layout.shape, engine.precision, largest, take)
+                sources[owner] = OwnerValues(layout.shape, engine.precision, largest, take)
         counts, starts = [layout.rows for layout in self.layouts.values()], self._starts
         rows = np.arange(counts[0] if starts is None else sum(counts))
         shape, fills = alignment.example_shape(self.job, self.layouts), self.coding.get(FILLS)
@@ -307,7 +303,7 @@ class DataSource(ABC):
     @abstractmethod
     def _class_labels(
         self, classes: list[str], places: Mapping[str, int] | None
-    ) -> dict[int, Source]:
+    ) -> dict[int, OwnerValues]:
         """For each owner of labels, the places of its rows' labels among the classes."""
 
     @abstractmethod

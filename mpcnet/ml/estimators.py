@@ -15,6 +15,7 @@ from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml import glm, metrics
 from mpcnet.ml.layers.module import secret
 from mpcnet.ml.scaling import blurred_product
+from mpcnet.ml.utils import whole
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import Fixed
@@ -85,7 +86,7 @@ class _Linear:
         return Tensor(x.fixed.product(factors, x.engine.precision)), centre, factors
 
     def _keep(self, coefficients: Fixed, centre: Tensor, factors: Fixed, base: Any = 0.0) -> None:
-        """Take a model of standardized features, whose outputs are still to be raised by `base`."""
+        """Store a model of standardized features. `base` is added to its outputs."""
         width, precision = len(centre), centre.engine.precision
         self._centre = centre
         self._slopes = blurred_product(coefficients[:width], factors[:, None], _SLOPE)
@@ -102,7 +103,7 @@ class _Linear:
 
 
 class _UnfittedError(ProgramError, AttributeError):
-    """`hasattr` sees through it."""
+    """Raised for a fitted attribute before `fit`. `hasattr` returns False for it."""
 
 
 def _solved(
@@ -120,7 +121,7 @@ def _solved(
 
 
 def _normalized(weights: Tensor | None) -> tuple[Tensor | None, Any]:
-    """Weights with mean 1, and what their sum was."""
+    """The weights scaled to a mean of 1, and their original sum."""
     if weights is None:
         return None, None
     total = weights.sum()
@@ -166,15 +167,15 @@ class LinearRegression(_Linear):
         targets = _per_row("y", y, len(outputs), 2).reshape(len(outputs), -1)
         if targets.shape != outputs.shape:
             raise ShapeError(f"y needs {outputs.shape[1]} targets for each row")
-        left, whole = call(np.stack, [targets - outputs, targets - targets.mean(0)]).norm(2, 1)
-        score: Tensor = (1 - (left / whole).square()).mean()
+        left, total = call(np.stack, [targets - outputs, targets - targets.mean(0)]).norm(2, 1)
+        score: Tensor = (1 - (left / total).square()).mean()
         return score
 
 
 class LogisticRegression(_Linear):
     """Logistic regression with an L2 penalty, for labels from 0 to `n_classes` - 1.
 
-    Its work is in proportion to `max_iter`, since to stop early would tell something.
+    Its work is in proportion to `max_iter`, since stopping early would leak information.
     """
 
     def __init__(
@@ -188,9 +189,8 @@ class LogisticRegression(_Linear):
     ) -> None:
         if not isinstance(C, int | float | np.number) or not C > 0:
             raise ConfigError("C must be a number above 0, or infinity for no penalty")
-        for name, value, least in (("max_iter", max_iter, 1), ("n_classes", n_classes, 2)):
-            if not isinstance(value, int | np.integer) or value < least:
-                raise ConfigError(f"{name} must be a whole number, at least {least}")
+        whole("max_iter", max_iter)
+        whole("n_classes", n_classes, 2)
         if isinstance(class_weight, Mapping):
             if not all(
                 c in range(n_classes) and 0 <= w < math.inf for c, w in class_weight.items()
@@ -205,7 +205,7 @@ class LogisticRegression(_Linear):
         self.classes_ = np.arange(n_classes)
 
     def _members(self, y: Operand, rows: int) -> Tensor:
-        """A column for each class."""
+        """The labels as one-hot rows, with a column for each class."""
         if not isinstance(y, Tensor) and not np.isin(y, self.classes_).all():
             raise ConfigError(f"y must be classes from 0 to {self.n_classes - 1}: set n_classes")
         members: Tensor = call("one_hot", _per_row("y", y, rows).astype(int), self.n_classes)

@@ -1,4 +1,4 @@
-"""What `fit` records of a run, and its watch on the loss."""
+"""The history that `fit` returns, and early stopping on the loss."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ DIVERGED, LOW = "whether the loss has diverged", "whether the loss is low enough
 
 @dataclass
 class History:
-    """What `fit` did. The lists have an entry for each epoch, and those one for each replica.
+    """What `fit` did. The lists have an entry for each epoch, with a value for each replica.
 
     `loss` is filled only at the parties in `reveal_loss`. `validation` stays secret. `stopped` is
     None, "max_steps", "low loss" or "divergence".
@@ -40,8 +40,8 @@ class History:
         self.loss, self.validation = list(state["loss"]), list(state["validation"])
 
 
-class Watch:
-    """Keeps each epoch's mean loss, opens it to those named, and tells all whether to stop."""
+class LossMonitor:
+    """Averages each epoch's loss, reveals it to the parties named, and decides when to stop."""
 
     def __init__(self, to: int | Sequence[int], low: float | None, growth: float) -> None:
         self._to, self._low, self._growth = np.ravel(to).tolist(), low, growth
@@ -77,7 +77,9 @@ class Watch:
         return "low loss" if low else None
 
 
-def watch_for(to: int | Sequence[int] | None, low: float | None, divergence: float) -> Watch | None:
+def loss_monitor(
+    to: int | Sequence[int] | None, low: float | None, divergence: float
+) -> LossMonitor | None:
     growth = DIVERGENCE if divergence is True else float(divergence)
     if growth and not 1 <= growth < math.inf:
         raise ConfigError("stop_on_divergence must be True, or a factor of at least 1")
@@ -92,4 +94,4 @@ def watch_for(to: int | Sequence[int] | None, low: float | None, divergence: flo
         return None
     if not set(np.ravel(to).tolist()) <= set(group := Engine.current().channel.group):
         raise ConfigError(f"reveal_loss must name computing parties, which are {list(group)}")
-    return Watch(to, low, growth)
+    return LossMonitor(to, low, growth)

@@ -21,7 +21,8 @@ from mpcnet.ml import metrics as scoring
 from mpcnet.ml import resuming, steps
 from mpcnet.ml.layers.module import Module, secret
 from mpcnet.ml.layers.replicas import Replicas, summed
-from mpcnet.ml.stopping import History, watch_for
+from mpcnet.ml.stopping import History, loss_monitor
+from mpcnet.ml.utils import whole
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.engine import Engine
@@ -40,8 +41,8 @@ def shuffled(count: int, seed: int, purpose: str, number: int) -> Rows:
 
 
 @dataclass(frozen=True, repr=False)
-class _Part:
-    """Some rows of data."""
+class _RowSubset:
+    """A subset of a table's rows."""
 
     data: Any
     rows: Rows
@@ -54,12 +55,6 @@ class _Part:
 
     def pattern(self, rows: Rows) -> Hashable:
         return steps.pattern(self.data, self.rows[rows])
-
-
-def _whole(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ConfigError(f"{name} must be a whole number, at least {least}")
-    return int(value)
 
 
 def _tables(*given: Any) -> list[Any]:
@@ -104,7 +99,7 @@ def gathered(model: Module, values: Sequence[Tensor]) -> Tensor:
 
 
 def _column(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Targets with the last axis of length 1 that the outputs have."""
+    """Give the targets a last axis of length 1 if the outputs have one."""
     return targets[..., None] if outputs.shape == (*targets.shape, 1) else targets
 
 
@@ -113,7 +108,7 @@ def _outputs(model: Module, batch_size: int, x: Any, *others: Any) -> list[Tenso
     tables, results = _tables(x, *others), []
     batches = steps.Steps(model, tables)
     with mode(model, False), no_grad():
-        for rows in batches_of(np.arange(len(tables[0])), _whole("batch_size", batch_size)):
+        for rows in batches_of(np.arange(len(tables[0])), whole("batch_size", batch_size)):
             results.append(batches.run(rows, lambda batch, *rest: [model(batch), *rest]))
         outputs, *columns = zip(*results, strict=True)
         joined = call(np.concatenate, outputs, int(isinstance(model, Replicas)))
@@ -221,7 +216,7 @@ def _members(labels: Tensor, classes: int) -> Any:
 
 
 def class_counts(labels: Any, classes: int) -> Any:
-    """The rows of each class, as a secret."""
+    """The secret number of rows of each class."""
     parts = batches_of(np.arange(len(labels)), _COUNTED_AT_ONCE)
     with no_grad():
         return sum(_members(secret(labels[part]), classes).sum(0) for part in parts)
@@ -250,7 +245,7 @@ def _split(x: Any, y: Any, share: float) -> tuple[Any, Any, tuple[Any, Any]]:
         raise ConfigError("validation_split must be between 0 and 1, and leave rows on both sides")
 
     def part(data: Any, rows: Rows) -> Any:
-        return data[rows] if isinstance(data, np.ndarray) else _Part(data, rows)
+        return data[rows] if isinstance(data, np.ndarray) else _RowSubset(data, rows)
 
     first, last = np.arange(kept), np.arange(kept, len(x))
     return part(x, first), part(y, first), (part(x, last), part(y, last))
@@ -260,11 +255,11 @@ class Epochs:
     """The loop over epochs and their batches, with its checkpoints and its reason for stopping."""
 
     def __init__(self, rows: int, batch_size: int, epochs: int, max_steps: int | None) -> None:
-        self.history, self._batch_size = History(), _whole("batch_size", batch_size)
+        self.history, self._batch_size = History(), whole("batch_size", batch_size)
         self._per_epoch = -(-rows // self._batch_size)
-        self.total = self._planned = _whole("epochs", epochs, 0) * self._per_epoch
+        self.total = self._planned = whole("epochs", epochs, 0) * self._per_epoch
         if max_steps is not None:
-            self.total = min(self._planned, _whole("max_steps", max_steps, 0))
+            self.total = min(self._planned, whole("max_steps", max_steps, 0))
         self._checkpoint: Callable[[], None] = lambda: None
 
     def resume(self, checkpoints: resuming.Checkpoints, state: resuming.Whole) -> None:
@@ -325,7 +320,7 @@ def fit(
     stop_on_divergence: bool | float = False,
     progress: Callable[[int, int], None] | None = None,
     checkpoints: resuming.Checkpoints | None = None,
-    workers: steps.Elsewhere | None = None,
+    workers: steps.GradientWorkers | None = None,
 ) -> History:
     """Train a model. `docs/ml.md` describes the options.
 
@@ -352,7 +347,7 @@ def fit(
     if not callable(loss):
         raise ConfigError("loss must be a function or a module, such as nn.CrossEntropyLoss()")
     loop = Epochs(len(x), batch_size, epochs, max_steps)
-    watch = watch_for(reveal_loss, stop_below, stop_on_divergence)
+    watch = loss_monitor(reveal_loss, stop_below, stop_on_divergence)
     resample = balanced and isinstance(y, np.ndarray)
     balance = _Balance(y) if balanced and not resample else None
 
@@ -366,9 +361,9 @@ def fit(
         summed(losses).backward()
         return update(lambda: gathered(model, losses).detach())
 
-    def step_on(lanes: steps.Elsewhere, batch: list[Any]) -> Any:
-        weights = balance.weights(lanes.classes) if balance else None
-        losses = lanes.backward(batch, weights, watch is not None)
+    def step_on(workers: steps.GradientWorkers, batch: list[Any]) -> Any:
+        weights = balance.weights(workers.classes) if balance else None
+        losses = workers.backward(batch, weights, watch is not None)
         return update(lambda: losses)
 
     def update(losses: Callable[[], Any]) -> Any:

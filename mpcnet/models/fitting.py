@@ -13,7 +13,7 @@ from mpcnet.ml import metrics, nn, no_grad, optim, schedules, training
 from mpcnet.ml.summary import Costs
 from mpcnet.models import underfitting
 from mpcnet.models.architecture import IDLE, layer_costs
-from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.models.context import RunContext
 from mpcnet.models.parallel import predicting
 from mpcnet.models.parallel.training import ParallelGradients
@@ -75,7 +75,7 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunCon
     products = sum(p.size for p in model.parameters()) * min(
         settings.batch_size, len(data.training)
     )
-    pace = Pace(party.engine, context.checkpoints, products, settings.checkpoint_every)
+    pace = Checkpointer(party.engine, context.checkpoints, products, settings.checkpoint_every)
     step = underfitting.step_to_compare(epochs_of(job, len(labels)).total)
     earlier = underfitting.Snapshot(pace, model, step)
     workers, width = context.workers, architecture.outputs or 1
@@ -152,7 +152,7 @@ def scheduler_for(optimizer: optim.Optimizer, settings: Train) -> schedules.LRSc
 
 
 def _wild(x: Fixed) -> Fixed:
-    """0 where x is within ±`_SANE`, and 1 or 2 elsewhere. It does not trust the bound of x."""
+    """0 where x is within ±`_SANE`, and 1 or 2 elsewhere, even if x has passed its bound."""
     below = Fixed(x.engine, x.share, x.scale, CAPACITY).below([-_SANE, _SANE])
     under = Fixed.from_bits(x.engine, below)
     return (under[0] - under[1]).plus(1)
@@ -175,7 +175,7 @@ def _best(outputs: Tensor, targets: Tensor, loss: Callable[..., Tensor]) -> Tens
 
 
 def _pick(chosen: Fixed, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of the state of all replicas, that of the one that is `chosen` by a one-hot vector."""
+    """Select one replica's state in secret. `chosen` is a one-hot vector."""
     count = chosen.shape[0]
 
     def pick(name: str) -> Tensor:

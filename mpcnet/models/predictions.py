@@ -15,7 +15,7 @@ from mpcnet.ml.resuming import State, require
 from mpcnet.ml.summary import Costs
 from mpcnet.models import predictions_file
 from mpcnet.models.architecture import layer_costs
-from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.parallel.predicting import spread
 from mpcnet.models.parallel.work import Work
@@ -24,7 +24,7 @@ from mpcnet.online import Party
 
 
 class Results:
-    """What the batches so far have given this party. A checkpoint holds only what is new of it."""
+    """The predictions that this party has received so far. A checkpoint adds the new ones."""
 
     def __init__(self, size: int) -> None:
         self.size = size  # of a batch, which a run that resumes must keep
@@ -52,7 +52,7 @@ class Results:
         self.size, self.steps, self._saved = size, steps, len(self._parts)
 
     def check(self, counts: Sequence[int]) -> None:
-        """Against the rows that each batch gives this party."""
+        """Check resumed results against the number of rows that each batch gives this party."""
         require(self.steps < max(len(counts), 1))
         require(sum(map(len, self._parts)) == sum(counts[: self.steps]))
 
@@ -60,7 +60,7 @@ class Results:
 def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> Outcome:
     products = predictor.rows_at_once * sum(p.size for p in predictor.module.parameters())
     results = Results(predictor.rows_at_once)
-    pace = Pace(party.engine, context.checkpoints, products, adds=True)
+    pace = Checkpointer(party.engine, context.checkpoints, products, adds=True)
     pace.resume(results.load)
     size, batches, loop = results.size, [], party.engine.loop()
     for part, to in audiences(job, predictor.features):
@@ -69,12 +69,14 @@ def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> O
         results.check([len(batch) * (party.id in to) for batch, to in batches])
     context.observer.stage("predicting")
     with party.phase("predict"), Costs(predictor.module) as costs:
-        lanes = context.workers
-        work = lanes and Work(lanes, predictor.module, predictor.open)
+        group = context.workers
+        work = group and Work(group, predictor.module, predictor.open)
         while results.steps < len(batches):
             pace.reach(results.steps, results.news)
             if work:
-                batch, to, count = _joined(batches[results.steps : results.steps + work.team.count])
+                batch, to, count = _joined(
+                    batches[results.steps : results.steps + work.group.count]
+                )
                 party.engine.monitor.settle()
                 results.add(*spread(work, loop, batch, to), steps=count)
             else:
@@ -91,7 +93,7 @@ def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> O
     }
     with pace.checking():
         values = results.whole()
-    if values is None or party.engine.dry_run:  # whose zeros need not be valid predictions
+    if values is None or not context.outputs:  # a dry run's zeros may be no valid predictions
         return Outcome({}, report)
     text = written(job, predictor.own, values, predictor.columns)
     return Outcome({"predictions.csv": text}, report)

@@ -34,6 +34,7 @@ from mpcnet.errors import (
 )
 from mpcnet.ml import nn
 from mpcnet.ml.scaling import Scaling
+from mpcnet.models.context import RunContext
 from mpcnet.models.description import Description
 from mpcnet.models.imported.description import Imported
 from mpcnet.models.registry import kind_named
@@ -58,7 +59,7 @@ class Entry(BaseModel):
     bound: Annotated[int, Field(ge=0, le=CAPACITY)]
 
 
-class Stamp(BaseModel):
+class BaseHeader(BaseModel):
     """What the header of every `model.shares` has."""
 
     run: str
@@ -69,7 +70,7 @@ class Stamp(BaseModel):
     digest: str = Field(default="", exclude=True)  # of all that is public, as the file spells it
 
 
-H = TypeVar("H", bound=Stamp)
+H = TypeVar("H", bound=BaseHeader)
 
 
 class Commitment(BaseModel):
@@ -91,7 +92,7 @@ def _spelt(description: BaseModel) -> Any:
     return description.model_dump(mode="json")
 
 
-class Header(Stamp):
+class Header(BaseHeader):
     """The same at every party, but for the keys in `_PRIVATE` and the names of the classes."""
 
     model: Annotated[Description | Imported, PlainValidator(_described), PlainSerializer(_spelt)]
@@ -120,7 +121,7 @@ class Header(Stamp):
         return self.coding or (Coding.of(names, {}, "refuse") if names else None)
 
     def is_whole(self) -> bool:
-        """Whether the owners' features are the model's, and the coding gives this party's."""
+        """Whether the owners' features add up to the model's, and the coding fits this party's."""
         by_rows, coding = self.split == "rows", self.own_coding()
         if coding is not None and coding.joint_means != (_CODING + dataset.FILLS in self.tensors):
             return False
@@ -153,12 +154,14 @@ class Saved:
 
 
 def name_run(party: Party) -> str:
-    """A name that all parties have for this run, and for no other."""
+    """A random identifier of this run, which all parties agree on."""
     tokens = party.engine.channel.publish(os.urandom(8).hex())
     return "".join(str(token)[:16] for token in tokens.values())
 
 
-def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | None) -> bytes:
+def encode(
+    party: Party, job: Job, model: Trained, data: Dataset, own: Own | None, context: RunContext
+) -> bytes:
     """This party's `model.shares`."""
     assert job.data is not None
     channel = party.engine.channel
@@ -190,7 +193,7 @@ def encode(party: Party, job: Job, model: Trained, data: Dataset, own: Own | Non
     spelt = header.model_dump(mode="json", exclude={"commitment"})
     if book := ledger.of(party):
         book.model = values, _digest(spelt)
-    if party.engine.dry_run:
+    if not context.outputs:
         return b""
     return shares_file.encode(spelt, {name: x.export() for name, x in values.items()})
 
@@ -314,7 +317,7 @@ def check_together(party: Party, saved: Saved) -> None:
 
 
 def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed]:
-    """What hands out each tensor, after `check_together`."""
+    """A function that returns each saved tensor by name. Call `check_together` first."""
     engine, header, book = party.engine, saved.header, ledger.of(party)
     parts = len(Fixed.public(engine, 0, 0).export())
 
@@ -346,20 +349,20 @@ def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed
 
 
 def with_names(party: Party, job: Job, saved: Saved) -> Saved:
-    """With the names that a party lacks and now needs: for its predictions, or for its table."""
+    """Add the class and category names that this party's file lacks and this job needs."""
     header, channel = saved.header, party.engine.channel
     assert job.data is not None
     if header.named is None:
         return saved
     model, coding, sender = header.model, header.own_coding(), header.named[0]
     needing = [x for x in job.reveal.predictions if x not in header.named and model.classes]
-    if classes := names.handed(channel, sender, needing, model.classes, Classes | None):  # type: ignore[arg-type]
+    if classes := names.send_names(channel, sender, needing, model.classes, Classes | None):  # type: ignore[arg-type]
         if len(classes) != len(model.classes or ()):
             raise PeerError(f"{channel.members[sender]} sent no valid classes", sender)
         model = model.model_copy(update={model.CLASSES: classes})
     needing = [x for x in job.data.owners if x not in header.named and header.split == "rows"]
     mine = coding.categories() if coding else {}
-    if (told := names.handed(channel, sender, needing, mine, dict[str, list[str]])) and coding:
+    if (told := names.send_names(channel, sender, needing, mine, dict[str, list[str]])) and coding:
         if {x: len(each) for x, each in told.items()} != {x: len(each) for x, each in mine.items()}:
             raise PeerError(f"{channel.members[sender]} sent no valid categories", sender)
         coding = coding.with_categories(told)

@@ -22,7 +22,7 @@ from mpcnet.net.divergence import History
 from mpcnet.net.frames import Array, Bytes, Tag
 from mpcnet.net.operands import Operand, Operands
 from mpcnet.net.roster import Member
-from mpcnet.net.round_scheduler import Arrived, Receive, Send, Strands
+from mpcnet.net.round_scheduler import Arrived, Receive, RoundScheduler, Send
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Stream(Protocol):
 
 
 class Transport(Protocol):
-    """What lies under a channel: the streams, a way to wait, and news of failure."""
+    """The layer under a channel. It has the streams, waits on them, and reports a failure."""
 
     history: History
     failure: PeerError | None
@@ -94,7 +94,7 @@ class Channel:
         self._operations = 0
         self._digest = 0
         self._remember = transport.history.append
-        self._strands = Strands(self._round)
+        self._scheduler = RoundScheduler(self._round)
 
     @property
     def reconnections(self) -> int:
@@ -123,9 +123,9 @@ class Channel:
     def exchange(self, send: Send, receive: Receive) -> Arrived:
         """One round. Every group member calls it, even with nothing to send or receive.
 
-        In that case its pushes stay held, so a party that only pushes wakes its peer seldom.
+        In that case its pushes stay buffered, so a party that only pushes seldom wakes its peer.
         """
-        return self._strands.round(send, receive)
+        return self._scheduler.round(send, receive)
 
     def _round(self, send: Send, receive: Receive) -> Arrived:
         self.rounds += 1
@@ -145,7 +145,7 @@ class Channel:
         self.exchange(dict.fromkeys(peers, (np.zeros(1, np.uint8),)), dict.fromkeys(peers, (1,)))
 
     def push(self, peer: int, buffers: Sequence[Array]) -> None:
-        """Send buffers for one `pull`, outside any round. Small ones are held until a `flush`."""
+        """Send buffers for one `pull`, outside any round. Small ones wait for a `flush`."""
         self._hold(peer, frames.PUSH, buffers)
 
     def pull(self, peer: int, sizes: Sequence[int]) -> list[Bytes]:
@@ -156,7 +156,8 @@ class Channel:
     def swap(self, send: Send, receive: Receive) -> Arrived:
         """`push` and `pull` at once, so that parties which send to each other cannot block.
 
-        Unlike `exchange` it never gives way to another task of a `together`, and is no round.
+        Unlike `exchange` it never yields to another task of a `together`, and does not count as a
+        round.
         """
         self.swaps += 1
         for peer, buffers in send.items():
@@ -164,20 +165,20 @@ class Channel:
         return self._receive(frames.PUSH, receive)
 
     def flush(self) -> None:
-        """Send all that is held. Every call that can wait does this first."""
+        """Send all buffered messages. Every call that can wait does this first."""
         self._transfer({})
 
     def send_public(self, peer: int, message: object) -> None:
-        """Send a public msgpack value for one `receive_public`. It is held like a `push`."""
+        """Send a public msgpack value for one `receive_public`. It is buffered like a `push`."""
         self._hold(peer, frames.CONTROL, [np.frombuffer(control.pack(message), np.uint8)])
 
     def receive_public(self, peer: int) -> object:
         """The value of the peer's next `send_public`."""
-        return self._unpack(peer, self._hear([peer])[peer])
+        return self._unpack(peer, self._receive_packed([peer])[peer])
 
     def publish(self, value: object) -> dict[int, object]:
-        """One round that gives each group member the same msgpack value from every one, by id."""
-        if self._strands.depth:
+        """Broadcast a public msgpack value in one round, and return all members' values by id."""
+        if self._scheduler.depth:
             raise ProgramError("a value cannot be published inside `together`")
         packed = control.pack(value)
         self.note("publish")
@@ -185,7 +186,7 @@ class Channel:
         peers = sorted(self._lockstep)
         for peer in peers:
             self._put(peer, frames.CONTROL, [np.frombuffer(packed, np.uint8)])
-        messages = dict(sorted((self._hear(peers) | {self.id: packed}).items()))
+        messages = dict(sorted((self._receive_packed(peers) | {self.id: packed}).items()))
         if self.confirm is not None:
             self.confirm(messages)
         return {party: self._unpack(party, message) for party, message in messages.items()}
@@ -196,7 +197,7 @@ class Channel:
         Tasks advance in argument order, each up to its next `exchange`. An exception in one ends
         the others.
         """
-        return [tasks[0]()] if len(tasks) == 1 else self._strands.together(tasks)
+        return [tasks[0]()] if len(tasks) == 1 else self._scheduler.together(tasks)
 
     def offload(self, function: Callable[..., T], *args: Any) -> T:
         """Run a long call in a thread, so that a peer's failure is raised at once."""
@@ -246,7 +247,7 @@ class Channel:
         return arrived
 
     def _receive_small(self, kind: int, peer: int, sizes: Sequence[int]) -> list[Bytes] | None:
-        """`_receive` for the commonest case, a message that one read can take. None for others."""
+        """A faster `_receive` for a message that fits one read. It returns None for any other."""
         if (joined := frames.joined(*sizes)) is None:
             return None
         block = np.empty(joined.size, np.uint8)
@@ -276,7 +277,7 @@ class Channel:
             if self._streams[peer].write(outbox.seal()):
                 del self._unsent[peer]
 
-    def _hear(self, peers: Sequence[int]) -> dict[int, bytes]:
+    def _receive_packed(self, peers: Sequence[int]) -> dict[int, bytes]:
         packed = {peer: bytearray() for peer in peers}
         self._transfer(
             {p: frames.read_control(self._tag(p, frames.CONTROL), packed[p]) for p in peers}

@@ -1,4 +1,4 @@
-"""Taking a party's port, and opening a TCP connection to another's."""
+"""Listens on a party's port, and opens TCP connections to other parties."""
 
 import asyncio
 import errno
@@ -11,7 +11,7 @@ from mpcnet.net.roster import Endpoint
 
 
 class PortInUseError(ConfigError):
-    """Another process listens where this party is to."""
+    """Another process already listens on this party's port."""
 
 
 def address(host: str, port: int) -> str:
@@ -44,6 +44,15 @@ def listen(endpoint: Endpoint, backlog: int) -> socket.socket:
         raise ConfigError(f"{failure}; {advice}") from None
     listener.setblocking(False)
     return listener
+
+
+async def accept(listener: socket.socket) -> tuple[socket.socket, Any]:
+    """The next incoming connection, and its address."""
+    while True:
+        try:
+            return await asyncio.get_running_loop().sock_accept(listener)
+        except OSError:  # out of descriptors, or the caller has left
+            await asyncio.sleep(0.05)
 
 
 async def resolve(host: str, port: int) -> list[Any]:

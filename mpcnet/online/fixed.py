@@ -8,7 +8,7 @@ claim: those are the only places where a value can overflow.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial, reduce
 from operator import itemgetter
 from typing import Any
@@ -21,6 +21,7 @@ from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online import products
 from mpcnet.online.engine import Engine
+from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import CAPACITY as CAPACITY
 from mpcnet.online.protocols.base import WORD, Bits, Share
 from mpcnet.online.size_limits import room_for_input, room_for_product
@@ -52,9 +53,10 @@ def encode(values: npt.ArrayLike, scale: int) -> tuple[Integers, int]:
 def _limbs(
     factor: npt.ArrayLike, room: int, bits: int, gain: int
 ) -> list[tuple[Integers, int, int]]:
-    """A public factor as limbs of `room` bits: (integers, largest, scale). None if room is short.
+    """Split a public factor into limbs of `room` bits, each as (integers, largest, scale).
 
-    The value that it meets has `bits` bits, and the result has `gain` more fractional ones.
+    The other operand has `bits` bits, and the result has `gain` more fractional bits than it. The
+    list is empty if `room` is too small.
     """
     rest = np.asarray(factor, np.float64)
     if not np.isfinite(rest).all():
@@ -122,7 +124,7 @@ class Fixed:
     def of_words(
         cls, engine: Engine, owner: int, shape: Shape, words: Words | None, scale: int, bound: int
     ) -> "Fixed":
-        """`input`, for values that the owner has encoded."""
+        """Like `input`, for values that the owner has already encoded."""
         room_for_input(engine, shape)
         shared = cls(engine, engine.protocol.input(owner, shape, words), scale, bound)
         engine.witness.input(shared, words)
@@ -153,7 +155,7 @@ class Fixed:
 
     @property
     def bits(self) -> int:
-        """Bits of the largest magnitude."""
+        """The bit length of the bound."""
         return self.bound.bit_length()
 
     def __repr__(self) -> str:
@@ -166,7 +168,7 @@ class Fixed:
         return self if self.bound <= bound else Fixed(self.engine, self.share, self.scale, bound)
 
     def within(self, bound: int, edge: int | None = None) -> "Fixed":
-        """The same values, under a tighter bound that the data must keep to.
+        """The same values under a tighter bound, which the monitor checks as a claim.
 
         With `edge`, values in the last 2^-edge of the bound may be refused too, for a check that
         reads only their leading bits.
@@ -176,15 +178,15 @@ class Fixed:
         return self.assume(bound)
 
     def fitted(self) -> "Fixed":
-        """The same values, which must be within the capacity."""
+        """The same values, claimed to be within the capacity."""
         return self.within(CAPACITY, EDGE if self.scale > 0 else None)
 
     def in_range(self) -> "Fixed":
-        """The same values, which must be in the normal range, under twice its bound at most."""
+        """The same values, claimed to be in the normal range, under at most twice its bound."""
         return self.within(2 * self.engine.bound + 1, 1)
 
     def like(self, share: Share, scale: int, bound: int) -> "Fixed":
-        """Another value of the same run."""
+        """A new value on the same engine."""
         return Fixed(self.engine, share, scale, bound)
 
     def shifted(self, exponent: int) -> "Fixed":
@@ -217,7 +219,7 @@ class Fixed:
         return Fixed(self.engine, share, scale, bound)
 
     def split(self, shift: int) -> tuple["Fixed", "Fixed"]:
-        """A coarse part, with `shift` bits fewer, and the small rest. Their sum is exact."""
+        """Split into a coarse part with `shift` fewer bits, and the rest. Their sum is exact."""
         high = self.rescale(self.scale - shift)
         factor = np.uint64(1 << shift)
         rest = self.engine.protocol.linear(
@@ -293,8 +295,8 @@ class Fixed:
     ) -> "Fixed":
         """operation(self, public factor), at `scale`. Right for any result that fits.
 
-        The factor is cut into limbs, each as long as this value's bound leaves room for. One limb
-        and one truncation are the rule, and an integer factor needs no truncation.
+        The factor is cut into limbs, each as long as this value's bound leaves room for. Usually
+        there is one limb and one truncation, and an integer factor needs no truncation.
         """
         scale = self.scale if scale is None else scale
         values, gain = np.asarray(factor), scale - self.scale
@@ -307,9 +309,11 @@ class Fixed:
             limbs = _scalar_limbs(float(values), room, self.bits, gain)
         if not limbs:
             halves = self.split(self.bits // 2)
-            return self._total(partial(x.times, values, scale, operation) for x in halves)
+            return sum_together(
+                self.engine, (partial(x.times, values, scale, operation) for x in halves)
+            )
         terms = [self._times_limb(*limb, operation) for limb in limbs]
-        return self._total(partial(term.rescale, scale) for term in terms)
+        return sum_together(self.engine, (partial(term.rescale, scale) for term in terms))
 
     def _times_limb(self, limb: Integers, largest: int, scale: int, operation: Bilinear) -> "Fixed":
         engine, words = self.engine, limb.view(np.uint64)
@@ -327,10 +331,6 @@ class Fixed:
             return result.assume(CAPACITY)
         factor = Fixed(engine, engine.protocol.constant(words), scale, largest)
         return products.modular(operation, self, factor, result)
-
-    def _total(self, tasks: Any) -> "Fixed":
-        total: Fixed = reduce(Fixed.__add__, self.engine.together(*tasks))
-        return total
 
     def product(
         self,
@@ -364,7 +364,7 @@ class Fixed:
     # Comparisons
 
     def negative(self) -> Bits:
-        """One row: where the value is below zero."""
+        """One row of bits, which are set where the value is below zero."""
         return self.engine.protocol.sign(self.share, max(self.bits, 1) + 1)
 
     def below(self, thresholds: Any, skip: int = 0) -> Bits:
@@ -378,6 +378,13 @@ class Fixed:
         width = max((self.bound + largest + (1 << skip)).bit_length(), 1) + 1
         low = 0 if self.engine.nearest else skip
         return self.engine.protocol.sign(self.share, min(width, 64), low, offsets)
+
+    def by_interval(
+        self, edges: Sequence[float], *tables: tuple[Sequence[float], int]
+    ) -> list["Fixed"]:
+        """Each table's entry for the value's interval. Entry 0 is for all below the edges."""
+        rows = circuits.intervals(self.engine.protocol, self.below(edges))
+        return Fixed.look_up(self.engine, rows, *tables)
 
     def select(self, condition: Bits) -> "Fixed":
         """The value where the condition holds, and 0 elsewhere. It may have more leading axes."""
@@ -396,7 +403,10 @@ class Fixed:
         return self.select(self.engine.protocol.invert(self.negative()))
 
     def gap(self, other: "Fixed") -> "Fixed":
-        """self - other at their common scale, only to compare or choose by: it may use all bits."""
+        """The difference at their common scale, with no overflow check.
+
+        Use it only to compare or select.
+        """
         share = self.engine.protocol.linear(np.subtract, self.share, other.share)
         return Fixed(self.engine, share, self.scale, self.bound + other.bound)
 
@@ -423,12 +433,18 @@ class Fixed:
         return np.array(self.share.parts)
 
     def disclose(self, to: Sequence[int], what: str) -> Integers | None:
-        """`reveal` without its checks."""
+        """Like `reveal`, but it neither settles the monitor nor tells the witness."""
         engine = self.engine
         entry = what, self.shape, tuple(to)
         engine.revealed[entry] = engine.revealed.get(entry, 0) + 1
         words = engine.protocol.open(self.share, to)
         return None if words is None else words.view(np.int64)
+
+
+def sum_together(engine: Engine, terms: Iterable[Callable[[], Fixed]]) -> Fixed:
+    """Compute the terms in shared rounds, and add them up."""
+    total: Fixed = reduce(Fixed.__add__, engine.together(*terms))
+    return total
 
 
 _DOWN_OR_UP = np.array([[1, -1]]).view(np.uint64)

@@ -1,4 +1,4 @@
-"""Loops whose turns a rehearsal can count without running them."""
+"""Loops whose repeated iterations, or *turns*, a dry run can count without running them."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -20,29 +20,29 @@ Key = Callable[[], Hashable]
 
 
 def outline(x: "Fixed") -> Hashable:
-    """In a rehearsal, all that the cost of working with this value depends on."""
+    """All the public properties of a value that its cost depends on, for a dry run."""
     return x.shape, x.scale, x.bound, getattr(x.share.opening, "address", x.share.opening)
 
 
 class Loop:
-    """The turns of one loop."""
+    """Runs every turn of one loop, as a real run does."""
 
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
 
     def turn(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
-        """Call `step`. A rehearsal may call `instead` and return an earlier turn's result.
+        """Call `step`. A dry run may call `instead` and return an earlier turn's result.
 
-        `key()` must stand for all that the cost of the step and its result depend on, and for all
-        that the step changes, but for what `instead` changes alike. None stands for no two turns.
-        A result may be kept, but is multiplied only as a copy.
+        `key()` must capture all that the step's cost and result depend on, and all that the step
+        changes, except what `instead` changes in the same way. A key of None matches no other turn.
+        The caller may keep a result, but must copy it before multiplying it.
         """
         monitor = self._engine.monitor
         monitor.make_room()
         return self.once(key, partial(monitor.turn, step), instead)
 
     def once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
-        """`turn`, without telling the monitor."""
+        """Like `turn`, but without telling the monitor."""
         return step()
 
 
@@ -54,33 +54,33 @@ class _Turn(NamedTuple):
     claims: Sequence[Any]  # that it made, unless it checked any
     waiting: Hashable  # if it did: the monitor's outline, before and after
     proven: bool
-    statuses: tuple[Status, ...]  # of the public operands afterwards, here and in the lanes
+    statuses: tuple[Status, ...]  # of the public operands afterwards, here and in the workers
 
 
 class CountedLoop(Loop):
-    """A turn is counted once two with its key have done the same, and have left no trace.
+    """Skips a turn once two turns with its key have done the same and had no side effect.
 
-    That is: the key was the same afterwards, and no opening that they kept outlived them. The
-    openings that the lanes keep are a part of every key. A turn that checked no claims makes its
-    claims again, and one that did must find, and leave, the same ones waiting. Turns are alike
-    only if they begin with the same tests of public operands due.
+    No side effect means that the key was the same afterwards, and that no opening that they kept
+    outlived them. The openings that the workers keep are a part of every key. A turn that checked
+    no claims makes its claims again, and one that did must find, and leave, the same ones waiting.
+    Turns are alike only if they begin with the same tests of public operands due.
     """
 
     def __init__(self, engine: "Engine", protocol: "Planned") -> None:
         super().__init__(engine)
-        self._protocol, self._stage = protocol, protocol.stage
+        self._protocol, self._channel = protocol, protocol.channel
         self._turns: dict[Hashable, _Turn] = {}
 
     def once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
-        stage, engine, monitor = self._stage, self._engine, self._engine.monitor
-        if stage.branched or stage.looping or (given := key()) is None:
+        channel, engine, monitor = self._channel, self._engine, self._engine.monitor
+        if channel.branched or channel.looping or (given := key()) is None:
             return step()
-        stage.flush()  # which raises a peer's failure
-        stage.trace.cut()
+        channel.flush()  # which raises a peer's failure
+        channel.trace.cut()
         whole = given, (lent := self._lent()), self._statuses()
         last = self._turns.get(whole)
         if last and last.proven and all(lender() for lender in last.lenders) and self._again(last):
-            stage.repeat(last.stretch)
+            channel.repeat(last.stretch)
             engine.revealed.update(last.revealed)
             for operands, status in zip(self._operands(), last.statuses, strict=True):
                 operands.status = status
@@ -88,14 +88,14 @@ class CountedLoop(Loop):
                 instead()
             result: T = last.result
             return result
-        revealed, start = engine.revealed.copy(), stage.trace.items
+        revealed, start = engine.revealed.copy(), channel.trace.items
         checks, waiting, count = monitor.checks, monitor.outline(), len(monitor.claims)
-        stage.looping = True
+        channel.looping = True
         try:
             result = step()
         finally:
-            stage.looping = False
-        stretch = stage.trace.cut()
+            channel.looping = False
+        stretch = channel.trace.cut()
         kept = {opening.address: opening for opening in self._protocol.openings}
         parts = (pair for fork in stretch.forks for pair in zip(fork.parts, lent, strict=True))
         checked = monitor.checks != checks
@@ -116,17 +116,22 @@ class CountedLoop(Loop):
         return result
 
     def _again(self, turn: _Turn) -> bool:
-        """Do to the monitor what the turn did, if it would do the same now."""
+        """Replay the turn's effect on the monitor. Return False if it would now be different."""
         monitor = self._engine.monitor
         if turn.waiting is None:
             return monitor.repeat(turn.claims)
         return monitor.outline() == turn.waiting
 
     def _operands(self) -> list[Operands]:
-        return [self._stage.operands, *(lane.stage.operands for lane in self._stage.lanes)]
+        return [
+            self._channel.operands,
+            *(worker.channel.operands for worker in self._channel.workers),
+        ]
 
     def _statuses(self) -> tuple[Status, ...]:
         return tuple(operands.status for operands in self._operands())
 
     def _lent(self) -> tuple[frozenset[tuple[int, int]], ...]:
-        return tuple(frozenset(x.address for x in lane.openings) for lane in self._stage.lanes)
+        return tuple(
+            frozenset(x.address for x in worker.openings) for worker in self._channel.workers
+        )

@@ -8,7 +8,7 @@ from mpcnet.data.alignment import fits_joint_means
 from mpcnet.ml import generation, stopping
 from mpcnet.net import Member
 from mpcnet.online.functions import conjugate
-from mpcnet.plan import steering
+from mpcnet.plan import control_flow
 from mpcnet.plan.taint import Place
 
 _RECEIPT = "the receipt: the job, the roster, and each commitment with its shapes, but no value"
@@ -20,10 +20,11 @@ def trust(job: Job, members: Sequence[Member]) -> list[str]:
 
 
 def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
-    if job.protocol == "fantastic4":
+    spec = job.protocol_spec
+    if spec.malicious:
         lines = [
-            "Any one party may cheat. It can only choose its own input or stop the run, and "
-            "learns only what follows from its results.",
+            "Any one party may be malicious. It can only choose its own input or stop the run, "
+            "and learns only what follows from its results.",
             "Any two parties that collude learn every secret.",
         ]
         if not job.guard:
@@ -33,14 +34,20 @@ def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
             )
         if (data := job.data) is not None and data.matches:
             lines.append("Rows are matched by a protocol that the owners are trusted to follow.")
-        if data is not None and job.task == "train" and data.split == "rows" and data.owners[1:]:
+        if data is not None and job.trains and data.split == "rows" and data.owners[1:]:
             lines.append(
                 "Classes and categories are united by a protocol that the owners are trusted to "
                 "follow."
             )
         return lines
-    lines = ["Every party is trusted to follow the protocol. One that cheats is not detected."]
-    if job.protocol == "replicated":
+    lines = ["Every party is trusted to follow the protocol. A malicious one is not detected."]
+    if not spec.shares:
+        return [
+            *lines,
+            "Nothing is secret-shared. The guest learns a linear image of each host's activations, "
+            "and in training a host with layers to train learns the labels.",
+        ]
+    if not spec.preprocessing:
         return [*lines, "No one party learns a secret. Any two that collude learn them all."]
     lines.append(
         "No group short of all the computing parties learns a secret, even if it colludes."
@@ -67,20 +74,20 @@ def public(job: Job) -> list[str]:
         facts.append("the names of the columns, and their categories, but not who has which")
     if data.matches:
         facts.append("how many ids all owners have; the owners learn which, and no other id")
-    if job.task == "train":
+    if job.trains:
         parts = "are held out" if job.optimizer == "newton" else "form each batch"
         facts.append(f"who has the labels, and which rows by number {parts}")
         if not job.measured and data.classes is None:
-            kept = " (unless the model keeps its own)" * (job.model.kind == "imported")
+            kept = " (unless the model keeps its own)" * job.model.imported
             whose = ", but not who has which" * (data.split == "rows")
             facts.append(f"the names of the classes{kept}{whose}")
-    if job.model.kind == "imported":
+    if job.model.imported:
         facts.append(
             "the model's architecture, labels, and tokenizer or image settings, but no weight"
         )
     if job.commit:
         facts.append("which of an owner's columns hold categories, and how many features each has")
-        if fits_joint_means(job) and job.model.kind != "imported":
+        if fits_joint_means(job) and not job.model.imported:
             facts.append(
                 "that a column of categories is empty at an owner, unless that owner lists it "
                 "under `categorical`"
@@ -97,11 +104,11 @@ def public(job: Job) -> list[str]:
 
 
 def incomplete(steered: Sequence[Place]) -> list[str]:
-    """What stands before the reveals of a program whose course is not known."""
+    """The warning that precedes the reveals of a program whose control flow is not known."""
     if not steered:
         return []
     return [
-        f"This list may be incomplete: {steering.cause(steered)}. It shows only the course in "
+        f"This list may be incomplete: {control_flow.cause(steered)}. It shows only the course in "
         "which every opened value is zero. A run may reveal other values, more often and to other "
         "parties, so read the program."
     ]
@@ -144,14 +151,19 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
     lines, opened = [], {entry["what"] for entry in entries}
     if steered:
         lines.append(
-            f"The figures are no upper bound: {steering.cause(steered)}, and it was shown zeros "
-            "for all that it opens. A run may cost more or less, and miss its stock."
+            f"The figures are no upper bound: {control_flow.cause(steered)}, and it was shown "
+            "zeros for all that it opens. A run may cost more or less, and miss its store."
         )
     if job.data is not None and job.data.matches and job.audit is None:
         lines.append(
             "The rows are an upper bound: the smallest owner's, or data.max_rows if that is less."
         )
-    if opened & {stopping.DIVERGED, stopping.LOW}:
+    if not job.protocol_spec.shares:
+        lines.append(
+            "The seconds are those of the encryption on one core of each party, and more `threads` "
+            "shorten them. The time and memory of the parties' own layers are left out."
+        )
+    if job.train.stops or opened & {stopping.DIVERGED, stopping.LOW}:
         lines.append("Training may stop early. The figures are for all its epochs.")
     if generation.ENDED in opened:
         lines.append("Generation may stop early. The figures are for all of max_new_tokens.")

@@ -20,8 +20,8 @@ from mpcnet.models.imported.description import Accessories, Found, Imported
 from mpcnet.models.saved_model import Header, Saved
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned.blanks import blank
-from mpcnet.plan.examples import Example, stand_ins
 from mpcnet.plan.sizes import Sizes
+from mpcnet.plan.stand_ins import Example, is_here, stand_ins
 from mpcnet.tasks import predict, program, train
 from mpcnet.tasks.loading import Run, bind
 
@@ -29,8 +29,8 @@ Files = Mapping[int, PartyFile]
 
 
 @dataclass(frozen=True)
-class Role:
-    """`data_bytes` is what the party holds in the clear."""
+class PartyTask:
+    """One party's task and inputs. `data_bytes` gives the size of its data in the clear."""
 
     task: Run
     inputs: Mapping[str, Any]
@@ -38,19 +38,25 @@ class Role:
     fit: padding.Fit | None = None  # of the party's texts, if they are on this machine
 
 
-def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, Role]:
+def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, PartyTask]:
     _check_flags(job, group, sizes)
     if job.program is not None:
         return {party: _program(job, party, files.get(party), sizes) for party in group}
-    if job.task == "audit":
+    if job.audits:
         from mpcnet.tasks.audit import task as audit
 
         return {
-            party: Role(bind(job, x), {}, x.nbytes)
+            party: PartyTask(bind(job, x), {}, x.nbytes)
             for party, x in audit.stand_ins(job, group, files).items()
         }
-    assert job.data is not None
-    found = _imported(job, files, sizes) if job.model.kind == "imported" else None
+    if not job.protocol_spec.shares:
+        from mpcnet.plan import paillier
+
+        return {
+            party: PartyTask(bind(job, x), {}, partial(int, x.own.features.nbytes))
+            for party, x in paillier.inputs(job, files, sizes).items()
+        }
+    found = _imported(job, files, sizes) if job.model.imported else None
     saved = _saved(job, files) if job.pretrained else None
     owners, fits = _owners(job, files, sizes, found, saved.header if saved else None)
     result = {}
@@ -60,12 +66,12 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
         if not job.trains:
             inputs = predict.Inputs(saved and _as_of(saved, party), own, brought)
         size = own.features.nbytes if own else 0
-        result[party] = Role(bind(job, inputs), {}, partial(int, size), fits.get(party))
+        result[party] = PartyTask(bind(job, inputs), {}, partial(int, size), fits.get(party))
     return result
 
 
 def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
-    data, training = None if job.task == "audit" else job.data, job.task == "train"
+    data, training = None if job.audits else job.data, job.trains
     flags: dict[str, tuple[Any, object]] = {
         "--rows": (sizes.rows, data),
         "--test-rows": (sizes.test_rows, training),
@@ -73,7 +79,7 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
         "--input": ({party for party, _ in sizes.inputs}, job.program),
         "--classes": ([None] * bool(sizes.classes), training and not job.measured),
         "--labels": ({sizes.labels} - {None}, training and data and data.split == "columns"),
-        "--model": ([None] * bool(sizes.model), job.program or job.model.kind == "imported"),
+        "--model": ([None] * bool(sizes.model), job.program or job.model.imported),
     }
     for flag, (parties, useful) in flags.items():
         if parties and not useful:
@@ -86,12 +92,8 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
             )
 
 
-def _here(file: PartyFile | None, name: str) -> bool:
-    return file is not None and name in file.inputs and file.inputs[name].exists()
-
-
 class _Inputs(Mapping[str, Any]):
-    """A program's inputs at one party. One that may exist elsewhere is asked for."""
+    """A program's inputs at one party. For one that is not here, it asks for the shape."""
 
     def __init__(self, party: int, file: PartyFile | None, sizes: Sizes) -> None:
         self._party, self._file = party, file
@@ -129,7 +131,7 @@ class _Inputs(Mapping[str, Any]):
         return sum(getattr(self._values[name], "nbytes", 0) for name in self._used)
 
 
-def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role:
+def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> PartyTask:
     assert job.program is not None
     function = program.load_function(job.program.file, job.program.source, job.program.function)
 
@@ -145,7 +147,7 @@ def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Role
             raise
 
     inputs = _Inputs(party, file, sizes)
-    return Role(bind(job, program.Inputs(run, inputs)), inputs, inputs.nbytes)
+    return PartyTask(bind(job, program.Inputs(run, inputs)), inputs, inputs.nbytes)
 
 
 class _Weightless(Clear):
@@ -178,7 +180,7 @@ def _imported(job: Job, files: Files, sizes: Sizes) -> Found:
 
 def _saved(job: Job, files: Files) -> Saved:
     for party, file in files.items():
-        if _here(file, "model"):
+        if is_here(file, "model"):
             return saved_model.read(file.inputs["model"], job, party)
     raise ConfigError(
         "cannot plan, as no party's model.shares is on this machine; train first, and plan where "
@@ -187,7 +189,7 @@ def _saved(job: Job, files: Files) -> Saved:
 
 
 def _as_of(saved: Saved, party: int) -> Saved:
-    """All parties' files have the same public side, and a rehearsal reads no share."""
+    """Another party's model.shares. The public side is the same, and a dry run reads no share."""
     update = {"party": party, "own_columns": [], "coding": None}
     tensors = {
         k: blank(x.shape, x.dtype) if x.dtype == "u8" else x for k, x in saved.tensors.items()
@@ -206,7 +208,7 @@ def _owners(
     read = {
         owner: _read(job, files[owner], label, isinstance(model, Accessories), header)
         for owner in data.owners
-        if _here(files.get(owner), job.task)
+        if is_here(files.get(owner), job.task)
     }
     wanted, classes, fits = {}, None, {}
     if isinstance(model, Accessories):
@@ -241,11 +243,11 @@ def _owners(
 def _read(
     job: Job, file: PartyFile, label: str | None, imported: bool, header: Header | None
 ) -> Own:
-    """An owner's examples. For a trained model they are encoded, as its own shares say."""
+    """Read an owner's examples. For a trained model, encode them as its model.shares says."""
     if header is not None and header.split == "columns":
         header = (
             saved_model.read(file.inputs["model"], job, file.id).header
-            if _here(file, "model")
+            if is_here(file, "model")
             else None
         )
     own = own_data.read(job, file, label, imported, header.own_coding() if header else None)
@@ -253,7 +255,7 @@ def _read(
 
 
 def _taken_by(model: Accessories, shape: Any, texts: int) -> Example | None:
-    """The examples that an imported model takes, if it says."""
+    """The form and shape of the examples that an imported model takes, if it declares them."""
     if model.tokenizer is not None:
         return Example("text", (max(texts, 1),))
     if model.images is not None:

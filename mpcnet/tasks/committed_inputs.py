@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from mpcnet.commitments import encoding
-from mpcnet.commitments.collecting import Collector
-from mpcnet.commitments.owning import BOUND_ADVICE, Make
+from mpcnet.commitments.collector import Collector
+from mpcnet.commitments.owner import BOUND_ADVICE, Make
 from mpcnet.commitments.records import Plain
 from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Own
@@ -48,7 +48,7 @@ def in_version_1(make: Make) -> Make:
     return partial(make, first=True) if imported else make  # type: ignore[call-arg]
 
 
-class _Catcher(Collector):
+class _PlainCollector(Collector):
     def collected(self, name: str, owner: int, shares: list[Fixed], plain: Plain) -> None:
         self.plain = plain
 
@@ -70,7 +70,7 @@ def _shared(
 
     def share() -> Plain:
         party = Party(alone(), "emulated", {name: source}, precision=job.precision)
-        party.engine.witness = catcher = _Catcher()
+        party.engine.witness = catcher = _PlainCollector()
         if isinstance(source, np.ndarray):
             try:
                 party.input(name, 0, bound)

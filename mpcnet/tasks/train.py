@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mpcnet.commitments.owning import Make
+from mpcnet.commitments.owner import Make
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.yaml_file import Fault
@@ -60,7 +60,7 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
         with party.phase("evaluate"):
             report |= _evaluate(job, model, data, names, fitted, context)
     with party.phase("save"):
-        return Outcome(kind.save(party, job, model, data, own), report)
+        return Outcome(kind.save(party, job, model, data, own, context), report)
 
 
 def _evaluate(

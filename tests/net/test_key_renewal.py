@@ -13,7 +13,7 @@ from support.processes import wait_until
 from support.relay import Network
 
 from mpcnet.errors import PeerError
-from mpcnet.net import Link, control_thread, line, peer_connection, run, tls
+from mpcnet.net import Link, control_thread, message_stream, peer_connection, run, tls
 
 LIMIT = 40  # records
 
@@ -23,7 +23,7 @@ def records(monkeypatch):
     """The records that each session has encrypted, counted from their headers."""
     monkeypatch.setattr(tls, "MAX_RECORDS", LIMIT, raising=False)
     monkeypatch.setattr(control_thread, "HEARTBEAT", 0.05)
-    monkeypatch.setattr(peer_connection, "_RETRY", 0.04)
+    monkeypatch.setattr(peer_connection, "RETRY", 0.04)
     counts, wrap = Counter(), ssl.SSLContext.wrap_bio
 
     def counting(context, incoming, outgoing, server):
@@ -107,8 +107,8 @@ def test_heartbeats_get_new_keys_too(endpoints, start, records, monkeypatch):
 @pytest.mark.parametrize(("lost", "refusing"), [("use", 0), ("start", 0), ("reply", 1)])
 def test_a_renewal_that_breaks_off_is_repeated(endpoints, start, monkeypatch, refusing, lost):
     """Only one party can dial, and every other message of one kind is lost with its line."""
-    receive, seen, asked = line.Line.receive, Counter(), set()
-    send = line.Line.send
+    receive, seen, asked = message_stream.MessageStream.receive, Counter(), set()
+    send = message_stream.MessageStream.send
 
     def sending(self, message):
         if "start" in message:
@@ -125,8 +125,8 @@ def test_a_renewal_that_breaks_off_is_repeated(endpoints, start, monkeypatch, re
             raise ConnectionResetError
         return message
 
-    monkeypatch.setattr(line.Line, "send", sending)
-    monkeypatch.setattr(line.Line, "receive", lossy)
+    monkeypatch.setattr(message_stream.MessageStream, "send", sending)
+    monkeypatch.setattr(message_stream.MessageStream, "receive", lossy)
     with closing(Network(endpoints(2))) as net:
 
         def body(channel):
@@ -145,7 +145,7 @@ def test_a_renewal_that_breaks_off_is_repeated(endpoints, start, monkeypatch, re
 )
 def test_a_replay_may_span_keys(endpoints, start, monkeypatch, seed):
     monkeypatch.setattr(peer_connection, "QUIET", 0.6)
-    monkeypatch.setattr(peer_connection, "_OVERLAP", 0.2)
+    monkeypatch.setattr(peer_connection, "OVERLAP", 0.2)
     body, draw = program([1, 60_000, 5000] * (5 if seed else 2)), random.Random(seed)
     with closing(Network(endpoints())) as net:
         for relay in net.relays:

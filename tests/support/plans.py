@@ -9,13 +9,13 @@ from support.memory import run_in_memory
 from support.runs import SETUPS, with_context
 from support.transfers import quick_base_transfers
 
-from mpcnet.models.parallel.worker_group import Desk
+from mpcnet.models.parallel.worker_group import WorkerEngine
 from mpcnet.net import Link
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.plan import Needs
 from mpcnet.plan.costs import Costs
-from mpcnet.plan.dry_run import play
+from mpcnet.plan.dry_run import record
 from mpcnet.preproc import serve
 from mpcnet.preproc.kinds import Triple
 from mpcnet.tasks.settings import Settings
@@ -52,13 +52,13 @@ class _Mesh(support.Mesh):
         self.dealt = channel.bytes_sent
 
     def ask(self, name, arguments):
-        with patch.object(support, "Desk", self._desk):
+        with patch.object(support, "WorkerEngine", self._desk):
             return super().ask(name, arguments)
 
     def _desk(self, engine, meter):
         if self.protocol == "additive":
             self.source = engine.protocol.source = Listening(engine.protocol.source)
-        return Desk(engine, meter)
+        return WorkerEngine(engine, meter)
 
 
 def _settings(setup, options):
@@ -113,7 +113,7 @@ def planned(setup, program, inputs=(), workers=1, **options):
 
     def body(channel):
         stage = PlannedChannel(channel)
-        return stage, play(
+        return stage, record(
             stage, settings, with_context(program), _own(inputs, channel.id), workers
         )
 
@@ -126,7 +126,7 @@ def planned(setup, program, inputs=(), workers=1, **options):
     return SimpleNamespace(
         sent=list(map(sum, zip(*sent, strict=True))),
         lanes=sent[1:],
-        lane_kinds=[list(lane.stage.trace.kinds()) for lane in stage.lanes],
+        lane_kinds=[list(lane.channel.trace.kinds()) for lane in stage.workers],
         rounds=stage.trace.rounds(),
         kinds=list(stage.trace.kinds()),
         revealed=party.revealed,

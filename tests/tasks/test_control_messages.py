@@ -27,9 +27,9 @@ RANDOM = {
     "broadcast",  # the proofs' points and coins, and their hashes
     "receipts",  # signatures, and digests of commitments
     "admission._exchange_places",  # of matched rows, in an order that a secret salt decides
-    "keeper",  # random names of a run and its attempts
+    "manager",  # random names of a run and its attempts
 }
-_RELAYS = {"channel", "stage", "alignment.gather", "names.handed"}
+_RELAYS = {"channel", "stage", "alignment.gather", "names.send_names"}
 
 ROWS = 24
 SHORT = {"epochs": 1, "batch_size": 12}

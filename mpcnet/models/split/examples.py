@@ -1,6 +1,9 @@
 """A party's own examples for a split network. They never leave it, and it scales them itself."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +19,7 @@ from mpcnet.ml.scaling import FAR, Floats, Moments
 from mpcnet.models import architecture
 from mpcnet.models.split import leaks, parts
 from mpcnet.models.split.design import Design, bottom_layers
-from mpcnet.models.split.parts import Part
+from mpcnet.models.split.parts import SavedPart
 
 _LEAST_VARIANCE = 0.03
 
@@ -24,8 +27,9 @@ _LEAST_VARIANCE = 0.03
 @dataclass(frozen=True, repr=False)
 class Inputs:
     own: Own
-    part: Part | None  # to predict with, or to go on from
+    part: SavedPart | None  # to predict with, or to go on from
     threads: int
+    start: Callable[..., AbstractContextManager[Any]] | None = None  # a plan's `running.started`
 
 
 def load(job: Job, party_file: PartyFile) -> Inputs:
@@ -41,7 +45,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     header, design = part.header, part.header.model
     leaks.check_design(job, design)
     if job.trains:
-        job = _with_classes(job, design.classes)
+        job = with_classes(job, design.classes)
     assert job.data is not None
     own = own_data.read(job, party_file, job.data.label or header.label, coding=header.own_coding)
     architecture.check_examples(own, design.form, header.own_shape)
@@ -54,7 +58,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
 
 
 def _check_leaks(job: Job, party: int, own: Own) -> None:
-    """The guest knows every party's role. A host knows that one of the others is the guest."""
+    """Check `reveal` early. The guest knows all roles, and a host only its own."""
     assert job.data is not None
     owners = set(job.data.owners)
     guests, premise = {party}, f"party {party} has the labels, so it is the guest"
@@ -65,7 +69,7 @@ def _check_leaks(job: Job, party: int, own: Own) -> None:
     leaks.check(job, guests, learners, premise)
 
 
-def _with_classes(job: Job, classes: list[str] | None) -> Job:
+def with_classes(job: Job, classes: list[str] | None) -> Job:
     assert job.data is not None
     if job.measured != (classes is None):
         advice = "remove this key" if classes else "set mse, l1 or smooth_l1"
@@ -80,13 +84,13 @@ def _with_classes(job: Job, classes: list[str] | None) -> Job:
 class Examples:
     """A table and a measurement are scaled by the training rows, or as a saved part says."""
 
-    def __init__(self, own: Own, design: Design, party: int, start: Part | Rows) -> None:
+    def __init__(self, own: Own, design: Design, party: int, start: SavedPart | Rows) -> None:
         self.own, self._bottom, width = own, design.bottoms.get(party), len(own.columns)
         self.scaling: Moments | None = None
         self.label_scaling: Moments | None = None
         self.whitening: Floats | None = None
         whitens = self._bottom is not None and self._bottom.whitens
-        if isinstance(start, Part):
+        if isinstance(start, SavedPart):
             if width:
                 self.scaling = start.moments("", width)
                 _check_reach(own, self.scaling.standardize(own.features))

@@ -23,7 +23,7 @@ from mpcnet.models.split.examples import Examples, Inputs
 from mpcnet.models.split.examples import load as load  # this module is a `Task`
 from mpcnet.models.split.paillier.engines import values_of
 from mpcnet.models.split.paillier.network import Guest
-from mpcnet.models.split.running import Running
+from mpcnet.models.split.running import SplitRun
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 
@@ -60,7 +60,7 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     report: dict[str, Any] = {"rows": layout.rows, "classes": design.classes}
     report["optimizer"] = job.optimizer
     report["learnt"] = list(leaks.learnt(job, design, party.engine.channel.members))
-    with running.started(party, job, design, inputs, examples, context) as model:
+    with (inputs.start or running.started)(party, job, design, inputs, examples, context) as model:
         if part is None and isinstance(model.role, Guest):
             fitting.start_at_mean(job, model.role.network.top, examples.targets[seen])
         source = "test" if job.data.holdout is None else "holdout"
@@ -83,7 +83,7 @@ class _Trainer:
     `earlier` has the guest's outputs for the `measured` rows at `places`, for `underfitting`.
     """
 
-    def __init__(self, job: Job, model: Running, rows: Rows, measured: Rows, epochs: int) -> None:
+    def __init__(self, job: Job, model: SplitRun, rows: Rows, measured: Rows, epochs: int) -> None:
         self._job, self._model, self._rows, self._earlier_epochs = job, model, rows, epochs
         self._loop = fitting.epochs_of(job, len(rows))
         self._history = self._loop.history
@@ -190,7 +190,7 @@ class _Trainer:
         return losses
 
     def _stop(self, losses: list[float]) -> str | None:
-        """The guest's word on whether an epoch was the last."""
+        """The guest decides whether training stops after this epoch, and tells the hosts."""
         settings, model, reason = self._job.train, self._model, None
         if losses:
             if self._first_loss is None:
@@ -207,7 +207,7 @@ class _Trainer:
 
 def _evaluate(
     job: Job,
-    model: Running,
+    model: SplitRun,
     rows: Rows,
     names: tuple[str, ...],
     trainer: _Trainer,
@@ -235,7 +235,7 @@ def _evaluate(
     return {"metrics": values, "warnings": underfitting.warnings(job, given[-2:])}
 
 
-def _encode(job: Job, model: Running, epochs: int, label: str | None) -> bytes:
+def _encode(job: Job, model: SplitRun, epochs: int, label: str | None) -> bytes:
     party, role, examples = model.party, model.role, model.examples
     header = parts.Header(
         model=model.design,

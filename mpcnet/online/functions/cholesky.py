@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import Fixed, sum_together
 from mpcnet.online.functions import powers, wide
 from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
 from mpcnet.online.functions.wide import Exponent, transposed, units
@@ -49,7 +49,7 @@ def _times(halves: Halves, root: Fixed) -> Fixed:
 
 
 def _divided(rest: Fixed) -> Fixed:
-    """A column over the root of its first entry. One Newton step makes up for the rough root."""
+    """Divide a column by the root of its first entry. One Newton step refines the rough root."""
     engine, cut = rest.engine, _FULL - _HIGH
     halves, root = engine.together(partial(rest.split, cut), lambda: _rough_root(rest[..., :1, :]))
     rough = _times(halves, root)
@@ -59,15 +59,12 @@ def _divided(rest: Fixed) -> Fixed:
 
 
 def _known(high: Fixed, low: Fixed) -> Fixed:
-    """Rows of the factor so far, each times the first of them."""
+    """The dot products of the factor's rows so far with the first of those rows."""
     mixed = _joined([high.shifted(_HIGH), low.shifted(_FULL)], -1).shifted(-_HIGH - _FULL)
     first = _joined([low.shifted(_FULL), high.shifted(_HIGH)], -1)[..., :1, :]
-    coarse, fine = high.engine.together(
-        partial(high.product, transposed(high[..., :1, :]), _FULL, MATMUL, bound=2 << _FULL),
-        partial(mixed.product, transposed(first), _FULL, MATMUL, bound=1 << 34),
-    )
-    total: Fixed = coarse + fine
-    return total
+    coarse = partial(high.product, transposed(high[..., :1, :]), _FULL, MATMUL, bound=2 << _FULL)
+    fine = partial(mixed.product, transposed(first), _FULL, MATMUL, bound=1 << 34)
+    return sum_together(high.engine, [coarse, fine])
 
 
 def cholesky(a: Fixed) -> Fixed:

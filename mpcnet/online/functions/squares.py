@@ -18,6 +18,7 @@ from mpcnet.kernels.bilinear import MATMUL, Bilinear
 from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.exact import combination, limbs, quotient, size_of
+from mpcnet.online.functions.wide import transposed
 from mpcnet.online.protocols.base import Bits
 
 Axes = tuple[int, ...]
@@ -83,12 +84,8 @@ def _along(axes: Axes, a: Fixed, b: Fixed) -> Fixed:
     return a.product(b, None, Bilinear("multiply", axes))
 
 
-def _flip(x: Fixed) -> Fixed:
-    return x.rearrange(lambda part: part.mT)
-
-
 def _rows(a: Fixed, b: Fixed) -> Fixed:
-    return a.product(_flip(b), None, MATMUL)
+    return a.product(transposed(b), None, MATMUL)
 
 
 def squares(x: Fixed, axes: Axes) -> Terms:
@@ -103,7 +100,7 @@ def distances(x: Fixed, y: Fixed) -> Terms:
         x,
         [
             *_square(left, partial(_along, (len(x.shape) - 1,))),
-            *_square(right, lambda a, b: _flip(_along((len(y.shape) - 1,), a, b))),
+            *_square(right, lambda a, b: transposed(_along((len(y.shape) - 1,), a, b))),
             *(partial(_rows, a.times(-2), b) for a, b in product(left, right)),
         ],
     )
@@ -115,7 +112,7 @@ def scatter(x: Fixed, divisor: float, scale: int) -> Fixed:
     places = np.zeros((x.shape[0],) * 2, np.intp)
     places[upper] = places.T[upper] = np.arange(len(upper[0]))
     terms = _gather(x, _square(_limbs(x, x.shape[-1]), _rows))
-    doubled = [term[upper] + _flip(term)[upper] for term in terms]
+    doubled = [term[upper] + transposed(term)[upper] for term in terms]
     return divided(doubled, 2 * divisor, scale)[places]
 
 
@@ -125,15 +122,15 @@ def divided(terms: Terms, divisor: float, scale: int | None = None) -> Fixed:
     return _sum(terms, scale - math.frexp(divisor / _GAIN)[1]).times(1 / divisor, scale)
 
 
-def _top(terms: Terms, scale: int) -> int:
+def _bound_at(terms: Terms, scale: int) -> int:
     return sum(math.ceil(size_of(term) * Fraction(2) ** scale) for term in terms)
 
 
 def _sum(terms: Terms, scale: int) -> Fixed:
-    """The sum at a scale. Its terms may be far larger than it is, so a coarser view is claimed."""
-    if _top(terms, scale) <= CAPACITY:
+    """The sum at a scale. Its terms may be far larger, so a coarser copy of it is claimed."""
+    if _bound_at(terms, scale) <= CAPACITY:
         return _view(terms, scale).shifted(-scale)
-    large = [term for term in terms if _top([term], scale) > CAPACITY >> 16]
+    large = [term for term in terms if _bound_at([term], scale) > CAPACITY >> 16]
     view, coarse = terms[0].engine.together(
         partial(_view, terms, scale), partial(_sum, large, scale - _STEP)
     )
@@ -174,7 +171,7 @@ def root(terms: Terms, scale: int, divisor: float = 1) -> Fixed:
 
 
 def _root(terms: Terms, divisor: float) -> _Root:
-    """The sum is viewed at several scales, and the root is taken of the finest view that fits."""
+    """The root of a sum, which is computed at several scales. The finest that fits is used."""
     engine = terms[0].engine
     finest = max(term.scale for term in terms) + _FINE
     bound = sum(term.bound << finest - term.scale for term in terms)
@@ -228,7 +225,7 @@ class Length:
         return self.value.rescale(scale) if self._long is None else self._root.at(scale)
 
     def shrunk(self, x: Fixed) -> Fixed:
-        """x / length is shrunk(x) / value."""
+        """Scale a dividend as `value` is scaled, so that x / length equals shrunk(x) / value."""
         if self._long is None:
             return x
         short = x.shifted(-self._shift).rescale(x.scale)
@@ -236,7 +233,7 @@ class Length:
         return x.toward(short, self._long.product(gap, bound=gap.bound))
 
     def raised(self, floor: float) -> Bits:
-        """Make the length at least `floor`. The result is where it was so already."""
+        """Raise the length to at least `floor`. Return where it was that long already."""
         engine, value = self._engine, self.value
         least = self.shrunk(Fixed.public(engine, floor, value.scale))
         gap = value.gap(least)

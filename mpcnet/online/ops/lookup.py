@@ -8,7 +8,7 @@ about 3√(nd) classes, and arithmetic on the whole table.
 import math
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from mpcnet.errors import ShapeError, UnsupportedError
 from mpcnet.kernels.bilinear import MATMUL, Bilinear
 from mpcnet.online.dispatch import implements, operation
-from mpcnet.online.fixed import CAPACITY, Fixed, encode
+from mpcnet.online.fixed import CAPACITY, Fixed, encode, sum_together
 from mpcnet.online.ops.operands import (
     Operand,
     as_array,
@@ -34,7 +34,7 @@ _SUM_OF_PRODUCTS = Bilinear("multiply", (0,))
 _TWO_STEPS = 1 << 12  # indices times rows, from which bytes matter more than two rounds
 _LONG = 1 << 10  # blocks from which the arithmetic on a secret table matters more than a round
 
-# What was read, and the way back: it adds values of that shape to the places that were read.
+# The result of a read, and its transpose, which adds values to the positions that were read.
 Reading = tuple[Tensor, Callable[[Fixed], Fixed]]
 
 
@@ -116,8 +116,7 @@ def _picked_blocks(lines: Fixed, rows: int, hot: Fixed) -> Fixed:
     tasks = [partial(pick, lines[: whole * rows], hot[:whole].rescale(1))]
     if count % rows:
         tasks.append(partial(pick, lines[whole * rows :], hot[whole:]))
-    total: Fixed = reduce(Fixed.__add__, lines.engine.together(*tasks))
-    return total.assume(bound)
+    return sum_together(lines.engine, tasks).assume(bound)
 
 
 @operation("look_up")
@@ -127,7 +126,7 @@ def look_up(table: Operand, index: Tensor, axis: int) -> Tensor:
 
 
 def read_rows(table: Operand, index: Tensor, axis: int) -> Reading:
-    """High bits pick a block, and low bits a row in it."""
+    """Read rows at secret indices. The high bits pick a block, and the low bits a row in it."""
     engine, dtype, source = index.engine, dtype_of(table), as_array(table)
     protocol, axis = engine.protocol, normalize_axis_index(axis, source.ndim)
     before, count, after = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]

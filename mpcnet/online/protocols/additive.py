@@ -1,8 +1,9 @@
-"""Additive sharing among two or more parties, of which all but one may be curious and collude.
+"""Additive sharing among two or more semi-honest parties, with a dishonest majority.
 
-Products use Beaver's triples; comparisons use daBits and edaBits (Escudero, Ghosh, Keller, Rachuri
-and Scholl, 2020). Whatever is opened here is under a uniform mask. A mask hides one value only:
-an operand that is multiplied again keeps its opening, since shares never change.
+All parties but one may collude. Products use Beaver's triples; comparisons use daBits and edaBits
+(Escudero, Ghosh, Keller, Rachuri and Scholl, 2020). Whatever is opened here is under a uniform
+mask. A mask hides one value only: an operand that is multiplied again keeps its opening, since
+shares never change.
 """
 
 import math
@@ -17,7 +18,7 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols.base import Bits, Share, zeros
-from mpcnet.online.protocols.masking import Masking, PlannedMasking
+from mpcnet.online.protocols.masking import Masking, PlannedMasking, selection
 from mpcnet.online.protocols.planned.base import Held, Opening, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
@@ -27,7 +28,6 @@ from mpcnet.preproc.kinds import (
     EdaBits,
     Kind,
     Part,
-    SelectTriple,
     Triple,
     TruncationPair,
 )
@@ -135,9 +135,8 @@ class Additive(Masking):
         return masked, item.derived()[0]
 
     def select(self, condition: Bits, x: Share) -> Share:
-        size = math.prod(condition.shape)
-        rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)])
-        kind = SelectTriple(rows, size)
+        kind = selection(condition, x)
+        rows, size = kind.rows, kind.size
         item = self._take(kind)
         own = x.parts[0].ravel().reshape(rows, size)
         coins, mask = item.masks
@@ -154,24 +153,24 @@ class PlannedAdditive(PlannedMasking):
 
     name, parts = Additive.name, 1
 
-    def __init__(self, stage: PlannedChannel) -> None:
-        super().__init__(stage, stage.group)
+    def __init__(self, channel: PlannedChannel) -> None:
+        super().__init__(channel, channel.group)
 
     def _use(self, kind: Kind, opened: Sequence[Part], *borrowed: Address | None) -> None:
-        trace, material = self.stage.trace, Held(self, 8 * kind.words())
+        trace, held = self.channel.trace, Held(self, 8 * kind.words())
         serial = trace.take(kind, *borrowed)
         self._work(2 * kind.words())
         if opened:
             self._swap(opened)
         trace.add(Finish(trace.items - serial))
-        del material
+        del held
 
     def _reshare(self, shape: Shape) -> Share:
         return self._new(shape)
 
     def _open(self, size: int, to: Sequence[int]) -> None:
         ways = permutations(self._holders, 2)
-        self.stage.turn({way: 8 * size for way in ways if way[1] in to})
+        self.channel.record_round({way: 8 * size for way in ways if way[1] in to})
 
     def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
         self._work(len(self._holders) * math.prod(shape))
@@ -180,7 +179,7 @@ class PlannedAdditive(PlannedMasking):
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
         kept = [share.opening and share.opening.address for share in (x, y)]
         new = [(index, share) for index, share in enumerate((x, y)) if not kept[index]]
-        serial, parts = self.stage.trace.items, [Part(share.shape) for _, share in new]
+        serial, parts = self.channel.trace.items, [Part(share.shape) for _, share in new]
         self._use(Triple(operation, x.shape, y.shape), parts, *kept)
         for (index, share), part in zip(new, parts, strict=True):
             if part.size >= _KEEP_OPENING:
@@ -200,6 +199,6 @@ class PlannedAdditive(PlannedMasking):
         return blank((kind.size,)), blank(kind.derived()[0].shape)
 
     def select(self, condition: Bits, x: Share) -> Share:
-        kind = self._selection(condition, x)
+        kind = selection(condition, x)
         self._use(kind, kind.masks())
         return self._new(x.shape)

@@ -1,9 +1,9 @@
-"""Replicated sharing among three parties, of which one may be curious.
+"""Replicated sharing among three semi-honest parties, with an honest majority.
 
-A secret is m + λ₀ + λ₁. Party 0 holds (m, λ₀), party 1 holds (m, λ₁), and party 2, the helper,
-holds (λ₀, λ₁). The masks λ never depend on m, so the helper waits for nobody and runs ahead; only
-the pair, parties 0 and 1, take turns. This arrangement is ASTRA's (Chaudhari, Choudhury, Patra and
-Suresh, 2019).
+No two parties may collude. A secret is m + λ₀ + λ₁. Party 0 holds (m, λ₀), party 1 holds (m, λ₁),
+and party 2, the helper, holds (λ₀, λ₁). The masks λ never depend on m, so the helper waits for
+nobody and runs ahead; only the pair, parties 0 and 1, take turns. This arrangement is ASTRA's
+(Chaudhari, Choudhury, Patra and Suresh, 2019).
 
 Each party shares an AES stream with each other. The helper shares a value by sending party 1 the
 value less words that it has in common with party 0. A member of the pair sends the other only what
@@ -28,11 +28,18 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols.base import TRUNCATED, Bits, Share, zeros
-from mpcnet.online.protocols.masking import Masking, PlannedMasking, layout, packed, packed_sizes
+from mpcnet.online.protocols.masking import (
+    Masking,
+    PlannedMasking,
+    layout,
+    packed,
+    packed_sizes,
+    selection,
+)
 from mpcnet.online.protocols.planned.base import Held, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
-from mpcnet.preproc.kinds import EdaBits, Kind, Part, SelectTriple
+from mpcnet.preproc.kinds import EdaBits, Kind, Part
 from mpcnet.preproc.source import Item
 
 HELPER = 2
@@ -75,7 +82,7 @@ class Replicated(Masking):
         return PlannedReplicated(channel)
 
     def _agree_on_common_stream(self) -> Stream:
-        """Words that all three know. They hide nothing, and only make rounding unbiased."""
+        """A stream that all three know. It hides nothing, and only makes rounding unbiased."""
         if self._holds:
             return Stream("common", self.channel.pull(HELPER, [SEED_BYTES])[0].tobytes())
         seed = new_seed()
@@ -85,7 +92,7 @@ class Replicated(Masking):
         return Stream("common", seed)
 
     def _deal(self, parts: Sequence[Part], values: Sequence[Words]) -> list[Words]:
-        """The helper shares values between the pair, who pass none and get their shares."""
+        """Share the helper's values between the pair, who pass no values and get their shares."""
         serial = self._next_serial()
         if self._id == 1:
             return list(map(Part.unpack, parts, self.channel.pull(HELPER, packed_sizes(*parts))))
@@ -97,7 +104,7 @@ class Replicated(Masking):
         return []
 
     def _joint(self, part: Part) -> Words:
-        """Random values: shares of them at the pair, and the values at the helper."""
+        """Draw random values. The pair get additive shares, and the helper gets the values."""
         serial = self._next_serial()
         if self._holds:
             return self._draw[self._id](serial, 0, part.shape)
@@ -122,7 +129,7 @@ class Replicated(Masking):
         return first.ravel() if self._holds else first.ravel() + second.ravel()
 
     def _unsplit(self, split: Words, shape: Shape) -> Share:
-        """The helper shares its mask, and keeps both shares."""
+        """Turn a split secret into a share. The helper shares its mask, and keeps both shares."""
         serial = self._next_serial()
         if self._id == 1:
             parts = split, self.channel.pull(HELPER, [split.nbytes])[0].view(np.uint64)
@@ -217,7 +224,7 @@ class Replicated(Masking):
             out += self._exact(operation, x, y).ravel()
 
     def _share_summands(self, split: Words, shift: int, shape: Shape) -> Share:
-        """The padded summands are opened to the pair, less the helper's, which becomes the mask."""
+        """Open the pair's padded summands to the pair. The helper's summand becomes the mask."""
         if self._holds:
             split = self._open_words(split)
         else:
@@ -329,9 +336,8 @@ class Replicated(Masking):
         return split, planes[0] if self._holds else zeros(part.shape)
 
     def select(self, condition: Bits, x: Share) -> Share:
-        size = math.prod(condition.shape)
-        rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)])
-        kind = SelectTriple(rows, size)
+        kind = selection(condition, x)
+        rows, size = kind.rows, kind.size
         split = self._split(x).reshape(rows, size)
         planes = kind.masks()[:1]
         coins = self._joint(planes[0])
@@ -353,20 +359,20 @@ class PlannedReplicated(PlannedMasking):
     name, parts, copies = Replicated.name, 2, Replicated.copies
     truncated_product, multiplies_wide = Replicated.truncated_product, True
 
-    def __init__(self, stage: PlannedChannel) -> None:
-        super().__init__(stage, (0, 1))
+    def __init__(self, channel: PlannedChannel) -> None:
+        super().__init__(channel, (0, 1))
         for party in self._holders:
-            stage.stream((HELPER, party), SEED_BYTES)
+            channel.record_push((HELPER, party), SEED_BYTES)
 
     def _deal(self, parts: Sequence[Part]) -> None:
         self._work(2 * sum(part.size for part in parts))
-        self.stage.stream((HELPER, 1), packed(parts))
+        self.channel.record_push((HELPER, 1), packed(parts))
 
     def _use(self, kind: Kind, opened: Sequence[Part]) -> None:
-        material = Held(self, 8 * kind.words())
+        held = Held(self, 8 * kind.words())
         self._deal(kind.derived())
         self._swap(opened)
-        del material
+        del held
 
     def _reshare(self, shape: Shape) -> Share:
         share = self._new(shape)
@@ -374,7 +380,7 @@ class PlannedReplicated(PlannedMasking):
         return share
 
     def _open(self, size: int, to: Sequence[int]) -> None:
-        self.stage.turn({(int(party == 0), party): 8 * size for party in to})
+        self.channel.record_round({(int(party == 0), party): 8 * size for party in to})
 
     def input(self, owner: int, shape: Shape, values: Words | None) -> Share:
         size = math.prod(shape)
@@ -382,16 +388,16 @@ class PlannedReplicated(PlannedMasking):
         if owner == HELPER:
             self._deal([Part(shape)])
             return self._new(shape)
-        self.stage.turn({(owner, 1 - owner): 8 * size})
+        self.channel.record_round({(owner, 1 - owner): 8 * size})
         share = self._new(shape)
         share.opening = ONE_MASK
         return share
 
     def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
         fields = Part((wide.FIELDS + sum(wide_carries(x, y)), *x.shape), width=shift)
-        material = Held(self, 8 * fields.size)
+        held = Held(self, 8 * fields.size)
         self._deal([Part(x.shape), fields])
-        del material
+        del held
         return self._reshare(x.shape)
 
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
@@ -434,6 +440,6 @@ class PlannedReplicated(PlannedMasking):
         return blank((size,)), blank(planes.shape)
 
     def select(self, condition: Bits, x: Share) -> Share:
-        kind = self._selection(condition, x)
+        kind = selection(condition, x)
         self._use(kind, kind.masks()[:1])
         return self._reshare(x.shape)

@@ -9,7 +9,8 @@ import numpy as np
 
 from mpcnet.commitments import ledger
 from mpcnet.commitments.admission import Admission
-from mpcnet.commitments.backends import committed_source
+from mpcnet.commitments.backends import data_source
+from mpcnet.commitments.examples import Committed
 from mpcnet.commitments.ledger import Ledger
 from mpcnet.commitments.records import canonical, digest_of
 from mpcnet.config.job_file import Job
@@ -21,14 +22,18 @@ from mpcnet.data.own_data import Rows
 from mpcnet.errors import ConfigError, PeerIntegrityError
 from mpcnet.models import predictions, predictions_file, saved_model
 from mpcnet.models.context import Outcome, RunContext
+from mpcnet.models.imported import feeding
+from mpcnet.models.imported.description import Imported
+from mpcnet.models.registry import kind_named
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
-from mpcnet.tasks.audit import chart, evidence, features, robustness, rows, selection
+from mpcnet.online.fixed import Fixed
+from mpcnet.tasks.audit import attribution, chart, evidence, robustness, selection, valuation
 from mpcnet.tasks.audit.case import Case
 from mpcnet.tasks.audit.classes import likeliest
 from mpcnet.tasks.audit.evidence import Earlier, Evidence
 
-_KINDS = {"kernel_shap": features, "knn_shapley": rows, "robustness": robustness}
+_KINDS = {"kernel_shap": attribution, "knn_shapley": valuation, "robustness": robustness}
 
 
 def load(job: Job, party_file: PartyFile) -> Evidence:
@@ -43,6 +48,7 @@ def _read(job: Job, file: PartyFile) -> Evidence:
     inputs, owner = evidence.read(job, file), selection.owner_of(job)
     data, got = inputs.prediction.data, set(inputs.prediction.job.reveal.predictions)
     try:
+        _check_model(inputs)
         _KINDS[job.audit.kind].check(job, inputs)
     except Fault as fault:
         raise job.error(fault.key, str(fault)) from None
@@ -57,6 +63,17 @@ def _read(job: Job, file: PartyFile) -> Evidence:
     if file.id == owner and inputs.prediction.own is not None:
         selection.find(job, inputs.prediction.own)
     return inputs
+
+
+def _check_model(inputs: Evidence) -> None:
+    model = inputs.architecture
+    if isinstance(model, Imported) and (model.tokenizer or model.takes_integers):
+        taken = "text" if model.tokenizer else "integers"
+        problem = (
+            f"{inputs.saved.path} holds a model that takes {taken}, and an audit mixes or "
+            "perturbs real numbers; audit a model of tables or images"
+        )
+        raise Fault(("audit", "kind"), problem)
 
 
 def stand_ins(
@@ -77,7 +94,7 @@ def stand_ins(
 
 
 def _as_helper(inputs: Evidence, party: int) -> Evidence:
-    """All parties' files have the same public side, and a rehearsal reads no share."""
+    """The inputs of a party without data. A dry run reads only the public side of its files."""
     header = inputs.saved.header.model_copy(update={"party": party})
     return replace(
         inputs,
@@ -98,12 +115,13 @@ def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcom
     observer.stage("auditing")
     try:
         with party.phase("audit"):
-            answer = _KINDS[job.audit.kind].answer(case)
+            answering = _KINDS[job.audit.kind].answer(case)
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
     entry: dict[str, Any] = {"kind": job.audit.kind, "prediction": inputs.prediction.receipt.digest}
     files = {}
-    if answer is not None:
+    if answering and context.outputs:
+        answer = party.engine.channel.offload(answering)
         entry["summary"] = answer.summary
         files["audit.csv"] = predictions_file.encode(answer.table)
         if draws:
@@ -117,17 +135,14 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
     assert book is not None
     assert job.audit is not None
     saved_model.check_together(party, inputs.saved)
-    model = saved_model.restore(party, inputs.saved, architecture)
+    model = kind_named(architecture.kind).load(party, inputs.saved)
     _link(party, book, prediction)
-    source = committed_source(
-        party,
-        prediction.job,
-        prediction.own,
-        observer,
-        coding=model.coding,
-        earlier=prediction.receipt,
-    )
-    joint = source.for_model(architecture.shape, model.scaling)
+    if isinstance(architecture, Imported):
+        source, joint = _fed(party, prediction, architecture, observer, model.coding)
+        model = replace(model, architecture=architecture.model_copy(update={"shape": joint.shape}))
+    else:
+        source = _source(party, prediction, observer, model.coding)
+        joint = source.for_model(architecture.shape, model.scaling)
     block = _rows_of(joint, selection.owner_of(job))
     places = selection.agree(job, source, len(block))
     book.facts["audited"] = {
@@ -135,14 +150,16 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
         "positions": digest_of(canonical(places.tolist())),
     }
     chosen = _recall(source, prediction, joint, block[places], architecture.classes is not None)
-    data = own = None
-    if (training := inputs.training) is not None:
-        trained = committed_source(
-            party, training.job, training.own, observer, earlier=training.receipt
-        )
+    background = data = own = None
+    if (training := inputs.training) is not None and isinstance(architecture, Imported):
+        trained, fed = _fed(party, training, architecture, observer, None)
+        background = fed.part(trained.partition.training)
+    elif training is not None:
+        trained = _source(party, training, observer, None)
         data, own = trained.for_training(), trained.own
         trained.require_as_earlier(data.classes == architecture.classes, "names other classes")
         data = replace(data, features=replace(data.features, shape=architecture.shape))
+        background = data.features.part(data.training)
     named = selection.names(
         job.model_copy(update={"data": prediction.data}), party.id, source.own, places
     )
@@ -152,15 +169,36 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
         audit=job.audit,
         observer=observer,
         header=inputs.saved.header,
-        architecture=architecture,
         model=model,
         examples=joint.part(block[places]),
         classes=chosen,
-        columns=source.origins,
+        source=source,
         named=named,
+        background=background,
         training=data,
         own_training=own,
     )
+
+
+def _source(
+    party: Party, run: Earlier, observer: Observer, coding: Mapping[str, Fixed] | None
+) -> Committed:
+    source = data_source(party, run.job, run.own, observer, coding=coding, earlier=run.receipt)
+    assert isinstance(source, Committed)
+    return source
+
+
+def _fed(
+    party: Party,
+    run: Earlier,
+    model: Imported,
+    observer: Observer,
+    coding: Mapping[str, Fixed] | None,
+) -> tuple[Committed, Joint]:
+    """An earlier run's examples, as the imported model took them."""
+    _, joint, source = feeding.feed(party, run.job, model, run.own, observer, coding, run.receipt)
+    assert isinstance(source, Committed)
+    return source, joint
 
 
 def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
@@ -176,8 +214,7 @@ def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
         )
         party.engine.fail_together(PeerIntegrityError(problem, other))
     book.links["prediction"] = digest
-    if book.owner is not None:
-        book.owner.store.keep_receipt(prediction.receipt)
+    book.keep(prediction.receipt)
 
 
 def _rows_of(joint: Joint, owner: int) -> Rows:
@@ -200,4 +237,6 @@ def _recall(
     values = source.ledger.recall(records[0])
     if not classes:
         return None
-    return likeliest(Tensor(values["predictions"][np.searchsorted(committed, rows)]), 0.5)
+    meaning = run.receipt.statement.facts.get("meaning")  # of an imported model's outputs
+    even = 0 if isinstance(meaning, dict) and meaning.get("asked") == "logits" else 0.5
+    return likeliest(Tensor(values["predictions"][np.searchsorted(committed, rows)]), even)

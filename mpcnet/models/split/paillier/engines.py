@@ -13,6 +13,7 @@ from mpcnet.online.engine import Engine
 from mpcnet.online.plaintext_monitor import PlaintextMonitor
 from mpcnet.online.protocols.base import Protocol
 from mpcnet.online.protocols.emulated import Emulated
+from mpcnet.online.protocols.planned import PlannedChannel
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -28,15 +29,26 @@ class NoShares(Protocol):
     constant = input = open = random = bilinear = truncate = _refuse
     sign = decompose = and_ = invert = b2a = select = _refuse
 
+    @classmethod
+    def planned(cls, channel: PlannedChannel) -> Protocol:
+        return _PlannedNoShares(channel)
+
+
+class _PlannedNoShares(NoShares):
+    dry_run = True
+
+    def require_memory(self, size: int, what: str) -> None:
+        """A dry run allocates nothing."""
+
 
 def work_alone(channel: Channel, precision: int) -> None:
-    """From here on, this party's modules and tensors are its own: in the clear, and checked."""
+    """Make a local engine the current one, so that tensors are computed in the clear."""
     engine = Engine(Emulated(alone(channel)), precision, "probabilistic")
     engine.monitor = PlaintextMonitor(engine)
 
 
 def values_of(tensor: Tensor) -> npt.NDArray[np.float64]:
-    """Of a tensor that is this party's own."""
+    """The clear values of a tensor on the local engine."""
     values = tensor.detach().reveal(name="its own")
     assert values is not None
     return values

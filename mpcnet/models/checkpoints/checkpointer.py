@@ -35,7 +35,7 @@ POLL_STEPS, POLL_ROUNDS, POLL_PRODUCTS = 256, 1024, 1 << 27
 _REVEALED = TypeAdapter(dict[tuple[str, tuple[int, ...], tuple[int, ...]], int])
 
 
-class Pace:
+class Checkpointer:
     """The checkpoints of a run's one long loop, as `ml.resuming.Checkpoints`.
 
     `products` is about the multiply-adds of a step, and `every` the job's number of steps. If the
@@ -78,7 +78,7 @@ class Pace:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """A block that uses what was loaded, which despite its checksum may not be of this job."""
+        """A block that uses loaded state. Errors in it are reported as a foreign checkpoint."""
         try:
             yield
         except (ConfigError, LookupError, TypeError, ValueError, AttributeError, RecursionError):
@@ -109,7 +109,7 @@ class Pace:
         """Whether any party's time is up."""
         channel = self._channel
         if isinstance(channel, PlannedChannel):
-            channel.turn(dict.fromkeys(permutations(channel.group, 2), 1))
+            channel.record_round(dict.fromkeys(permutations(channel.group, 2), 1))
             return False
         peers = [party for party in channel.group if party != channel.id]
         heard = channel.exchange(

@@ -13,6 +13,7 @@ import numpy as np
 
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
 from mpcnet.data import labels, own_rows
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Form, Layout, Own
@@ -22,7 +23,7 @@ from mpcnet.plan.sizes import Array, Sizes, of_owner
 
 
 class Example(NamedTuple):
-    """What an owner has of each row. `columns` may be left out, and some have `categories`.
+    """An owner's part of each example. `columns` is optional, and some may have `categories`.
 
     Of the columns that are `empty`, the other owners' tables say whether they hold categories.
     """
@@ -40,6 +41,11 @@ class Example(NamedTuple):
         return cls("table" if len(array.shape) == 1 else "values", array.shape)
 
 
+def is_here(file: PartyFile | None, name: str) -> bool:
+    """Whether this input of the party is on this machine."""
+    return file is not None and name in file.inputs and file.inputs[name].exists()
+
+
 def stand_ins(
     job: Job,
     read: Mapping[int, Own],
@@ -55,7 +61,7 @@ def stand_ins(
     assert data is not None
     rows = _rows(data, read, sizes, lacking)
     examples = _examples(data, read, sizes, wanted, lacking)
-    holders = _label_holders(data, read, sizes, lacking) if job.task == "train" else ()
+    holders = _label_holders(data, read, sizes, lacking) if job.trains else ()
     names = _classes(data, read, sizes, classes, lacking) if holders and not job.measured else []
     if lacking:
         absent = ", ".join(str(owner) for owner in data.owners if owner not in read)
@@ -158,7 +164,7 @@ def _classes(
 
 
 def _own(data: Data, counts: tuple[int, int], example: Example, names: list[str] | None) -> Own:
-    """`names` is None for no labels, and empty for measurements."""
+    """An owner's stand-in. `names` has the classes: None for no labels, and none for numbers."""
     form, shape, columns, categories, empty = example
     rows, targets = sum(counts), None
     if names is not None:

@@ -20,7 +20,7 @@ from mpcnet.models.clear_model import open_scaled
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.tasks.audit import knn_shapley
-from mpcnet.tasks.audit.case import Answer, Case
+from mpcnet.tasks.audit.case import Answer, Answering, Case
 from mpcnet.tasks.audit.chart import MOST_BARS, Bars
 from mpcnet.tasks.audit.evidence import Evidence
 
@@ -40,6 +40,12 @@ def check(job: Job, evidence: Evidence) -> None:
     assert job.audit is not None
     assert evidence.training is not None
     data = evidence.training.data
+    if evidence.saved.header.imported:
+        problem = (
+            "knn_shapley compares rows at the model's last layer, which is not known for an "
+            "imported model; use kernel_shap or robustness"
+        )
+        raise Fault(("audit", "kind"), problem)
     if evidence.architecture.classes is None:
         problem = "knn_shapley needs classes, and the model gives measurements; use kernel_shap"
         raise Fault(("audit", "kind"), problem)
@@ -76,7 +82,7 @@ def _representation(module: nn.Module) -> Callable[[Tensor], Tensor]:
 def _values(case: Case, data: Dataset) -> Fixed:
     """Each training row's value, as a mean over the predictions."""
     assert case.classes is not None
-    represent, most = _representation(case.model.module), case.architecture.rows_at_once
+    represent, most = _representation(case.model.module), case.model.architecture.rows_at_once
     features, labels = data.features.part(data.training), data.labels.part(data.training)
     count, among = len(features), len(case.examples)
     width = min(max(_SORTED_AT_ONCE // count, 1), most, among)
@@ -109,7 +115,7 @@ def _blocks(data: Dataset, values: Fixed) -> list[_Block]:
     ]
 
 
-def answer(case: Case) -> Answer | None:
+def answer(case: Case) -> Answering | None:
     assert case.training is not None
     blocks, detail = _blocks(case.training, _values(case, case.training)), case.audit.detail
     sums, opened = None, []
@@ -122,8 +128,12 @@ def answer(case: Case) -> Answer | None:
             what = f"audit: the value of each training row{whose}"
             if (values := open_scaled(block.values, None, to, what)) is not None:
                 opened.append((block, values))
-    if case.party.id not in case.to or case.party.engine.dry_run:
-        return None
+    return partial(_worded, case, blocks, sums, opened) if case.party.id in case.to else None
+
+
+def _worded(
+    case: Case, blocks: list[_Block], sums: Floats | None, opened: list[tuple[_Block, Floats]]
+) -> Answer:
     count = len(case.examples)
     target = "the prediction" if count == 1 else f"{count:,} predictions"
     parts = [_of_owners(case, blocks, sums, target)] if sums is not None else []
