@@ -23,7 +23,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
-from mpcnet.errors import Error, InputError, PeerError
+from mpcnet.errors import Error, InputError, PeerError, UnsupportedError
 from mpcnet.kernels import memory
 from mpcnet.ml.importers import checking
 from mpcnet.ml.importers.blueprint import (
@@ -335,6 +335,11 @@ def fill(
             return error
 
     def extend(*request: Any) -> tuple[Blueprint, dict[str, Tensor]]:
+        if engine.witness.opened is not None:
+            raise UnsupportedError(
+                "with `commit: true`, a model's loop cannot be traced for a new size, since the "
+                "commitment would not cover that trace: loop over a fixed number, or export to ONNX"
+            )
         take(longer := agree(party, owner, engine.channel.offload(trace, *request)))
         return longer, tensors
 

@@ -369,6 +369,35 @@ def test_loops_over_sizes_are_traced_for_each_call():
         assert error(result, original(model, x)) < 1e-3
 
 
+def test_a_run_with_commitments_takes_no_later_trace():
+    def program(party):
+        module = ml.load(party, "m", 0)
+        party.engine.witness.opened = []
+        with pytest.raises(mpcnet.UnsupportedError, match="commitment would not cover"):
+            module(party.input("x", 0))
+
+    run_program("emulated", program, [{"m": Unrolled(), "x": STEPS}])
+
+
+def test_a_later_trace_cannot_hide_children_from_the_limit_on_steps():
+    clear = loading.read(Unrolled())
+    clear.checked, honest = (), clear.extended
+
+    def extended(*request):
+        *children, root = honest(*request).blueprint.parts
+        parts = [*children, root.model_copy(update={"children": {}})]
+        clear.blueprint = clear.blueprint.model_copy(update={"parts": parts})
+        return clear
+
+    def program(party):
+        module = loading.share(party, 0, clear if party.id == 0 else None)[1]
+        with pytest.raises(mpcnet.ProgramError, match="another model"):
+            module(party.input("x", 0))
+
+    clear.extended = extended
+    run_program("emulated", program, [{"x": STEPS}])
+
+
 def test_a_loop_of_a_scripted_module_runs_through_onnx():
     model = seeded(Unrolled).float().eval()
     with warnings.catch_warnings(action="ignore"):

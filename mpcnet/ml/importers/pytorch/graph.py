@@ -142,6 +142,10 @@ class Traced(Blueprint):
                 found[name + SECOND] = forms.second_part(stored.form, stored.shape)
         return found
 
+    def _tree(self) -> list[tuple[bool, dict[str, int]]]:
+        """What the limit on a call's steps rests on, beside the traces."""
+        return [(part.native, part.children) for part in self.parts]
+
     def _install(self, code: Code, weights: Mapping[str, Tensor]) -> None:
         code.forwards = [part.forward for part in self.parts]
         for name, stored in self.tensors.items():
@@ -157,7 +161,7 @@ class Traced(Blueprint):
         def grow(code: Code, *request: Any) -> None:
             assert extend
             longer, tensors = extend(*request)
-            if not isinstance(longer, Traced) or len(longer.parts) != len(self.parts):
+            if not isinstance(longer, Traced) or longer._tree() != self._tree():
                 raise ProgramError("the model's owner has sent the trace of another model")
             longer._install(code, tensors)
 

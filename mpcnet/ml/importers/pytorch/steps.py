@@ -173,7 +173,7 @@ class Block(Module):
         path = trace.paths[0]
         for at, value in choices.items():
             path = (path and trace.way(path[at], value)) or []
-        if not path or any(a.op != b.op for a, b in zip(path[: max(choices)], old, strict=False)):
+        if [x.op for x in path[: max(choices) + 1]] != [x.op for x in old[: max(choices) + 1]]:
             raise UnsupportedError(f"{type(self).__name__} cannot be traced for this input's sizes")
         return trace, path
 
