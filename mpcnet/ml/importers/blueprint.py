@@ -6,6 +6,7 @@ validates, and it holds no weight. Of a weight's values it has only the form: se
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -113,6 +114,10 @@ class Clear(ABC):
     def extended(self, *request: Any) -> "Clear":
         """This model, once its blueprint has what a call of the module has asked for."""
         return self
+
+    def copy(self) -> "Clear":
+        """One that can be `extended` with no effect on this one."""
+        return copy(self)
 
     def in_version_1(self) -> "Clear":
         """The model as it was read for a commitment of that version."""

@@ -11,7 +11,6 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from copy import copy
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
@@ -112,7 +111,7 @@ def disclosure(model: object) -> str:
 
 def _alone(clear: Clear) -> checking.Build:
     """It works on a copy, so that the sizes of a check's inputs stay out of the blueprint."""
-    own = copy(clear)
+    own = clear.copy()
     own.checked = ()
     return lambda party: fill(party, 0, own.blueprint, own)
 

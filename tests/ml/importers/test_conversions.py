@@ -349,6 +349,17 @@ class Unrolled(nn.Module):
         return torch.stack(states, 1)
 
 
+def turning():
+    class Turn(nn.Module):
+        def forward(self, x, turn):
+            return x / (turn + 1) if turn else x
+
+    def forward(s, x):
+        return sum(s.turn(x[:, at], at) * s.decay**at for at in range(x.size(1)))
+
+    return Calls(forward, turn=Turn(), decay=0.99)
+
+
 def rows_and_sizes(s, x):
     total = sum(row * at for at, row in enumerate(s.inner(x)))
     return total[: int(x.size(1) * 0.5) + 1] / float(x.size(0)) + (x.size(0) in {1, 2})
@@ -458,7 +469,12 @@ def test_a_sample_shows_what_rounding_does_to_real_values():
 
 def test_the_sizes_of_a_sample_stay_with_its_owner():
     def program(party):
-        return ml.load(party, "m", 0, sample="x")._code.forwards[-1].model_dump_json()
+        module = ml.load(party, "m", 0, sample="sample")
+        module(party.input("x", 0))
+        return module._code.forwards, list(module._code.held)
 
-    inputs = [{"m": Unrolled(), "x": np.zeros((1, 77, 4), "f4")}]
-    assert ",77]" not in run_program("emulated", program, inputs).results[1]
+    def told(length):
+        inputs = {"m": turning(), "x": STEPS, "sample": np.zeros((1, length, 4), "f4")}
+        return run_program("emulated", program, [inputs]).results[1]
+
+    assert told(7) == told(12)

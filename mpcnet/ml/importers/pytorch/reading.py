@@ -96,6 +96,10 @@ class _Model(Clear):
             raise InputError(f"the model cannot be described: {error.errors()[0]['msg']}") from None
         return self
 
+    def copy(self) -> Clear:
+        grows = '"op":"size is"' in self.blueprint.model_dump_json()
+        return read(self._tree.root) if grows else super().copy()
+
     def weight(self, name: str) -> Array:
         return _array(torch.as_tensor(self._tree.tensors[name]))
 
