@@ -380,6 +380,10 @@ def test_loops_over_sizes_are_traced_for_each_call():
         assert error(result, original(model, x)) < 1e-3
 
 
+def test_a_long_loop_may_give_a_child_its_turn():
+    check("pytorch", turning(), floats(RNG.normal(size=(1, 270, 1))))
+
+
 def test_a_run_with_commitments_takes_no_later_trace():
     def program(party):
         module = ml.load(party, "m", 0)

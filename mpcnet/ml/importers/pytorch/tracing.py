@@ -27,7 +27,7 @@ from mpcnet.ml.importers.forms import Form
 from mpcnet.ml.importers.pytorch import rewriting, values
 from mpcnet.ml.importers.pytorch.lowering import encode, lower, pattern_of, rebuilt
 from mpcnet.ml.importers.pytorch.patches import patched
-from mpcnet.ml.importers.pytorch.steps import MAX_PATHS, MAX_STEPS, Forward, Step, Trace
+from mpcnet.ml.importers.pytorch.steps import MAX_PATHS, MAX_STEPS, MAX_TRACES, Forward, Step, Trace
 from mpcnet.ml.importers.pytorch.symbols import (
     CONTROL_FLOW,
     TRIAL_SIZES,
@@ -43,6 +43,7 @@ from mpcnet.ml.importers.pytorch.tree import Tree
 Problems = dict[str, str]  # each unsupported part, and the first place that has it
 
 _MAX_COMBINED = 4  # optional arguments of the model whose every combination is traced
+_MAX_PATTERNS = MAX_TRACES // 2 - 8  # of one module, after which whole numbers count as sizes
 _BRANCHES = ("branch", "size is")
 _GIVING_PAIRS = ("GRU", "LSTMCell", "MultiheadAttention", "RNN")
 _VARYING = "a forward that differs from call to call, by a counter or a random Python number"
@@ -158,6 +159,8 @@ class Tracer:
                 raise Untraceable
         except (KeyError, Untraceable):  # its steps become its caller's
             return self._forwards[module](*args, **options)
+        if len(self._outcomes.get(module, ())) >= _MAX_PATTERNS:  # as for the turns of a loop
+            arguments = tree_map_only(lambda x: type(x) is int, lambda _: self._size, arguments)
         result, problems = self._enter(module, arguments)
         outcome.below = problems | outcome.below
         called = recorder.record("call", path, *args, **options)
