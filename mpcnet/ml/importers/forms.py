@@ -96,20 +96,24 @@ def inverted(divisor: Array) -> Array | None:
 
 
 def second_part(form: Form, shape: tuple[int, ...]) -> Weight:
-    if form in ("mask", "mixed"):
-        return Weight((2, *shape), "bool")
-    return Weight(shape, "int32" if form == "fine" else "float64")
+    return Weight((2, *shape), "bool") if form in ("mask", "mixed") else Weight(shape, "int32")
 
 
 def _wide_shift(engine: Engine) -> int:
-    return min(engine.precision - 1, 59 - 2 * engine.precision)
+    """With it, the second part's 31 bits reach up to 2⁶⁰ in the last place."""
+    return 29 - engine.precision
 
 
-def parts(engine: Engine, form: Form, values: Array) -> tuple[Array, Array]:
+def parts(engine: Engine, form: Form, name: str, values: Array) -> tuple[Array, Array]:
     values = values.astype(np.float64)
     if form == "wide":
-        high = np.rint(np.ldexp(values, -_wide_shift(engine)))
-        return values - np.ldexp(high, _wide_shift(engine)), high
+        unit = 2.0 ** _wide_shift(engine)
+        if not (np.abs(high := np.rint(values / unit)) < 2**31).all():
+            raise InputError(
+                f"weight {name!r} is NaN, or beyond ±{unit * 2**31:.1e}: rescale the model, or "
+                "write `math.inf` for a number that is meant to lie beyond all others"
+            )
+        return values - high * unit, high.astype(np.int32)
     if form == "fine":
         units = np.ldexp(np.nan_to_num(values, posinf=0, neginf=0), engine.precision)
         return values, np.rint(np.ldexp(units - np.rint(units), engine.precision)).astype(np.int32)

@@ -209,6 +209,23 @@ def test_a_large_running_variance(importer):
     check(importer, layer, INCOMES)
 
 
+@pytest.mark.parametrize("precision", [12, 24])
+def test_a_large_attribute_fills_a_mask_at_any_precision(precision):
+    def program(party):
+        return ml.load(party, "m", 0)(party.input("x", 0)).reveal()
+
+    def run(fill):
+        return run_program("emulated", program, [{"m": masking(fill), "x": x}], precision=precision)
+
+    def masking(fill):
+        return Calls(lambda s, x: x.masked_fill(x < 0, s.fill).softmax(-1), fill=fill)
+
+    x = floats([[1, -1, 2]])
+    assert error(run(-1e9).results[0], original(masking(-1e9), x)) < 2e-3
+    with pytest.raises(mpcnet.Error, match=r"math\.inf|party 0"):
+        run(1e16)
+
+
 def test_a_revealed_state_keeps_small_weights_and_large_variances():
     model = nn.Sequential(with_weights(nn.Linear(2, 1), [2.3e-5, -1.4e-6]), nn.BatchNorm1d(1))
     model[1].running_var[:] = 8e8

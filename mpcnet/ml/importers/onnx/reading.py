@@ -139,7 +139,7 @@ class _Model(Clear):
         values, own = self.weight(name), self._weights[name]
         if own in self._parts:
             form, own, at = self._parts[own]
-            values = forms.parts(engine, form, values)[at]
+            values = forms.parts(engine, form, name, values)[at]
         elif self._draft.version > 1:
             self._factors.check(engine, own, name, values)
         return held(engine, values, own not in self._exposed)

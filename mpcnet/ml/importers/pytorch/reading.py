@@ -108,7 +108,7 @@ class _Model(Clear):
         if norm := self._tree.gains.get(own):
             values = matched(engine, values, _array(norm.running_var), norm.eps)
         if form := self._stored[own].form:
-            return forms.parts(engine, form, values)[own != name]
+            return forms.parts(engine, form, own, values)[own != name]
         self._factors.check(engine, name, name, values)
         return values
 
