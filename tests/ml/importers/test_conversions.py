@@ -246,6 +246,7 @@ def standardizing(data):
         y = (x - s.mean) / s.statistics["std"] + x.clamp(max=s.config.top) * (1 / top)
         y = y + s.inner(x, mean) / math.sqrt(s.variance) + x / (x.size(0) * s.limits[1])
         y = y + torch.where(x > s.mean, s.limits[0], 0.5) / top + torch.full((1,), spread) / top
+        y = y.add(x / top, alpha=mean / top) + x.size(0) * (mean / top) * (x.abs() + 1).rsqrt()
         made = torch.zeros(x.shape)
         made[0] = s.mean
         return y + made / s.statistic() + (x / top).abs() ** (mean / top)

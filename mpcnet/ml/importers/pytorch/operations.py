@@ -70,7 +70,11 @@ def _binary(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _scaled(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda input, other, *, alpha=1: function(input, other if alpha == 1 else alpha * other)
+    def run(input: Any, other: Any, *, alpha: Any = 1) -> Any:
+        unscaled = _is_number(alpha) and alpha == 1
+        return function(input, other if unscaled else _BINARY["mul"](alpha, other))
+
+    return run
 
 
 def _unary(function: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -96,10 +96,10 @@ def hide_numbers(graph: fx.Graph, constant: Callable[[Private, float, forms.Form
                 factor = forms.inverted(np.array(x)) if op in ("div", "truediv") and place else None
                 if factor is not None:
                     node.target = str(node.target).replace(op, "mul")
-                form: forms.Form = "fine" if op in ("div", "mul", "truediv") else "wide"
+                scales = op in ("div", "mul", "truediv") or place == "alpha"
                 value = float(x if factor is None else factor)
                 with graph.inserting_before(node):
-                    x = add("held", (constant(x, value, form),))
+                    x = add("held", (constant(x, value, "fine" if scales else "wide"),))
             elif isinstance(x, fx.Node) and x.meta["size"] and x.meta["private"]:
                 with graph.inserting_before(node):  # a product of a size and such a number, say
                     x = add(str(x.target).removesuffix("_"), x.args, **x.kwargs)

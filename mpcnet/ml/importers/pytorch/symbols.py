@@ -47,7 +47,7 @@ _UFUNCS = {"subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "
 
 # Operations whose operands may be secret as well as public.
 _ON_NUMBERS = {*ARITHMETIC, "clamp", "clamp_max", "clamp_min", "clip", "fill", "full", "full_like"}
-_ON_NUMBERS |= {"masked_fill", "new_full", "rsub", "scatter", "setitem", "where"}
+_ON_NUMBERS |= {"masked_fill", "new_full", "over_root", "scatter", "setitem", "where"}
 
 
 class Private(float):
@@ -63,7 +63,7 @@ class Root(float):
 
 def numbers_in(op: str, args: Any, options: Any) -> list[tuple[int | str, Any]]:
     """The arguments that may be secret, by position or name."""
-    given = [*enumerate(args), *(x for x in options.items() if x[0] != "alpha")]
+    given = [*enumerate(args), *options.items()]
     op = op.removesuffix("_")
     if op == "pow":  # a multiple of ½ says which function it is
         return [(at, x) for at, x in given if not (at and isinstance(x, float) and x % 0.5 == 0)]
