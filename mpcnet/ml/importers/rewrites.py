@@ -128,7 +128,7 @@ def _axes(draft: Draft, step: Step) -> tuple[int, ...] | None:
     return axes if axes and step.attributes.get("keepdims", 1) else None
 
 
-def _standardized(draft: Draft, step: Step, found: Bound) -> list[Step] | None:
+def _standardized(draft: Draft, found: Bound, output: str) -> Step | None:
     epsilon = draft.scalar(found["epsilon"]) if "epsilon" in found else 0.0
     x, total = found["x"], _maker(draft, found["variance"])
     sums = ("ReduceMean", "ReduceSum", "Variance")[: 3 if draft.version > 1 else 1]
@@ -148,7 +148,7 @@ def _standardized(draft: Draft, step: Step, found: Bound) -> list[Step] | None:
     else:
         fits = any(any(_matches(draft, square, total.inputs[0], {"x": x})) for square in _SQUARES)
         attributes |= {"summed": 1} if total.op == "ReduceSum" else {}
-    return [Step("Standardize", (source,), step.outputs, attributes)] if fits else None
+    return Step("Standardize", (source,), (output,), attributes) if fits else None
 
 
 def fuse(draft: Draft, step: Step) -> list[Step] | None:
@@ -160,8 +160,12 @@ def fuse(draft: Draft, step: Step) -> list[Step] | None:
             return [Step(op, (found["x"],), step.outputs, attributes)]
     for pattern in (x for xs in _NORMALIZATIONS[: draft.version] for x in xs):
         for found in _step_matches(draft, pattern, step, {}):
-            if steps := _standardized(draft, step, found):
-                return steps
+            if whole := _standardized(draft, found, step.outputs[0]):
+                return [whole]
+            # `gain * x / root` multiplies first.
+            for parts in _matches(draft, ("Mul", "gain", "x"), found["x"], {}):
+                if draft.version > 1 and (y := _standardized(draft, found | parts, draft.fresh())):
+                    return [y, Step("Mul", (*y.outputs, parts["gain"]), step.outputs)]
     for pattern, op, _ in _INVERSES if draft.version > 1 else ():
         for found in _step_matches(draft, pattern, step, {}):
             if found["x"] not in draft.constants:

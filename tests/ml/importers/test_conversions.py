@@ -109,6 +109,7 @@ FORMULAS = {
     "power": lambda _, x: ((x * x).mean(dim=-1, keepdim=True) + 1e-6) ** -0.5 * x,
     "length": lambda _, x: x / (x.square().sum(-1, keepdim=True) + 1e-8).sqrt(),
     "layer": lambda _, x: centred(x) / (centred(x).pow(2).mean(-1, keepdim=True) + 1e-6).sqrt(),
+    "gain": lambda _, x: (x[:1] > 0) * 1.5 * x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt(),
     "gelu": lambda _, x: (
         0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3))))
     ),
@@ -128,9 +129,11 @@ def test_formulas_are_right_for_large_and_small_values(importer, formula):
 @pytest.mark.parametrize("unbiased", [False, True])
 def test_a_layer_normalization_by_var(unbiased):
     def forward(s, x):
-        return centred(x) / torch.sqrt(x.var(-1, unbiased=unbiased, keepdim=True) + s.eps)
+        root = torch.sqrt(x.var(-1, unbiased=unbiased, keepdim=True) + s.eps)
+        return centred(x) / root + s.gain * centred(x) / root
 
-    check("pytorch", Calls(forward, eps=1e-6), SPREAD)
+    check("pytorch", model := Calls(forward, eps=1e-6, gain=0.7), SPREAD)
+    assert yaml.safe_load(ml.disclosure(model))["numbers"] == [1e-6]
 
 
 def test_a_formula_whose_operand_changes_is_left_alone():

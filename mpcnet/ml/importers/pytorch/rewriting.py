@@ -21,7 +21,7 @@ _NAMES = {name: name.title() for name in _ALIKE.split()} | {"truediv": "Div"}
 _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "var": "Variance"}
 _CASTS = ("double", "float", "half", "to", "type_as")
 _FUSED = {"Div": "truediv", "Gelu": "F.gelu", "OverRoot": "over_root", "Sigmoid": "sigmoid"}
-_FUSED |= {"Softplus": "F.softplus", "Standardize": "standardize", "Swish": "F.silu"}
+_FUSED |= {"Mul": "mul", "Softplus": "F.softplus", "Standardize": "standardize", "Swish": "F.silu"}
 
 # Steps that do nothing but give their result.
 PURE = {*ARITHMETIC, *_NAMES, *_REDUCTIONS, *_CASTS, "clone", "held", "over_root", "square"}
@@ -71,11 +71,15 @@ def fuse(graph: fx.Graph, scalar: Callable[[str], float | None]) -> None:
             value = abs(value) ** 0.5 if node.target == "sqrt" else value
             draft.constants[node.name] = draft.constants[draft.add(value)]
         elif step := _viewed(node, name_of):
-            (kept,) = rewrites.fuse(draft, step) or [step]
-            draft.note(kept)
-            if kept is not step:
-                node.target, node.args = _FUSED[kept.op], tuple(nodes[x] for x in kept.inputs)
-                node.kwargs = kept.attributes
+            draft.note(step)
+            for new in rewrites.fuse(draft, step) or ():
+                draft.note(new)
+                if new.outputs != step.outputs:
+                    with graph.inserting_before(node):
+                        nodes[new.outputs[0]] = graph.node_copy(node)
+                own = nodes[new.outputs[0]]
+                own.target, own.args = _FUSED[new.op], tuple(nodes[x] for x in new.inputs)
+                own.kwargs = new.attributes
 
 
 def hide_numbers(graph: fx.Graph, constant: Callable[[Private, float, forms.Form], str]) -> None:
