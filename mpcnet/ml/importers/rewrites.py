@@ -6,6 +6,7 @@ only a formula's last step. The others stay if anything else reads them.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -149,6 +150,32 @@ def _standardized(draft: Draft, found: Bound, output: str) -> Step | None:
         fits = any(any(_matches(draft, square, total.inputs[0], {"x": x})) for square in _SQUARES)
         attributes |= {"summed": 1} if total.op == "ReduceSum" else {}
     return Step("Standardize", (source,), (output,), attributes) if fits else None
+
+
+def deviation(draft: Draft, step: Step) -> list[Step] | None:
+    """`std` as PyTorch's exporters spell it out, since a small variance has too few digits."""
+    corrected = ("Sqrt", ("Div", ("Mul", "variance", "count"), "fewer"))
+    for pattern in (corrected, ("Sqrt", "variance")) if draft.version > 1 else ():
+        for found in _step_matches(draft, pattern, step, {}):
+            if not (mean := draft.maker(found["variance"], "ReduceMean")):
+                continue
+            for square in (
+                x for form in _SQUARES for x in _matches(draft, form, mean.inputs[0], {})
+            ):
+                root = replace(mean, op="RootMeanSquare", inputs=(square["x"], *mean.inputs[1:]))
+                if pattern is not corrected:
+                    return [replace(root, outputs=step.outputs)]
+                count, fewer = found["count"], found["fewer"]
+                forms = ("Sub", "count", 1), (draft.scalar(count) or math.nan) - 1
+                if any(any(_matches(draft, form, fewer, found)) for form in forms):
+                    plain, ratio, factor = (draft.fresh() for _ in range(3))
+                    return [
+                        replace(root, outputs=(plain,)),
+                        Step("Div", (count, fewer), (ratio,)),
+                        Step("Sqrt", (ratio,), (factor,)),
+                        Step("Mul", (plain, factor), step.outputs),
+                    ]
+    return None
 
 
 def fuse(draft: Draft, step: Step) -> list[Step] | None:

@@ -6,6 +6,7 @@ import warnings
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import yaml
@@ -110,6 +111,7 @@ FORMULAS = {
     "length": lambda _, x: x / (x.square().sum(-1, keepdim=True) + 1e-8).sqrt(),
     "layer": lambda _, x: centred(x) / (centred(x).pow(2).mean(-1, keepdim=True) + 1e-6).sqrt(),
     "gain": lambda _, x: (x[:1] > 0) * 1.5 * x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt(),
+    "std": lambda _, x: centred(x) / x.std(-1, keepdim=True) + x / x.std(1, False)[:, None],
     "gelu": lambda _, x: (
         0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3))))
     ),
@@ -441,6 +443,19 @@ def test_a_loop_of_a_scripted_module_runs_through_onnx():
     graph = exported(scripted, STEPS[:, :2], dynamic_axes={"x": {0: "n", 1: "t"}})
     assert "Loop" in {node.op_type for node in graph.graph.node}
     assert error(converted("as it is", graph, STEPS), original(model, STEPS)) < 1e-4
+
+
+def test_a_loop_whose_results_change_their_shape_is_refused():
+    graph = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        doubling (float[1] x) => (float[?] y, float[?, ?] all) <int64 n = {3}, bool on = {1}> {
+            y, all = Loop(n, on, x) <body = turn (int64 t, bool c, float[?] a)
+                => (bool d, float[?] b, float[?] kept) {
+                    d = Identity(c)  b = Concat<axis = 0>(a, a)  kept = Identity(b)
+                }>
+        }""")
+    with pytest.raises(mpcnet.ShapeError, match="different shapes"):
+        converted("as it is", graph, floats([1]))
 
 
 def wrong(monkeypatch):

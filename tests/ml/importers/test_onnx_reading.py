@@ -34,6 +34,7 @@ def test_the_documentation_lists_every_operator():
         "EndLoop",
         "Joined",
         "OverRoot",
+        "RootMeanSquare",
         "Quantize",
         "Scale",
         "Standardize",

@@ -27,19 +27,21 @@ class _Turns:
 
     start: int
     count: int
-    ends: list[list[Any]] = field(default_factory=list)  # the operands of `EndLoop` in each turn
+    last: list[Any] = field(default_factory=list)  # the values that the latest turn gave
+    ends: list[list[Any]] = field(default_factory=list)  # those of each turn that are not carried
 
 
 def _ends(loops: list[_Turns], node: Node, operands: list[Any]) -> bool:
     """Whether a turn is its loop's last. Then the operands that are not carried become stacks."""
     loop, carried = loops[-1], int(np.ravel(node.attributes["carried"])[0])
-    loop.ends.append(operands[2:])
-    allowed([len(loop.ends), sum(x.size for x in operands[2:])], MAX_HELD)
+    loop.last, collected = operands[2:], operands[2 + carried :]
+    loop.ends.append(collected)
+    if [x.shape for x in collected] != [x.shape for x in loop.ends[0]]:
+        raise ShapeError("the turns of the model's loop give results of different shapes")
+    allowed([len(loop.ends), sum(x.size for x in collected)], MAX_HELD)
     if len(loop.ends) < loop.count and np.all(operands[1]):
         return False
-    operands[2 + carried :] = map(
-        np.stack, zip(*(x[carried:] for x in loops.pop().ends), strict=True)
-    )
+    operands[2 + carried :] = map(np.stack, zip(*loops.pop().ends, strict=True))
     return True
 
 
@@ -128,7 +130,7 @@ class Network(Module):
                 values[turn] = np.asarray(len(loops[-1].ends))
                 continue
             if node.op == "Carried" and loops[-1].ends:
-                operands[0] = loops[-1].ends[-1][node.attributes["place"]]  # type: ignore[index]
+                operands[0] = loops[-1].last[node.attributes["place"]]  # type: ignore[index]
             result = getattr(self.nodes, name)(*operands)
             if node.op == "Loop":
                 loops.append(_Turns(at, int(np.ravel(operands[0])[0])))

@@ -64,7 +64,8 @@ class _Model(Clear):
         draft, inputs = parsing.parse(model)
         self._source, draft.version = model, version
         simplifying.simplify(draft)
-        for rule in (rewrites.fuse, quantizing.fold, quantizing.fuse, quantizing.lower):
+        formulas = rewrites.fuse, rewrites.deviation
+        for rule in (*formulas, quantizing.fold, quantizing.fuse, quantizing.lower):
             draft.rewrite(rule)
         draft.prune()
         public = roles.public_constants(draft)
