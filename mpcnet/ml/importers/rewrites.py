@@ -6,7 +6,6 @@ only a formula's last step. The others stay if anything else reads them.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -152,30 +151,34 @@ def _standardized(draft: Draft, found: Bound, output: str) -> Step | None:
     return Step("Standardize", (source,), (output,), attributes) if fits else None
 
 
+def _root_of(draft: Draft, variance: str, output: str) -> list[Step]:
+    """Steps for a variance's root that never round the variance, or none if it is no variance."""
+    if not (step := draft.maker(variance)):
+        return []
+    if step.op == "ReduceMean":
+        for found in (x for form in _SQUARES for x in _matches(draft, form, step.inputs[0], {})):
+            inputs = (found["x"], *step.inputs[1:])
+            return [Step("RootMeanSquare", inputs, (output,), step.attributes)]
+    inner, ratio, factor = (draft.fresh() for _ in range(3))
+    if step.op == "Reshape" and (steps := _root_of(draft, step.inputs[0], inner)):
+        return [*steps, Step(step.op, (inner, *step.inputs[1:]), (output,), step.attributes)]
+    for found in _step_matches(draft, ("Div", ("Mul", "biased", "count"), "fewer"), step, {}):
+        forms = ("Sub", "count", 1), (draft.scalar(found["count"]) or math.nan) - 1
+        corrects = any(any(_matches(draft, form, found["fewer"], found)) for form in forms)
+        if corrects and (steps := _root_of(draft, found["biased"], inner)):
+            return [
+                *steps,
+                Step("Div", (found["count"], found["fewer"]), (ratio,)),
+                Step("Sqrt", (ratio,), (factor,)),
+                Step("Mul", (inner, factor), (output,)),
+            ]
+    return []
+
+
 def deviation(draft: Draft, step: Step) -> list[Step] | None:
-    """`std` as PyTorch's exporters spell it out, since a small variance has too few digits."""
-    corrected = ("Sqrt", ("Div", ("Mul", "variance", "count"), "fewer"))
-    for pattern in (corrected, ("Sqrt", "variance")) if draft.version > 1 else ():
-        for found in _step_matches(draft, pattern, step, {}):
-            if not (mean := draft.maker(found["variance"], "ReduceMean")):
-                continue
-            for square in (
-                x for form in _SQUARES for x in _matches(draft, form, mean.inputs[0], {})
-            ):
-                root = replace(mean, op="RootMeanSquare", inputs=(square["x"], *mean.inputs[1:]))
-                if pattern is not corrected:
-                    return [replace(root, outputs=step.outputs)]
-                count, fewer = found["count"], found["fewer"]
-                forms = ("Sub", "count", 1), (draft.scalar(count) or math.nan) - 1
-                if any(any(_matches(draft, form, fewer, found)) for form in forms):
-                    plain, ratio, factor = (draft.fresh() for _ in range(3))
-                    return [
-                        replace(root, outputs=(plain,)),
-                        Step("Div", (count, fewer), (ratio,)),
-                        Step("Sqrt", (ratio,), (factor,)),
-                        Step("Mul", (plain, factor), step.outputs),
-                    ]
-    return None
+    """`std`, as PyTorch's exporters spell it out."""
+    is_root = step.op == "Sqrt" and draft.version > 1
+    return (is_root and _root_of(draft, step.inputs[0], step.outputs[0])) or None
 
 
 def fuse(draft: Draft, step: Step) -> list[Step] | None:

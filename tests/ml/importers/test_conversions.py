@@ -138,6 +138,14 @@ def test_a_layer_normalization_by_var(unbiased):
     assert yaml.safe_load(ml.disclosure(model))["numbers"] == [1e-6]
 
 
+@pytest.mark.slow
+def test_a_small_deviation_from_the_newer_exporter():
+    model, x = Calls(FORMULAS["std"]).eval(), torch.tensor(SPREAD)
+    with warnings.catch_warnings(action="ignore"):
+        graph = torch.onnx.export(model, (x,), dynamo=True, verbose=False).model_proto
+    assert error(converted("as it is", graph, SPREAD), original(model, SPREAD)) < 1e-3
+
+
 def test_a_formula_whose_operand_changes_is_left_alone():
     def forward(_, x):
         gate = (x := x * 1).sigmoid()
