@@ -5,6 +5,7 @@ It runs under `emulated` on the owner's host alone, so nothing of it reaches a p
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 
 import numpy as np
@@ -44,25 +45,34 @@ def _gap(first: Array, second: Array) -> float:
     return float(np.abs(first.reshape(second.shape) - second)[finite].max(initial=0))
 
 
+def _tolerance(values: Array) -> float:
+    return _TOLERANCE * max(_gap(np.zeros(values.shape), values), 1)
+
+
 def _mismatch(
     engine: Engine, clear: Clear, build: Build, inputs: Sequence[Array], made_up: bool
 ) -> str | None:
     """The first layer that differs, if a result of the model does.
 
     Made-up inputs may be far from the real ones' size. So what rounding does to them is excused,
-    and is told from the difference that a lower precision makes.
+    and is told from the difference that a lower precision makes. They also have ties, which may
+    be broken in any order, so whole numbers such as indices count only if floats differ too.
     """
     # The converted model goes first, since it has limits on sizes and the original has none.
     ours = _converted(engine, build, inputs, engine.precision)
     expected, excess = clear.reference(*inputs), {}
     for name in filter(ours.__contains__, expected):
-        size = max(_gap(np.zeros(expected[name].shape), expected[name]), 1)
-        if (gap := _gap(ours[name][1], expected[name]) - _TOLERANCE * size) > 0:
+        if (gap := _gap(ours[name][1], expected[name]) - _tolerance(expected[name])) > 0:
             excess[name] = gap
     if made_up and any(map(deviation.is_output, excess)):
         lower = engine.precision - 4
         rough = _converted(engine, build, inputs, lower if lower in PRECISIONS else lower + 8)
-        excess = {x: y for x, y in excess.items() if y > 2 * _gap(rough[x][1], ours[x][1])}
+        for name, gap in list(excess.items()):
+            noise = _gap(rough[name][1], ours[name][1])
+            if noise > min(gap / 2, _tolerance(ours[name][1])):
+                del excess[name]
+        if all(ours[name][1].dtype.kind == "i" and gap < np.inf for name, gap in excess.items()):
+            return None
     if not any(map(deviation.is_output, excess)):
         return None
     if any(_gap(again, expected[name]) for name, again in clear.reference(*inputs).items()):
@@ -91,14 +101,15 @@ def on_sample(engine: Engine, clear: Clear, build: Build, sample: Sequence[Array
         raise _refusal(layer, sample)
 
 
-def _made_up(random: np.random.Generator, like: Weight, positive: bool) -> Array:
+def _made_up(random: np.random.Generator, like: Weight, draw: int) -> Array:
+    """Floats are positive from the second draw on. Integers are 0 or 1 before the third."""
     allowed(like.shape)
     if np.dtype(like.dtype).kind == "f":
-        values = random.uniform(0.1, 1, like.shape) if positive else random.normal(size=like.shape)
+        values = random.uniform(0.1, 1, like.shape) if draw else random.normal(size=like.shape)
         return np.asarray(np.rint(values * 2**10) / 2**10, like.dtype)
-    return np.asarray(
-        random.integers(256 if like.dtype == "uint8" else 2, size=like.shape), like.dtype
-    )
+    low, high = (2, 50) if draw == 2 else (0, 2)
+    high = 256 if like.dtype == "uint8" else high
+    return np.asarray(random.integers(low, high, like.shape), like.dtype)
 
 
 def on_made_up(
@@ -106,16 +117,18 @@ def on_made_up(
 ) -> Sequence[Weight] | None:
     """Check with the first inputs' types that both models can take, and return those.
 
-    One draw may hit a tie, or leave a function's domain. So a mismatch counts if a second has it.
+    One draw may hit a tie, or leave a function's domain. So a mismatch counts if a second has it,
+    and a third too, unless that is beyond the model, as its integers are for a small table.
     """
     random = np.random.default_rng(0)
     for types in choices:
-        try:
-            for positive in (False, True):
-                inputs = [_made_up(random, like, positive) for like in types]
+        layers = []
+        with suppress(Exception):
+            for draw in range(3):
+                inputs = [_made_up(random, like, draw) for like in types]
                 if not (layer := _mismatch(engine, clear, build, inputs, made_up=True)):
                     return types
-        except Exception:
-            continue
-        raise _refusal(layer or "", inputs)
+                layers.append(layer)
+        if len(layers) > 1:
+            raise _refusal(layers[1], inputs)
     return None

@@ -499,6 +499,18 @@ def test_bytes_that_wrap_in_the_original_are_refused(importer):
         converted(importer, Calls(lambda _, x: (x - 128).float()), np.uint8([[3, 200, 90, 0]] * 4))
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda _, x: torch.log(x + 1e-12),
+        lambda _, x: x / (x.flip(1) + 1e-8),
+        lambda _, x: x.float().topk(3)[1],
+    ],
+)
+def test_zeros_and_ties_in_made_up_inputs_refuse_no_model(forward):
+    check("pytorch", Calls(forward), np.array([[3, 1, 4, 5, 9, 2, 6, 8]]))
+
+
 def test_a_model_whose_inputs_cannot_be_guessed_is_checked_when_it_is_called(monkeypatch):
     model = Calls(lambda s, x: s.a(x.view(-1, 5, 7, 4)), a=wrong(monkeypatch))
     assert errors_at_load(model) == [None] * 3
