@@ -293,6 +293,21 @@ def test_a_disclosure_has_all_that_the_blueprint_has():
     }
 
 
+def test_a_numpy_number_may_stand_first_in_a_comparison():
+    def forward(s, x):
+        return (s.cut < x) + 2 * (s.cut <= x) + 4 * (s.cut > x) + 8 * (s.cut >= x)
+
+    model = Calls(forward, cut=np.float64(0.25))
+    result = converted("pytorch", model, floats([0, 0.25, 1]))
+    assert result.tolist() == [12, 10, 3]
+
+
+def test_a_forward_of_too_many_steps_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("mpcnet.ml.importers.pytorch.tracing.MAX_STEPS", 8)
+    with pytest.raises(mpcnet.UnsupportedError, match="over 8 steps"):
+        loading.read(Calls(lambda _, x: sum(x[at] for at in range(5))))
+
+
 def test_float_attributes_are_no_part_of_the_state():
     def program(party):
         return list(ml.load(party, "m", 0).state_dict())
@@ -411,6 +426,7 @@ def test_loops_over_sizes_are_traced_for_each_call():
         assert error(result, original(model, x)) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_long_loop_may_give_a_child_its_turn():
     check("pytorch", turning(), floats(RNG.normal(size=(1, 270, 1))))
 

@@ -44,6 +44,7 @@ _READERS = ("item", "tolist", "numpy", "__array__")
 _FIXED = {"device": torch.device("cpu"), "is_cuda": False, "is_nested": False}
 _LAYOUT = {*MEASURES, *_FIXED, "__len__", "__hash__", "nelement", "requires_grad"}
 _UFUNCS = {"subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"}
+_UFUNCS |= {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"}
 
 # Operations whose operands may be secret as well as public.
 _ON_NUMBERS = {*ARITHMETIC, "clamp", "clamp_max", "clamp_min", "clip", "fill", "full", "full_like"}

@@ -273,6 +273,8 @@ class Tracer:
         rewriting.hide_numbers(recorder.graph, partial(self._number, module))
         steps, problems = lower(recorder.graph)
         outcome.own += recorder.problems + problems
+        if len(steps) > MAX_STEPS:
+            outcome.own.append(f"over {MAX_STEPS:,} steps (move a loop's body into a child)")
         return _Run(recorder.choices, steps + end, result, constants)
 
     def _scalar(self, outcome: _Outcome, name: str) -> float | None:
