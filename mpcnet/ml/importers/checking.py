@@ -45,10 +45,6 @@ def _gap(first: Array, second: Array) -> float:
     return float(np.abs(first.reshape(second.shape) - second)[finite].max(initial=0))
 
 
-def _tolerance(values: Array) -> float:
-    return _TOLERANCE * max(_gap(np.zeros(values.shape), values), 1)
-
-
 def _mismatch(
     engine: Engine, clear: Clear, build: Build, inputs: Sequence[Array], made_up: bool
 ) -> str | None:
@@ -62,15 +58,13 @@ def _mismatch(
     ours = _converted(engine, build, inputs, engine.precision)
     expected, excess = clear.reference(*inputs), {}
     for name in filter(ours.__contains__, expected):
-        if (gap := _gap(ours[name][1], expected[name]) - _tolerance(expected[name])) > 0:
+        size = max(_gap(np.zeros(expected[name].shape), expected[name]), 1)
+        if (gap := _gap(ours[name][1], expected[name]) - _TOLERANCE * size) > 0:
             excess[name] = gap
     if made_up and any(map(deviation.is_output, excess)):
         lower = engine.precision - 4
         rough = _converted(engine, build, inputs, lower if lower in PRECISIONS else lower + 8)
-        for name, gap in list(excess.items()):
-            noise = _gap(rough[name][1], ours[name][1])
-            if noise > min(gap / 2, _tolerance(ours[name][1])):
-                del excess[name]
+        excess = {x: y for x, y in excess.items() if y > 2 * _gap(rough[x][1], ours[x][1])}
         if all(ours[name][1].dtype.kind == "i" and gap < np.inf for name, gap in excess.items()):
             return None
     if not any(map(deviation.is_output, excess)):

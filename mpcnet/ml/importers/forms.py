@@ -104,16 +104,20 @@ def _wide_shift(engine: Engine) -> int:
     return 29 - engine.precision
 
 
+def widest(engine: Engine) -> float:
+    return math.ldexp(2**31 - 1, _wide_shift(engine))
+
+
 def parts(engine: Engine, form: Form, name: str, values: Array) -> tuple[Array, Array]:
     values = values.astype(np.float64)
     if form == "wide":
-        unit = 2.0 ** _wide_shift(engine)
-        if not (np.abs(high := np.rint(values / unit)) < 2**31).all():
+        if not (np.abs(values) <= widest(engine)).all():
             raise InputError(
-                f"weight {name!r} is NaN, or beyond ±{unit * 2**31:.1e}: rescale the model, or "
+                f"weight {name!r} is NaN, or beyond ±{widest(engine):.1e}: rescale the model, or "
                 "write `math.inf` for a number that is meant to lie beyond all others"
             )
-        return values - high * unit, high.astype(np.int32)
+        high = np.rint(np.ldexp(values, -_wide_shift(engine)))
+        return values - np.ldexp(high, _wide_shift(engine)), high.astype(np.int32)
     if form == "fine":
         units = np.ldexp(np.nan_to_num(values, posinf=0, neginf=0), engine.precision)
         return values, np.rint(np.ldexp(units - np.rint(units), engine.precision)).astype(np.int32)

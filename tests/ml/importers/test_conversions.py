@@ -239,6 +239,17 @@ def test_a_large_attribute_fills_a_mask_at_any_precision(precision):
         run(1e16)
 
 
+def test_a_limit_beyond_all_values_is_cut_back_through_onnx():
+    check("onnx", Calls(lambda _, x: x.clamp(-0.5, 1e15)), ROWS)
+
+
+def test_a_variance_that_rounds_to_zero_is_refused():
+    spread = torch.tensor([3e-4, 3e-3, 1, 3e5])
+    layer = seeded(lambda: nn.Linear(4, 4)).float()
+    model = Calls(lambda s, x: s.a(x / s.variance.sqrt()), a=layer, variance=spread**2)
+    assert "gives other results" in str(errors_at_load(model)[1])
+
+
 def test_a_revealed_state_keeps_small_weights_and_large_variances():
     model = nn.Sequential(with_weights(nn.Linear(2, 1), [2.3e-5, -1.4e-6]), nn.BatchNorm1d(1))
     model[1].running_var[:] = 8e8

@@ -140,6 +140,8 @@ class _Model(Clear):
         values, own = self.weight(name), self._weights[name]
         if own in self._parts:
             form, own, at = self._parts[own]
+            if form == "wide" and own not in self._exposed:
+                values = values.astype(float).clip(-forms.widest(engine), forms.widest(engine))
             values = forms.parts(engine, form, name, values)[at]
         elif self._draft.version > 1:
             self._factors.check(engine, own, name, values)
