@@ -58,7 +58,7 @@ class Whole:
 
 
 class Learnt:
-    """What training changes in a module, which leaves out its frozen parameters.
+    """What training changes in a module, which leaves out its frozen parameters and constants.
 
     Unlike the module's own `load_state_dict`, it restores each scale and bound too.
     """
@@ -68,7 +68,10 @@ class Learnt:
 
     def _tensors(self) -> dict[str, Tensor]:
         trained = {name: x for name, x in self._module.named_parameters() if x.requires_grad}
-        return {**trained, **dict(self._module.named_buffers())}
+        modules = (x for x in self._module.modules() if getattr(x, "constant_buffers", False))
+        constant = {id(buffer) for module in modules for buffer in module.buffers()}
+        buffers = self._module.named_buffers()
+        return trained | {name: x for name, x in buffers if id(x) not in constant}
 
     def _dropouts(self) -> dict[str, Dropout]:
         return {name: x for name, x in self._module.named_modules() if isinstance(x, Dropout)}

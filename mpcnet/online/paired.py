@@ -31,7 +31,8 @@ class Paired(Fixed):
 class Refined(Paired):
     """A weight with twice the fractional bits: its rounded value, and what rounding left out.
 
-    The further bits count in products and quotients, whose results have the usual precision.
+    The further bits count in products and quotients, whose results have the usual precision, and in
+    what is computed from such weights alone.
     """
 
     __slots__ = ()

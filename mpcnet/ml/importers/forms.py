@@ -28,7 +28,7 @@ Form = Literal["fine", "wide", "mask", "mixed"]
 Kind = Literal["factor", "matrix", "layer", "normalization", "other"]
 
 RANGE = 2.0**21 - 1  # at the default precision
-_SMALL_MODEL = 1 << 18  # weights
+_SMALL_MODEL, _SMALL_MATRIX = 1 << 18, 1 << 16  # weights
 
 # What is known of a value's size, from the way in which it was computed.
 WEIGHTS, NORMALIZED, HIDDEN, RAW = range(4)
@@ -42,8 +42,8 @@ class Origin(NamedTuple):
 class Factors:
     """Finds the weights that multiply values in the inputs' own units, on a walk through a model.
 
-    In a large model those are the first on each path from an input, since a fine weight doubles the
-    work of its layer. In a small one they are all that come before a normalization.
+    In a large model those are the first on each path from an input, and small matrices, since a
+    fine weight doubles its layer's work. In a small one they are all before a normalization.
     """
 
     def __init__(self, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -64,11 +64,17 @@ class Factors:
         return Origin(min(level, HIDDEN) if weights and kind in ("matrix", "layer") else level)
 
     def is_fine(self, name: str) -> bool:
-        return self._met[name] >= self._least
+        shape = self._shapes[name]
+        is_small = len(shape) == 2 and math.prod(shape) <= _SMALL_MATRIX
+        return self._met[name] >= (HIDDEN if is_small else self._least)
 
     def check(self, engine: Engine, name: str, shown: str, values: Array) -> None:
         """Refuse a weight that is not fine, if rounding takes its effect on large values away."""
-        if HIDDEN == self._met.get(name, WEIGHTS) < self._least and damaged(engine, values, None):
+        if (
+            self._met.get(name) == HIDDEN
+            and not self.is_fine(name)
+            and damaged(engine, values, None)
+        ):
             raise InputError(
                 f"weight {shown!r} is so small that rounding would change it by more than 0.1%: "
                 "normalize the values that it multiplies, or set it to zero if it has no effect"

@@ -146,12 +146,15 @@ def result_scale(
 ) -> int:
     """The scale of a result, whose public bound is `bound` of the operands' bounds.
 
-    It is the precision, unless an operand other than a `Refined` weight is finer. Then it is as
-    fine as the bound has room for, up to the scale at which it is `exact`, so no further bit ever
-    makes a value overflow.
+    It is the precision, unless an operand is finer. Then it is as fine as the bound has room
+    for, up to the scale at which it is `exact`, so no further bit ever makes a value overflow.
+    `Refined` weights count as finer only where they meet no other secret.
     """
     precision = engine_of(*operands).precision
-    if not any(is_finer(x) and not _is_refined(x) for x in operands):
+    secrets = [x for x in operands if isinstance(x, Tensor)]
+    if not (
+        all(map(_is_refined, secrets)) or any(is_finer(x) and not _is_refined(x) for x in secrets)
+    ):
         return precision
     size, scale = Fraction(bound(*map(bound_of, operands))), min(exact, FINEST)
     if size * 2**scale > CAPACITY:

@@ -203,9 +203,9 @@ def test_the_blueprint_does_not_tell_how_small_weights_are(importer):
 
 
 def test_a_large_model_has_fine_weights_only_where_its_input_enters():
-    model = nn.Sequential(nn.Linear(4, 600), nn.ReLU(), nn.Linear(600, 600), nn.LayerNorm(600))
+    model = nn.Sequential(nn.Linear(4, 600), nn.ReLU(), nn.Linear(600, 600), nn.Linear(600, 2))
     assert [x for x in loading.read(model).blueprint.weights() if "second" in x] == [
-        "0.weight (second part)"
+        f"{at}.weight (second part)" for at in (0, 3)
     ]
     model[2].weight.data *= 1e-5
     with pytest.raises(mpcnet.Error, match=r"'2.weight' is so small|cannot read its model"):
@@ -248,6 +248,16 @@ def test_a_variance_that_rounds_to_zero_is_refused():
     layer = seeded(lambda: nn.Linear(4, 4)).float()
     model = Calls(lambda s, x: s.a(x / s.variance.sqrt()), a=layer, variance=spread**2)
     assert "gives other results" in str(errors_at_load(model)[1])
+
+
+@both_importers
+@pytest.mark.parametrize("eps", ["written", "attribute"])
+def test_a_spelled_out_normalization_by_small_stored_variances(importer, eps):
+    def forward(s, x):
+        return x / torch.sqrt(s.variance + (1e-6 if eps == "written" else s.eps))
+
+    module = Calls(forward, variance=torch.tensor([4e-7, 1.4e-6, 3e-5, 1]), eps=1.1e-6)
+    check(importer, module, floats(ROWS / 100))
 
 
 def test_a_revealed_state_keeps_small_weights_and_large_variances():

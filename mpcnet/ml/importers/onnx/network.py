@@ -76,6 +76,8 @@ class Operation(Module):
 class Network(Module):
     """Its weights are attributes under their full names, and its nodes are in `nodes`."""
 
+    constant_buffers = True
+
     def __init__(self, graph: Graph, weights: Mapping[str, Tensor]) -> None:
         self._graph, self.nodes = graph, Module()
         for name, node in zip(graph.names(), graph.nodes, strict=True):

@@ -101,6 +101,8 @@ def hide_numbers(graph: fx.Graph, constant: Callable[[Private, float, forms.Form
                 if factor is not None:
                     node.target = str(node.target).replace(op, "mul")
                 scales = op in ("div", "mul", "truediv") or place == "alpha"
+                # A term of a weight alone, as `eps` is of a stored variance, may be as small.
+                scales |= op == "add" and [y.target for y in node.all_input_nodes] == ["own"]
                 value = float(x if factor is None else factor)
                 with graph.inserting_before(node):
                     x = add("held", (constant(x, value, "fine" if scales else "wide"),))
