@@ -6,6 +6,7 @@ import warnings
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import yaml
@@ -109,6 +110,8 @@ FORMULAS = {
     "power": lambda _, x: ((x * x).mean(dim=-1, keepdim=True) + 1e-6) ** -0.5 * x,
     "length": lambda _, x: x / (x.square().sum(-1, keepdim=True) + 1e-8).sqrt(),
     "layer": lambda _, x: centred(x) / (centred(x).pow(2).mean(-1, keepdim=True) + 1e-6).sqrt(),
+    "gain": lambda _, x: (x[:1] > 0) * 1.5 * x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt(),
+    "std": lambda _, x: centred(x) / x.std(-1, keepdim=True) + x / x.std(1, False)[:, None],
     "gelu": lambda _, x: (
         0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3))))
     ),
@@ -128,9 +131,19 @@ def test_formulas_are_right_for_large_and_small_values(importer, formula):
 @pytest.mark.parametrize("unbiased", [False, True])
 def test_a_layer_normalization_by_var(unbiased):
     def forward(s, x):
-        return centred(x) / torch.sqrt(x.var(-1, unbiased=unbiased, keepdim=True) + s.eps)
+        root = torch.sqrt(x.var(-1, unbiased=unbiased, keepdim=True) + s.eps)
+        return centred(x) / root + s.gain * centred(x) / root
 
-    check("pytorch", Calls(forward, eps=1e-6), SPREAD)
+    check("pytorch", model := Calls(forward, eps=1e-6, gain=0.7), SPREAD)
+    assert yaml.safe_load(ml.disclosure(model))["numbers"] == [1e-6]
+
+
+@pytest.mark.slow
+def test_a_small_deviation_from_the_newer_exporter():
+    model, x = Calls(FORMULAS["std"]).eval(), torch.tensor(SPREAD)
+    with warnings.catch_warnings(action="ignore"):
+        graph = torch.onnx.export(model, (x,), dynamo=True, verbose=False).model_proto
+    assert error(converted("as it is", graph, SPREAD), original(model, SPREAD)) < 1e-3
 
 
 def test_a_formula_whose_operand_changes_is_left_alone():
@@ -190,9 +203,9 @@ def test_the_blueprint_does_not_tell_how_small_weights_are(importer):
 
 
 def test_a_large_model_has_fine_weights_only_where_its_input_enters():
-    model = nn.Sequential(nn.Linear(4, 600), nn.ReLU(), nn.Linear(600, 600), nn.LayerNorm(600))
+    model = nn.Sequential(nn.Linear(4, 600), nn.ReLU(), nn.Linear(600, 600), nn.Linear(600, 2))
     assert [x for x in loading.read(model).blueprint.weights() if "second" in x] == [
-        "0.weight (second part)"
+        f"{at}.weight (second part)" for at in (0, 3)
     ]
     model[2].weight.data *= 1e-5
     with pytest.raises(mpcnet.Error, match=r"'2.weight' is so small|cannot read its model"):
@@ -207,6 +220,44 @@ def test_a_large_running_variance(importer):
         torch.tensor([8e8, 4e11]),
     )
     check(importer, layer, INCOMES)
+
+
+@pytest.mark.parametrize("precision", [12, 24])
+def test_a_large_attribute_fills_a_mask_at_any_precision(precision):
+    def program(party):
+        return ml.load(party, "m", 0)(party.input("x", 0)).reveal()
+
+    def run(fill):
+        return run_program("emulated", program, [{"m": masking(fill), "x": x}], precision=precision)
+
+    def masking(fill):
+        return Calls(lambda s, x: x.masked_fill(x < 0, s.fill).softmax(-1), fill=fill)
+
+    x = floats([[1, -1, 2]])
+    assert error(run(-1e9).results[0], original(masking(-1e9), x)) < 2e-3
+    with pytest.raises(mpcnet.Error, match=r"math\.inf|party 0"):
+        run(1e16)
+
+
+def test_a_limit_beyond_all_values_is_cut_back_through_onnx():
+    check("onnx", Calls(lambda _, x: x.clamp(-0.5, 1e15)), ROWS)
+
+
+def test_a_variance_that_rounds_to_zero_is_refused():
+    spread = torch.tensor([3e-4, 3e-3, 1, 3e5])
+    layer = seeded(lambda: nn.Linear(4, 4)).float()
+    model = Calls(lambda s, x: s.a(x / s.variance.sqrt()), a=layer, variance=spread**2)
+    assert "gives other results" in str(errors_at_load(model)[1])
+
+
+@both_importers
+@pytest.mark.parametrize("eps", ["written", "attribute"])
+def test_a_spelled_out_normalization_by_small_stored_variances(importer, eps):
+    def forward(s, x):
+        return x / torch.sqrt(s.variance + (1e-6 if eps == "written" else s.eps))
+
+    module = Calls(forward, variance=torch.tensor([4e-7, 1.4e-6, 3e-5, 1]), eps=1.1e-6)
+    check(importer, module, floats(ROWS / 100))
 
 
 def test_a_revealed_state_keeps_small_weights_and_large_variances():
@@ -229,6 +280,7 @@ def standardizing(data):
         y = (x - s.mean) / s.statistics["std"] + x.clamp(max=s.config.top) * (1 / top)
         y = y + s.inner(x, mean) / math.sqrt(s.variance) + x / (x.size(0) * s.limits[1])
         y = y + torch.where(x > s.mean, s.limits[0], 0.5) / top + torch.full((1,), spread) / top
+        y = y.add(x / top, alpha=mean / top) + x.size(0) * (mean / top) * (x.abs() + 1).rsqrt()
         made = torch.zeros(x.shape)
         made[0] = s.mean
         return y + made / s.statistic() + (x / top).abs() ** (mean / top)
@@ -260,6 +312,21 @@ def test_a_disclosure_has_all_that_the_blueprint_has():
         "numbers": [0.25, 0.3],
         "blueprint": json.loads(text_of("pytorch", model, None)),
     }
+
+
+def test_a_numpy_number_may_stand_first_in_a_comparison():
+    def forward(s, x):
+        return (s.cut < x) + 2 * (s.cut <= x) + 4 * (s.cut > x) + 8 * (s.cut >= x)
+
+    model = Calls(forward, cut=np.float64(0.25))
+    result = converted("pytorch", model, floats([0, 0.25, 1]))
+    assert result.tolist() == [12, 10, 3]
+
+
+def test_a_forward_of_too_many_steps_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("mpcnet.ml.importers.pytorch.tracing.MAX_STEPS", 8)
+    with pytest.raises(mpcnet.UnsupportedError, match="over 8 steps"):
+        loading.read(Calls(lambda _, x: sum(x[at] for at in range(5))))
 
 
 def test_float_attributes_are_no_part_of_the_state():
@@ -349,6 +416,17 @@ class Unrolled(nn.Module):
         return torch.stack(states, 1)
 
 
+def turning():
+    class Turn(nn.Module):
+        def forward(self, x, turn):
+            return x / (turn + 1) if turn else x
+
+    def forward(s, x):
+        return sum(s.turn(x[:, at], at) * s.decay**at for at in range(x.size(1)))
+
+    return Calls(forward, turn=Turn(), decay=0.99)
+
+
 def rows_and_sizes(s, x):
     total = sum(row * at for at, row in enumerate(s.inner(x)))
     return total[: int(x.size(1) * 0.5) + 1] / float(x.size(0)) + (x.size(0) in {1, 2})
@@ -369,6 +447,40 @@ def test_loops_over_sizes_are_traced_for_each_call():
         assert error(result, original(model, x)) < 1e-3
 
 
+@pytest.mark.slow
+def test_a_long_loop_may_give_a_child_its_turn():
+    check("pytorch", turning(), floats(RNG.normal(size=(1, 270, 1))))
+
+
+def test_a_run_with_commitments_takes_no_later_trace():
+    def program(party):
+        module = ml.load(party, "m", 0)
+        party.engine.witness.opened = []
+        with pytest.raises(mpcnet.UnsupportedError, match="commitment would not cover"):
+            module(party.input("x", 0))
+
+    run_program("emulated", program, [{"m": Unrolled(), "x": STEPS}])
+
+
+def test_a_later_trace_cannot_hide_children_from_the_limit_on_steps():
+    clear = loading.read(Unrolled())
+    clear.checked, honest = (), clear.extended
+
+    def extended(*request):
+        *children, root = honest(*request).blueprint.parts
+        parts = [*children, root.model_copy(update={"children": {}})]
+        clear.blueprint = clear.blueprint.model_copy(update={"parts": parts})
+        return clear
+
+    def program(party):
+        module = loading.share(party, 0, clear if party.id == 0 else None)[1]
+        with pytest.raises(mpcnet.ProgramError, match="another model"):
+            module(party.input("x", 0))
+
+    clear.extended = extended
+    run_program("emulated", program, [{"x": STEPS}])
+
+
 def test_a_loop_of_a_scripted_module_runs_through_onnx():
     model = seeded(Unrolled).float().eval()
     with warnings.catch_warnings(action="ignore"):
@@ -376,6 +488,19 @@ def test_a_loop_of_a_scripted_module_runs_through_onnx():
     graph = exported(scripted, STEPS[:, :2], dynamic_axes={"x": {0: "n", 1: "t"}})
     assert "Loop" in {node.op_type for node in graph.graph.node}
     assert error(converted("as it is", graph, STEPS), original(model, STEPS)) < 1e-4
+
+
+def test_a_loop_whose_results_change_their_shape_is_refused():
+    graph = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        doubling (float[1] x) => (float[?] y, float[?, ?] all) <int64 n = {3}, bool on = {1}> {
+            y, all = Loop(n, on, x) <body = turn (int64 t, bool c, float[?] a)
+                => (bool d, float[?] b, float[?] kept) {
+                    d = Identity(c)  b = Concat<axis = 0>(a, a)  kept = Identity(b)
+                }>
+        }""")
+    with pytest.raises(mpcnet.ShapeError, match="different shapes"):
+        converted("as it is", graph, floats([1]))
 
 
 def wrong(monkeypatch):
@@ -411,6 +536,18 @@ def test_bytes_that_wrap_in_the_original_are_refused(importer):
         converted(importer, Calls(lambda _, x: (x - 128).float()), np.uint8([[3, 200, 90, 0]] * 4))
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda _, x: torch.log(x + 1e-12),
+        lambda _, x: x / (x.flip(1) + 1e-8),
+        lambda _, x: x.float().topk(3)[1],
+    ],
+)
+def test_zeros_and_ties_in_made_up_inputs_refuse_no_model(forward):
+    check("pytorch", Calls(forward), np.array([[3, 1, 4, 5, 9, 2, 6, 8]]))
+
+
 def test_a_model_whose_inputs_cannot_be_guessed_is_checked_when_it_is_called(monkeypatch):
     model = Calls(lambda s, x: s.a(x.view(-1, 5, 7, 4)), a=wrong(monkeypatch))
     assert errors_at_load(model) == [None] * 3
@@ -429,7 +566,12 @@ def test_a_sample_shows_what_rounding_does_to_real_values():
 
 def test_the_sizes_of_a_sample_stay_with_its_owner():
     def program(party):
-        return ml.load(party, "m", 0, sample="x")._code.forwards[-1].model_dump_json()
+        module = ml.load(party, "m", 0, sample="sample")
+        module(party.input("x", 0))
+        return module._code.forwards, list(module._code.held)
 
-    inputs = [{"m": Unrolled(), "x": np.zeros((1, 77, 4), "f4")}]
-    assert ",77]" not in run_program("emulated", program, inputs).results[1]
+    def told(length):
+        inputs = {"m": turning(), "x": STEPS, "sample": np.zeros((1, length, 4), "f4")}
+        return run_program("emulated", program, [inputs]).results[1]
+
+    assert told(7) == told(12)

@@ -96,6 +96,10 @@ class _Model(Clear):
             raise InputError(f"the model cannot be described: {error.errors()[0]['msg']}") from None
         return self
 
+    def copy(self) -> Clear:
+        grows = '"op":"size is"' in self.blueprint.model_dump_json()
+        return read(self._tree.root) if grows else super().copy()
+
     def weight(self, name: str) -> Array:
         return _array(torch.as_tensor(self._tree.tensors[name]))
 
@@ -104,7 +108,7 @@ class _Model(Clear):
         if norm := self._tree.gains.get(own):
             values = matched(engine, values, _array(norm.running_var), norm.eps)
         if form := self._stored[own].form:
-            return forms.parts(engine, form, values)[own != name]
+            return forms.parts(engine, form, own, values)[own != name]
         self._factors.check(engine, name, name, values)
         return values
 
