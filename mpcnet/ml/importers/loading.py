@@ -11,7 +11,6 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from copy import copy
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
@@ -23,7 +22,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
-from mpcnet.errors import Error, InputError, PeerError
+from mpcnet.errors import Error, InputError, PeerError, UnsupportedError
 from mpcnet.kernels import memory
 from mpcnet.ml.importers import checking
 from mpcnet.ml.importers.blueprint import (
@@ -112,7 +111,7 @@ def disclosure(model: object) -> str:
 
 def _alone(clear: Clear) -> checking.Build:
     """It works on a copy, so that the sizes of a check's inputs stay out of the blueprint."""
-    own = copy(clear)
+    own = clear.copy()
     own.checked = ()
     return lambda party: fill(party, 0, own.blueprint, own)
 
@@ -335,6 +334,11 @@ def fill(
             return error
 
     def extend(*request: Any) -> tuple[Blueprint, dict[str, Tensor]]:
+        if engine.witness.opened is not None:
+            raise UnsupportedError(
+                "with `commit: true`, a model's loop cannot be traced for a new size, since the "
+                "commitment would not cover that trace: loop over a fixed number, or export to ONNX"
+            )
         take(longer := agree(party, owner, engine.channel.offload(trace, *request)))
         return longer, tensors
 

@@ -64,7 +64,8 @@ class _Model(Clear):
         draft, inputs = parsing.parse(model)
         self._source, draft.version = model, version
         simplifying.simplify(draft)
-        for rule in (rewrites.fuse, quantizing.fold, quantizing.fuse, quantizing.lower):
+        formulas = rewrites.fuse, rewrites.deviation
+        for rule in (*formulas, quantizing.fold, quantizing.fuse, quantizing.lower):
             draft.rewrite(rule)
         draft.prune()
         public = roles.public_constants(draft)
@@ -139,7 +140,9 @@ class _Model(Clear):
         values, own = self.weight(name), self._weights[name]
         if own in self._parts:
             form, own, at = self._parts[own]
-            values = forms.parts(engine, form, values)[at]
+            if form == "wide" and own not in self._exposed:
+                values = values.astype(float).clip(-forms.widest(engine), forms.widest(engine))
+            values = forms.parts(engine, form, name, values)[at]
         elif self._draft.version > 1:
             self._factors.check(engine, own, name, values)
         return held(engine, values, own not in self._exposed)
