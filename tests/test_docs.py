@@ -188,6 +188,7 @@ def test_the_paths_that_pages_and_source_name_exist():
         named |= set(
             re.findall(r"(?<=[` ])(?:mpcnet|tests|tools|benchmarks)/[\w/]+\.py", prose(page))
         )
+    named.remove("mpcnet/models/centroids.py")  # which the reader writes
     assert [name for name in sorted(named) if not (ROOT / name).exists()] == []
 
 
