@@ -32,7 +32,8 @@ def study_of(folder, count, model=SMALL, **train):
         study.edit(f"party{party}.yaml", inputs={"train": f"{party}.csv"}, threads=1)
     study.data = {"owners": owners, "split": "columns", "id": "id"}
     data = study.data | {"label": "y", "holdout": 0.3, **FEW}
-    reveal = {"labels": owners[1:], "activations": [0], "metrics": [1], "stopping": True}
+    reveal = {"labels": owners[1:], "activations": [0], "metrics": [1]}
+    reveal |= {"stopping": True} if "stop_below" in train else {}
     train = {"epochs": 2, "batch_size": 4, **train}
     study.edit("job.yaml", data=data, model=model, train=train, reveal=reveal)
     return study
