@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
 
 from mpcnet.commitments.records import Digest, Name, Record, Strict, canonical, digest_of
-from mpcnet.commitments.signatures import Signer, length, verifies
+from mpcnet.commitments.signatures import Signer, verifies
 from mpcnet.errors import InputError, IntegrityError, ProgramError
 from mpcnet.version import VERSION
 
@@ -97,7 +97,7 @@ class Statement(Strict):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        """No subset of the computing parties can speak for a run."""
+        """Checks the roster, and that all computing parties sign: no subset can speak for a run."""
         ids = range(len(self.roster))
         if [party.id for party in self.roster] != list(ids):
             raise ValueError("the roster's ids do not count up from 0")
@@ -162,12 +162,6 @@ def sign_together(channel: "Channel", statement: Statement, signer: Signer) -> R
             f"the receipt would pass {MAX_BYTES >> 20} MiB; use fewer, larger inputs and reveals"
         )
     return decode(data, "the receipt")  # so that none is handed out which would not verify
-
-
-def rehearse_signing(channel: "Channel") -> None:
-    """Send as much as `sign_together` does."""
-    signature = "0" * length(channel.members[channel.id].certificate)
-    channel.publish({**dict.fromkeys(Statement.model_fields, digest_of(b"")), "signed": signature})
 
 
 def encode_commitment(signed: SignedRecord, certificate: bytes) -> bytes:
@@ -331,7 +325,7 @@ def _base64(der: bytes) -> str:
 
 
 def _der(text: str) -> bytes:
-    """The bytes that have this very spelling, or none."""
+    """The bytes of a text in canonical base64, or no bytes for any other text."""
     try:
         der = base64.b64decode(text)
     except ValueError:

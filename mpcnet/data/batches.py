@@ -5,9 +5,10 @@ Which rows are asked for is public, and so is whose they are.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,13 @@ from mpcnet.online.fixed import Fixed
 from mpcnet.online.tensor import FLOAT, INT
 
 
+def joined(parts: Sequence[Fixed], axis: int = -1) -> Fixed:
+    first, *rest = parts
+    return first.linear(lambda *each: np.concatenate(each, axis), *rest) if rest else first
+
+
 @dataclass(frozen=True, repr=False)
-class Source:
+class OwnerValues:
     """The values that an owner holds for each of its rows."""
 
     shape: tuple[int, ...]
@@ -43,7 +49,7 @@ class Joint:
     """
 
     engine: Engine
-    sources: Mapping[int, Source]
+    sources: Mapping[int, OwnerValues]
     starts: Rows | None
     rows: Rows
     shape: tuple[int, ...]  # of an example
@@ -55,11 +61,17 @@ class Joint:
         return len(self.rows)
 
     def part(self, rows: Any) -> "Joint":
-        """Some rows, still unshared."""
+        """A selection of the rows. Nothing is shared yet."""
         return replace(self, rows=self.rows[rows])
 
+    def sides(self) -> dict[int, slice]:
+        """Each owner's features among those of an example."""
+        widths = [source.shape[0] for source in self.sources.values()]
+        ends = pairwise([0, *accumulate(widths)]) if self.starts is None else zip(widths)
+        return {owner: slice(*x) for owner, x in zip(self.sources, ends, strict=True)}
+
     def pattern(self, index: Any) -> Hashable:
-        """All that the cost of `self[index]` depends on."""
+        """A key that is equal for two indices if sharing their rows costs the same."""
         rows = self.rows[index]
         if self.starts is None:
             return len(rows)
@@ -71,8 +83,7 @@ class Joint:
         affine, gaps = self.affine, None
         if self.starts is None:
             shared = engine.together(*(partial(self._share, o, rows) for o in self.sources))
-            first, *rest = (part for (part,) in shared)
-            values = first.linear(lambda *parts: np.concatenate(parts, 1), *rest) if rest else first
+            values = joined([part for (part,) in shared], 1)
         else:
             whose = np.searchsorted(self.starts, rows, "right") - 1
             tasks = [
@@ -96,7 +107,7 @@ class Joint:
         return Tensor(values.reshape((len(rows), *self.shape)), FLOAT if values.scale else INT)
 
     def _filled(self, values: Fixed, gaps: Fixed, affine: tuple[Fixed, Fixed] | None) -> Fixed:
-        """The values are 0 wherever `gaps` is 1."""
+        """Put the secret fills where `gaps` is 1. The values are 0 there."""
         fills = self.fills
         assert fills is not None
         if affine is None:
@@ -110,7 +121,7 @@ class Joint:
         return result
 
     def _share(self, owner: int, rows: Rows) -> list[Fixed]:
-        """The values, and if some may be missing, their flags. Whole numbers never are."""
+        """Share the values and, if some may be missing, their flags. Integers are never missing."""
         source = self.sources[owner]
         if source.held is not None:
             return [source.held(rows)]

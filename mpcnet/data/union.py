@@ -7,7 +7,7 @@ with a key that the owners hold jointly, and all that is decrypted follows from 
 2. the text of each other slot, if it has one, 30 bytes at a time.
 
 The messages' sizes follow from the union too. They pass among the owners alone, and are no shares,
-so a rehearsal can send them. An owner does the same group operations for a slot whether or not it
+so a dry run can send them. An owner does the same group operations for a slot whether or not it
 has a text there.
 """
 
@@ -148,8 +148,8 @@ class _Joint:
         size, lists = POINT_BYTES * each * len(entries), []
         for sender in senders:  # in turn, as two that wrote at once could block each other
             for peer in (x for x in self._owners if x != sender == channel.id):
-                channel.tell(peer, own)
-            given = own if sender == channel.id else channel.hear(sender)
+                channel.send_public(peer, own)
+            given = own if sender == channel.id else channel.receive_public(sender)
             joined = given if isinstance(given, bytes) else b""
             lists.append([joined[at : at + POINT_BYTES] for at in range(0, size, POINT_BYTES)])
             if len(joined) != size or not all(map(points.is_point, lists[-1])):

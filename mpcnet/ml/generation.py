@@ -95,7 +95,7 @@ def sample(logits: Tensor) -> Tensor:
     sums = weights.linear(lambda part: part.cumsum(-1), growth=logits.shape[-1])
     total = sums[..., -1:]
     uniform = symmetric(logits.engine, total.shape, _DRAW).plus(1).shifted(-1)
-    point = total.wide_product(uniform, total.scale, top=total.top + 4)
+    point = total.wide_product(uniform, total.scale, bound=total.bound + 4)
     passed: Any = Tensor(sums[..., :-1]) < Tensor(point)
     result: Tensor = passed.sum(-1)
     return result
@@ -115,7 +115,7 @@ class Generator(Module):
     decoding: Decoding
 
     def begin(self, input_ids: Operand, attention_mask: Operand | None) -> tuple[Any, Any, Step]:
-        """The checked ids, where they are not padding, and a step whose cache is empty."""
+        """Return the checked ids, the mask of real tokens, and a step with an empty cache."""
         raise NotImplementedError
 
     def _check(self, length: int, count: int, temperature: float) -> None:

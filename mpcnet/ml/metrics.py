@@ -1,4 +1,4 @@
-"""How good a model is, computed in secret.
+"""Metrics of a model's quality, computed in secret.
 
 `outputs` are one score for each row, of which a positive one means class 1; or a score for each
 class, of which the first largest wins. `targets` are class indices. A result is a secret number. A
@@ -64,7 +64,7 @@ def _ratio(part: Tensor, whole: Operand) -> Tensor:
     size = secret(whole).clip(1).fixed
     rough = powers.divide(part.fixed, size)
     terms = [(part.fixed, 2 << scale), (size, 1), (exact.units(rough).product(size), -2)]
-    rest = exact.combination(terms, 0, 2 * _WINDOW * size.top)
+    rest = exact.combination(terms, 0, 2 * _WINDOW * size.bound)
     steps = np.arange(-_WINDOW, _WINDOW).reshape(-1, *(1 for _ in part.shape))
     short = Fixed.from_bits(engine, (rest - size.times(2 * steps + 2)).negative())[0].sum((0,))
     found = exact.combination([(rough, 1), ((-short).plus(_WINDOW), 1)], scale, 1 << scale)
@@ -111,7 +111,7 @@ def top_k_accuracy(outputs: Tensor, targets: Operand, k: int = 5) -> Tensor:
     if not isinstance(k, int | np.integer) or k < 1:
         raise ConfigError("top_k must be a whole number, at least 1")
     hot, scores = _hot(y, x.shape[1]), exact.units(x.fixed)
-    own = Tensor(scores.product(hot.fixed), INT).sum(1, keepdims=True).fixed.assume(scores.top)
+    own = Tensor(scores.product(hot.fixed), INT).sum(1, keepdims=True).fixed.assume(scores.bound)
     earlier = (1 - hot.cumsum(1)).fixed.assume(1)  # without a valid class, all are earlier
     better = Fixed.from_bits(x.engine, (own - scores - earlier).negative())[0]
     rank = Tensor(better, INT).sum(1) + (1 - hot.sum(1)) * k
@@ -135,18 +135,18 @@ def _of_hits(outputs: Tensor, targets: Operand, among_predicted: bool) -> Tensor
 
 @operation("precision")
 def precision(outputs: Tensor, targets: Operand) -> Tensor:
-    """That of class 1; or its mean over the classes that occur or are predicted."""
+    """The precision of class 1, or its mean over the classes that occur or are predicted."""
     return _of_hits(outputs, targets, True)
 
 
 @operation("recall")
 def recall(outputs: Tensor, targets: Operand) -> Tensor:
-    """That of class 1; or its mean over the classes that occur or are predicted."""
+    """The recall of class 1, or its mean over the classes that occur or are predicted."""
     return _of_hits(outputs, targets, False)
 
 
 def _lowered(x: Any, rows: int) -> Any:
-    """x moved down by some rows, below zeros."""
+    """x shifted down by `rows` rows, with zeros above."""
     return np.concatenate([np.zeros((rows, *x.shape[1:]), int), x[:-rows]])
 
 

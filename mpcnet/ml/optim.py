@@ -4,7 +4,7 @@ A gradient's public factor is folded into the step. Small parameters with the sa
 joined into one array, and their state is kept apart between steps.
 
 Bounds settle within a few steps, and a scheduled rate decides costs only by its exponent. So most
-steps cost the same, which `outline` lets a rehearsal see.
+steps cost the same, which `outline` lets a dry run see.
 """
 
 import math
@@ -22,7 +22,7 @@ from mpcnet.ml import schedules as lr_scheduler
 from mpcnet.online import Tensor
 from mpcnet.online.autograd import Flow, gradient_of
 from mpcnet.online.dispatch import operation
-from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.fixed import CAPACITY, Fixed, sum_together
 from mpcnet.online.graph import no_grad
 from mpcnet.online.loops import outline
 from mpcnet.online.ops.operands import real
@@ -57,9 +57,9 @@ def _joined(first: Fixed, *others: Fixed) -> Fixed:
     return first.linear(lambda *parts: np.concatenate(parts, None), *others)
 
 
-def _loosened(x: Fixed, top: int) -> Fixed:
-    """x, which must be within half of ±top, under that very bound."""
-    return x.like(x.within(top, 1).share, x.scale, top)
+def _loosened(x: Fixed, bound: int) -> Fixed:
+    """Claim that x is within half of ±bound, and give it exactly that bound."""
+    return x.like(x.within(bound, 1).share, x.scale, bound)
 
 
 def _size(rate: float) -> float:
@@ -173,7 +173,7 @@ class Optimizer(ABC):
         self.param_groups = [{**saved, "params": group["params"]} for group, saved in pairs]
 
     def outline(self) -> Hashable:
-        """All that the cost of the next step depends on here, for `Loop.turn`."""
+        """The public state that the next step's cost depends on, for `Loop.turn`."""
         parts: list[Hashable] = [frozenset(self._stepped)]
         for group in self.param_groups:
             settings = {name: group[name] for name in self.defaults}
@@ -190,7 +190,7 @@ class Optimizer(ABC):
         return tuple(parts)
 
     def skip(self) -> None:
-        """In a rehearsal, change the public facts as a step like the last would."""
+        """In a dry run, change the public facts as a step like the last would."""
         for group in self.param_groups:
             for p in group["params"]:
                 if p.number in self._stepped:
@@ -199,13 +199,13 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _names(self, group: Group) -> tuple[str, ...]:
-        """Of a state's facts, and then of its arrays."""
+        """The names of a state's public facts, and then of its arrays."""
 
     @abstractmethod
     def _check_facts(self, facts: Any) -> None: ...
 
     def _outlook(self, group: Group, facts: Any) -> Hashable:
-        """What decides costs, of a state's facts."""
+        """The part of a state's public facts that decides costs."""
         return (facts,)
 
     def _later(self, group: Group, facts: Any) -> Any:
@@ -251,7 +251,7 @@ class Optimizer(ABC):
         change, state = self._change(
             group, values, gradient, bundle[0][1].factor, _State(arrays, states[0].facts)
         )
-        values = _loosened(values - change, 2 * values.engine.top + 1)
+        values = _loosened(values - change, 2 * values.engine.bound + 1)
         self._stepped.update(p.number for p in params)
         for p, end in zip(params, accumulate(p.size for p in params), strict=True):
             own = slice(end - p.size, end)
@@ -269,7 +269,7 @@ def _weighted(*terms: tuple[Fixed, float], scale: int | None = None) -> Fixed:
     """The sum of each array times its public weight. Later terms with weight 0 cost nothing."""
     used = [term for at, term in enumerate(terms) if term[1] or not at]
     tasks = [partial(x.times, lr_scheduler.rounded(w, _WEIGHT_BITS), scale) for x, w in used]
-    return moments.added(terms[0][0].engine.together(*tasks))
+    return sum_together(terms[0][0].engine, tasks)
 
 
 def _at_rate(group: Group, *terms: tuple[Fixed, float]) -> Fixed:
@@ -282,7 +282,7 @@ def _at_rate(group: Group, *terms: tuple[Fixed, float]) -> Fixed:
         for at, (x, w) in enumerate(terms)
         if w or not at
     ]
-    return moments.added(terms[0][0].engine.together(*tasks))
+    return sum_together(terms[0][0].engine, tasks)
 
 
 class SGD(Optimizer):
@@ -318,7 +318,7 @@ class SGD(Optimizer):
         self, group: Group, values: Fixed, gradient: Fixed, factor: float, state: _State
     ) -> tuple[Fixed, _State]:
         momentum, decay = group["momentum"], group["weight_decay"]
-        short = max(CAPACITY >> _WEIGHT_BITS + 1, 2 * values.engine.top)  # for one truncation
+        short = max(CAPACITY >> _WEIGHT_BITS + 1, 2 * values.engine.bound)  # for one truncation
         gradient = gradient.within(short, 1)
         if not momentum:
             return _at_rate(group, (gradient, factor), (values, decay)), state
@@ -329,7 +329,7 @@ class SGD(Optimizer):
             *(partial(velocity.times, momentum) for velocity in state.arrays),
         )
         velocity = faded[0] + gradient.times(1 - group["dampening"]) if faded else gradient
-        velocity = _loosened(velocity, min((1 << velocity.bits) - 1, 16 * values.engine.top + 15))
+        velocity = _loosened(velocity, min((1 << velocity.bits) - 1, 16 * values.engine.bound + 15))
         if group["nesterov"]:
             change = _at_rate(group, (gradient, unit), (velocity, unit * momentum))
         else:

@@ -17,7 +17,7 @@ import numpy.typing as npt
 
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed, Integers
+from mpcnet.online.fixed import Fixed, Integers, sum_together
 from mpcnet.online.functions import exact, powers
 from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
 from mpcnet.online.randomness import symmetric
@@ -56,7 +56,9 @@ class Unit(NamedTuple):
 
 
 def most_stretch(rows: int, label: bool) -> float:
-    """How far a spread may be raised. That holds every training row, and others are clipped.
+    """The largest factor by which a spread may be raised.
+
+    It fits all training rows; others are clipped.
 
     A feature's spread sets its penalty, so a held-out row must not change it. A label's only takes
     some digits from the other rows.
@@ -73,8 +75,10 @@ class Moments:
 
     @classmethod
     def of(cls, values: Floats, training: npt.NDArray[np.intp], label: bool = False) -> "Moments":
-        """Fit on the training rows. As far as `most_stretch` allows, or if those are all alike, the
-        spread is raised until no row lands beyond `REACH`.
+        """The moments of the training rows.
+
+        The spread is raised until no row lands beyond `REACH`, as far as `most_stretch` allows, or
+        without limit if the training rows are all alike.
         """
         seen = values[training]
         mean, spread = seen.mean(0), seen.std(0)
@@ -91,7 +95,7 @@ class Moments:
         return cls(middle, np.maximum(high - middle, middle - low))
 
     def never_constant(self) -> "Moments":
-        """For a label, whose mean must be kept however little it varies."""
+        """The moments with a least spread. A label's mean must be kept however little it varies."""
         least = np.maximum(np.ldexp(np.abs(self.mean), 2 - CONSTANT), 1e-18)
         return Moments(self.mean, np.maximum(self.spread, least))
 
@@ -163,7 +167,7 @@ def _in_common_units(
     all_fit = reduce(Fixed.product, fits)
     first = all_fit.rearrange(lambda part: np.diff(part, axis=0, prepend=np.uint64(0)))
     chosen = offers[0].stack(*offers[1:])
-    chosen = first.product(chosen, None, Bilinear("multiply", (2,)), top=chosen.top)[:, :, 0]
+    chosen = first.product(chosen, None, Bilinear("multiply", (2,)), bound=chosen.bound)[:, :, 0]
     return [chosen[:, row] for row in range(3)], first.times(_UNITS[:, None]).sum((0,))
 
 
@@ -178,7 +182,7 @@ def pool(
     weights = {owner: count / sum(rows.values()) for owner, count in rows.items()}
     (weighted, means, spreads), unit = _in_common_units(engine, weights, width, own)
     scaling, parts = combine(list(rows.values()), weighted.sum((0,)), means, spreads, unit)
-    ratios = parts.product(scaling.mantissa, _MANTISSA, top=2 << _MANTISSA)
+    ratios = parts.product(scaling.mantissa, _MANTISSA, bound=2 << _MANTISSA)
     ratios = ratios.times(1 / _roots(list(rows.values())), engine.precision)
     return scaling, ratios[0], ratios[1]
 
@@ -214,11 +218,11 @@ def joint_mean(means: Fixed, counts: Fixed) -> tuple[Fixed, Fixed]:
     table = (lambda e: math.ldexp(1, total.bits - e)), _INVERSE
     offset, (factor, known), _ = powers.normalize(total, table, (lambda e: 1, 0))
     inverse = scaled_polynomial(factor, offset, coefficients()["reciprocal"], 1, _INVERSE)
-    weights = counts.product(inverse, top=2 << _INVERSE + total.bits).shifted(-total.bits)
+    weights = counts.product(inverse, bound=2 << _INVERSE + total.bits).shifted(-total.bits)
     mean = Fixed.public(means.engine, np.zeros(total.shape), means.scale)
     for _ in range(2):  # the second pass makes up for the error of the inverse
         step = (means - mean).wide_product(weights, means.scale, Bilinear("multiply", (0,)))
-        mean = (mean + step[0]).assume(means.top + (means.top >> 10) + 64)
+        mean = (mean + step[0]).assume(means.bound + (means.bound >> 10) + 64)
     return mean, known
 
 
@@ -277,8 +281,8 @@ def _from_deviations(
     _, (lift, exponent), _ = powers.normalize(
         size, (lambda e: math.ldexp(1, -e), largest), (lambda e: -e, 0)
     )
-    parts = parts.product(lift, _MANTISSA, top=2 << _MANTISSA)  # their sizes now add up to 1 to 2
-    variance = parts.product(parts, _MANTISSA, Bilinear("multiply", (0, 1)), top=5 << _MANTISSA)
+    parts = parts.product(lift, _MANTISSA, bound=2 << _MANTISSA)  # their sizes now add up to 1 to 2
+    variance = parts.product(parts, _MANTISSA, Bilinear("multiply", (0, 1)), bound=5 << _MANTISSA)
     mantissa = powers.rsqrt(variance[0, 0], _MANTISSA).assume(2 * len(rows) << _MANTISSA)
     center = mean.wide_product(lift, _CENTER).assume(4 << CONSTANT + _CENTER)
     return Scaling(center.wide_product(mantissa, _CENTER), mantissa, exponent - unit), parts, lift
@@ -291,7 +295,7 @@ def _dither(x: Fixed) -> Fixed:
     """
     engine = x.engine
     noise = symmetric(engine, (2, *x.shape), _NOISE).sum((0,)).shifted(-x.scale - 1)
-    return noise.times(0) if engine.protocol.name == "emulated" else noise
+    return noise if engine.protocol.hides_values else noise.times(0)
 
 
 def _dither_unless_zero(x: Fixed) -> Fixed:
@@ -306,7 +310,7 @@ def blurred(x: Fixed) -> Fixed:
     Equal rows give equal results, among which a narrow dither would leave the grid to be seen.
     """
     engine = x.engine
-    if engine.protocol.name == "emulated":
+    if not engine.protocol.hides_values:
         return x
     bits = _REPEATED - engine.precision
     terms, sign = engine.together(
@@ -319,8 +323,7 @@ def blurred(x: Fixed) -> Fixed:
 def blurred_product(x: Fixed, factor: Fixed, scale: int) -> Fixed:
     """x · factor, with x first dithered, unless it is 0."""
     tasks = (partial(y.wide_product, factor, scale) for y in (x, _dither_unless_zero(x)))
-    total: Fixed = reduce(Fixed.__add__, x.engine.together(*tasks))
-    return total
+    return sum_together(x.engine, tasks)
 
 
 def _floating(x: Fixed) -> tuple[Fixed, Fixed, Fixed]:
@@ -342,28 +345,30 @@ def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:
         partial(powers.normalize, x, *tables, signed=True),
         lambda: _dither(x) if unit.dither is None else unit.dither,
     )
-    tasks = (partial(y.wide_product, lift, _DIGITS, top=3 << _DIGITS) for y in (x, noise))
-    digits: Fixed = reduce(Fixed.__add__, x.engine.together(*tasks))
+    tasks = (partial(y.wide_product, lift, _DIGITS, bound=3 << _DIGITS) for y in (x, noise))
+    digits = sum_together(x.engine, tasks)
     mantissa, second, present = _floating(digits.wide_product(unit.mantissa, _DIGITS - 4))
     return mantissa, second + present.product(first + unit.exponent)
 
 
 def fold(weights: Fixed, bias: Fixed, scaling: Scaling) -> tuple[Unit, Fixed]:
-    """The same linear layer on raw features: the unit that each column of weights is in, and the
-    bias. Opened as `scaled`, they tell the layer, and no exact mean or spread of a feature.
+    """Express the same linear layer on raw features.
+
+    Returns the unit of each column of weights, and the bias. Opened through `scaled`, they reveal
+    the layer, but no exact mean or spread of a feature.
 
     The bias is that of the dithered weights. A mean may be a million spreads, so with any other
-    the layer would give other results.
+    bias the layer would give other results.
     """
     noise, summed = _dither_unless_zero(weights), Bilinear("multiply", (1,))
     center = scaling.center[None]
     tasks = (partial(y.wide_product, center, _CENTER, summed) for y in (weights, noise))
-    shift = reduce(Fixed.__add__, weights.engine.together(*tasks))
+    shift = sum_together(weights.engine, tasks)
     return Unit(scaling.mantissa, scaling.exponent, noise), bias - shift.reshape(bias.shape)
 
 
 def label_unit(scaling: Scaling) -> Unit:
-    """What takes a standardized value plus `center` back to a raw one. No spread may be 0."""
+    """The unit that makes a standardized value plus `center` raw again. No spread may be 0."""
     engine = scaling.mantissa.engine
     # A mantissa is at least a half, but for rounding.
     engine.monitor.ordered(Fixed.public(engine, 0.49, _MANTISSA), scaling.mantissa)

@@ -21,7 +21,8 @@ from mpcnet.ml import metrics as scoring
 from mpcnet.ml import resuming, steps
 from mpcnet.ml.layers.module import Module, secret
 from mpcnet.ml.layers.replicas import Replicas, summed
-from mpcnet.ml.stopping import History, watch_for
+from mpcnet.ml.stopping import History, loss_monitor
+from mpcnet.ml.utils import whole
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.engine import Engine
@@ -40,8 +41,8 @@ def shuffled(count: int, seed: int, purpose: str, number: int) -> Rows:
 
 
 @dataclass(frozen=True, repr=False)
-class _Part:
-    """Some rows of data."""
+class _RowSubset:
+    """A subset of a table's rows."""
 
     data: Any
     rows: Rows
@@ -54,12 +55,6 @@ class _Part:
 
     def pattern(self, rows: Rows) -> Hashable:
         return steps.pattern(self.data, self.rows[rows])
-
-
-def _whole(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ConfigError(f"{name} must be a whole number, at least {least}")
-    return int(value)
 
 
 def _tables(*given: Any) -> list[Any]:
@@ -104,7 +99,7 @@ def gathered(model: Module, values: Sequence[Tensor]) -> Tensor:
 
 
 def _column(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Targets with the last axis of length 1 that the outputs have."""
+    """Give the targets a last axis of length 1 if the outputs have one."""
     return targets[..., None] if outputs.shape == (*targets.shape, 1) else targets
 
 
@@ -113,7 +108,7 @@ def _outputs(model: Module, batch_size: int, x: Any, *others: Any) -> list[Tenso
     tables, results = _tables(x, *others), []
     batches = steps.Steps(model, tables)
     with mode(model, False), no_grad():
-        for rows in batches_of(np.arange(len(tables[0])), _whole("batch_size", batch_size)):
+        for rows in batches_of(np.arange(len(tables[0])), whole("batch_size", batch_size)):
             results.append(batches.run(rows, lambda batch, *rest: [model(batch), *rest]))
         outputs, *columns = zip(*results, strict=True)
         joined = call(np.concatenate, outputs, int(isinstance(model, Replicas)))
@@ -221,7 +216,7 @@ def _members(labels: Tensor, classes: int) -> Any:
 
 
 def class_counts(labels: Any, classes: int) -> Any:
-    """The rows of each class, as a secret."""
+    """The secret number of rows of each class."""
     parts = batches_of(np.arange(len(labels)), _COUNTED_AT_ONCE)
     with no_grad():
         return sum(_members(secret(labels[part]), classes).sum(0) for part in parts)
@@ -250,10 +245,56 @@ def _split(x: Any, y: Any, share: float) -> tuple[Any, Any, tuple[Any, Any]]:
         raise ConfigError("validation_split must be between 0 and 1, and leave rows on both sides")
 
     def part(data: Any, rows: Rows) -> Any:
-        return data[rows] if isinstance(data, np.ndarray) else _Part(data, rows)
+        return data[rows] if isinstance(data, np.ndarray) else _RowSubset(data, rows)
 
     first, last = np.arange(kept), np.arange(kept, len(x))
     return part(x, first), part(y, first), (part(x, last), part(y, last))
+
+
+class Epochs:
+    """The loop over epochs and their batches, with its checkpoints and its reason for stopping."""
+
+    def __init__(self, rows: int, batch_size: int, epochs: int, max_steps: int | None) -> None:
+        self.history, self._batch_size = History(), whole("batch_size", batch_size)
+        self._per_epoch = -(-rows // self._batch_size)
+        self.total = self._planned = whole("epochs", epochs, 0) * self._per_epoch
+        if max_steps is not None:
+            self.total = min(self._planned, whole("max_steps", max_steps, 0))
+        self._checkpoint: Callable[[], None] = lambda: None
+
+    def resume(self, checkpoints: resuming.Checkpoints, state: resuming.Whole) -> None:
+        """Load the last checkpoint, and keep new ones. `state` must restore `history` too."""
+        history = self.history
+
+        def load(saved: resuming.State) -> None:
+            state.load_state_dict(saved)
+            resuming.check_position(history.steps, history.epochs, self._per_epoch, self.total)
+
+        checkpoints.resume(load)
+        self._checkpoint = lambda: checkpoints.reach(history.steps, state.state_dict)
+
+    def run(
+        self,
+        order: Callable[[int], Rows],
+        step: Callable[[Rows], None],
+        end_epoch: Callable[[], str | None],
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        """`order` gives an epoch's rows, and `end_epoch` returns the reason to stop, if any."""
+        history, total = self.history, self.total
+        while history.steps < total and not history.stopped:
+            first = history.epochs * self._per_epoch
+            batches = batches_of(order(history.epochs), self._batch_size)
+            for rows in batches[history.steps - first : total - first]:
+                self._checkpoint()
+                step(rows)
+                history.steps += 1
+                if progress:
+                    progress(history.steps, total)
+            history.epochs += 1
+            history.stopped = end_epoch()
+        if not history.stopped and total < self._planned:
+            history.stopped = "max_steps"
 
 
 def fit(
@@ -279,6 +320,7 @@ def fit(
     stop_on_divergence: bool | float = False,
     progress: Callable[[int, int], None] | None = None,
     checkpoints: resuming.Checkpoints | None = None,
+    workers: steps.GradientWorkers | None = None,
 ) -> History:
     """Train a model. `docs/ml.md` describes the options.
 
@@ -304,14 +346,12 @@ def fit(
         raise ConfigError("optimizer must be one of mpcnet.ml.optim, or a list of them")
     if not callable(loss):
         raise ConfigError("loss must be a function or a module, such as nn.CrossEntropyLoss()")
-    per_epoch = -(-len(x) // _whole("batch_size", batch_size))
-    planned = _whole("epochs", epochs, 0) * per_epoch
-    total = planned if max_steps is None else min(planned, _whole("max_steps", max_steps, 0))
-    watch = watch_for(reveal_loss, stop_below, stop_on_divergence)
+    loop = Epochs(len(x), batch_size, epochs, max_steps)
+    watch = loss_monitor(reveal_loss, stop_below, stop_on_divergence)
     resample = balanced and isinstance(y, np.ndarray)
     balance = _Balance(y) if balanced and not resample else None
 
-    batches, lanes = steps.Steps(model, [x, y], optimizers, loss), steps.elsewhere.get()
+    batches = steps.Steps(model, [x, y], optimizers, loss)
 
     def step(batch: Tensor, labels: Tensor) -> Any:
         outputs = model(batch)
@@ -321,9 +361,9 @@ def fit(
         summed(losses).backward()
         return update(lambda: gathered(model, losses).detach())
 
-    def step_on(lanes: steps.Elsewhere, batch: list[Any]) -> Any:
-        weights = balance.weights(lanes.classes) if balance else None
-        losses = lanes.backward(batch, weights, watch is not None)
+    def step_on(workers: steps.GradientWorkers, batch: list[Any]) -> Any:
+        weights = balance.weights(workers.classes) if balance else None
+        losses = workers.backward(batch, weights, watch is not None)
         return update(lambda: losses)
 
     def update(losses: Callable[[], Any]) -> Any:
@@ -343,7 +383,30 @@ def fit(
         for each in schedulers if moment == schedule_by else ():
             each.step()
 
-    history = History()
+    def order(epoch: int) -> Rows:
+        if resample:
+            return _resampled(y, seed, epoch)
+        return shuffled(len(x), seed, "epoch", epoch) if shuffle else np.arange(len(x))
+
+    def learn(rows: Rows) -> None:
+        if workers is None:
+            losses = batches.run(rows, step)
+        else:
+            batch = workers.fetch(x, y, rows)
+            losses = batches.turn(batch, partial(step_on, workers, batch))
+        if watch:
+            watch.add(losses, len(rows))
+        schedule("step")
+
+    def end_epoch() -> str | None:
+        schedule("epoch")
+        if validation_data is not None:
+            history.validation.append(
+                evaluate(model, *validation_data, loss=loss, metrics=names, batch_size=batch_size)
+            )
+        return watch.close(history) if watch else None
+
+    history = loop.history
     state = resuming.Whole(
         history=[history],
         model=[resuming.Learnt(model)],
@@ -352,48 +415,9 @@ def fit(
         watch=[watch] if watch else [],
         balance=[balance] if balance else [],
     )
-
-    def load(saved: resuming.State) -> None:
-        state.load_state_dict(saved)
-        resuming.check_position(history.steps, history.epochs, per_epoch, total)
-
     if checkpoints is not None:
-        checkpoints.resume(load)
+        loop.resume(checkpoints, state)
     forget()
     with mode(model, True), enable_grad():
-        while history.steps < total and not history.stopped:
-            if resample:
-                order = _resampled(y, seed, history.epochs)
-            else:
-                order = (
-                    shuffled(len(x), seed, "epoch", history.epochs)
-                    if shuffle
-                    else np.arange(len(x))
-                )
-            first = history.epochs * per_epoch
-            for rows in batches_of(order, batch_size)[history.steps - first : total - first]:
-                if checkpoints is not None:
-                    checkpoints.reach(history.steps, state.state_dict)
-                if lanes is None:
-                    losses = batches.run(rows, step)
-                else:
-                    batch = lanes.fetch(x, y, rows)
-                    losses = batches.turn(batch, partial(step_on, lanes, batch))
-                if watch:
-                    watch.add(losses, len(rows))
-                schedule("step")
-                history.steps += 1
-                if progress:
-                    progress(history.steps, total)
-            schedule("epoch")
-            history.epochs += 1
-            if validation_data is not None:
-                history.validation.append(
-                    evaluate(
-                        model, *validation_data, loss=loss, metrics=names, batch_size=batch_size
-                    )
-                )
-            history.stopped = watch.close(history) if watch else None
-    if not history.stopped and total < planned:
-        history.stopped = "max_steps"
+        loop.run(order, learn, end_epoch, progress)
     return history

@@ -1,4 +1,4 @@
-"""Clipping gradients, as in `torch.nn.utils`. A gradient's public factor stays apart from it."""
+"""Gradient clipping, as in `torch.nn.utils`. A gradient's public factor is kept separate."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -53,6 +53,12 @@ def positive(name: str, value: float) -> float:
     if not isinstance(value, int | float | np.number) or not 0 < value < math.inf:
         raise ConfigError(f"{name} must be a number above 0")
     return float(value)
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ConfigError(f"{name} must be a whole number, at least {least}")
+    return int(value)
 
 
 def _replace(

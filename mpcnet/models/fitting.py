@@ -13,11 +13,11 @@ from mpcnet.ml import metrics, nn, no_grad, optim, schedules, training
 from mpcnet.ml.summary import Costs
 from mpcnet.models import underfitting
 from mpcnet.models.architecture import IDLE, layer_costs
-from mpcnet.models.checkpoints.pace import Pace
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
+from mpcnet.models.context import RunContext
 from mpcnet.models.parallel import predicting
-from mpcnet.models.parallel.training import spreading
+from mpcnet.models.parallel.training import ParallelGradients
 from mpcnet.models.saved_model import Trained
-from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import CAPACITY, Fixed
@@ -27,14 +27,16 @@ _SANE = 1 << 14  # a model with a larger output or loss has diverged
 
 
 class Fitted(NamedTuple):
+    """The report's entries. Training on minibatches also gives what `underfitting` needs."""
+
     report: dict[str, Any]
-    snapshot: Mapping[str, Tensor] | None  # of the module, for `underfitting`
+    minibatches: bool = False
+    snapshot: Mapping[str, Tensor] | None = None  # of the module, three quarters of the way
 
 
-def steps_of(job: Job, rows: int) -> tuple[int, int]:
-    """The steps of all epochs over so many rows, and those that `max_steps` leaves."""
-    planned = job.epochs(rows) * -(-rows // job.train.batch_size)
-    return planned, min(planned, job.train.max_steps or planned)
+def epochs_of(job: Job, rows: int) -> training.Epochs:
+    """The job's loop over so many training rows."""
+    return training.Epochs(rows, job.train.batch_size, job.epochs(rows), job.train.max_steps)
 
 
 def start_at_mean(job: Job, network: Any, labels: Any) -> None:
@@ -55,7 +57,7 @@ def start_at_mean(job: Job, network: Any, labels: Any) -> None:
         last.bias[...] = bias
 
 
-def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Observer) -> Fitted:
+def fit(party: Party, job: Job, trained: Trained, data: Dataset, context: RunContext) -> Fitted:
     """Train the module in place."""
     settings, rates = job.train, job.train.learning_rate
     architecture, module = trained.architecture, trained.module
@@ -73,14 +75,12 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Obser
     products = sum(p.size for p in model.parameters()) * min(
         settings.batch_size, len(data.training)
     )
-    pace = Pace(party.engine, products, settings.checkpoint_every)
-    step = underfitting.step_to_compare(steps_of(job, len(labels))[1])
+    pace = Checkpointer(party.engine, context.checkpoints, products, settings.checkpoint_every)
+    step = underfitting.step_to_compare(epochs_of(job, len(labels)).total)
     earlier = underfitting.Snapshot(pace, model, step)
-    with (
-        party.phase("train"),
-        Costs(model) as costs,
-        spreading(model, loss, architecture.outputs or 1, costs),
-    ):
+    workers, width = context.workers, architecture.outputs or 1
+    parallel = ParallelGradients(workers, model, loss, width) if workers else None
+    with party.phase("train"), Costs(model) as costs:
         history = training.fit(
             model,
             data.features.part(data.training),
@@ -96,20 +96,24 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Obser
             reveal_loss=[] if job.reveal.stopping else None,
             stop_below=settings.stop_below,
             stop_on_divergence=settings.stop_on_divergence,
-            progress=observer.progress,
+            progress=context.observer.progress,
             checkpoints=earlier if job.reveal.metrics else pace,
+            workers=parallel,
         )
+        if parallel:
+            parallel.work.charge(costs)
     report: dict[str, Any] = {
+        "optimizer": job.optimizer,
         "steps": history.steps,
         "stopped": history.stopped,
         "layers": layer_costs(model, costs),
     }
     snapshot = earlier.tensors
     if replicas is not None:
-        observer.stage("choosing the learning rate")
+        context.observer.stage("choosing the learning rate")
         with party.phase("choose"):
             size = max(architecture.rows_at_once // len(rates), 1)
-            outputs = predicting.outputs(replicas, data.features.part(data.held_out), size)
+            outputs = predicting.outputs(replicas, data.features.part(data.held_out), size, workers)
             best = _best(outputs, data.labels[data.held_out], loss)
             chosen: Fixed = call("one_hot", best, len(rates)).fixed
             module.load_state_dict(_pick(chosen, replicas.state_dict()))
@@ -117,7 +121,7 @@ def fit(party: Party, job: Job, trained: Trained, data: Dataset, observer: Obser
             if to := job.reveal.learning_rate:
                 place = best.reveal(to, name="the best learning rate")
                 report |= {} if place is None else {"learning_rate": rates[int(place)]}
-    return Fitted(report, snapshot)
+    return Fitted(report, True, snapshot)
 
 
 def loss_for(job: Job, outputs: int | None) -> Callable[..., Tensor]:
@@ -148,7 +152,7 @@ def scheduler_for(optimizer: optim.Optimizer, settings: Train) -> schedules.LRSc
 
 
 def _wild(x: Fixed) -> Fixed:
-    """0 where x is within ±`_SANE`, and 1 or 2 elsewhere. It does not trust the bound of x."""
+    """0 where x is within ±`_SANE`, and 1 or 2 elsewhere, even if x has passed its bound."""
     below = Fixed(x.engine, x.share, x.scale, CAPACITY).below([-_SANE, _SANE])
     under = Fixed.from_bits(x.engine, below)
     return (under[0] - under[1]).plus(1)
@@ -171,14 +175,14 @@ def _best(outputs: Tensor, targets: Tensor, loss: Callable[..., Tensor]) -> Tens
 
 
 def _pick(chosen: Fixed, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of the state of all replicas, that of the one that is `chosen` by a one-hot vector."""
+    """Select one replica's state in secret. `chosen` is a one-hot vector."""
     count = chosen.shape[0]
 
     def pick(name: str) -> Tensor:
         like, *others = (state[f"{place}.{name}"] for place in range(count))
         every = like.fixed.stack(*(x.fixed for x in others))
         flags = chosen.reshape((count, *(1,) * like.ndim))
-        kept = every.product(flags, None, Bilinear("multiply", (0,)), top=every.top)
+        kept = every.product(flags, None, Bilinear("multiply", (0,)), bound=every.bound)
         return Tensor(kept.reshape(like.shape), like.dtype)
 
     names = [name.removeprefix("0.") for name in state if name.startswith("0.")]

@@ -15,18 +15,16 @@ from mpcnet.ml.resuming import State, require
 from mpcnet.ml.summary import Costs
 from mpcnet.models import predictions_file
 from mpcnet.models.architecture import layer_costs
-from mpcnet.models.checkpoints.pace import Pace
-from mpcnet.models.context import Outcome
-from mpcnet.models.parallel import worker_group
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.parallel.predicting import spread
 from mpcnet.models.parallel.work import Work
 from mpcnet.models.predictor import Predictor
-from mpcnet.observer import Observer
 from mpcnet.online import Party
 
 
 class Results:
-    """What the batches so far have given this party. A checkpoint holds only what is new of it."""
+    """The predictions that this party has received so far. A checkpoint adds the new ones."""
 
     def __init__(self, size: int) -> None:
         self.size = size  # of a batch, which a run that resumes must keep
@@ -54,35 +52,38 @@ class Results:
         self.size, self.steps, self._saved = size, steps, len(self._parts)
 
     def check(self, counts: Sequence[int]) -> None:
-        """Against the rows that each batch gives this party."""
+        """Check resumed results against the number of rows that each batch gives this party."""
         require(self.steps < max(len(counts), 1))
         require(sum(map(len, self._parts)) == sum(counts[: self.steps]))
 
 
-def make(party: Party, job: Job, predictor: Predictor, observer: Observer) -> Outcome:
+def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> Outcome:
     products = predictor.rows_at_once * sum(p.size for p in predictor.module.parameters())
-    results, pace = Results(predictor.rows_at_once), Pace(party.engine, products, adds=True)
+    results = Results(predictor.rows_at_once)
+    pace = Checkpointer(party.engine, context.checkpoints, products, adds=True)
     pace.resume(results.load)
     size, batches, loop = results.size, [], party.engine.loop()
     for part, to in audiences(job, predictor.features):
         batches += [(part.part(slice(at, at + size)), to) for at in range(0, len(part), size)]
     with pace.checking():
         results.check([len(batch) * (party.id in to) for batch, to in batches])
-    observer.stage("predicting")
+    context.observer.stage("predicting")
     with party.phase("predict"), Costs(predictor.module) as costs:
-        lanes = worker_group.current()
-        work = lanes and Work(lanes, predictor.module, predictor.open)
+        group = context.workers
+        work = group and Work(group, predictor.module, predictor.open)
         while results.steps < len(batches):
             pace.reach(results.steps, results.news)
             if work:
-                batch, to, count = _joined(batches[results.steps : results.steps + work.team.count])
+                batch, to, count = _joined(
+                    batches[results.steps : results.steps + work.group.count]
+                )
                 party.engine.monitor.settle()
                 results.add(*spread(work, loop, batch, to), steps=count)
             else:
                 batch, to = batches[results.steps]
                 step = partial(predictor.open, batch, to)
                 results.add(loop.turn(partial(_pattern, batch, to), step))
-            observer.progress(results.steps, len(batches), "predicting")
+            context.observer.progress(results.steps, len(batches), "predicting")
         if work:
             work.charge(costs)
     report = {
@@ -92,7 +93,7 @@ def make(party: Party, job: Job, predictor: Predictor, observer: Observer) -> Ou
     }
     with pace.checking():
         values = results.whole()
-    if values is None or party.engine.rehearsing:  # whose zeros need not be valid predictions
+    if values is None or not context.outputs:  # a dry run's zeros may be no valid predictions
         return Outcome({}, report)
     text = written(job, predictor.own, values, predictor.columns)
     return Outcome({"predictions.csv": text}, report)

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from mpcnet.errors import ConfigError, LostWorkerError
 from mpcnet.net.channel import Channel
-from mpcnet.net.handshake import Door
+from mpcnet.net.control_thread import LINGER, REGROUP, ControlThread
+from mpcnet.net.handshake import Handshaker
 from mpcnet.net.link import Link, Links, directions
 from mpcnet.net.notices import Notice
 from mpcnet.net.roster import Endpoint
 from mpcnet.net.terms import agenda
 from mpcnet.net.transport import LoopTransport
-from mpcnet.net.watch import LINGER, REGROUP, Watch
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ def run(
     on_news: Callable[[str], None] | None = None,
     link: Links = None,
     without: Collection[int] = (),
-    door: Door | None = None,
+    handshaker: Handshaker | None = None,
 ) -> T:
     """Join the other parties, check that all have the same `terms`, and return `body(channel)`.
 
@@ -43,51 +43,51 @@ def run(
     `without` names parties outside the group. If any member names one, the run has no stream to
     it, and if it is started all the same, it raises ExcusedError on meeting that member.
 
-    With the endpoint's `door` made beforehand, its key file need not exist any more.
+    With the endpoint's `handshaker` made beforehand, its key file need not exist any more.
     """
     links = _links(endpoint, link)
     lockstep = tuple(range(len(endpoint.members)) if group is None else group)
     if not set(without).isdisjoint([*lockstep, endpoint.id]):
         raise ValueError("only another party, outside the group, can be excused")
-    door = door or Door(endpoint)
+    handshaker = handshaker or Handshaker(endpoint)
     sections = agenda(endpoint, lockstep, terms, links)
-    door.listen()
-    watch = Watch(endpoint, door, sections, lockstep, without)
+    handshaker.listen()
+    control = ControlThread(endpoint, handshaker, sections, lockstep, without)
 
     def pass_news() -> None:
-        while watch.news:
-            waiting, text = watch.news.popleft()
+        while control.news:
+            waiting, text = control.news.popleft()
             if (listener := on_wait if waiting else on_news) is not None:
                 listener(text)
 
-    transport = LoopTransport(endpoint.id, watch, pass_news)
+    transport = LoopTransport(endpoint.id, control, pass_news)
 
     def program() -> T:
-        _join(endpoint, watch, pass_news)
+        _join(endpoint, control, pass_news)
         transport.open(links)
         channel = Channel(endpoint.id, endpoint.members, lockstep, transport)
-        channel.count_reconnections = watch.reconnections
+        channel.count_reconnections = control.reconnections
         result = body(channel)
         channel.finish()
         return result
 
-    watch.start()
+    control.start()
     try:
         result = transport.drive(program)
     except BaseException as error:
-        _stop(endpoint, watch, error)
+        _stop(endpoint, control, error)
         raise
-    watch.end(None, endpoint.timeout + LINGER, pass_news)
+    control.end(None, endpoint.timeout + LINGER, pass_news)
     return result
 
 
-def _stop(endpoint: Endpoint, watch: Watch, error: BaseException) -> None:
-    """Tell the peers. After a lost worker they meet again, so all must know who will not come."""
+def _stop(endpoint: Endpoint, control: ControlThread, error: BaseException) -> None:
+    """Notify the peers. After a lost worker they reconnect, so all must learn who will not come."""
     lost = isinstance(error, LostWorkerError)
-    watch.end(Notice.of(endpoint.id, error), REGROUP if lost else LINGER / 2)
-    if lost and watch.error is not None and not isinstance(watch.error, LostWorkerError):
-        raise watch.error from None
-    if not lost and watch.notice is not None and watch.notice.lane is not None:
+    control.end(Notice.of(endpoint.id, error), REGROUP if lost else LINGER / 2)
+    if lost and control.error is not None and not isinstance(control.error, LostWorkerError):
+        raise control.error from None
+    if not lost and control.notice is not None and control.notice.lane is not None:
         withdraw(endpoint, error, min(REGROUP, endpoint.timeout))
 
 
@@ -103,17 +103,17 @@ def _links(endpoint: Endpoint, link: Links) -> dict[tuple[int, int], Link]:
     return links
 
 
-def _join(endpoint: Endpoint, watch: Watch, pass_news: Callable[[], None]) -> None:
+def _join(endpoint: Endpoint, control: ControlThread, pass_news: Callable[[], None]) -> None:
     announced = set()
-    while not watch.settled.wait(0.2):
-        for peer in watch.mesh.missing():
-            if watch.notice is None and peer not in announced:
+    while not control.settled.wait(0.2):
+        for peer in control.mesh.missing():
+            if control.notice is None and peer not in announced:
                 announced.add(peer)
-                watch.news.append((True, f"waiting for {endpoint.members[peer]}"))
+                control.news.append((True, f"waiting for {endpoint.members[peer]}"))
         pass_news()
-    if not watch.mesh.complete:
-        assert watch.error is not None
-        raise watch.error
+    if not control.mesh.complete:
+        assert control.error is not None
+        raise control.error
 
 
 def withdraw(endpoint: Endpoint, error: BaseException, patience: float) -> None:
@@ -122,13 +122,13 @@ def withdraw(endpoint: Endpoint, error: BaseException, patience: float) -> None:
     They learn only the error's `told` phrase. This never raises: the caller has an error already.
     """
     with suppress(Exception, KeyboardInterrupt):
-        door = Door(endpoint)
+        handshaker = Handshaker(endpoint)
         with suppress(ConfigError):  # peers can still be called
-            door.listen()
-        watch = Watch(endpoint, door, None, ())
-        watch.withdraw(Notice.of(endpoint.id, error), patience)
-        watch.start()
+            handshaker.listen()
+        control = ControlThread(endpoint, handshaker, None, ())
+        control.withdraw(Notice.of(endpoint.id, error), patience)
+        control.start()
         try:
-            watch.settled.wait(patience + LINGER)
+            control.settled.wait(patience + LINGER)
         finally:
-            watch.end(None, 0)
+            control.end(None, 0)

@@ -12,7 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from mpcnet.kernels.bilinear import Shape
 from mpcnet.online import graph, unfinished
 from mpcnet.online.dispatch import implements
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import Fixed, sum_together
 from mpcnet.online.graph import Gather, Leaf, Node, Pulls
 from mpcnet.online.ops.operands import Operand, real, to_fixed
 from mpcnet.online.tensor import FLOAT, Tensor
@@ -68,8 +68,14 @@ def total(flows: Sequence[Flow]) -> Flow:
     if _settled(flows):
         return flows[0]
     factor = _common_factor(flows)
-    parts = flows[0].tensor.engine.together(*(Flow(f.tensor, f.factor / factor) for f in flows))
-    return Flow(Tensor(reduce(Fixed.__add__, parts)), factor)
+    parts = (Flow(flow.tensor, flow.factor / factor) for flow in flows)
+    return Flow(Tensor(sum_together(flows[0].tensor.engine, parts)), factor)
+
+
+def summed_axes(full: Shape, shape: Shape) -> tuple[int, ...]:
+    """The axes along which `shape` was broadcast."""
+    padded = (1,) * (len(full) - len(shape)) + shape
+    return tuple(axis for axis, size in enumerate(padded) if size != full[axis])
 
 
 def _summed_to(gradient: Tensor, shape: Shape) -> Tensor:
@@ -77,9 +83,7 @@ def _summed_to(gradient: Tensor, shape: Shape) -> Tensor:
     if gradient.shape == shape and gradient.dtype == FLOAT:
         return gradient
     x = real(gradient)
-    padded = (1,) * (len(x.shape) - len(shape)) + shape
-    axes = tuple(axis for axis, size in enumerate(padded) if size != x.shape[axis])
-    return Tensor(x.sum(axes).reshape(shape))
+    return Tensor(x.sum(summed_axes(x.shape, shape)).reshape(shape))
 
 
 def _pull(recipe: Pulls, flow: Flow) -> list[Flow]:
@@ -94,7 +98,7 @@ def _pull(recipe: Pulls, flow: Flow) -> list[Flow]:
 
 
 def _scatter(recipe: Gather, flow: Flow) -> list[Flow]:
-    """Add each element's gradient to the place that the element came from."""
+    """Add each element's gradient to the position that the element came from."""
     function, shapes, tracked = recipe
     if len(shapes) == 1:
         probe = np.empty(shapes[0], np.uint64)
@@ -127,7 +131,7 @@ def _scatter(recipe: Gather, flow: Flow) -> list[Flow]:
 
 
 def _collect(tensor: Tensor | None, flows: list[Flow]) -> None:
-    """Another backward pass may add to the same gradient during the rounds of a sum."""
+    """Add flows to a leaf's `grad`, to which another backward pass may add meanwhile."""
     if tensor is None or not tensor.requires_grad:
         return
     while True:
@@ -229,7 +233,7 @@ def backward(x: Tensor, gradient: Operand | None = None, retain_graph: bool = Fa
 
 
 def leave_unfinished(x: Tensor, parts: int) -> None:
-    """Have the backward pass from x leave weights' gradients `Unfinished`, as one of so many parts.
+    """Make the backward pass from x leave weights' gradients `Unfinished`, as one of `parts` terms.
 
     That holds for a weight that is an operand of a single matrix product or convolution.
     """
@@ -249,7 +253,7 @@ def leave_unfinished(x: Tensor, parts: int) -> None:
 
 
 def _sources(root: Node, time: int) -> list[Node]:
-    """The nodes from before this time at which the root's record begins."""
+    """The nodes older than `time` that the graph of `root` starts from."""
     seen, stack = {root: None}, [root]
     while stack:
         if (node := stack.pop()).born > time:
@@ -259,7 +263,7 @@ def _sources(root: Node, time: int) -> list[Node]:
 
 
 def checkpoint(function: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
-    """`function(*args)`, of which nothing is kept: the backward pass computes it again.
+    """Call `function(*args)` without keeping its intermediates. The backward pass recomputes them.
 
     That trades a second forward pass for memory. Random values, such as dropout's, are the same
     both times. The function returns one tensor. Neither it, nor any tensor that it uses beside its

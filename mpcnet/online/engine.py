@@ -6,8 +6,6 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-import numpy as np
-
 from mpcnet.errors import ConfigError, Error, PeerError, ProgramError
 from mpcnet.kernels.bilinear import Shape
 from mpcnet.online.agreement import Agreement
@@ -26,7 +24,7 @@ _draw: ContextVar[Callable[[Shape], Share] | None] = ContextVar("draw", default=
 
 
 class Engine:
-    """What all values of a run have in common."""
+    """The protocol, precision and monitor that all values of a run share."""
 
     def __init__(
         self, protocol: Protocol, precision: int, rounding: str, range: str = "normal"
@@ -39,26 +37,25 @@ class Engine:
             raise ConfigError(f"range must be {' or '.join(RANGES)}")
         self.protocol = protocol
         self.channel = protocol.channel
-        self._peers = [party for party in self.channel.group if party != self.channel.id]
         self.precision = precision
         self.nearest = rounding == "nearest"
-        self.wide = range == "wide"  # whether matrix products and convolutions are
+        self.wide = range == "wide"  # for matrix products and convolutions
         self.agreement = Agreement(self.channel)
         self.monitor = Monitor(self)
         self.witness = Witness()
-        # The normal range: of inputs with no bound, and of matrix products. Its integers: ±`top`.
+        # The normal range: of inputs with no bound, and of matrix products. Its integers: ±`bound`.
         self.limit = 2.0 ** (61 - 2 * precision)
-        self.top = (1 << 61 - precision) - 1
+        self.bound = (1 << 61 - precision) - 1
         self.tensors_made = 0
         self.records = False  # whether any tensor has required a gradient
-        self.rehearsing = isinstance(protocol, Planned)  # then no value is read, and all are 0
-        self.stocked = False  # whether its material was made ahead, for the shapes of a plan
+        self.dry_run = protocol.dry_run
+        self.from_store = False  # whether it runs from a store, which was filled for planned shapes
         self.revealed: Counter[tuple[str, tuple[int, ...], tuple[int, ...]]] = Counter()
         _current.set(self)
 
     @staticmethod
     def current() -> "Engine":
-        """The engine of the program that is running, for what is made from no tensor."""
+        """The engine of the running program, for values that are not derived from a tensor."""
         try:
             return _current.get()
         except LookupError:
@@ -72,7 +69,7 @@ class Engine:
         return self.channel.together(*tasks)
 
     def loop(self) -> Loop:
-        """What the turns of one long loop go through, so that it can be planned quickly."""
+        """A `Loop` for one long loop, so that a dry run can skip repeated iterations."""
         return (
             CountedLoop(self, self.protocol) if isinstance(self.protocol, Planned) else Loop(self)
         )
@@ -104,13 +101,7 @@ class Engine:
             _draw.reset(token)
 
     def fail_together(self, error: Error) -> NoReturn:
-        """Raise an error that every party has found, once each is sure to report it as its own."""
+        """Raise an error that all parties have found. A barrier lets each report its own."""
         with suppress(PeerError):
-            if isinstance(self.protocol, Planned):
-                self.protocol.stage.post.publish(None)
-            else:
-                self.channel.exchange(
-                    dict.fromkeys(self._peers, (np.zeros(1, np.uint8),)),
-                    dict.fromkeys(self._peers, (1,)),
-                )
+            self.channel.barrier()
         raise error

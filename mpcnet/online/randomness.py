@@ -27,7 +27,7 @@ _NORMAL = 26  # the scale of a normal value before it is scaled
 
 
 class Random:
-    """`party.random`. Arguments are public and broadcast, as in NumPy. There is no seed."""
+    """The type of `party.random`. Arguments are public and broadcast. There is no seed."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -62,7 +62,7 @@ class Random:
             return polynomial(symmetric(self._engine, shape, INNER), coefficients()["sine"], INNER)
 
         length, side = self._engine.together(radius, sine)
-        values = length.product(side, _NORMAL, top=8 << _NORMAL)
+        values = length.product(side, _NORMAL, bound=8 << _NORMAL)
         return Tensor(values.times(scale, self._engine.precision).plus(loc))
 
     def bernoulli(self, p: npt.ArrayLike = 0.5, size: Size = None) -> Tensor:

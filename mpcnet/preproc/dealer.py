@@ -1,4 +1,4 @@
-"""Material from a dealer: a party with no data, which must collude with nobody.
+"""Correlated randomness from a trusted dealer, which has no data and must not collude.
 
 The dealer gives each computing party a seed, from which that party expands all its shares. Only
 the last party's shares of derived values are sent, as corrections. The dealer never runs the
@@ -8,7 +8,8 @@ once every party has placed the same one.
 Items are numbered in the order in which they are ordered, and the number is their address in every
 seed's stream. A number is given out once, so no item can be used twice.
 
-Among the orders may stand a mark, which the dealer answers with its costs since the last one.
+The parties may send a *mark* in place of an order. The dealer answers with its costs since the
+previous mark.
 """
 
 import re
@@ -27,7 +28,7 @@ from mpcnet.kernels.memory import keep_freed_memory, require
 from mpcnet.net import Channel
 from mpcnet.preproc import kinds
 from mpcnet.preproc.kinds import Kind, Part
-from mpcnet.preproc.ordering import MAX_SPARES, Ordering, Turn
+from mpcnet.preproc.ordering import MAX_SPARES, Allocation, Ordering
 from mpcnet.preproc.source import Item
 
 _LONG_WORDS = 1 << 20  # an item that works on this many is derived off the event loop
@@ -77,12 +78,12 @@ def send_items(channel: Channel, streams: list[Stream], kind: Kind, serials: ran
         channel.push(channel.group[-1], corrections)
 
 
-def hear_from_all(channel: Channel) -> object:
-    """The next message, which every computing party must have sent alike."""
+def receive_from_all(channel: Channel) -> object:
+    """The next public message, which must be the same from every computing party."""
     first, *others = channel.group
-    order = channel.hear(first)
+    order = channel.receive_public(first)
     for party in others:
-        if channel.hear(party) != order:
+        if channel.receive_public(party) != order:
             raise DisagreementError(
                 f"{channel.members[party]} and {channel.members[first]} asked the dealer for "
                 "different material, so their programs differ",
@@ -96,8 +97,8 @@ def bad_order(channel: Channel, error: ValueError) -> PeerError:
     return PeerError(f"{channel.members[first]} sent a bad order: {error}", first)
 
 
-def _hear_order(channel: Channel) -> tuple[Kind, int] | str | None:
-    order = hear_from_all(channel)
+def _receive_order(channel: Channel) -> tuple[Kind, int] | str | None:
+    order = receive_from_all(channel)
     if order is None:
         return None
     if order == _MARK:
@@ -112,7 +113,7 @@ def _hear_order(channel: Channel) -> tuple[Kind, int] | str | None:
 
 
 def serve(channel: Channel) -> None:
-    """Be the dealer of a run, until the computing parties have finished."""
+    """Act as the dealer until the computing parties have finished."""
     keep_freed_memory()
     streams = []
     for party in channel.group:
@@ -121,7 +122,7 @@ def serve(channel: Channel) -> None:
         streams.append(Stream("dealer", seed))
     serial = 0
     busy, cpu, sent = 0.0, time.process_time(), channel.bytes_sent
-    while order := _hear_order(channel):
+    while order := _receive_order(channel):
         if isinstance(order, str):
             spent = time.process_time() - cpu
             costs = np.array([busy, spent, channel.bytes_sent - sent, peak_memory()])
@@ -138,7 +139,7 @@ def serve(channel: Channel) -> None:
 
 
 class DealerSource:
-    """A computing party's end, which keeps the dealer ahead of use."""
+    """A computing party's `Source` for a dealer. It orders items ahead of their use."""
 
     def __init__(self, channel: Channel, dealer: int) -> None:
         self._channel = channel
@@ -150,17 +151,20 @@ class DealerSource:
         self._arrived: dict[int, list[Words]] = {}
 
     def take(self, kind: Kind) -> Item:
-        turn = self._ordering.take(kind)
-        if turn.ordered:
-            self._channel.tell(self._dealer, [kind.encode(), len(turn.ordered)])
+        allocation = self._ordering.take(kind)
+        if allocation.ordered:
+            self._channel.send_public(self._dealer, [kind.encode(), len(allocation.ordered)])
             if self._corrected:
-                self._due.extend((serial, turn.derived) for serial in turn.ordered)
-        masks = [_mask(self._stream, kind, turn.serial, *place) for place in enumerate(turn.masks)]
-        return Item(turn.serial, masks, lambda: self._derived(turn))
+                self._due.extend((serial, allocation.derived) for serial in allocation.ordered)
+        masks = [
+            _mask(self._stream, kind, allocation.serial, *place)
+            for place in enumerate(allocation.masks)
+        ]
+        return Item(allocation.serial, masks, lambda: self._derived(allocation))
 
     def close(self) -> None:
-        """Dismiss the dealer, and drop the spares."""
-        self._channel.tell(self._dealer, None)
+        """Tell the dealer to finish, and drop the spare items."""
+        self._channel.send_public(self._dealer, None)
         self._drop_spares()
 
     def mark(self) -> dict[str, float]:
@@ -168,7 +172,7 @@ class DealerSource:
 
         Spares are dropped, so what is taken between two marks is also dealt between them.
         """
-        self._channel.tell(self._dealer, _MARK)
+        self._channel.send_public(self._dealer, _MARK)
         self._drop_spares()
         (costs,) = self._channel.pull(self._dealer, [8 * len(_COSTS)])
         return dict(zip(_COSTS, costs.view(np.float64).tolist(), strict=True))
@@ -179,10 +183,10 @@ class DealerSource:
         self._arrived.clear()
         self._ordering.clear()
 
-    def _derived(self, turn: Turn) -> list[Words]:
-        serial = turn.serial
+    def _derived(self, allocation: Allocation) -> list[Words]:
+        serial = allocation.serial
         if not self._corrected:
-            slots = enumerate(turn.derived, len(turn.masks))
+            slots = enumerate(allocation.derived, len(allocation.masks))
             return [self._stream.words(serial, slot, part.shape) for slot, part in slots]
         while serial not in self._arrived:
             self._receive()

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpcnet.commitments import receipts
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError, IntegrityError
 from mpcnet.observer import Observer
-from mpcnet.tasks import committed_inputs
+from mpcnet.tasks.loading import task_of
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Committed:
 def commit_party(party: int, config: Path, job_path: Path, observer: Observer) -> list[Committed]:
     """Commit to each input of the party. One that has changed keeps its earlier opening too."""
     file, job = load_party(config, party), load_job(job_path)
-    if job.protocol == "paillier":
-        raise job.error(("protocol",), "paillier has no shares to check a commitment on")
-    if job.task == "audit":
+    if not job.protocol_spec.shares:
+        raise job.error(("protocol",), f"{job.protocol} has no shares to check a commitment on")
+    if job.audits:
         raise job.error(("task",), "an audit uses the commitments of its training and prediction")
     job.check(file)
     observer.stage("reading the inputs")
-    makers = committed_inputs.makers(job, file)
+    makers = {} if party == job.dealer else task_of(job).makers(job, file)
     if not makers:
         raise ConfigError(
             f"party {party} brings no data or model to {job.path}, so it has nothing to commit to; "

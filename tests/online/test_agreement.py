@@ -8,15 +8,14 @@ import numpy as np
 import polars as pl
 import pytest
 from support.lanes import laned
-from support.runs import cost, run_program
+from support.runs import context_of, cost, run_program
 
 from mpcnet import DisagreementError
 from mpcnet.crypto import equality
 from mpcnet.ml import nn, optim
-from mpcnet.models.checkpoints.pace import Pace
-from mpcnet.models.parallel import worker_group
+from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.net import frames
-from mpcnet.online.protocols.fantastic import circle
+from mpcnet.online.protocols.fantastic import sharing
 
 INPUTS = [{"x": np.arange(3.0)}]
 SETUPS = ["emulated", "replicated", "additive2", "fantastic4"]
@@ -120,7 +119,7 @@ def test_reveals_in_shared_rounds_wait_for_the_test():
 def test_no_checkpoint_is_due_before_the_test():
     def program(party):
         party.input("x", 0) + party.id
-        Pace(party.engine, 1, every=1).reach(1, dict)
+        Checkpointer(party.engine, None, 1, every=1).reach(1, dict)
         pytest.fail("the poll has passed")
 
     with pytest.raises(DisagreementError):
@@ -138,7 +137,7 @@ class Worker:
 @pytest.mark.parametrize("where", ["lane", "main"])
 def test_operands_pass_between_a_main_and_its_lanes(where):
     def program(party):
-        x, lanes = party.input("x", 0), worker_group.current()
+        x, lanes = party.input("x", 0), context_of(party).workers
         lanes.install(Worker())
         if where == "main":
             lanes.call("open", [(x + party.id,), None])
@@ -154,12 +153,12 @@ def test_a_hash_of_fantastic4_has_a_salt_that_a_difference_hides():
 
     def program(party):
         x = party.input("x", 0) + (party.id == 0)
-        salts[party.id] = party.engine.protocol._circle._salts
+        salts[party.id] = party.engine.protocol._sharing._salts
         x * x
 
     with pytest.raises(DisagreementError):
         run_program("fantastic4", program, INPUTS)
-    assert len(salts[0][2]) == circle.SALT_BYTES
+    assert len(salts[0][2]) == sharing.SALT_BYTES
     assert salts[0][2].tobytes() != salts[1][2].tobytes() == salts[3][2].tobytes()
 
 

@@ -13,7 +13,7 @@ from support.jobs import FEW
 from support.memory import run_in_memory
 from support.plans import assert_planned_exactly, real
 from support.processes import Study
-from support.runs import SETUPS
+from support.runs import SETUPS, context_of
 from typer.testing import CliRunner
 
 from mpcnet.cli.commands import app
@@ -21,12 +21,11 @@ from mpcnet.cli.plan import _title
 from mpcnet.errors import ConfigError, DisagreementError, ProgramError
 from mpcnet.ml.glm import problem
 from mpcnet.models import underfitting
-from mpcnet.models.parallel import worker_group
 from mpcnet.observer import Observer
-from mpcnet.plan import rehearse
-from mpcnet.plan.worker_group import RehearsedTeam
+from mpcnet.plan import find_needs
+from mpcnet.plan.worker_group import PlannedWorkerGroup
 from mpcnet.runtime import runner
-from mpcnet.runtime.study import load_study, stock_study
+from mpcnet.runtime.study import load_study, offline_study
 from mpcnet.tasks.settings import Settings
 
 SHORT = {"epochs": 2, "batch_size": 100, "optimizer": "sgd"}
@@ -63,11 +62,12 @@ def plan(study, flags=""):
 def run(study):
     """A real run, with the files that each party would write."""
     job, files = load_study(study.folder)
-    tasks, inputs = zip(*(runner.load_task(job, own) for own in files), strict=True)
+    tasks = [runner.load_task(job, own) for own in files]
+    inputs = [task.inputs for task in tasks]
     written = {}
 
     def program(party):
-        written[party.id] = tasks[party.id](party, Observer())[0]
+        written[party.id] = tasks[party.id].run(party, context_of(party))[0]
 
     outcome = real(study.setup, program, inputs, job.workers, guard=job.guard)
     outcome.files = written
@@ -141,21 +141,21 @@ def test_the_demo_sends_under_three_times_as_much_among_four_parties(tmp_path):
     assert max(party["bytes_sent"] for party in four["parties"]) < 0.3 * four["bytes_sent"]
 
 
-def test_owners_of_rows_under_the_guard_are_rehearsed_exactly(tmp_path):
+def test_owners_of_rows_under_the_guard_are_planned_exactly(tmp_path):
     study = study_of(tmp_path, reveal=None, metrics=None)
     images(study, (13, 6), guard=True, train={**SHORT, "epochs": 1, "batch_size": 3})
     job, files = load_study(study.folder)
 
     def body(channel):
-        task, inputs = runner.load_task(job, files[channel.id])
-        return rehearse(channel, Settings.of(job), lambda party: task(party, Observer()), inputs)
+        task = runner.load_task(job, files[channel.id])
+        return find_needs(channel, Settings.of(job), task.run, task.inputs)
 
     needs, (_, ran) = run_in_memory([body] * 2).results[0], assert_plan_is_the_run(study)
     assert (list(needs.kinds()), needs.count) == (ran.kinds, len(ran.kinds))
     assert Counter(ran.kinds) == needs.totals()
 
 
-def test_lanes_with_owners_of_rows_under_the_guard_are_planned_exactly(tmp_path):
+def test_workers_with_owners_of_rows_under_the_guard_are_planned_exactly(tmp_path):
     study = study_of(tmp_path, workers=3)
     images(study, (13, 7), guard=True, train={**SHORT, "epochs": 1, "batch_size": 3})
     assert_plan_is_the_run(study)
@@ -167,10 +167,10 @@ def test_turns_in_lanes_are_counted_with_the_openings_that_they_keep(setup):
 
     def program(party):
         x, w = party.input("x", 0), party.input("w", 1)
-        lanes, loop = worker_group.current(), party.engine.loop()
+        lanes, loop = context_of(party).workers, party.engine.loop()
 
         def step():
-            calls[party.engine.rehearsing] += party.id == 0
+            calls[party.engine.dry_run] += party.id == 0
             return lanes.call("apply", [(x,), None, (x[:1],)])
 
         for _ in range(2):
@@ -183,9 +183,9 @@ def test_turns_in_lanes_are_counted_with_the_openings_that_they_keep(setup):
     assert calls == {False: 16, True: 6 if setup == "additive2" else 3}
 
 
-def test_a_long_job_on_lanes_is_not_rehearsed_step_by_step(tmp_path, monkeypatch):
-    calls, call = [], RehearsedTeam.call
-    monkeypatch.setattr(RehearsedTeam, "call", lambda *given: calls.append(1) or call(*given))
+def test_a_long_job_on_workers_is_not_planned_step_by_step(tmp_path, monkeypatch):
+    calls, call = [], PlannedWorkerGroup.call
+    monkeypatch.setattr(PlannedWorkerGroup, "call", lambda *given: calls.append(1) or call(*given))
     study = study_of(tmp_path, workers=2, train={**SHORT, "epochs": 50, "batch_size": 16})
     assert plan(study)["steps"] == 1450
     assert len(calls) < 60
@@ -207,7 +207,7 @@ def test_workers_are_tried_without_editing_the_job(tmp_path):
     assert four["cluster"]["bytes_per_step"] == pytest.approx(8 * (4 * 3 * weights + rows), 0.05)
     slow = [plan(study, f"--network 1ms,1mbit --workers {k}")["seconds"] for k in (1, 4)]
     assert slow[1] == pytest.approx(slow[0], 0.1)  # the lanes share the link
-    assert "  lane 3 " in command(study.folder, "--workers", 4)
+    assert "  worker 3 " in command(study.folder, "--workers", 4)
     compared = command(study.folder, "--workers", 2, "--workers", 1)
     assert re.findall(r"^(\d+) ", compared, re.MULTILINE) == ["1", "2"]
     for flags, words in (("0", "from 1 to 64"), ("1 --workers 2", "give --workers once")):
@@ -249,7 +249,7 @@ def test_a_sweep_with_balanced_classes_is_planned_exactly(tmp_path):
 @pytest.mark.parametrize("setup", ["additive2", "ot2"])
 def test_a_stock_is_as_large_as_planned(tmp_path, setup):
     study = study_of(tmp_path, setup)
-    stock, made = plan(study)["stock"], stock_study(study.folder, Observer()).values()
+    stock, made = plan(study)["stock"], offline_study(study.folder, Observer()).values()
     for planned, real_one in zip(stock["parties"], made, strict=True):
         assert planned["disk_bytes"] == pytest.approx(real_one.disk_bytes, 0.02, 3000)
     assert stock["offline"]["bytes_sent"] == pytest.approx(sum(x.bytes_sent for x in made), 0.1)
@@ -462,14 +462,14 @@ def test_matching_and_categories_are_planned_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("labels", [("cat", "dog", "unicorn"), ("FALSE", "TRUE")])
-def test_a_rehearsal_among_peers_names_no_class_or_category_of_unmatched_rows(tmp_path, labels):
+def test_a_dry_run_among_peers_names_no_class_or_category_of_unmatched_rows(tmp_path, labels):
     study = study_of(tmp_path, data={**TABLES, "missing": 0}, reveal={"model": [0]}, metrics=None)
     with_categories(study, (range(30), range(20, 40)), labels)
     job, files = load_study(study.folder)
 
     def body(channel):
-        task, inputs = runner.load_task(job, files[channel.id])
-        return rehearse(channel, Settings.of(job), lambda party: task(party, Observer()), inputs)
+        task = runner.load_task(job, files[channel.id])
+        return find_needs(channel, Settings.of(job), task.run, task.inputs)
 
     outcome = run_in_memory([body] * 2)
     told = b"".join(message for log in outcome.heard for _, message in log)

@@ -5,38 +5,38 @@ from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from mpcnet.net import session
+from mpcnet.net.control_thread import ControlThread
 from mpcnet.net.notices import Notice
-from mpcnet.net.watch import Watch
 from mpcnet.runtime.workers import pool, supervisor
-from mpcnet.runtime.workers.worker import Lane
+from mpcnet.runtime.workers.worker import Worker
 
 KILL, FREEZE = "kill", "freeze"
 
 
-class _Watch(Watch):
-    def __init__(self, endpoint, door, *arguments):
-        super().__init__(endpoint, door, *arguments)
-        door.cut = lambda: self.post(self.stop, Notice(endpoint.id, "closed"), endpoint.id)
+class _ControlThread(ControlThread):
+    def __init__(self, endpoint, handshaker, *arguments):
+        super().__init__(endpoint, handshaker, *arguments)
+        handshaker.cut = lambda: self.post(self.stop, Notice(endpoint.id, "closed"), endpoint.id)
 
 
-class _Lane(Lane):
-    door = None
+class _Worker(Worker):
+    handshaker = None
 
-    def _run(self, orders, endpoint, door):
-        self.door = door
-        return super()._run(orders, endpoint, door)
+    def _run(self, orders, endpoint, handshaker):
+        self.handshaker = handshaker
+        return super()._run(orders, endpoint, handshaker)
 
     def die(self):
-        getattr(self.door, "cut", int)()
+        getattr(self.handshaker, "cut", int)()
         self._tasks.put((Future(), "no such method", ()))  # ends the thread that waits for tasks
-        if self.door is None and hasattr(self, "_listener"):
+        if self.handshaker is None and hasattr(self, "_listener"):
             self._listener.close()
 
 
 class Threads(pool.Pool):
     def __init__(self, count, fault):
         self.count, self.closed, self._fault = count, False, fault
-        self._lanes = [_Lane() for _ in range(count)]
+        self._lanes = [_Worker() for _ in range(count)]
         self._talkers = [ThreadPoolExecutor(1) for _ in range(count)]
         self._calls, self._dead, self._over = Counter(), set(), Future()
 
@@ -73,7 +73,7 @@ def on_threads(monkeypatch, faults=None):
     """Put the lanes of parties that run in this process on threads, and return a list of pools.
 
     `faults` has KILL, FREEZE or an error under (attempt, party, lane, method, n), for the n-th
-    call of that method of `Lane`.
+    call of that method of `Worker`.
     """
     attempts, pools = Counter(), []
 
@@ -84,6 +84,6 @@ def on_threads(monkeypatch, faults=None):
         return pools[-1]
 
     monkeypatch.setattr(pool, "LocalPool", make)
-    monkeypatch.setattr(session, "Watch", _Watch)
+    monkeypatch.setattr(session, "ControlThread", _ControlThread)
     monkeypatch.setattr(supervisor, "MOMENT", 0.05)
     return pools

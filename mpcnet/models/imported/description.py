@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -16,7 +16,7 @@ from mpcnet.ml.importers.hub import inputs
 from mpcnet.ml.importers.hub.config_files import read_json
 from mpcnet.ml.importers.hub.pictures import ImageSettings, read_settings
 from mpcnet.ml.importers.hub.text import Tokenizer, read_tokenizer
-from mpcnet.models.context import carried
+from mpcnet.models.context import RunContext
 from mpcnet.online import Party
 
 MAX_LABELS = 100_000
@@ -48,7 +48,9 @@ class Accessories(Public):
 
 
 class Imported(Accessories):
-    """An imported model's public side. `model.shares` holds it, in place of an `Architecture`."""
+    """An imported model's public side. `model.shares` holds it, in place of a `Description`."""
+
+    CLASSES: ClassVar[str] = "labels"  # the field that has the classes' names
 
     kind: Literal["imported"] = "imported"
     text: Annotated[str, Field(repr=False)]  # its blueprint, encoded
@@ -83,7 +85,7 @@ class Imported(Accessories):
 
 @dataclass(frozen=True, repr=False)
 class Found:
-    """A model at its owner."""
+    """A model as its owner has read it."""
 
     clear: Clear
     accessories: Accessories
@@ -144,8 +146,10 @@ def _named_outputs(folder: Path) -> dict[str, object] | None:
     }
 
 
-def agree(party: Party, owner: int, brought: Brought | None) -> tuple[Imported, Clear | None]:
-    """The owner's model as all see it, and in the clear at the owner. Nothing secret moves."""
+def agree(
+    party: Party, owner: int, brought: Brought | None, context: RunContext
+) -> tuple[Imported, Clear | None]:
+    """The owner publishes the model's description. Only the owner gets the clear model."""
     found: Found | Error | None
     try:
         found = (
@@ -153,7 +157,7 @@ def agree(party: Party, owner: int, brought: Brought | None) -> tuple[Imported, 
         )
     except Error as error:
         found = error
-    resumed = carried().get("blueprint version") == 1
+    resumed = context.carried.get("blueprint version") == 1
     if isinstance(found, Found) and resumed and found.accessories.gives != "embedding":
         found = replace(found, clear=party.engine.channel.offload(found.clear.in_version_1))
     clear = found.clear if isinstance(found, Found) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,58 +20,64 @@ from mpcnet.ml.importers.blueprint import Weight
 from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.models import predictions_file as file
 from mpcnet.models import saved_model
+from mpcnet.models.context import RunContext
 from mpcnet.models.imported import description, feeding, running, spans
 from mpcnet.models.imported.description import Brought, Imported
 from mpcnet.models.imported.meaning import EMBEDDINGS, Meaning
-from mpcnet.models.imported.running import Fed
+from mpcnet.models.imported.running import ImportedModule
 from mpcnet.models.predictor import Predictor, open_probabilities
-from mpcnet.models.saved_model import Saved
+from mpcnet.models.saved_model import Saved, Trained
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 
 
 def start(
-    party: Party, job: Job, brought: Brought | None, own: Own | None, observer: Observer
+    party: Party, job: Job, brought: Brought | None, own: Own | None, context: RunContext
 ) -> Predictor:
     """Agree on the owner's model, check the examples, and only then share the weights."""
     assert job.model.owner is not None
-    observer.stage("reading the model and the examples")
+    context.observer.stage("reading the model and the examples")
     with party.phase("load"):
-        model, clear = description.agree(party, job.model.owner, brought)
+        model, clear = description.agree(party, job.model.owner, brought, context)
         _check(party, job, model)
-        model, features, own, _, _ = feeding.feed(party, job, model, own, observer)
+        model, features, source = feeding.feed(party, job, model, own, context.observer)
         _check_recipients(party, job, model, features)
-    observer.stage("sharing the weights")
+    context.observer.stage("sharing the weights")
     with party.phase("weights"):
         inner = loading.fill(party, job.model.owner, model.blueprint, clear)
-    module = Fed(inner, model.tokenizer is not None).requires_grad_(False).eval()
+    module = ImportedModule(inner, model.tokenizer is not None).requires_grad_(False).eval()
     report = running.compare(party, model, module, clear, features)
-    return _predictor(party, job, model, module, own, features, report)
+    return _predictor(party, job, model, module, source.own, features, report)
 
 
 def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Observer) -> Predictor:
     """The same for a model that was imported and trained, from its shares."""
-    model = saved.header.model
-    assert isinstance(model, Imported)
     with party.phase("load"):
-        take = saved_model.shares(party, saved)
+        trained = restore(party, saved)
+        model, module = cast(Imported, trained.architecture), cast(ImportedModule, trained.module)
         _check(party, job, model)
-        coding = saved_model.coding(saved, take)
-        model, features, own, _, _ = feeding.feed(party, job, model, own, observer, coding)
+        model, features, source = feeding.feed(party, job, model, own, observer, trained.coding)
+    return _predictor(party, job, model, module, source.own, features, {})
 
-        def tensor(name: str, weight: Weight) -> Tensor:
-            kind = {"f": float, "b": bool}.get(np.dtype(weight.dtype).kind, np.int64)
-            return Tensor(take(name, weight.shape), np.dtype(kind))
 
-        weights = {name: tensor(name, x) for name, x in model.blueprint.weights().items()}
-        module = Fed(model.blueprint.build(weights), model.tokenizer is not None)
-        if model.added_head and model.outputs:
-            module.head = head = nn.Linear(model.added_head, model.outputs)
-            state = head.state_dict().items()
-            head.load_state_dict(
-                {name: tensor(f"{running.HEAD}.{name}", Weight(x.shape)) for name, x in state}
-            )
-    return _predictor(party, job, model, module.requires_grad_(False).eval(), own, features, {})
+def restore(party: Party, saved: Saved) -> Trained:
+    """A model that was imported and trained, from this party's shares."""
+    model, take = cast(Imported, saved.header.model), saved_model.shares(party, saved)
+
+    def tensor(name: str, weight: Weight) -> Tensor:
+        kind = {"f": float, "b": bool}.get(np.dtype(weight.dtype).kind, np.int64)
+        return Tensor(take(name, weight.shape), np.dtype(kind))
+
+    weights = {name: tensor(name, x) for name, x in model.blueprint.weights().items()}
+    module = ImportedModule(model.blueprint.build(weights), model.tokenizer is not None)
+    if model.added_head and model.outputs:
+        module.head = head = nn.Linear(model.added_head, model.outputs)
+        state = head.state_dict().items()
+        head.load_state_dict(
+            {name: tensor(f"{running.HEAD}.{name}", Weight(x.shape)) for name, x in state}
+        )
+    module.requires_grad_(False).eval()
+    return Trained(model, module, None, None, saved_model.coding(saved, take))
 
 
 def _check(party: Party, job: Job, model: Imported) -> None:
@@ -152,7 +158,7 @@ def _predictor(
     party: Party,
     job: Job,
     model: Imported,
-    module: Fed,
+    module: ImportedModule,
     own: Own | None,
     features: Joint,
     report: dict[str, Any],
@@ -171,7 +177,9 @@ def _predictor(
     return Predictor(module, own, features, size, predict, meaning.columns, report)
 
 
-def _predict(job: Job, meaning: Meaning, module: Fed, batch: Joint, to: list[int]) -> Any:
+def _predict(
+    job: Job, meaning: Meaning, module: ImportedModule, batch: Joint, to: list[int]
+) -> Any:
     if meaning.output(()) == "embedding":
         return module.embed(batch[:]).reveal(to, name="predictions")
     outputs = module(batch[:])
@@ -186,7 +194,7 @@ def _predict(job: Job, meaning: Meaning, module: Fed, batch: Joint, to: list[int
     )
 
 
-def _choose(module: Fed, gives: str, batch: Joint, to: list[int]) -> Any:
+def _choose(module: ImportedModule, gives: str, batch: Joint, to: list[int]) -> Any:
     """The labels or the answer, chosen in secret. No logit is opened."""
     outputs, marks = module.model(*module.arguments(tokens := batch[:])), module.marks(tokens)
     if gives == "entities":
@@ -204,7 +212,9 @@ def _spans(model: Imported, own: Own | None, values: np.ndarray) -> Iterator[lis
     return spans.answers(model.tokenizer, model.shape[-1], own.features, values)
 
 
-def _write(module: Fed, settings: Predict, stop: bool, batch: Joint, to: list[int]) -> Any:
+def _write(
+    module: ImportedModule, settings: Predict, stop: bool, batch: Joint, to: list[int]
+) -> Any:
     """The new tokens alone: the prompt is never opened."""
     ids, mask, _ = module.arguments(batch[:])
     model: Any = module.model

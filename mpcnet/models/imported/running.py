@@ -19,8 +19,8 @@ _COMPARED_ROWS = 16
 _COMPARED_BATCHES = 4
 
 
-class Fed(nn.Module):
-    """The model's own names stand without a prefix, and those of a layer on top after `HEAD`."""
+class ImportedModule(nn.Module):
+    """An imported model with an optional new head, whose parameters' names start with `HEAD`."""
 
     def __init__(self, model: nn.Module, text: bool) -> None:
         self.model, self.text = model, text
@@ -82,10 +82,10 @@ class Fed(nn.Module):
 
 
 def compare(
-    party: Party, model: Imported, module: Fed, clear: Clear | None, features: Joint
+    party: Party, model: Imported, module: ImportedModule, clear: Clear | None, features: Joint
 ) -> dict[str, Any]:
     """In an emulated run, each layer's error on the first rows, for the owner's report."""
-    if party.engine.protocol.name != "emulated":
+    if party.engine.protocol.hides_values:
         return {}
     size = min(model.rows_at_once, _COMPARED_ROWS)
     count = min(len(features), _COMPARED_ROWS, size * _COMPARED_BATCHES)

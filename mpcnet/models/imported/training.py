@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.commitments import examples
 from mpcnet.config import class_names
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
-from mpcnet.data import alignment, dataset
+from mpcnet.data import alignment
 from mpcnet.data.batches import Joint
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.labels import Labels
@@ -27,18 +26,18 @@ from mpcnet.ml.importers import loading
 from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.ml.layers import init
 from mpcnet.ml.layers.module import secret
+from mpcnet.models.context import RunContext
 from mpcnet.models.imported import description, feeding, running, spans
 from mpcnet.models.imported.description import Brought, Imported
-from mpcnet.models.imported.running import Fed
+from mpcnet.models.imported.running import ImportedModule
 from mpcnet.models.saved_model import Trained
-from mpcnet.observer import Observer
 from mpcnet.online import Party
 
 _NEW = "set `head: new` under model for a head with other classes"
 
 
 def start(
-    party: Party, job: Job, brought: Brought | None, own: Own | None, observer: Observer
+    party: Party, job: Job, brought: Brought | None, own: Own | None, context: RunContext
 ) -> tuple[Trained, Dataset, Own | None, dict[str, Any]]:
     """The model as training finds it, the joint examples, this party's, and report entries.
 
@@ -47,9 +46,9 @@ def start(
     owner = job.model.owner
     assert job.data is not None
     assert owner is not None
-    observer.stage("reading the model and the examples")
+    context.observer.stage("reading the model and the examples")
     with party.phase("load"):
-        model, clear = description.agree(party, owner, brought)
+        model, clear = description.agree(party, owner, brought, context)
         fresh = job.model.head == "new" or model.gives in description.HEADLESS
         if model.gives in spans.KINDS and not fresh:
             problem = f"the model gives {model.gives}, and training takes one label for each text"
@@ -64,17 +63,19 @@ def start(
         if model.gives == "probabilities" and not (fresh or job.measured):
             problem = "the model ends in softmax or sigmoid, which the loss applies itself"
             raise Fault(("model", "head"), f"{problem}; export it without that, or set new")
-        model, features, own, layouts, admission = feeding.feed(party, job, model, own, observer)
+        model, features, source = feeding.feed(party, job, model, own, context.observer)
         classes: list[str] | None = None
         outputs, places = len(model.labels or ()), None
         if fresh and not job.measured:
-            own = _checked(job, own)
-            classes = alignment.agree_on_classes(party, job, own, layouts)
+            source.own = _checked(job, source.own)
+            classes = source.classes()
         elif outputs and not fresh:
-            own, classes, places = _matched(party, job, own, model.labels, outputs)
-    observer.stage("sharing the weights")
+            source.own, classes, places = _matched(party, job, source.own, model.labels, outputs)
+    context.observer.stage("sharing the weights")
     with party.phase("weights"):
-        module = Fed(loading.fill(party, owner, model.blueprint, clear), bool(model.tokenizer))
+        module = ImportedModule(
+            loading.fill(party, owner, model.blueprint, clear), bool(model.tokenizer)
+        )
     report = running.compare(party, model, module.eval(), clear, features)
     with party.phase("load"):
         new: list[str] = []
@@ -86,24 +87,20 @@ def start(
             model, module, new = _with_head(model, module, head, features)
         elif not outputs:
             outputs = _width(module, features, embedded=False)
-            own, classes, places = _matched(party, job, own, None, outputs)
+            source.own, classes, places = _matched(party, job, source.own, None, outputs)
         _freeze(job, model, module, new)
         # Labels that were matched are places by now, since a model's names need not be distinct.
         codes = classes if fresh or not classes else list(map(str, range(len(classes))))
-        if admission is None:
-            data = dataset.share(party, job, own, layouts, features, codes)
-        else:
-            data = examples.share(admission, features, codes, places)
-        data = replace(data, classes=classes)
+        data = replace(source.dataset(features, codes, places), classes=classes)
     gives = "classes" if classes else "scores"
     update = {"outputs": outputs, "gives": gives, "labels": classes and tuple(classes)}
     trained = sum(x.size for x in module.parameters() if x.requires_grad)
     report |= {"new_weights": new, "trained_parameters": trained}
-    return Trained(model.model_copy(update=update), module, None, None), data, own, report
+    return Trained(model.model_copy(update=update), module, None, None), data, source.own, report
 
 
 def _checked(job: Job, own: Own | None) -> Own | None:
-    """Labels that are to become the classes, and so public, under the usual checks."""
+    """Apply the usual checks to labels that will become the classes, and so public."""
     assert job.data is not None
     if own is None or not isinstance(own.labels, Labels):
         return own
@@ -146,7 +143,7 @@ def _matched(
     return own, classes, places
 
 
-def _width(module: Fed, features: Joint, *, embedded: bool) -> int:
+def _width(module: ImportedModule, features: Joint, *, embedded: bool) -> int:
     """How many values the model gives for an example. It is tried on the first."""
     with no_grad():
         shape = (module.embed if embedded else module)(features[:1]).shape[1:]
@@ -157,8 +154,8 @@ def _width(module: Fed, features: Joint, *, embedded: bool) -> int:
 
 
 def _with_head(
-    model: Imported, module: Fed, classes: list[str], features: Joint
-) -> tuple[Imported, Fed, list[str]]:
+    model: Imported, module: ImportedModule, classes: list[str], features: Joint
+) -> tuple[Imported, ImportedModule, list[str]]:
     """The model with a last layer that starts at random, in secret, and the new weights' names.
 
     The head is transformers' own where the family has one, and else a linear layer on top.
@@ -175,7 +172,9 @@ def _with_head(
         for name in new:
             shape = wanted[name].shape
             weights[name] = init.fan_in(shape, shape[1]) if shape[1:] else secret(np.zeros(shape))
-        module = Fed(blueprint.build({k: x.detach() for k, x in weights.items()}), module.text)
+        module = ImportedModule(
+            blueprint.build({k: x.detach() for k, x in weights.items()}), module.text
+        )
         model = model.with_blueprint(blueprint)
     if not classifies:
         width = _width(module, features, embedded=True)
@@ -185,7 +184,7 @@ def _with_head(
     return model, module, new
 
 
-def _freeze(job: Job, model: Imported, module: Fed, new: list[str]) -> None:
+def _freeze(job: Job, model: Imported, module: ImportedModule, new: list[str]) -> None:
     key, parameters, blueprint = (
         ("model", "freeze"),
         dict(module.named_parameters()),

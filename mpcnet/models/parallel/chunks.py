@@ -1,31 +1,29 @@
-"""The solver's chunks of rows, of which each lane takes one at a time."""
+"""The solver's chunks of rows, of which each worker takes one at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Rows
-from mpcnet.ml import glm, nn
+from mpcnet.ml import nn
 from mpcnet.models.parallel import worker_group
-from mpcnet.models.parallel.rows import portable
 from mpcnet.models.parallel.work import Work, shared
 
 
-def workers() -> glm.Workers | None:
-    """The lanes, if there are any."""
-    lanes = worker_group.current()
-    return None if lanes is None else _Lanes(lanes)
+class SolverWorkers:
+    """A party's workers as a `glm.Workers`."""
 
-
-class _Lanes:
-    def __init__(self, lanes: worker_group.Team) -> None:
-        self.count, self._work = lanes.count, Work(lanes, nn.Identity(), _on_shares)
+    def __init__(self, group: worker_group.WorkerGroup) -> None:
+        self.count, self._work = group.count, Work(group, nn.Identity(), _on_shares)
 
     def run(
         self, function: Callable[..., Any], tables: Sequence[Joint], chunks: Sequence[Rows]
     ) -> list[Any]:
         return self._work.run(
-            [(function, *(portable(table.part(rows)) for table in tables)) for rows in chunks]
+            [
+                (function, *(self._work.group.portable(table.part(rows)) for table in tables))
+                for rows in chunks
+            ]
         )
 
 

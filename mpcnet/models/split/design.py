@@ -15,7 +15,8 @@ from mpcnet.config.yaml_file import Fault, Key, PartyId, Section
 from mpcnet.data.own_data import Classes, Form, Layout
 from mpcnet.ml import nn
 from mpcnet.models import architecture
-from mpcnet.models.split.paillier.interactive import Feed
+from mpcnet.models.description import outputs_for
+from mpcnet.models.split.paillier.interactive import HostActivations
 from mpcnet.models.split.paillier.network import GuestNetwork, HostNetwork, OwnWeights
 
 _MOST_WHITENED = 1024  # features
@@ -93,9 +94,9 @@ class Design(Section):
         return self._top.shape[0]
 
     @property
-    def hosts(self) -> dict[int, Feed]:
+    def hosts(self) -> dict[int, HostActivations]:
         return {
-            party: Feed(bottom.fit().shape[0], layers.trainable(bottom.layers))
+            party: HostActivations(bottom.fit().shape[0], layers.trainable(bottom.layers))
             for party, bottom in self.bottoms.items()
             if party != self.guest
         }
@@ -161,7 +162,7 @@ def bottoms_of(job: Job, layouts: Mapping[int, Layout]) -> dict[int, Bottom]:
 def _bottom(job: Job, given: tuple[Layer, ...], layout: Layout) -> Bottom:
     shape = layout.shape
     if given is _USUAL_BOTTOM:
-        whitens = job.protocol == "paillier" and layout.form == "table"
+        whitens = not job.protocol_spec.shares and layout.form == "table"
         return Bottom.model_construct(
             shape=(math.prod(shape),), layers=given, whitens=whitens and shape[0] <= _MOST_WHITENED
         )
@@ -169,8 +170,7 @@ def _bottom(job: Job, given: tuple[Layer, ...], layout: Layout) -> Bottom:
 
 
 def top_of(job: Job, classes: list[str] | None) -> tuple[Layer, ...]:
-    outputs = len(classes) if classes and len(classes) > 2 else 1
-    return job.model.top or (Linear(kind="Linear", out_features=outputs),)
+    return job.model.top or (Linear(kind="Linear", out_features=outputs_for(classes)),)
 
 
 def check_layers(

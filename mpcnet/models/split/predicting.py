@@ -4,18 +4,19 @@ from functools import partial
 
 import numpy as np
 
+from mpcnet.commitments.backends import data_source
 from mpcnet.config.job_file import Job
-from mpcnet.data import alignment
 from mpcnet.ml.scaling import Floats, Moments
 from mpcnet.models import predictions, predictions_file
-from mpcnet.models.context import Outcome
+from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.split import leaks, parts, running
 from mpcnet.models.split.examples import Examples, Inputs
-from mpcnet.observer import Observer
+from mpcnet.models.split.examples import load as load  # this module is a `Task`
 from mpcnet.online import Party
 
 
-def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
+def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
+    observer = context.observer
     part, to = inputs.part, job.reveal.predictions
     assert part is not None
     design = part.header.model
@@ -24,11 +25,13 @@ def run(party: Party, job: Job, inputs: Inputs, observer: Observer) -> Outcome:
         if design.guest not in to:
             problem = f"party {design.guest} is the guest, which computes them; list it here too"
             party.engine.fail_together(job.error(("reveal", "predictions"), problem))
-        own, layouts = alignment.agree(party, job, inputs.own, observer)
+        owners = data_source(party, job, inputs.own, observer)
+        owners.align()
+        own, layouts = owners.own, owners.layouts
         assert own is not None
         rows = layouts[design.guest].rows
         examples = Examples(own, design, party.id, part)
-    with running.started(party, job, design, inputs, examples, observer) as model:
+    with (inputs.start or running.started)(party, job, design, inputs, examples, context) as model:
         shape = rows, len(design.classes or [0])
         with party.phase("predict"):
             outputs = model.outputs(np.arange(rows), observer, "predicting", model.pace(adds=True))

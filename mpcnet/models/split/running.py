@@ -10,7 +10,8 @@ from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Rows
 from mpcnet.ml.scaling import Floats
 from mpcnet.ml.training import batches_of, mode
-from mpcnet.models.checkpoints.pace import POLL_PRODUCTS, Pace
+from mpcnet.models.checkpoints.checkpointer import POLL_PRODUCTS, Checkpointer
+from mpcnet.models.context import CheckpointStore, RunContext
 from mpcnet.models.predictions import Results
 from mpcnet.models.split.design import Design
 from mpcnet.models.split.examples import Examples, Inputs
@@ -25,11 +26,12 @@ _STEPS_PER_POLL = 4
 
 
 @dataclass(frozen=True, repr=False)
-class Running:
+class SplitRun:
     party: Party
     design: Design
     role: Guest | Host
     examples: Examples
+    checkpoints: CheckpointStore | None
 
     def shown(self, what: str, shape: tuple[int, ...], to: Sequence[int]) -> None:
         """List something in the report's `revealed`. Every party lists the same."""
@@ -48,14 +50,15 @@ class Running:
             what = f"each row's gradient of party {host}'s activations, which shows its label"
             self.shown(what, (rows, feed.width), [host])
 
-    def pace(self, every: int | None = None, *, adds: bool = False) -> Pace:
-        """A step's encryption outweighs any poll."""
-        return Pace(self.party.engine, POLL_PRODUCTS // _STEPS_PER_POLL, every, adds=adds)
+    def pace(self, every: int | None = None, *, adds: bool = False) -> Checkpointer:
+        """A step's encryption costs far more than a poll, so polls are frequent."""
+        products = POLL_PRODUCTS // _STEPS_PER_POLL
+        return Checkpointer(self.party.engine, self.checkpoints, products, every, adds=adds)
 
     def outputs(
-        self, rows: Rows, observer: Observer, activity: str, pace: Pace | None = None
+        self, rows: Rows, observer: Observer, activity: str, pace: Checkpointer | None = None
     ) -> Floats | None:
-        """The top network's, in eval mode and at the guest."""
+        """The top network's outputs in eval mode. Only the guest gets them."""
         results = Results(self.design.rows_at_once)
         checking = pace.checking if pace else contextlib.nullcontext
         if pace:
@@ -76,7 +79,7 @@ class Running:
     def hand_out(
         self, values: Floats | None, shape: tuple[int, ...], to: Sequence[int]
     ) -> Floats | None:
-        """The guest's values, at the parties listed."""
+        """Send the guest's values to the parties listed."""
         channel, guest = self.party.engine.channel, self.design.guest
         if values is not None:
             buffers = [np.ascontiguousarray(values, "<f8").ravel()]
@@ -89,15 +92,15 @@ class Running:
 
 @contextlib.contextmanager
 def started(
-    party: Party, job: Job, design: Design, inputs: Inputs, examples: Examples, observer: Observer
-) -> Iterator[Running]:
+    party: Party, job: Job, design: Design, inputs: Inputs, examples: Examples, context: RunContext
+) -> Iterator[SplitRun]:
     """Make the keys, and draw the weights or take the saved ones."""
     channel, layer, part = party.engine.channel, job.model.interactive, inputs.part
-    encrypted = party.engine.protocol.name != "emulated"
+    encrypted = party.engine.protocol.hides_values
     terms = Terms(design.guest, design.hosts, design.size, layer.key_bits, encrypted)
     role: Guest | Host
     with Workers(inputs.threads if encrypted else 1) as workers:
-        observer.stage("making keys")
+        context.observer.stage("making keys")
         with party.phase("keys"):
             work_alone(channel, job.precision)
             if party.id == design.guest:
@@ -115,4 +118,4 @@ def started(
                 role.side.start(design.deviation)
             else:
                 role.side.start()
-        yield Running(party, design, role, examples)
+        yield SplitRun(party, design, role, examples, context.checkpoints)

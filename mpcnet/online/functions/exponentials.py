@@ -21,6 +21,7 @@ from mpcnet.online.functions.polynomials import (
     polynomial,
     scaled_polynomial,
 )
+from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import WORD, Bits
 
 _WEIGHT = 30  # the scale of a softmax's terms, so that a million small ones still add up
@@ -34,13 +35,13 @@ _BASES = {"exp": (54.598150033144236, 1 / powers.LN2), "exp2": (16.0, 1.0)}
 
 
 def _power(name: str, centre: int) -> float:
-    """Computed by products alone, which every host rounds alike."""
+    """The base to the power `centre`, computed only by products, which every host rounds alike."""
     size = math.prod([_BASES[name][0]] * (abs(centre) // 4), start=1.0)
     return size if centre >= 0 else 1 / size
 
 
 def _centres(name: str, scale: int, high: float) -> list[int]:
-    """From the first whose power shows at this scale, to the last that is needed below `high`."""
+    """The multiples of 4 from the first whose power is nonzero at this scale, up to `high`."""
     candidates = range(-64, math.ceil(high) + 2, 4)
     return [centre for centre in candidates if math.ldexp(_power(name, centre), scale) > 0.5]
 
@@ -79,27 +80,27 @@ def _inside(x: Fixed, below: Bits) -> Bits:
 def _short_segments(
     x: Fixed, centres: list[int], ends: Sequence[float], table: Table
 ) -> tuple[Fixed, Fixed, Bits]:
-    """`_segments` for a long x, all of whose bits only the comparisons with the ends read.
+    """`_segments` for an x with many bits. Only the comparisons with the ends read them all.
 
     Beyond the ends the others give any rows, and what was looked up by those is dropped.
     """
     engine, protocol = x.engine, x.engine.protocol
     knots = encode([2 - centre for centre in centres[1:]], x.scale)[0].view(np.uint64)
     width = (4 * len(centres) << x.scale).bit_length() + 1
-    (points, _), (entries, top) = encode(centres, x.scale), encode(*table)
+    (points, _), (entries, bound) = encode(centres, x.scale), encode(*table)
 
     def look_up() -> Fixed:
         below = protocol.sign(x.share, width, 0 if engine.nearest else x.scale - SLACK, knots)
-        rows = below[:1].above(below[:-1] ^ below[1:], protocol.invert(below[-1:]))
+        rows = circuits.intervals(protocol, below)
         matrix = np.stack([points, entries]).view(np.uint64)
-        return Fixed(engine, protocol.lift(rows, matrix), x.scale, WORD)
+        return Fixed(engine, protocol.b2a(rows, matrix), x.scale, WORD)
 
     below, found = engine.together(partial(x.below, ends, x.scale - SLACK), look_up)
     inside = _inside(x, below)
     rest, entry = engine.together(
         partial(x.gap(found[0]).select, inside), partial(found[1].select, inside)
     )
-    return rest, entry.like(entry.share, table[1], top), below
+    return rest, entry.like(entry.share, table[1], bound), below
 
 
 def exp(x: Fixed, name: str = "exp") -> Fixed:
@@ -116,19 +117,19 @@ def exp(x: Fixed, name: str = "exp") -> Fixed:
     if size >= end:
         complaint = f"a power is beyond {2 ** (end * rate):.2g}: {engine.monitor.advice(False)}"
         engine.monitor.forbid(engine.protocol.invert(below[1:]), complaint)
-    top = CAPACITY - (CAPACITY >> 6)
-    return enlarged(engine, lambda: factor, partial(_near, rest, name), 8, top)
+    bound = CAPACITY - (CAPACITY >> 6)
+    return enlarged(engine, lambda: factor, partial(_near, rest, name), 8, bound)
 
 
 def weights(x: Fixed, count: int) -> Fixed:
-    """e^x for x ≤ 0, so fine that a sum of `count` of them is right at the scale of x.
+    """e^x for x ≤ 0, with enough bits that a sum of `count` of them is right at the scale of x.
 
     e^0 is exactly 1.
     """
     centres = _centres("exp", min(x.scale + count.bit_length() - 1, _WEIGHT), 0)
     table = [_power("exp", centre) for centre in centres], _WEIGHT
     rest, factor, _ = _segments(x, centres, [centres[0] - 2], table)
-    return factor.product(_near(rest, "exp"), _WEIGHT, top=1 << _WEIGHT)
+    return factor.product(_near(rest, "exp"), _WEIGHT, bound=1 << _WEIGHT)
 
 
 def shares(terms: Fixed, total: Fixed, scale: int | None = None) -> Fixed:
@@ -137,7 +138,7 @@ def shares(terms: Fixed, total: Fixed, scale: int | None = None) -> Fixed:
     offset, (factor,) = powers.octaves(total, (lambda e: math.ldexp(1, -e), _WEIGHT))
     series = [_SHORT * term for term in coefficients()["reciprocal"]]
     inverse = scaled_polynomial(factor, offset, series, 1, _WEIGHT)
-    return terms.product(inverse, scale, top=1 << scale)
+    return terms.product(inverse, scale, bound=1 << scale)
 
 
 def log_total(total: Fixed) -> Fixed:

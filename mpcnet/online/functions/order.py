@@ -4,7 +4,7 @@ Each step compares all its pairs at once. Values and their positions travel as t
 array of integers, so that one selection moves both.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,8 @@ from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import Bits
 
 Layer = tuple[Integers, Integers]  # places that get the lesser of each pair, and the greater
+Swaps = list[tuple[Layer, Bits]]  # each layer, and which of its pairs were swapped
+Places = slice | Integers
 
 
 def largest(x: Fixed) -> Fixed:
@@ -38,7 +40,7 @@ def first_largest(x: Fixed) -> Fixed:
     while (count := rows.shape[1]) > 1:
         # Neighbours meet, so the left one always comes from an earlier position.
         left, right = rows[:, : count - 1 : 2], rows[:, 1::2]
-        beaten = left[0].gap(right[0]).assume(2 * x.top).negative()
+        beaten = left[0].gap(right[0]).assume(2 * x.bound).negative()
         if count == 2:
             left, right = left[1:], right[1:]
         best = left.toward(right, right.gap(left).select(beaten))
@@ -102,15 +104,15 @@ def moved(layer: Layer, rows: Words, step: Words) -> Words:
     return rows
 
 
-def out_of_order(gap: Fixed, top: int, count: int) -> Bits:
+def out_of_order(gap: Fixed, bound: int, count: int) -> Bits:
     """Where the values' gap is negative, or is zero while the positions' gap is negative."""
-    engine, values = gap.engine, gap[0].assume(2 * top)
+    engine, values = gap.engine, gap[0].assume(2 * bound)
     if gap.shape[0] == 1:
         return values.negative()
-    bound = (2 * top + 1) * count - 1
-    if bound < 1 << 63:
+    key_bound = (2 * bound + 1) * count - 1
+    if key_bound < 1 << 63:
         key = gap.rearrange(lambda part: part[0] * np.uint64(count) + part[1])
-        return Fixed(engine, key.share, 0, bound).negative()
+        return Fixed(engine, key.share, 0, key_bound).negative()
     below, earlier = engine.together(
         partial(values.below, [0, 1]), gap[1].assume(count - 1).negative
     )
@@ -118,29 +120,42 @@ def out_of_order(gap: Fixed, top: int, count: int) -> Bits:
     return less ^ circuits.both(engine.protocol, less ^ below[1:], earlier)
 
 
-def _exchange(rows: Fixed, top: int, layers: Iterator[Layer] | list[Layer]) -> Fixed:
+def swapped(rows: Fixed, layer: Layer, choose: Callable[[Fixed], Bits]) -> Fixed:
+    """Swap those pairs of a layer that `choose` picks from their gaps."""
+    gap = rows[:, layer[1]].gap(rows[:, layer[0]])
+    step = gap.select(choose(gap))
+    share = rows.engine.protocol.linear(partial(moved, layer), rows.share, step.share)
+    return Fixed(rows.engine, share, rows.scale, rows.bound)
+
+
+def _sorted(rows: Fixed, bound: int, layers: Iterable[Layer], swaps: Swaps | None = None) -> Fixed:
+    def compare(layer: Layer, gap: Fixed) -> Bits:
+        wrong = out_of_order(gap, bound, count)
+        if swaps is not None:
+            swaps.append((layer, wrong))
+        return wrong
+
+    count = rows.shape[1]
     for layer in layers:
         if layer[0].size:
-            gap = rows[:, layer[1]].gap(rows[:, layer[0]])
-            step = gap.select(out_of_order(gap, top, rows.shape[1]))
-            share = rows.engine.protocol.linear(partial(moved, layer), rows.share, step.share)
-            rows = Fixed(rows.engine, share, rows.scale, rows.top)
+            rows = swapped(rows, layer, partial(compare, layer))
     return rows
 
 
 def ascending(x: Fixed) -> Fixed:
     """The values in order."""
-    return _exchange(x[None], x.top, batcher(x.shape[0]))[0]
+    return _sorted(x[None], x.bound, batcher(x.shape[0]))[0]
 
 
-def least(x: Fixed, keep: int) -> tuple[Fixed, Fixed]:
-    """The least `keep` values in order, and their positions. Ties keep their order."""
+def least(x: Fixed, keep: int, swaps: Swaps | None = None) -> tuple[Fixed, Fixed, Places]:
+    """The least `keep` values in order, their positions, and where the network left them.
+
+    Ties keep their order. Each layer's decisions are appended to `swaps`, if it is given.
+    """
     count, rows = x.shape[0], with_positions(x)
-    if 2 * keep > count:
-        rows = _exchange(rows, x.top, batcher(count))[:, :keep]
-    elif keep:
+    layers: Iterable[Layer] = batcher(count) if keep else ()
+    places: Places = slice(keep)
+    if 0 < 2 * keep <= count:
         layers, places = selection(count, keep)
-        rows = _exchange(rows, x.top, layers)[:, places]
-    else:
-        rows = rows[:, :0]
-    return rows[0].assume(x.top).shifted(-x.scale), rows[1].assume(max(count - 1, 0))
+    rows = _sorted(rows, x.bound, layers, swaps)[:, places]
+    return rows[0].assume(x.bound).shifted(-x.scale), rows[1].assume(max(count - 1, 0)), places

@@ -7,7 +7,7 @@ so every look-up gives 0 for it.
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from mpcnet.errors import RangeError
 from mpcnet.kernels.bilinear import MULTIPLY
-from mpcnet.online.fixed import CAPACITY, Fixed, encode
+from mpcnet.online.fixed import CAPACITY, Fixed, encode, sum_together
 from mpcnet.online.functions.exact import combination
 from mpcnet.online.functions.polynomials import (
     INNER,
@@ -74,7 +74,7 @@ def octaves(x: Fixed, *tables: Table) -> tuple[Fixed, list[Fixed]]:
     """`normalize` for a value that is at least 1, in one batch of comparisons."""
     places = list(range(max(x.bits - x.scale, 2)))
     below = x.below([1 << e for e in places[1:]], x.scale - _OCTAVE_SLACK)
-    leading = below[:1].above(below[:-1] ^ below[1:], x.engine.protocol.invert(below[-1:]))
+    leading = circuits.intervals(x.engine.protocol, below)
     return _by_exponent(x, places, leading, tables)
 
 
@@ -90,11 +90,11 @@ def _by_exponent(
         *(([entry(e) for e in places], at) for entry, at in tables),
     )
     half = 1 << scale - 1
-    top = half + (half >> _OCTAVE_SLACK - 1)
+    bound = half + (half >> _OCTAVE_SLACK - 1)
     # A mantissa of 2 may be one unit more than `product` allows, until the centre is taken off.
     share = x.engine.protocol.bilinear(MULTIPLY, x[None].share, factor[None].share)
-    mantissa = Fixed(x.engine, share, scale, 3 * half + top)[0]
-    offset = combination([(mantissa, 1), (centre, -1)], scale, top)
+    mantissa = Fixed(x.engine, share, scale, 3 * half + bound)[0]
+    offset = combination([(mantissa, 1), (centre, -1)], scale, bound)
     return offset.rescale(INNER), entries
 
 
@@ -109,7 +109,10 @@ def sqrt(x: Fixed, scale: int) -> Fixed:
 
 
 def _inverse(x: Fixed, name: str, entry: Callable[[int], float], scale: int, signed: bool) -> Fixed:
-    """A falling power of x. An entry that is too large is cut, so that its result fails a claim."""
+    """A negative power of x.
+
+    A table entry that is too large is capped, so its result fails a claim.
+    """
     ceiling = math.ldexp(1, _LARGEST_POWER - scale)
     table = (lambda e: min(entry(e), ceiling)), scale
     offset, (factor,), negative = normalize(x, table, signed=signed)
@@ -192,13 +195,12 @@ def divide(
     parts = [x] if isinstance(x, Fixed) else _dividends(x, y, scale)
     table = (lambda e: math.ldexp(1, -e)), exponents(y)[-1]
     offset, (factor,), negative = normalize(y, table, signed=True)
-    top = None if largest is None else (2 * largest << scale) + 8
+    bound = None if largest is None else (2 * largest << scale) + 8
 
     def shifted() -> Fixed:
         signed = factor.negate_where(negative)
-        tasks = (partial(part.wide_product, signed, scale, top=top) for part in parts)
-        total: Fixed = reduce(Fixed.__add__, engine.together(*tasks))
-        return total.within(_ROUGH, 4)
+        tasks = (partial(part.wide_product, signed, scale, bound=bound) for part in parts)
+        return sum_together(engine, tasks).within(_ROUGH, 4)
 
     rest = partial(polynomial, offset, coefficients()["reciprocal"], INNER)
     quotient = enlarged(engine, shifted, rest, 1.001)

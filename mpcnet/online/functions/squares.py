@@ -18,6 +18,7 @@ from mpcnet.kernels.bilinear import MATMUL, Bilinear
 from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.exact import combination, limbs, quotient, size_of
+from mpcnet.online.functions.wide import transposed
 from mpcnet.online.protocols.base import Bits
 
 Axes = tuple[int, ...]
@@ -40,15 +41,15 @@ def count(x: Fixed, axes: Axes) -> int:
 def mean(x: Fixed, axes: Axes, scale: int) -> Fixed:
     """The mean within a unit of `scale`, whatever its size and however many values there are."""
     size, finer = count(x, axes), 1 << scale - x.scale
-    if x.top * size <= CAPACITY:
+    if x.bound * size <= CAPACITY:
         return quotient(x.sum(axes, True), size, finer).shifted(-scale)
     shift = x.bits + size.bit_length() - 61
     rough = mean(x.rescale(x.scale - shift), axes, x.scale - shift)
     wrapped = x.engine.protocol.linear(lambda part: part.sum(axes, keepdims=True), x.share)
-    total = Fixed(x.engine, wrapped, x.scale, x.top * size)
+    total = Fixed(x.engine, wrapped, x.scale, x.bound * size)
     rest = combination([(total, 1), (rough, -size << shift)], x.scale, 3 * size << shift)
     terms = [(rough, finer << shift), (quotient(rest, size, finer), 1)]
-    return combination(terms, scale, min(x.top * finer + 2, CAPACITY))
+    return combination(terms, scale, min(x.bound * finer + 2, CAPACITY))
 
 
 def centred(x: Fixed, axes: Axes) -> Fixed:
@@ -83,12 +84,8 @@ def _along(axes: Axes, a: Fixed, b: Fixed) -> Fixed:
     return a.product(b, None, Bilinear("multiply", axes))
 
 
-def _flip(x: Fixed) -> Fixed:
-    return x.rearrange(lambda part: part.mT)
-
-
 def _rows(a: Fixed, b: Fixed) -> Fixed:
-    return a.product(_flip(b), None, MATMUL)
+    return a.product(transposed(b), None, MATMUL)
 
 
 def squares(x: Fixed, axes: Axes) -> Terms:
@@ -103,7 +100,7 @@ def distances(x: Fixed, y: Fixed) -> Terms:
         x,
         [
             *_square(left, partial(_along, (len(x.shape) - 1,))),
-            *_square(right, lambda a, b: _flip(_along((len(y.shape) - 1,), a, b))),
+            *_square(right, lambda a, b: transposed(_along((len(y.shape) - 1,), a, b))),
             *(partial(_rows, a.times(-2), b) for a, b in product(left, right)),
         ],
     )
@@ -115,7 +112,7 @@ def scatter(x: Fixed, divisor: float, scale: int) -> Fixed:
     places = np.zeros((x.shape[0],) * 2, np.intp)
     places[upper] = places.T[upper] = np.arange(len(upper[0]))
     terms = _gather(x, _square(_limbs(x, x.shape[-1]), _rows))
-    doubled = [term[upper] + _flip(term)[upper] for term in terms]
+    doubled = [term[upper] + transposed(term)[upper] for term in terms]
     return divided(doubled, 2 * divisor, scale)[places]
 
 
@@ -125,15 +122,15 @@ def divided(terms: Terms, divisor: float, scale: int | None = None) -> Fixed:
     return _sum(terms, scale - math.frexp(divisor / _GAIN)[1]).times(1 / divisor, scale)
 
 
-def _top(terms: Terms, scale: int) -> int:
+def _bound_at(terms: Terms, scale: int) -> int:
     return sum(math.ceil(size_of(term) * Fraction(2) ** scale) for term in terms)
 
 
 def _sum(terms: Terms, scale: int) -> Fixed:
-    """The sum at a scale. Its terms may be far larger than it is, so a coarser view is claimed."""
-    if _top(terms, scale) <= CAPACITY:
+    """The sum at a scale. Its terms may be far larger, so a coarser copy of it is claimed."""
+    if _bound_at(terms, scale) <= CAPACITY:
         return _view(terms, scale).shifted(-scale)
-    large = [term for term in terms if _top([term], scale) > CAPACITY >> 16]
+    large = [term for term in terms if _bound_at([term], scale) > CAPACITY >> 16]
     view, coarse = terms[0].engine.together(
         partial(_view, terms, scale), partial(_sum, large, scale - _STEP)
     )
@@ -146,8 +143,8 @@ def _view(terms: Terms, scale: int) -> Fixed:
     """The sum's integers at a scale, within a few units, and modulo 2⁶⁴."""
     tasks = (partial(term.rescale, min(scale, term.scale)) for term in terms)
     rounded = terms[0].engine.together(*tasks)
-    top = sum(term.top << scale - term.scale for term in rounded)
-    return combination(((term, 1 << scale - term.scale) for term in rounded), 0, top)
+    bound = sum(term.bound << scale - term.scale for term in rounded)
+    return combination(((term, 1 << scale - term.scale) for term in rounded), 0, bound)
 
 
 class _Root(NamedTuple):
@@ -164,8 +161,8 @@ class _Root(NamedTuple):
     def at(self, scale: int) -> Fixed:
         pairs = zip(self.parts, self.factors, strict=True)
         tasks = (partial(part.times, factor, scale) for part, factor in pairs)
-        top = min(int(math.ldexp(self.size, scale)) + 8, CAPACITY)
-        return combination(((x, 1) for x in self.parts[0].engine.together(*tasks)), scale, top)
+        bound = min(int(math.ldexp(self.size, scale)) + 8, CAPACITY)
+        return combination(((x, 1) for x in self.parts[0].engine.together(*tasks)), scale, bound)
 
 
 def root(terms: Terms, scale: int, divisor: float = 1) -> Fixed:
@@ -174,23 +171,25 @@ def root(terms: Terms, scale: int, divisor: float = 1) -> Fixed:
 
 
 def _root(terms: Terms, divisor: float) -> _Root:
-    """The sum is viewed at several scales, and the root is taken of the finest view that fits."""
+    """The root of a sum, which is computed at several scales. The finest that fits is used."""
     engine = terms[0].engine
     finest = max(term.scale for term in terms) + _FINE
-    top = sum(term.top << finest - term.scale for term in terms)
-    scales = [finest - _STEP * step for step in range(max(top.bit_length() - 24, 0) // _STEP + 1)]
+    bound = sum(term.bound << finest - term.scale for term in terms)
+    scales = [finest - _STEP * step for step in range(max(bound.bit_length() - 24, 0) // _STEP + 1)]
     *finer, value = engine.together(*(partial(_view, terms, at) for at in scales))
     smalls = []
     for view in reversed(finer):
         smalls.append(value.below([1 << _LEAST]))
         step = view.gap(value).select(smalls[-1])
-        value = combination([(value, 1), (step, 1)], 0, max(value.top, 2 << _LEAST + _STEP))
+        value = combination([(value, 1), (step, 1)], 0, max(value.bound, 2 << _LEAST + _STEP))
     result = powers.sqrt(value, _ROOT)
     # A view is the one in use if it replaced the coarser one, and was not replaced itself.
     reached = [result, *engine.together(*(partial(result.select, small) for small in smalls))]
-    parts = [*(a.gap(b).assume(a.top) for a, b in pairwise(reached)), reached[-1]]
+    parts = [*(a.gap(b).assume(a.bound) for a, b in pairwise(reached)), reached[-1]]
     factors = [math.ldexp(1 / math.sqrt(divisor), -at // 2) for at in reversed(scales)]
-    return _Root(parts, factors, smalls, math.ldexp(1.001 * math.sqrt(top / divisor), -finest // 2))
+    return _Root(
+        parts, factors, smalls, math.ldexp(1.001 * math.sqrt(bound / divisor), -finest // 2)
+    )
 
 
 class Length:
@@ -226,15 +225,15 @@ class Length:
         return self.value.rescale(scale) if self._long is None else self._root.at(scale)
 
     def shrunk(self, x: Fixed) -> Fixed:
-        """x / length is shrunk(x) / value."""
+        """Scale a dividend as `value` is scaled, so that x / length equals shrunk(x) / value."""
         if self._long is None:
             return x
         short = x.shifted(-self._shift).rescale(x.scale)
         gap = short.gap(x)
-        return x.toward(short, self._long.product(gap, top=gap.top))
+        return x.toward(short, self._long.product(gap, bound=gap.bound))
 
     def raised(self, floor: float) -> Bits:
-        """Make the length at least `floor`. The result is where it was so already."""
+        """Raise the length to at least `floor`. Return where it was that long already."""
         engine, value = self._engine, self.value
         least = self.shrunk(Fixed.public(engine, floor, value.scale))
         gap = value.gap(least)

@@ -30,7 +30,7 @@ def _where(run: Run, condition: Operand, x: Any = None, y: Any = None) -> Record
 
     def split(g: Tensor) -> tuple[Tensor, Tensor]:
         first = g * holds
-        return first, Tensor(g.fixed.gap(first.fixed).assume(g.fixed.top))
+        return first, Tensor(g.fixed.gap(first.fixed).assume(g.fixed.bound))
 
     return run(holds, x, y), [(x, lambda pair: pair[0]), (y, lambda pair: pair[1])], split
 
@@ -40,8 +40,8 @@ def _selections(x: Fixed, *conditions: Bits) -> list[Fixed]:
 
 
 def _without(whole: Fixed, part: Fixed) -> Fixed:
-    """What a selection has left."""
-    return whole.gap(part).assume(whole.top)
+    """The values that a selection did not take."""
+    return whole.gap(part).assume(whole.bound)
 
 
 @gradient(np.absolute, np.fabs)
@@ -63,7 +63,7 @@ def _rivals(x: Operand, y: Operand, sign: int) -> list[Fixed]:
 
 def _choice(sign: int) -> Any:
     def rule(run: Run, x: Operand, y: Operand) -> Recorded:
-        """Equals get half of the gradient each."""
+        """Equal operands get half of the gradient each."""
         first, second = _rivals(x, y, sign)
         step = second.gap(first)
         lead = units(-step if sign > 0 else step).below([0, 1])  # x loses; x does not win
@@ -96,7 +96,7 @@ def _between(a: Tensor, low: Operand, high: Operand) -> Recorded:
         partial(excess, x.gap(least)), partial(excess, most.gap(x))
     )
     inside = a.engine.protocol.invert(under ^ over)
-    result = combination([(x, 1), (up, -1), (down, 1)], x.scale, max(least.top, most.top))
+    result = combination([(x, 1), (up, -1), (down, 1)], x.scale, max(least.bound, most.bound))
     return Tensor(result), [(a, lambda g: Tensor(g.fixed.select(inside)))]
 
 
@@ -135,7 +135,7 @@ def _clip(run: Run, a: Any, a_min: Any = None, a_max: Any = None, **named: Any) 
 
 
 def _tournament(x: Fixed) -> tuple[Fixed, list[tuple[int, Bits]]]:
-    """The maximum along the first axis, and for each step its entrants and where the later won."""
+    """The maximum along the first axis, with each step's size and where the later value won."""
     steps = []
     while (count := x.shape[0]) > 1:
         earlier, later = x[0 : count - 1 : 2], x[1::2]

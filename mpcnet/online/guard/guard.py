@@ -23,10 +23,10 @@ from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.guard import intervals
 from mpcnet.online.guard.claims import Bound, Check, Claim, Sum
-from mpcnet.online.guard.coins import Coins, toss
+from mpcnet.online.guard.coins import Coins
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.guard.products import Operands
-from mpcnet.online.monitor import Briefing, Monitor, Outcome
+from mpcnet.online.monitor import Monitor, MonitorContext, Outcome
 from mpcnet.online.protocols.base import PRODUCT, WORD, Bits, Share
 
 T = TypeVar("T")
@@ -35,8 +35,8 @@ BATCH = 1 << 21  # words of each part of the shares that may wait to be checked
 OPENED = "whether any value left the range"
 
 
-class Refusals(Monitor):
-    """For `guard: false`: checks only what operations `require`, and trusts every bound."""
+class RequiredChecks(Monitor):
+    """The monitor for `guard: false`. It checks what operations `require`, and no bound."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -51,7 +51,7 @@ class Refusals(Monitor):
         self._ranges = self._narrow = False  # which kinds of claims the verdict is about
         self._barred = False
         self._failure: RangeError | None = None
-        self.coins = Coins(toss(self._protocol), engine.rehearsing)
+        self.coins = Coins.tossed(self._protocol)
 
     def require(self, faults: Fixed, complaint: str) -> None:
         self._complaints[complaint] = None
@@ -115,7 +115,9 @@ class Refusals(Monitor):
         if self._failure is not None:
             raise self._failure
         if self._barred:
-            raise AssertionError("a lane may reveal only once the main engine's guard has settled")
+            raise AssertionError(
+                "a worker may reveal only once the main engine's guard has settled"
+            )
         engine = self._engine
         super().settle()  # first, since the sizes of a check's messages can tell of an operand
         self.check()
@@ -133,7 +135,10 @@ class Refusals(Monitor):
             self._phases, self._complaints, self._ranges, self._narrow = {}, {}, False, False
 
     def _explanation(self) -> str:
-        """One bit was opened, so it names all that the claims since the last time were about."""
+        """The error message.
+
+        Only one bit was opened, so it lists every possible cause in the batch.
+        """
         phases = " or ".join(repr(phase) for phase in self._phases if phase is not None)
         where = f" in the phase {phases}" if phases else ""
         overflow = [f"a value left the range; {self.advice(self._narrow)}"] * self._ranges
@@ -145,12 +150,12 @@ class Refusals(Monitor):
         )
 
     def make_room(self) -> None:
-        """So a turn that makes less than half a batch of claims costs the same each time."""
+        """Check a half-full batch before a turn, so that a small turn costs the same each time."""
         if not self._turns and 2 * self._words > BATCH:
             self.check()
 
     def turn(self, step: Callable[[], T]) -> T:
-        """A turn that has filled a batch leaves no claim waiting, so the next one is like it."""
+        """Take a turn. If it fills a batch, check the rest too, so that all turns start alike."""
         spills = self._spills
         self._turns += 1
         try:
@@ -171,14 +176,14 @@ class Refusals(Monitor):
         self._words = words
         return True
 
-    def briefing(self) -> Briefing:
-        return Briefing(self.phase, self.activities, self.unsettled, self.coins.seed)
+    def worker_context(self) -> MonitorContext:
+        return MonitorContext(self.phase, self.activities, self.unsettled, self.coins.seed)
 
-    def follow(self, briefing: Briefing) -> None:
-        super().follow(briefing)
-        self._barred = briefing.unsettled
-        if briefing.seed != self.coins.seed:
-            self.coins = Coins(briefing.seed, self._engine.rehearsing)
+    def follow(self, context: MonitorContext) -> None:
+        super().follow(context)
+        self._barred = context.unsettled
+        if context.seed != self.coins.seed:
+            self.coins = Coins(self._protocol, context.seed)
 
     def hand_over(self) -> Any:
         claims = self.claims + [Claim(None, (x,)) for x in (self._verdict,) if x]
@@ -189,8 +194,8 @@ class Refusals(Monitor):
 
     def take_over(self, given: Any) -> None:
         claims, complaints, ranges, narrow, activities, seed = given
-        if self.distrusts:  # the lane may have taken inputs since this seed was known
-            self.coins = Coins(sha256(self.coins.seed + seed).digest(), self._engine.rehearsing)
+        if self.distrusts:  # the worker may have taken inputs since this seed was known
+            self.coins = Coins(self._protocol, sha256(self.coins.seed + seed).digest())
         self.activities |= activities
         self._complaints |= complaints
         self._ranges |= ranges
@@ -200,7 +205,7 @@ class Refusals(Monitor):
 
 
 def _flat(part: Words) -> Words:
-    """A copy, if a view would keep a larger array alive."""
+    """Flatten a part, and copy it if a view would keep a larger array alive."""
     whole = part.base is None or getattr(part.base, "size", None) == part.size
     return (part if whole else part.copy()).reshape(-1)
 
@@ -209,7 +214,7 @@ def _outline(claims: Sequence[Claim]) -> Hashable:
     return tuple(claim.key for claim in claims)
 
 
-class Guard(Refusals):
+class Guard(RequiredChecks):
     """Checks every claim, and inputs too if it `distrusts` their owners."""
 
     def __init__(self, engine: Engine, distrusts: bool) -> None:
@@ -217,31 +222,34 @@ class Guard(Refusals):
         self.distrusts = distrusts
 
     def input(self, x: Fixed) -> None:
-        """A malicious owner may have shared any word. Whole numbers with a bound of 1 are bits."""
+        """Check an input's range, since a malicious owner can share any word.
+
+        A bound of 1 means bits.
+        """
         if self.distrusts:
             self.chosen()
             self._ranges = True
-            least = 0 if (x.scale, x.top) == (0, 1) else -x.top
-            self._between(x, Interval(least, x.top, 0, WORD))
+            least = 0 if (x.scale, x.bound) == (0, 1) else -x.bound
+            self._between(x, Interval(least, x.bound, 0, WORD))
 
     def chosen(self) -> None:
-        """A malicious party may have chosen to suit the coins, so what follows gets new ones."""
+        """Toss new coins, since a malicious party may have adapted its choice to the old ones."""
         if self.distrusts:
-            self.coins = Coins(toss(self._protocol), self._engine.rehearsing)
+            self.coins = Coins.tossed(self._protocol)
 
     def ordered(self, low: Fixed, high: Fixed) -> None:
         if self.distrusts:
             gap, self._ranges = high - low, True
-            self._between(gap, Interval(0, gap.top, 0, gap.top))
+            self._between(gap, Interval(0, gap.bound, 0, gap.bound))
 
-    def bound(self, x: Fixed, top: int, slack: int) -> None:
+    def bound(self, x: Fixed, bound: int, slack: int) -> None:
         self._ranges = True
-        self._between(x, Interval(slack - top, top - slack, slack, x.top))
+        self._between(x, Interval(slack - bound, bound - slack, slack, x.bound))
 
     def sum(self, function: Callable[..., Words], values: Sequence[Fixed], total: Fixed) -> None:
         self._ranges = True
         shares = (self._protocol.linear(lambda part: part.copy(), x.share) for x in values)
-        check = Sum(top := max(x.top for x in values), total.top // top, total.shape)
+        check = Sum(bound := max(x.bound for x in values), total.bound // bound, total.shape)
         self._add(Claim(check, tuple(shares), function=function))
 
     def operands(self, operation: Bilinear, x: Fixed, y: Fixed, outcome: Outcome) -> Any:

@@ -25,7 +25,7 @@ _MULTIPLY_ADD, _CUT, _TEST = 0.4, 50, 800
 
 
 class Projection(NamedTuple):
-    """Each `block` of an axis of `size` elements becomes so many `sums`, by weights in ±reach.
+    """Reduces each `block` of an axis of `size` elements to `sums` sums, with weights in ±reach.
 
     A block of 1 leaves the axis as it is.
     """
@@ -48,9 +48,10 @@ class Projection(NamedTuple):
 
 
 class Projections(NamedTuple):
-    """Of the rows and of the columns. The result's own are `early` or `late`, by side.
+    """The projections of a product's rows and columns.
 
-    A late one would make the result wrap, and waits until that has been cut.
+    Each side's projection of the result is `early` or `late`. A late one would make the result
+    wrap, so it is applied after the result has been truncated.
     """
 
     sides: tuple[Projection, Projection]
@@ -66,21 +67,21 @@ class Projections(NamedTuple):
         return part
 
 
-def _timed(sides: tuple[Projection, Projection], top: int) -> Projections:
-    """As many of the result's projections as fit are early, the one that shortens more first."""
+def _timed(sides: tuple[Projection, Projection], bound: int) -> Projections:
+    """Make the result's projections early if they fit, first the one that shrinks it more."""
     early, late = [], []
     for side in sorted((0, 1), key=lambda side: sides[side].length / sides[side].size):
-        if top * sides[side].growth <= CAPACITY:
-            top *= sides[side].growth
+        if bound * sides[side].growth <= CAPACITY:
+            bound *= sides[side].growth
             early.append(side)
         else:
             late.append(side)
     return Projections(sides, tuple(early), tuple(late))
 
 
-def _choices(size: int, top: int) -> list[Projection]:
+def _choices(size: int, bound: int) -> list[Projection]:
     every = (
-        Projection(size, min(size, CAPACITY // max(top * reach, 1)), count, reach)
+        Projection(size, min(size, CAPACITY // max(bound * reach, 1)), count, reach)
         for count, reach in REACHES.items()
     )
     return [Projection(size), *(x for x in every if x.block > x.sums)]
@@ -88,15 +89,15 @@ def _choices(size: int, top: int) -> list[Projection]:
 
 @lru_cache(4096)
 def cheapest(
-    shapes: tuple[Shape, ...], terms: int, tops: tuple[int, int, int], most: int
+    shapes: tuple[Shape, ...], terms: int, bounds: tuple[int, int, int], most: int
 ) -> Projections:
-    """For operands and a result of these shapes and bounds, with a growth of at `most` so much."""
+    """The cheapest projections for these shapes and bounds whose growth is at most `most`."""
     (_, rows, *left), (_, columns, *right), (_, _, _, *positions) = shapes
     depths, each = (math.prod(left), math.prod(right)), math.prod(positions)
 
     def fitted(first: Projection, second: Projection) -> Projections | None:
         while True:
-            both = _timed((first, second), tops[2])
+            both = _timed((first, second), bounds[2])
             if both.growth() <= most and both.growth(both.late) <= LATE_GROWTH:
                 return both
             if first.block >= second.block:
@@ -108,7 +109,9 @@ def cheapest(
 
     def cost(both: Projections) -> float:
         sides = both.sides
-        counts = [digit_count(top * x.growth, terms) for top, x in zip(tops, sides, strict=False)]
+        counts = [
+            digit_count(bound * x.growth, terms) for bound, x in zip(bounds, sides, strict=False)
+        ]
         outputs = sides[0].length * sides[1].length * each
         total = outputs * (_TEST + 2 * math.prod(counts) * terms * _MULTIPLY_ADD)
         for x, depth, count in zip(sides, depths, counts, strict=True):
@@ -117,5 +120,5 @@ def cheapest(
         cut = (x.size if at in both.late else x.length for at, x in enumerate(sides))
         return total + 2 * each * math.prod(cut) * _CUT
 
-    pairs = product(_choices(rows, tops[0]), _choices(columns, tops[1]))
+    pairs = product(_choices(rows, bounds[0]), _choices(columns, bounds[1]))
     return min(filter(None, (fitted(*pair) for pair in pairs)), key=cost)

@@ -117,7 +117,7 @@ def logaddexp(x: Operand, y: Operand) -> Tensor:
     scale = engine_of(x, y).precision
     first, second = (z.rescale(scale) for z in unify(x, y)[0])
     total = second + piecewise(first - second, "softplus")
-    return Tensor(total.assume(max(first.top, second.top) + (1 << scale)))
+    return Tensor(total.assume(max(first.bound, second.bound) + (1 << scale)))
 
 
 @implements(np.power)
@@ -158,14 +158,17 @@ def power(x: Operand, y: Operand) -> Tensor:
 
 
 def _or_one(needed: Any, base: Any) -> Any:
-    """A 1 that is never chosen would still raise the bound of a small base."""
+    """The base where it is needed, and else 1. A 1 that is never chosen adds no bound."""
     if isinstance(needed, Tensor) or not needed.all():
         return np.where(needed, base, 1)
     return np.broadcast_to(base, np.broadcast_shapes(base.shape, needed.shape)).copy()
 
 
 def _by_squaring(base: Any, count: Any, steps: int) -> Tensor:
-    """A square that an element does not need is not taken, so it cannot leave the range."""
+    """Square and multiply.
+
+    A square that an element does not need is skipped, so it cannot overflow.
+    """
 
     def times(total: Any, odd: Any, base: Any) -> Any:
         if not isinstance(odd, Tensor) and not odd.any():
@@ -198,7 +201,7 @@ def _log_of(x: Fixed, zero: Fixed) -> Fixed:
     """The logarithm of a base that is not negative, and 0 where it is `zero`."""
     least = round(math.ldexp(powers.log_of_zero(x, _LOG, 1), _LOG))
     logs = powers.log(x, _LOG)
-    return combination([(logs, 1), (zero, -least)], _LOG, logs.top)
+    return combination([(logs, 1), (zero, -least)], _LOG, logs.bound)
 
 
 def _steep_exponent(x: Fixed, zero: Fixed, y: Callable[[], Fixed]) -> Fixed:
@@ -219,11 +222,11 @@ def _steep_exponent(x: Fixed, zero: Fixed, y: Callable[[], Fixed]) -> Fixed:
             partial(chosen.wide_product, d, _EXPONENT),
             lambda: d.wide_product(d.times(1 / 3, INNER).plus(-0.5), INNER).plus(1),
         )
-        return first.wide_product(rest, _EXPONENT), whole.gap(chosen).assume(whole.top)
+        return first.wide_product(rest, _EXPONENT), whole.gap(chosen).assume(whole.bound)
 
     logs, (series, others) = engine.together(partial(_log_of, x, zero), near)
     far = logs.wide_product(others, _EXPONENT)
-    return combination([(far, 1), (series, 1)], _EXPONENT, max(far.top, series.top))  # one is 0
+    return combination([(far, 1), (series, 1)], _EXPONENT, max(far.bound, series.bound))  # one is 0
 
 
 def _by_logarithm(x: Any, y: Any) -> Tensor:

@@ -57,7 +57,7 @@ def sum_(
 def mean(
     a: Tensor, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
 ) -> Tensor:
-    """Within a unit. No elements are an error, and `dtype` can only be a float."""
+    """The mean, within a unit. An empty input is an error, and `dtype` can only be a float."""
     refuse(out=out, dtype=None if dtype is None or as_dtype(dtype) == FLOAT else dtype)
     axes = axes_of(a, axis)
     count = math.prod(a.shape[axis] for axis in axes)
@@ -65,7 +65,7 @@ def mean(
         raise ShapeError("there is no mean of no elements")
     x = with_room(a, 2)
     scale = result_scale([a], lambda size: 2 * size, x.scale + count.bit_length())
-    if count & (count - 1) or x.top * count > CAPACITY:
+    if count & (count - 1) or x.bound * count > CAPACITY:
         result = squares.mean(x.within(CAPACITY >> scale - x.scale, EDGE), axes, scale)
         return Tensor(result if keepdims else result.rearrange(lambda part: part.squeeze(axes)))
     return Tensor(x.sum(axes, keepdims).times(1 / count, scale))

@@ -14,7 +14,7 @@ def carry_out(protocol: Protocol, digits: Bits) -> Bits:
     while (count := digits.parts[0].shape[1]) > 1:
         paired = count - count % 2
         layers = 2 if count > 2 else 1  # nothing asks whether the whole sum propagates
-        passed = protocol.conjoin(digits[1, 1:paired:2], digits[:layers, 0:paired:2])
+        passed = protocol.and_(digits[1, 1:paired:2], digits[:layers, 0:paired:2])
         digits = passed.map(_join_pairs, digits)
     return digits[0]
 
@@ -36,7 +36,7 @@ def scan(protocol: Protocol, layers: Bits, span: int = 1) -> Bits:
     while span < count:
         upper = rows[rows & span != 0]
         below = layers[:, span - 1 : count - 1 : 2 * span]
-        passed = protocol.conjoin(layers[-1, upper], below, span)
+        passed = protocol.and_(layers[-1, upper], below, span)
         for part, new in zip(layers.parts, passed.parts, strict=True):
             if depth == 2:
                 new[0] ^= part[0, upper]
@@ -47,7 +47,7 @@ def scan(protocol: Protocol, layers: Bits, span: int = 1) -> Bits:
 
 def both(protocol: Protocol, x: Bits, y: Bits) -> Bits:
     """x AND y, where y has as many rows as x, or one row that meets them all."""
-    return protocol.conjoin(x, y[None], len(x) // len(y))[0]
+    return protocol.and_(x, y[None], len(x) // len(y))[0]
 
 
 def every(protocol: Protocol, x: Bits) -> Bits:
@@ -76,3 +76,8 @@ def one_hot(protocol: Protocol, x: Bits, enable: Bits | None = None) -> Bits:
         lambda: one_hot(protocol, x[:half], enable), lambda: one_hot(protocol, x[half:])
     )
     return both(protocol, low.map(lambda part: np.tile(part, (len(high), 1))), high)
+
+
+def intervals(protocol: Protocol, below: Bits) -> Bits:
+    """One-hot rows for a value's interval, from whether it is below each of some rising edges."""
+    return below[:1].above(below[:-1] ^ below[1:], protocol.invert(below[-1:]))

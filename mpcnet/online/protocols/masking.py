@@ -1,4 +1,4 @@
-"""What the protocols for curious parties have in common.
+"""The steps that the semi-honest protocols have in common.
 
 Both bring a secret into the form *masked + mask*, where the holders all know the masked value and
 none knows the mask. Comparing is then adding a public number to shared bits. Bits are shared by
@@ -7,19 +7,31 @@ XOR among the holders, and multiplied with Beaver triples.
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import permutations
+from typing import Any
 
 import numpy as np
 
 from mpcnet.crypto.streams import SEED_BYTES, Stream, new_seed
 from mpcnet.kernels import bits, shares
-from mpcnet.kernels.bilinear import MATMUL
+from mpcnet.kernels.bilinear import MATMUL, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import NO_OFFSET, Bits, Protocol, Share, zeros
-from mpcnet.preproc.kinds import BitTriple, DaBits, Kind, Part
+from mpcnet.online.protocols.planned.base import Held, Planned, products
+from mpcnet.online.protocols.planned.blanks import blank
+from mpcnet.online.protocols.planned.channel import PlannedChannel
+from mpcnet.online.protocols.planned.trace import Parties
+from mpcnet.preproc.kinds import (
+    BitTriple,
+    DaBits,
+    Kind,
+    Part,
+    SelectTriple,
+)
 from mpcnet.preproc.source import Item
 
 _bit_triple = lru_cache(1024)(BitTriple)
@@ -36,8 +48,17 @@ def packed_sizes(*parts: Part) -> tuple[int, ...]:
     return tuple(part.packed_bytes for part in parts)
 
 
+def selection(condition: Bits, x: Share) -> SelectTriple:
+    """The kind of item that a `select` of these operands uses."""
+    rows = math.prod(x.shape[: len(x.shape) - len(condition.shape)])
+    return SelectTriple(rows, math.prod(condition.shape))
+
+
 class Masking(Protocol):
-    """A party that is not among the `holders` keeps zeros for its bits and opens nothing."""
+    """A protocol that compares by opening masked values.
+
+    A party that is not among the `holders` keeps zeros for its bits, and opens nothing.
+    """
 
     def __init__(self, channel: Channel, holders: Sequence[int]) -> None:
         super().__init__(channel)
@@ -61,13 +82,13 @@ class Masking(Protocol):
         }
 
     def _next_serial(self) -> int:
-        """An address in the pairs' streams that no other step has."""
+        """A new address in the pairwise streams, which no other step uses."""
         self._serial += 1
         return self._serial
 
     @abstractmethod
     def _take(self, kind: Kind) -> Item:
-        """One item of material."""
+        """Take one item of correlated randomness."""
 
     @abstractmethod
     def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
@@ -75,7 +96,7 @@ class Masking(Protocol):
 
     @abstractmethod
     def _share(self, summand: Words) -> Share:
-        """A share, from a fresh array that adds up to the secret over the holders."""
+        """Make a share from a fresh array. The holders' arrays add up to the secret."""
 
     def _open_masked(self, parts: Sequence[Part], mine: list[Words]) -> list[Words]:
         """One round in which the holders open arrays that are under fresh masks."""
@@ -89,7 +110,7 @@ class Masking(Protocol):
     def invert(self, x: Bits) -> Bits:
         return x.map(np.invert) if self._first else x
 
-    def conjoin(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         (left,), (right,) = x.parts, y.parts
         kind = _bit_triple(len(right), len(left), repeat, left.shape[1])
         item = self._take(kind)
@@ -134,7 +155,7 @@ class Masking(Protocol):
         total[1:] ^= circuits.scan(self, Bits((planes,), x.shape), span=2).parts[0][0]
         return Bits((total,), x.shape)
 
-    def lift(self, x: Bits, table: Words | None = None) -> Share:
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
         size = math.prod(x.shape)
         rows = len(x if table is None else table)
         kind = DaBits(len(x), size)
@@ -148,3 +169,54 @@ class Masking(Protocol):
         if table is not None:
             summand = self.apply(MATMUL, table, summand)
         return self._share(summand.reshape(rows, *x.shape))
+
+
+def packed(parts: Iterable[Part]) -> int:
+    """The bytes in which these parts are sent."""
+    return sum(part.packed_bytes for part in parts)
+
+
+class PlannedMasking(Planned, Masking):
+    """The cost of each step of `Masking`. It runs the real circuits on blank planes."""
+
+    _holds = _first = False
+    _take: Any = None  # these would deal in values
+    _share: Any = None
+
+    def __init__(self, channel: PlannedChannel, holders: Parties) -> None:
+        super().__init__(channel)
+        self._holders = holders
+        channel.record_round(dict.fromkeys(permutations(channel.group, 2), SEED_BYTES))
+
+    @abstractmethod
+    def _use(self, kind: Kind, opened: Sequence[Part]) -> None:
+        """Count an item, and the round in which these parts are opened under its masks."""
+
+    @abstractmethod
+    def _reshare(self, shape: Shape) -> Share:
+        """Count the making of a share from the holders' summands."""
+
+    def _swap(self, parts: Iterable[Part]) -> None:
+        size, count = packed(parts), len(self._holders)
+        self._work(count * size // 8, 0, self._holders)
+        buffers = Held(self, (count + 1) * size)
+        self.channel.record_round(dict.fromkeys(permutations(self._holders, 2), size))
+        del buffers
+
+    def _digits(self, x: Share, low: int, high: int, offsets: Words) -> tuple[Words, Words, Words]:
+        count, (_, mask) = high - low, self._summands(x, low, high)
+        self._work(count * offsets.size * (words := mask.shape[1]), 0, self._holders)
+        public, digits = (count, offsets.size, words), (2, count // 2, offsets.size * words)
+        return blank(public), mask[:count], blank(digits)
+
+    def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
+        kind = BitTriple(len(y), len(x), repeat, x.parts[0].shape[1])
+        self._use(kind, kind.masks())
+        return Bits((blank(kind.derived()[0].shape),), x.shape)
+
+    def b2a(self, x: Bits, table: Words | None = None) -> Share:
+        kind = DaBits(len(x), math.prod(x.shape))
+        self._use(kind, kind.masks())
+        if table is not None:
+            self._work(0, products(MATMUL, table.shape, (kind.rows, kind.size)), self._holders)
+        return self._reshare((len(x if table is None else table), *x.shape))

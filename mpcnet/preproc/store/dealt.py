@@ -1,4 +1,4 @@
-"""A stock from the dealer, which keeps nothing between two runs.
+"""Fills a store from the dealer, which keeps no state between two runs.
 
 Each party hands the dealer the seeds of its epochs, the last of which is new. Orders name no
 serial: the dealer counts on from that epoch's first. So no seed and serial is dealt twice, let
@@ -21,13 +21,13 @@ MAX_EPOCHS = 1 << 16
 
 
 class DealerMaker:
-    """A computing party's end. Orders must count on from the first serial of the last epoch."""
+    """A `Maker` for a dealer. Serial numbers must be consecutive from the last epoch's first."""
 
     def __init__(self, channel: Channel, dealer: int, stream: Epochs) -> None:
         self._channel, self._dealer = channel, dealer
         self._corrected = channel.id == channel.group[-1]
         self._next = stream.firsts[-1]
-        channel.tell(dealer, stream.firsts)
+        channel.send_public(dealer, stream.firsts)
         channel.push(dealer, [np.frombuffer(b"".join(stream.seeds), np.uint8)])
 
     def recorded(self, kind: Kind) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ class DealerMaker:
         first, self._next = self._next, self._next + len(orders)
         if [serial for serial, _ in orders] != list(range(first, self._next)):
             raise ValueError("the orders do not count on")
-        self._channel.tell(self._dealer, [kind.encode() for _, kind in orders])
+        self._channel.send_public(self._dealer, [kind.encode() for _, kind in orders])
         self._channel.flush()
         return (self._receive(kind) if self._corrected else {} for _, kind in orders)
 
@@ -53,13 +53,13 @@ class DealerMaker:
 
 
 def dismiss(channel: Channel, dealer: int) -> None:
-    channel.tell(dealer, None)
+    channel.send_public(dealer, None)
 
 
-def serve_stock(channel: Channel) -> int:
-    """Be the dealer while the parties fill their stores. Return the number of items dealt."""
+def serve_store(channel: Channel) -> int:
+    """Act as the dealer while the parties fill their stores. Return the number of items dealt."""
     keep_freed_memory()
-    firsts = dealer.hear_from_all(channel)
+    firsts = dealer.receive_from_all(channel)
     if firsts is None:
         return 0
     if not (
@@ -74,7 +74,7 @@ def serve_stock(channel: Channel) -> int:
         (seeds,) = channel.pull(party, [len(firsts) * SEED_BYTES])
         streams.append(Epochs(firsts, [seed.tobytes() for seed in seeds.reshape(len(firsts), -1)]))
     serial: int = firsts[-1]
-    while (orders := dealer.hear_from_all(channel)) is not None:
+    while (orders := dealer.receive_from_all(channel)) is not None:
         for encoded in orders if isinstance(orders, list) else [None]:
             try:
                 kind = kinds.decode(encoded)

@@ -1,4 +1,4 @@
-"""What a party knows of its stock, how that is written down, and the part that peers may hear."""
+"""The state of a party's stock, its encoding on disk, and the public part that peers receive."""
 
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
@@ -20,7 +20,7 @@ Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
 class OtherVersion(ValueError):
-    """The bytes are whole, but of a format that this release does not know."""
+    """The bytes are intact, but of a format that this release does not know."""
 
 
 class _Model(BaseModel):
@@ -28,7 +28,7 @@ class _Model(BaseModel):
 
 
 class Binding(_Model):
-    """Whose a stock is: the party, every party's certificate fingerprint, and how they compute."""
+    """What a stock is bound to: its party, all parties' certificates, and the run's settings."""
 
     party: Natural
     roster: tuple[str, ...]
@@ -42,11 +42,11 @@ class Extent(_Model):
     checksum: Bytes32
 
 
-class Standing(_Model):
+class Status(_Model):
     """The public part of a state.
 
     Of `count` items, those below `made` are on disk, and those below `used` may have been used. An
-    epoch is its first serial and a number that all parties tossed when it began.
+    epoch is its first serial and a nonce that all parties drew together when it began.
     """
 
     generation: Bytes32
@@ -66,7 +66,7 @@ class Standing(_Model):
         return self
 
 
-class State(Standing):
+class State(Status):
     """All of a stock but its index and records. It has a seed for each epoch until it is spent."""
 
     binding: Binding
@@ -106,27 +106,27 @@ class State(Standing):
             raise ValueError("not a state") from None
 
 
-def swap_standings(channel: Channel, own: State | None) -> dict[int, Standing | None]:
-    """One round, after which every computing party knows how each one's stock stands."""
-    told = None if own is None else own.model_dump(include=set(Standing.model_fields))
-    standings: dict[int, Standing | None] = {}
+def exchange_statuses(channel: Channel, own: State | None) -> dict[int, Status | None]:
+    """Broadcast this party's status in one round, and return every computing party's."""
+    told = None if own is None else own.model_dump(include=set(Status.model_fields))
+    statuses: dict[int, Status | None] = {}
     for party, heard in channel.publish(told).items():
         try:
-            standings[party] = None if heard is None else Standing.model_validate(heard)
+            statuses[party] = None if heard is None else Status.model_validate(heard)
         except ValidationError:
             raise PeerError(
                 f"{channel.members[party]} described an impossible stock", party
             ) from None
-    return standings
+    return statuses
 
 
-def held_by_all(standings: Mapping[int, Standing | None]) -> int | None:
-    """How many items every party holds from the same making; None without one common stock."""
-    stocks = [standing for standing in standings.values() if standing is not None]
-    if len(stocks) < len(standings) or not _alike((s.generation, s.count) for s in stocks):
+def held_by_all(statuses: Mapping[int, Status | None]) -> int | None:
+    """How many items all parties hold from the same epochs, or None if their stocks differ."""
+    stocks = [status for status in statuses.values() if status is not None]
+    if len(stocks) < len(statuses) or not _alike((s.generation, s.count) for s in stocks):
         return None
-    made = min(standing.made for standing in stocks)
-    for epochs in zip_longest(*(standing.epochs for standing in stocks)):
+    made = min(status.made for status in stocks)
+    for epochs in zip_longest(*(status.epochs for status in stocks)):
         if not _alike(epochs):
             return min(made, *(epoch[0] for epoch in epochs if epoch))
     return made

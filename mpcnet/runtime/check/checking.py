@@ -18,10 +18,10 @@ from mpcnet.config.party_file import PartyFile, load_party
 from mpcnet.errors import BusyError, ConfigError, Error, PeerError
 from mpcnet.net import Endpoint, Member, identity, sockets, terms, tls
 from mpcnet.net.probe import MAX_PENDING, Probe
-from mpcnet.runtime import outputs, stock
-from mpcnet.runtime.check.checking_lanes import check_lanes
-from mpcnet.runtime.check.checking_peers import Judge, fault_names
-from mpcnet.runtime.check.checking_report import Report
+from mpcnet.runtime import held_store, outputs
+from mpcnet.runtime.check.peers import Judge, fault_names
+from mpcnet.runtime.check.report import Report
+from mpcnet.runtime.check.workers import check_workers
 from mpcnet.tasks.loading import load_task
 from mpcnet.tasks.settings import Settings
 
@@ -62,13 +62,13 @@ def check_party(
         with report.trying("data"):
             job.check(own)
             needless = job.dealer if _check_stock(job, own, endpoint, report) else None
-            examples = load_task(job, own)[0].examples
+            examples = load_task(job, own).examples
             for notice in examples.notices if examples else ():
                 report.warn("data", notice)
             names = ", ".join(map(repr, own.inputs))
             report.ok("data", f"{names} can be read" if names else "this party brings none")
             _check_texts(job, own, examples, model, report)
-        check_lanes(job.workers, own, endpoint, report)
+        check_workers(job.workers, own, endpoint, report)
 
     group = job.group(len(own.parties)) if job else ()
     agenda = terms.agenda(endpoint, group, job.terms() if job else {}, {})[: 4 if job else 2]
@@ -173,7 +173,7 @@ def _check_kernel_cache(report: Report) -> None:
 def _check_texts(
     job: Job, own: PartyFile, examples: "Own | None", model: str | None, report: Report
 ) -> None:
-    """Only warnings come of this, since the peers are told of errors."""
+    """Check the texts' lengths. This only warns, because peers are told of errors."""
     if not (examples and examples.layout.width and job.data and job.data.text):
         if model is not None:
             report.warn("texts", "this party has none, so --model has no use")
@@ -201,15 +201,15 @@ def _check_texts(
 def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -> bool:
     """Whether the party would run from a stock."""
     readable = all(member.certificate for member in endpoint.members)
-    if job.protocol != "additive" or own.id == job.dealer or not readable:
+    if not job.protocol_spec.preprocessing or own.id == job.dealer or not readable:
         return False
-    with report.trying("stock"), stock.Stock(NotImplemented, job.workers) as held:
+    with report.trying("stock"), held_store.HeldStore(NotImplemented, job.workers) as held:
         with contextlib.suppress(BusyError):  # this party's run has it
             held.open(own, endpoint, Settings.of(job))
         if held.spent:
             report.warn("stock", held.spent)
         elif held.ready:
-            report.ok("stock", f"{stock.store_folder(own)} holds material")
+            report.ok("stock", f"{held_store.store_folder(own)} holds material")
         return held.ready
     return False
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
+from mpcnet.commitments.examples import Committed
 from mpcnet.config.audit_section import Audit
 from mpcnet.config.job_file import Job
 from mpcnet.data.batches import Joint
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import Own
-from mpcnet.models.architecture import Architecture
 from mpcnet.models.saved_model import Header, Trained
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
@@ -19,20 +19,20 @@ from mpcnet.tasks.audit.chart import Bars
 
 @dataclass(frozen=True, repr=False)
 class Case:
-    """Examples are standardized, and have the shape that the model takes."""
+    """The checked inputs of an audit. The examples are in the form that the model takes."""
 
     party: Party
     job: Job
     audit: Audit
     observer: Observer
     header: Header
-    architecture: Architecture
     model: Trained
+    source: Committed  # of the predicted examples
     examples: Joint  # those whose predictions are audited
     classes: Tensor | None  # their committed classes, unless the model gives measurements
-    columns: list[tuple[int | None, int]]  # of a table: each feature's owner, and its column there
     named: dict[str, list[str]]  # the examples' rows and ids, as far as this party knows them
-    training: Dataset | None
+    background: Joint | None  # the training rows, if the audit reads them
+    training: Dataset | None  # those with their labels, unless the model was imported
     own_training: Own | None
 
     @property
@@ -40,7 +40,7 @@ class Case:
         return self.job.reveal.audit
 
     def counter(self, total: int) -> Callable[[], None]:
-        """What to call after each of so many steps."""
+        """A function that reports progress after each of `total` steps."""
         done = count(1)
         return lambda: self.observer.progress(next(done), total, "auditing")
 
@@ -51,3 +51,6 @@ class Answer(NamedTuple):
     table: list[list[str]]
     panels: list[Bars]
     summary: list[str]
+
+
+Answering = Callable[[], Answer]  # which words what was revealed to this party

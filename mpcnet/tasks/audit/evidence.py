@@ -7,18 +7,20 @@ from typing import Any, Self
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from mpcnet.commitments import encoding, receipts
-from mpcnet.commitments.owning import Owner
+from mpcnet.commitments.owner import Owner
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.commitments.store import Store
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.sections import Kind, Loss, Model, PartyIds, Reveal, Train
+from mpcnet.config.tasks import TASKS
 from mpcnet.data import arrays, own_data
 from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, IntegrityError
 from mpcnet.models import saved_model
-from mpcnet.models.architecture import Architecture
+from mpcnet.models.description import Description
+from mpcnet.models.imported.description import Imported
 from mpcnet.models.saved_model import Saved
 from mpcnet.tasks import predict
 
@@ -45,7 +47,7 @@ class _Terms(BaseModel):
 
 @dataclass(frozen=True, repr=False)
 class Earlier:
-    """An audited run: its job as far as that shaped the examples, and this party's of those."""
+    """An audited run: its receipt, the part of its job that shaped the examples, and ours."""
 
     receipt: Receipt
     job: Job
@@ -60,9 +62,14 @@ class Earlier:
 @dataclass(frozen=True, repr=False)
 class Evidence:
     saved: Saved
-    architecture: Architecture
     prediction: Earlier
     training: Earlier | None  # if the audit reads the training rows
+
+    @property
+    def architecture(self) -> Description | Imported:
+        model = self.saved.header.model
+        assert isinstance(model, Description | Imported)
+        return model
 
     def nbytes(self) -> int:
         runs = filter(None, (self.prediction, self.training))
@@ -72,11 +79,6 @@ class Evidence:
 def read(job: Job, file: PartyFile) -> Evidence:
     assert job.audit is not None
     saved = saved_model.read(file.inputs["model"], job, file.id)
-    if not isinstance(architecture := saved.header.model, Architecture):
-        raise InputError(
-            f"{saved.path} holds a model that was imported, and an audit takes only those of kind "
-            "logistic, linear, network or split"
-        )
     trained, receipt = saved_model.commitment(saved)[0], _prediction_receipt(file)
     if receipt.statement.links.get("training") != trained.digest:
         raise IntegrityError(
@@ -87,7 +89,7 @@ def read(job: Job, file: PartyFile) -> Evidence:
     predicting = predict.as_trained(_predicting(job, receipt), saved.header)
     prediction = Earlier(receipt, predicting, predict.load(predicting, file).own)
     training = _training(job, file, trained) if job.audit.reads_training else None
-    return Evidence(saved, architecture, prediction, training)
+    return Evidence(saved, prediction, training)
 
 
 def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
@@ -100,11 +102,14 @@ def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
         for record in (each.record for each in run.receipt.statement.inputs):
             if (record.what, record.holders) == (name, (file.id,)):
                 opening = owner.store.own_opening(record.digest, file.id, f"input {name!r}")
-                owner.checked(name, opening, partial(encoding.encode, run.job, own, imported=False))
+                make = partial(
+                    encoding.encode, run.job, own, imported=evidence.saved.header.imported
+                )
+                owner.checked(name, opening, make)
 
 
 def _prediction_receipt(file: PartyFile) -> Receipt:
-    """An audit's receipt takes the place of the prediction's in `output`, and so stands for it."""
+    """The prediction's receipt. An audit's receipt, which replaces it in `output`, leads to it."""
     path = file.inputs["receipt"]
     with arrays.reading(path):
         arrays.check_file(path)
@@ -114,7 +119,7 @@ def _prediction_receipt(file: PartyFile) -> Receipt:
         store = Store.of(file)
         if kept := store.receipt(digest):
             receipt = receipts.decode(kept, f"the receipt {digest} in {store.folder}")
-    if (task := receipt.statement.task) != "predict":
+    if (task := receipt.statement.task) not in TASKS or not TASKS[task].predicts:
         raise InputError(
             f"{path} is the receipt of a run of task {task!r}; name that of a prediction with "
             "`commit: true` (older ones are in earlier/N)"
@@ -150,4 +155,4 @@ def _training(job: Job, file: PartyFile, receipt: Receipt) -> Earlier:
     for name in (name for name in ("train", "test")[: 1 + tested] if name not in file.inputs):
         problem = f"is missing; this audit needs the inputs that {party} brought to the training"
         raise file.error(("inputs", name), problem)
-    return Earlier(receipt, job, own_data.read(job, file, data.label))
+    return Earlier(receipt, job, own_data.read(job, file, data.label, job.model.imported))

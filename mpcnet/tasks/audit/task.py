@@ -3,31 +3,37 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from mpcnet.commitments import examples, ledger
+from mpcnet.commitments import ledger
 from mpcnet.commitments.admission import Admission
+from mpcnet.commitments.backends import data_source
+from mpcnet.commitments.examples import Committed
 from mpcnet.commitments.ledger import Ledger
-from mpcnet.commitments.records import Record, canonical, digest_of
+from mpcnet.commitments.records import canonical, digest_of
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment
 from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Rows
-from mpcnet.errors import ConfigError, IntegrityError, PeerIntegrityError
+from mpcnet.errors import ConfigError, PeerIntegrityError
 from mpcnet.models import predictions, predictions_file, saved_model
-from mpcnet.models.context import Outcome
+from mpcnet.models.context import Outcome, RunContext
+from mpcnet.models.imported import feeding
+from mpcnet.models.imported.description import Imported
+from mpcnet.models.registry import kind_named
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
-from mpcnet.tasks.audit import chart, evidence, features, robustness, rows, selection
+from mpcnet.online.fixed import Fixed
+from mpcnet.tasks.audit import attribution, chart, evidence, robustness, selection, valuation
 from mpcnet.tasks.audit.case import Case
 from mpcnet.tasks.audit.classes import likeliest
 from mpcnet.tasks.audit.evidence import Earlier, Evidence
 
-_KINDS = {"kernel_shap": features, "knn_shapley": rows, "robustness": robustness}
+_KINDS = {"kernel_shap": attribution, "knn_shapley": valuation, "robustness": robustness}
 
 
 def load(job: Job, party_file: PartyFile) -> Evidence:
@@ -42,6 +48,7 @@ def _read(job: Job, file: PartyFile) -> Evidence:
     inputs, owner = evidence.read(job, file), selection.owner_of(job)
     data, got = inputs.prediction.data, set(inputs.prediction.job.reveal.predictions)
     try:
+        _check_model(inputs)
         _KINDS[job.audit.kind].check(job, inputs)
     except Fault as fault:
         raise job.error(fault.key, str(fault)) from None
@@ -56,6 +63,17 @@ def _read(job: Job, file: PartyFile) -> Evidence:
     if file.id == owner and inputs.prediction.own is not None:
         selection.find(job, inputs.prediction.own)
     return inputs
+
+
+def _check_model(inputs: Evidence) -> None:
+    model = inputs.architecture
+    if isinstance(model, Imported) and (model.tokenizer or model.takes_integers):
+        taken = "text" if model.tokenizer else "integers"
+        problem = (
+            f"{inputs.saved.path} holds a model that takes {taken}, and an audit mixes or "
+            "perturbs real numbers; audit a model of tables or images"
+        )
+        raise Fault(("audit", "kind"), problem)
 
 
 def stand_ins(
@@ -76,7 +94,7 @@ def stand_ins(
 
 
 def _as_helper(inputs: Evidence, party: int) -> Evidence:
-    """All parties' files have the same public side, and a rehearsal reads no share."""
+    """The inputs of a party without data. A dry run reads only the public side of its files."""
     header = inputs.saved.header.model_copy(update={"party": party})
     return replace(
         inputs,
@@ -86,9 +104,9 @@ def _as_helper(inputs: Evidence, party: int) -> Evidence:
     )
 
 
-def run(party: Party, job: Job, inputs: Evidence, observer: Observer) -> Outcome:
+def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcome:
     assert job.audit is not None
-    draws = chart.available()
+    observer, draws = context.observer, chart.available()
     if party.id in job.reveal.audit and not draws:
         observer.notice(
             "there will be a table but no chart, which needs matplotlib: pip install 'mpcnet[plot]'"
@@ -97,12 +115,13 @@ def run(party: Party, job: Job, inputs: Evidence, observer: Observer) -> Outcome
     observer.stage("auditing")
     try:
         with party.phase("audit"):
-            answer = _KINDS[job.audit.kind].answer(case)
+            answering = _KINDS[job.audit.kind].answer(case)
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
     entry: dict[str, Any] = {"kind": job.audit.kind, "prediction": inputs.prediction.receipt.digest}
     files = {}
-    if answer is not None:
+    if answering and context.outputs:
+        answer = party.engine.channel.offload(answering)
         entry["summary"] = answer.summary
         files["audit.csv"] = predictions_file.encode(answer.table)
         if draws:
@@ -116,34 +135,33 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
     assert book is not None
     assert job.audit is not None
     saved_model.check_together(party, inputs.saved)
-    model = saved_model.restore(party, inputs.saved, architecture)
+    model = kind_named(architecture.kind).load(party, inputs.saved)
     _link(party, book, prediction)
-    then, wanted = _job_of(party, prediction), _wanted(prediction)
-    admission = Admission(
-        party, then, prediction.own, imported=False, coding=model.coding, wanted=wanted
-    )
-    made = examples.for_model(admission, model.architecture.shape, model.scaling, observer)
-    _check_matching(book, prediction)
-    joint = replace(made.features, shape=architecture.shape)
+    if isinstance(architecture, Imported):
+        source, joint = _fed(party, prediction, architecture, observer, model.coding)
+        model = replace(model, architecture=architecture.model_copy(update={"shape": joint.shape}))
+    else:
+        source = _source(party, prediction, observer, model.coding)
+        joint = source.for_model(architecture.shape, model.scaling)
     block = _rows_of(joint, selection.owner_of(job))
-    places = selection.agree(party, job, made.own, len(block))
-    selection.check(job, admission, places)
+    places = selection.agree(job, source, len(block))
     book.facts["audited"] = {
         "rows": len(places),
         "positions": digest_of(canonical(places.tolist())),
     }
-    chosen = _recall(book, prediction, joint, block[places], architecture.classes is not None)
-    data = own = None
-    if (training := inputs.training) is not None:
-        data, own = examples.training(
-            party, _job_of(party, training), training.own, observer, _wanted(training)
-        )
-        _check_matching(book, training)
-        if data.classes != architecture.classes and not party.engine.rehearsing:
-            _mismatch(book, training, "names other classes")
+    chosen = _recall(source, prediction, joint, block[places], architecture.classes is not None)
+    background = data = own = None
+    if (training := inputs.training) is not None and isinstance(architecture, Imported):
+        trained, fed = _fed(party, training, architecture, observer, None)
+        background = fed.part(trained.partition.training)
+    elif training is not None:
+        trained = _source(party, training, observer, None)
+        data, own = trained.for_training(), trained.own
+        trained.require_as_earlier(data.classes == architecture.classes, "names other classes")
         data = replace(data, features=replace(data.features, shape=architecture.shape))
+        background = data.features.part(data.training)
     named = selection.names(
-        job.model_copy(update={"data": prediction.data}), party.id, made.own, places
+        job.model_copy(update={"data": prediction.data}), party.id, source.own, places
     )
     return Case(
         party=party,
@@ -151,15 +169,36 @@ def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> 
         audit=job.audit,
         observer=observer,
         header=inputs.saved.header,
-        architecture=architecture,
         model=model,
         examples=joint.part(block[places]),
         classes=chosen,
-        columns=made.columns,
+        source=source,
         named=named,
+        background=background,
         training=data,
         own_training=own,
     )
+
+
+def _source(
+    party: Party, run: Earlier, observer: Observer, coding: Mapping[str, Fixed] | None
+) -> Committed:
+    source = data_source(party, run.job, run.own, observer, coding=coding, earlier=run.receipt)
+    assert isinstance(source, Committed)
+    return source
+
+
+def _fed(
+    party: Party,
+    run: Earlier,
+    model: Imported,
+    observer: Observer,
+    coding: Mapping[str, Fixed] | None,
+) -> tuple[Committed, Joint]:
+    """An earlier run's examples, as the imported model took them."""
+    _, joint, source = feeding.feed(party, run.job, model, run.own, observer, coding, run.receipt)
+    assert isinstance(source, Committed)
+    return source, joint
 
 
 def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
@@ -175,36 +214,7 @@ def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
         )
         party.engine.fail_together(PeerIntegrityError(problem, other))
     book.links["prediction"] = digest
-    if book.owner is not None:
-        book.owner.store.keep_receipt(prediction.receipt)
-
-
-def _wanted(run: Earlier) -> list[Record]:
-    return [signed.record for signed in run.receipt.statement.inputs]
-
-
-def _job_of(party: Party, run: Earlier) -> Job:
-    """A rehearsal matches nothing, and keeps as many rows as the receipt says were matched."""
-    facts: dict[str, Any] = run.receipt.statement.facts
-    matched = facts.get(f"matched {run.job.task}")
-    tested = any(record.about.get("test_rows") for record in _wanted(run))  # in an unknown part
-    if not party.engine.rehearsing or matched is None or tested:
-        return run.job
-    data = run.data.model_copy(update={"max_rows": matched["rows"]})
-    return run.job.model_copy(update={"data": data})
-
-
-def _check_matching(book: Ledger, run: Earlier) -> None:
-    key = f"matched {run.job.task}"
-    if book.facts.get(key) != run.receipt.statement.facts.get(key) and not book.engine.rehearsing:
-        _mismatch(book, run, "matches other rows")
-
-
-def _mismatch(book: Ledger, run: Earlier, deed: str) -> NoReturn:
-    """Which of the owners it is cannot be told."""
-    owners = " or ".join(str(book.engine.channel.members[owner]) for owner in run.data.owners)
-    problem = f"{owners} {deed} than in the run of task {run.job.task}; nothing was released"
-    book.engine.fail_together(IntegrityError(problem))
+    book.keep(prediction.receipt)
 
 
 def _rows_of(joint: Joint, owner: int) -> Rows:
@@ -213,15 +223,20 @@ def _rows_of(joint: Joint, owner: int) -> Rows:
     return np.split(joint.rows, joint.starts[1:])[list(joint.sources).index(owner)]
 
 
-def _recall(book: Ledger, run: Earlier, joint: Joint, rows: Rows, classes: bool) -> Tensor | None:
+def _recall(
+    source: Admission, run: Earlier, joint: Joint, rows: Rows, classes: bool
+) -> Tensor | None:
     """The class that was predicted for each of these rows, from the commitment that has them."""
     audiences = predictions.audiences(run.job, joint)
     to = next(to for part, to in audiences if rows[0] in part.rows)
     committed = np.concatenate([part.rows for part, others in audiences if others == to])
     records = [x for x in run.receipt.statement.outputs if x.about.get("to") == to]
-    if not records or any(item.shape[0] != len(committed) for item in records[0].items):
-        _mismatch(book, run, "brings other rows")
-    values = book.recall(records[0])
+    same = all(item.shape[0] == len(committed) for record in records[:1] for item in record.items)
+    if not (records and same):
+        source.refuse_as_changed("brings other rows")
+    values = source.ledger.recall(records[0])
     if not classes:
         return None
-    return likeliest(Tensor(values["predictions"][np.searchsorted(committed, rows)]), 0.5)
+    meaning = run.receipt.statement.facts.get("meaning")  # of an imported model's outputs
+    even = 0 if isinstance(meaning, dict) and meaning.get("asked") == "logits" else 0.5
+    return likeliest(Tensor(values["predictions"][np.searchsorted(committed, rows)]), even)

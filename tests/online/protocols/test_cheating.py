@@ -25,11 +25,11 @@ from mpcnet.errors import CheatError, DisagreementError, RangeError
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.observer import Observer
 from mpcnet.online import protocols
-from mpcnet.online.protocols.fantastic import checks, circle
+from mpcnet.online.protocols.fantastic import checks, sharing
 from mpcnet.online.protocols.fantastic.checks import Checks
 from mpcnet.runtime.local import _endpoints
 from mpcnet.runtime.processes import reserved_ports
-from mpcnet.runtime.session import take_part
+from mpcnet.runtime.session import Session
 from mpcnet.tasks.settings import Settings
 
 PARTIES = range(4)
@@ -44,7 +44,7 @@ def program(p):
     a, b, c, d = (secret(p, values, owner) for owner, values in enumerate(INPUTS))
     rounded = p.bilinear(MULTIPLY, a, b, 4)
     exact, negative = p.channel.together(lambda: p.bilinear(MULTIPLY, c, d), lambda: p.sign(c, 5))
-    results = rounded, exact, p.truncate(a, 4), p.lift(negative), p.select(negative, d)
+    results = rounded, exact, p.truncate(a, 4), p.b2a(negative), p.select(negative, d)
     joined = p.linear(lambda *parts: np.concatenate(parts, None), *results)
     return shapes, signed(p.open(joined, PARTIES)).tolist()
 
@@ -59,7 +59,7 @@ def other_steps(p):
     same = p.linear(np.subtract, noise, noise)
     results = p.channel.together(
         lambda: p.finish(p.begin(MATMUL, x, p.linear(lambda z: z[:2] << 20, x), 20), 20),
-        lambda: p.lift(p.decompose(p.linear(lambda z: z[3], x), 3), words([[1, 10, 100]])),
+        lambda: p.b2a(p.decompose(p.linear(lambda z: z[3], x), 3), words([[1, 10, 100]])),
     )
     joined = p.linear(lambda a, b, c: np.append(a, b + c[0]), *results, same)
     opened = p.open(joined, [0, 1])
@@ -138,7 +138,7 @@ def play(attack=None, body=program):
             run.errors[channel.id] = error
 
     with (
-        mock.patch.object(circle, "new_seed", partial(seeds.randbytes, 32)),
+        mock.patch.object(sharing, "new_seed", partial(seeds.randbytes, 32)),
         mock.patch.object(Checks, "_compare", compared),
         suppress(DisagreementError),  # those that remain wait for one that has stopped
     ):
@@ -216,7 +216,7 @@ def test_so_does_a_changed_last_bit_in_every_other_step(cheat):
 
 
 def test_the_test_fails_when_a_hash_covers_only_the_first_buffer(monkeypatch):
-    monkeypatch.setattr(circle, "digest", lambda *given: checks.digest(*given[:3]))
+    monkeypatch.setattr(sharing, "digest", lambda *given: checks.digest(*given[:3]))
     assert any("unnoticed" in found for _, found in at_the_ends(play(body=other_steps), 1))
 
 
@@ -356,8 +356,7 @@ def test_what_is_published_before_the_protocol_starts_is_compared_too(tmp_path):
         channel.publish("the newest checkpoint")
 
     def party(endpoint):
-        options = {"threads": 1, "observer": Observer(), "opening": opening}
-        take_part(endpoint, {}, settings, lambda party: None, {}, **options)
+        Session(endpoint, {}, settings, 1, Observer()).run(lambda *_: None, {}, opening)
 
     with reserved_ports(4) as ports, ThreadPoolExecutor(4) as pool:
         ends = [pool.submit(party, x) for x in _endpoints(tmp_path, [""] * 4, ports, 60)]

@@ -25,11 +25,12 @@ from mpcnet.config.party_file import load_party
 from mpcnet.data import shares_file
 from mpcnet.errors import Error
 from mpcnet.models import saved_model
+from mpcnet.models.context import RunContext
 from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.preproc.kinds import TruncationPair
 from mpcnet.runtime.checkpoints import binding
-from mpcnet.runtime.checkpoints.keeper import Keeper
+from mpcnet.runtime.checkpoints.manager import CheckpointManager
 from mpcnet.tasks.loading import load_task
 
 STOCK = FIXTURES.parents[1] / "preproc/store/fixtures/version1"
@@ -177,12 +178,11 @@ def checkpoints(choose):
             load_job(folder / "job.yaml"),
             load_party(folder / f"{channel.id}.yaml", channel.id),
         )
-        with Keeper(job, own, Observer(), False) as keeper:
-            task, _ = load_task(job, own)
+        with CheckpointManager(job, own, Observer(), False) as keeper:
+            task = load_task(job, own)
             keeper.open(channel, protocol)
             keeper.agree(channel, False)
-            with keeper.at_hand():
-                task(Party(channel, protocol, {}), Observer())
+            task.run(Party(channel, protocol, {}), RunContext(checkpoints=keeper.store))
             return keeper.facts["resumed_from"] is not None
 
     with tempfile.TemporaryDirectory() as temporary:

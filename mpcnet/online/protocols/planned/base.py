@@ -1,4 +1,4 @@
-"""What all planned protocols have in common: shares with no values, and the memory that they take.
+"""The base of all planned protocols: shares without values, and an estimate of their memory.
 
 No value that is given here is ever read, and whatever is opened is zeros.
 """
@@ -15,18 +15,18 @@ from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.online.protocols.base import Bits, Protocol, Share
 from mpcnet.online.protocols.planned.blanks import LARGE, blank
-from mpcnet.online.protocols.planned.stage import Stage
+from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Parties
 from mpcnet.preproc.kinds import Address
 
 
 class Held:
-    """Memory that counts until nothing refers to it."""
+    """Memory that counts towards the peak for as long as this object lives."""
 
     def __init__(self, protocol: "Planned", size: int) -> None:
         self._protocol, self._size = protocol, size
         protocol.live += size
-        trace = protocol.stage.trace
+        trace = protocol.channel.trace
         trace.peak = max(trace.peak, protocol.live)
 
     def __del__(self) -> None:
@@ -48,19 +48,20 @@ class _Share(Share):
 
 
 class Planned(Protocol):
-    """A subclass has a real protocol's `name`, and tells the stage what each of its steps sends."""
+    """A protocol on shapes alone. A subclass records what each real step would send."""
 
+    channel: PlannedChannel
+    dry_run = True
     parts: ClassVar[int]  # of a share
 
-    def __init__(self, stage: Stage) -> None:
-        Protocol.__init__(self, stage)
-        self.stage = stage
+    def __init__(self, channel: PlannedChannel) -> None:
+        Protocol.__init__(self, channel)
         self.live = 0  # bytes
         self.openings: WeakSet[Opening] = WeakSet()
 
     @abstractmethod
     def _open(self, size: int, to: Sequence[int]) -> None:
-        """Count the opening of so many elements."""
+        """Count the opening of `size` elements."""
 
     def _new(self, shape: Shape) -> Share:
         size = math.prod(shape)
@@ -72,8 +73,8 @@ class Planned(Protocol):
         return share
 
     def _work(self, words: int, products: int = 0, parties: Parties | None = None) -> None:
-        """One step's work at each of these parties, by default at all."""
-        self.stage.trace.work(parties or self.stage.group, 1, words, products)
+        """Count one step's local work at these parties, by default at all."""
+        self.channel.trace.work(parties or self.channel.group, 1, words, products)
 
     def constant(self, values: Words) -> Share:
         return self._of(values.shape, None)
@@ -83,9 +84,9 @@ class Planned(Protocol):
         return self._new(shape)
 
     def open(self, x: Share, to: Sequence[int]) -> Words | None:
-        self._work(len(self.stage.group) * math.prod(x.shape))
+        self._work(len(self.channel.group) * math.prod(x.shape))
         self._open(math.prod(x.shape), to)
-        return np.zeros(x.shape, np.uint64) if self.stage.id in to else None
+        return np.zeros(x.shape, np.uint64) if self.channel.id in to else None
 
     def copies_agree(self, x: Share) -> bool:
         super().copies_agree(self._of((0,), None))
@@ -99,6 +100,12 @@ class Planned(Protocol):
             return self._of(result.shape, getattr(shares[0], "memory", None))
         self._work(self.parts * max(result.size, given[0].size) // 2)
         return self._new(result.shape)
+
+    def require_memory(self, size: int, what: str) -> None:
+        """A dry run allocates nothing."""
+
+    def local_words(self, shape: Shape, compute: Callable[[], Words]) -> Words:
+        return blank(shape)
 
     def apply(self, operation: Bilinear, left: Words, right: Words) -> Any:
         self._work(0, self.parts * products(operation, left.shape, right.shape))
