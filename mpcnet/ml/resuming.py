@@ -58,7 +58,7 @@ class Whole:
 
 
 class Learnt:
-    """The state that training changes in a module. It leaves out frozen parameters and constants.
+    """The state that training changes in a module, without frozen parameters and constants.
 
     Unlike the module's own `load_state_dict`, it restores each scale and bound too.
     """

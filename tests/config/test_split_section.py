@@ -16,7 +16,7 @@ from mpcnet.observer import Observer
 from mpcnet.runtime.study import offline_study
 from mpcnet.runtime.template import write_study
 
-PAGE = (Path(__file__).parents[2] / "docs/split.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/how-to/split-networks.md").read_text(encoding="utf-8")
 JOB, SETTINGS, INPUTS, PREDICT = map(yaml.safe_load, re.findall("```yaml\n(.*?)```", PAGE, re.S))
 SHARED = {"protocol": "replicated", "reveal": None}
 
