@@ -22,7 +22,7 @@ def compare(module: Module, clear: Clear | None, *inputs: Tensor) -> list[dict[s
     `clear` get None. A layer that overflows is named in the RangeError.
     """
     engine = inputs[0].engine
-    if engine.protocol.name != "emulated":
+    if engine.protocol.hides_values:
         raise ConfigError(
             "layers can be compared with floating point only in an emulated run, on sample data"
         )
