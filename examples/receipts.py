@@ -3,7 +3,7 @@
     python examples/receipts.py study
 
 It writes `mpcnet init`'s study to that folder, and shows each command as it runs it there.
-docs/commitments.md explains the steps.
+docs/how-to/receipts.md explains the steps.
 """
 
 import os

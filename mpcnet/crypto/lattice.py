@@ -8,7 +8,7 @@ end with additive shares of the coefficients that the peer chose to keep.
 - Decryption cannot fail by chance: every term of the noise has a worst-case bound.
 - Every random value comes from a stream that is keyed from the OS and used once.
 
-docs/lattice.md derives the bounds.
+docs/design/lattice.md derives the bounds.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The container of `model.shares`, checkpoints and openings, as docs/formats.md specifies it.
+"""The container of `model.shares`, checkpoints and openings: see docs/reference/formats.md.
 
 It is a safetensors file whose metadata holds a format's name and version, a JSON header, and a
 checksum over all of these and the tensors. The checksum finds damage; it is not a signature.

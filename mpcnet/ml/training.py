@@ -322,7 +322,7 @@ def fit(
     checkpoints: resuming.Checkpoints | None = None,
     workers: steps.GradientWorkers | None = None,
 ) -> History:
-    """Train a model. `docs/ml.md` describes the options.
+    """Train a model. `docs/reference/ml.md` describes the options.
 
     `x` and `y` are tensors, public arrays, or anything with a length that gives a tensor for an
     array of row numbers. `optimizer` and `scheduler` may be lists.

@@ -1,6 +1,6 @@
 """A model as shares: what `model.shares` holds, and whether the parties' files belong together.
 
-`docs/formats.md` describes the file.
+`docs/reference/formats.md` describes the file.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The plan of a study, as plain data. `docs/plan.md` describes it."""
+"""The plan of a study, as plain data. `docs/how-to/planning.md` describes it."""
 
 import contextlib
 import io

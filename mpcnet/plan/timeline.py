@@ -1,7 +1,7 @@
 """How long a trace takes: a clock for each party, and a timetable for each direction of each link.
 
 The costs of work are constants, so a plan is the same on every machine. They are for one core of
-the machine in `docs/performance.md`, and each process is taken to have a core to itself.
+the machine in `docs/reference/performance.md`, and each process is taken to have a core to itself.
 """
 
 import math

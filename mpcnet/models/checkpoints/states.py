@@ -1,4 +1,4 @@
-"""A loop's state as JSON and tensors, in the form that docs/formats.md specifies."""
+"""A loop's state as JSON and tensors, in the form that docs/reference/formats.md specifies."""
 
 from collections.abc import Mapping
 from typing import Any

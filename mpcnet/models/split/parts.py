@@ -1,4 +1,4 @@
-"""A party's part of a split network, as its `model.shares` holds it: see docs/formats.md."""
+"""A party's part of a split network, in its `model.shares`: see docs/reference/formats.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The overflow guard, which checks claims in secret. docs/guard.md has the argument."""
+"""The overflow guard, which checks claims in secret: see docs/design/overflow-guard.md."""
 
 from mpcnet.online.guard.guard import Guard, RequiredChecks
 

@@ -94,7 +94,7 @@ class Bits:
 
 
 class Protocol(ABC):
-    """Arithmetic on secrets. `docs/protocols.md` gives each method's rounds and bytes."""
+    """Arithmetic on secrets. `docs/design/protocols.md` gives each method's rounds and bytes."""
 
     name: ClassVar[str]
     dry_run: ClassVar[bool] = False  # whether it only counts costs; then all values are 0

@@ -10,7 +10,7 @@ from mpcnet.preproc.lattice import lowering
 from mpcnet.preproc.lattice.packing import WAVE, Packing, choose
 from mpcnet.preproc.lattice.products import GREETING_BYTES
 
-# CPU seconds of each step, on the machine that docs/lattice.md names.
+# CPU seconds of each step, on the machine that docs/design/lattice.md names.
 _ENCRYPT, _EXPAND, _REPLY, _PRODUCT, _TRANSFORM = 0.0007, 0.00045, 0.0025, 0.00003, 0.0002
 
 

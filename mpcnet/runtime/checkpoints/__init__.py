@@ -1,1 +1,1 @@
-"""Checkpoints of long trainings and predictions. `docs/checkpoints.md` describes them."""
+"""Checkpoints of long trainings and predictions. `docs/how-to/checkpoints.md` describes them."""

@@ -1,1 +1,1 @@
-"""A party's batch work, split over `workers` workers. `docs/workers.md` describes them."""
+"""A party's batch work, split over `workers` workers. `docs/how-to/workers.md` describes them."""

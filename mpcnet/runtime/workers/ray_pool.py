@@ -1,4 +1,4 @@
-"""Workers as actors on the party's own Ray cluster. `docs/ray.md` describes them."""
+"""Workers as actors on the party's own Ray cluster. `docs/how-to/ray.md` describes them."""
 
 import os
 import pickle

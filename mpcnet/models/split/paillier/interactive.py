@@ -5,7 +5,7 @@ Invariants:
 - A host's weights are the sum of two integer shares. The guest's is a fresh mask after every
   update, so no share grows, and neither tells anything of the weights or of how they changed.
 - A host decrypts only what is masked, and its own rows' gradients. Those and the guest's products
-  are opened by design, and tell much: see docs/split.md.
+  are opened by design, and tell much: see docs/how-to/split-networks.md.
 - Every party makes the same rounds, with messages whose sizes follow from public facts.
 """
 
