@@ -1,6 +1,6 @@
 """The table of tasks: each one's keys in the job, what it reads, and what it reveals.
 
-A task's code is a module that follows `tasks.base.Task`. It is imported on first use.
+A task's code is a module that follows `tasks.loading.Task`. It is imported on first use.
 """
 
 from collections.abc import Callable

@@ -223,14 +223,14 @@ def test_epochs_show_the_guest_all_of_features_that_outnumber_the_outputs():
     ],
 )
 def test_a_damaged_message_is_blamed_on_its_sender(monkeypatch, sender, message, fill, problem):
-    send, count = interactive._Side._send, iter(range(99))
+    send, count = interactive.Side._send, iter(range(99))
 
     def damaged(side, messages):
         if side._channel.id == sender and next(count) == message:
             messages = {peer: bytes([fill]) * len(data) for peer, data in messages.items()}
         send(side, messages)
 
-    monkeypatch.setattr(interactive._Side, "_send", damaged)
+    monkeypatch.setattr(interactive.Side, "_send", damaged)
     with pytest.raises(PeerError, match=problem) as raised:
         play([normal(1, 4, 2)], normal(1, 4, 2), chosen=np.array([0, 2]))
     assert raised.value.party == sender
