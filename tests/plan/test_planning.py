@@ -277,7 +277,7 @@ def test_an_imported_model_is_planned_exactly(tmp_path, task, workers):
     elsewhere(study, 0, 1)
     with pytest.raises(ConfigError, match=r"model of party 1 is not on this machine.*--model"):
         plan(study)
-    assert plan(study, f"--rows 10 --model {study.folder / 'model'}") == planned
+    assert plan(study, f"--rows 10 --model {study.folder / 'model'}") == planned | {"texts": []}
 
 
 @pytest.mark.slow
@@ -303,7 +303,7 @@ def test_images_and_written_text_are_planned_exactly(tmp_path, family):
     study.edit("job.yaml", task="predict", model=model, reveal=reveal, **job)
     planned, _ = assert_plan_is_the_run(study)
     elsewhere(study, 0)
-    assert plan(study, f"--rows {planned['rows']}") == planned
+    assert plan(study, f"--rows {planned['rows']}") == planned | {"texts": []}
 
 
 def test_sizes_that_do_not_fit_get_the_runs_own_message(tmp_path):

@@ -24,12 +24,11 @@ from mpcnet import kernels
 from mpcnet.cli import main
 from mpcnet.net import Channel
 from mpcnet.online.protocols import additive
-from mpcnet.online.protocols.planned import rules
 from mpcnet.preproc.store import drawing, filling
 
 # A small job gets many strides, batches and commits to interrupt, and borrows masks.
 drawing.MIN_STRIDE, filling.BATCH_ITEMS, filling.COMMIT_SECONDS = 16, 16, 0.005
-additive._KEEP_OPENING = rules._KEEP_OPENING = 1
+additive._KEEP_OPENING = 1
 
 
 def watch(party, moments, fatal, alarm):

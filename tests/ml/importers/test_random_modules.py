@@ -123,6 +123,9 @@ def outcome(importer, seed, setup="emulated"):
         result = converted(importer, model, x, setup)
     except mpcnet.RangeError:
         return "raised"
+    except mpcnet.InputError as error:
+        assert "beyond ±" in str(error)  # noqa: PT017 (a weight, such as a variance of 1e16)
+        return "raised"
     gap = np.abs(result - exact) - 1e-3 * np.maximum(np.abs(exact), 1)
     assert gap.max() <= 4 * spread, (seed, model)
     return "right"
