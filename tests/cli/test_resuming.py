@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shutil
 import time
 from collections import Counter
 from pathlib import Path
@@ -83,7 +84,8 @@ def test_kills_at_random_moments_each_end_in_the_model_of_an_unbroken_run(tmp_pa
             parties[victim].kill()
             statuses = [finish(party).status for party in parties]
             assert set(statuses) <= {0, 3, -9}
-            if 3 not in statuses:  # it came too late
+            if 3 not in statuses:  # it came too late, perhaps before the victim had tidied up
+                shutil.rmtree(study.output(victim) / "checkpoints", ignore_errors=True)
                 continue
             seen["kills"] += 1
             seen["half written"] += any(study.output(victim).rglob(".partial-*"))
@@ -122,5 +124,7 @@ def test_memory_is_flat_over_twenty_thousand_steps(tmp_path, protocol):
         succeed(parties)
     print(protocol, "MB at steps 1,000, 10,000 and 20,000:", sizes[0], sizes[9], sizes[-1])
     # The list of recent operations, which explains a divergence, takes a while to reach its limit.
-    assert (np.max(sizes, 0) - sizes[0] < 12).all(), sizes
-    assert (np.max(sizes, 0) - sizes[9] < 1).all(), sizes
+    # So do the dealer's spare items for the guard's checks, which the last party holds.
+    spares = np.array([0, 30 * (protocol == "additive"), 0])
+    assert (np.max(sizes, 0) - sizes[0] < 12 + spares).all(), sizes
+    assert (np.max(sizes, 0) - sizes[9] < 1 + spares / 2).all(), sizes
