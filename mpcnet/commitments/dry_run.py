@@ -83,12 +83,12 @@ def count_signing(channel: Channel) -> None:
 class DryLedger(Ledger):
     """Needs no key and stores nothing. Its digests and signatures only have the right lengths."""
 
-    def reveal(self, x: Fixed, to: Sequence[int], what: str, words: Words | None) -> None:
-        super().reveal(x, to, what, None)
-
     def all_opened(self) -> list[Opened]:
-        """Most turns of a loop were counted without being run, so their reveals are repeated."""
-        seen = {(each.what, each.value.shape, each.to): each for each in self.opened}
+        """Most turns of a loop were counted without being run, so their reveals are repeated.
+
+        None has its words, which are zeros that no commitment would open to.
+        """
+        seen = {(x.what, x.value.shape, x.to): x._replace(words=None) for x in self.opened}
         counted = self.engine.revealed.items()
         keys = (((what, shape, tuple(sorted(to))), times) for (what, shape, to), times in counted)
         return [seen[key] for key, times in keys if key in seen for _ in range(times)]

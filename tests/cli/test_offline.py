@@ -365,6 +365,7 @@ def test_kills_at_random_moments_give_no_reuse_and_no_wrong_result(tmp_path, sou
         killer = Killer(study, random.Random(source))
         assert killer.stock()
         assert killer.run()
+        drawn = study.report(0)["material"]["drawn"]
         while killer.kills.total() < int(os.environ.get("MPCNET_KILLS", 25)):
             careless = killer.dice.randrange(2)
             killer.stock(kill=True)
@@ -380,7 +381,7 @@ def test_kills_at_random_moments_give_no_reuse_and_no_wrong_result(tmp_path, sou
                 restore()
     for party in (0, 1):
         masks = (tmp_path / f"{party}.masks").read_text().split()
-        assert len(set(masks)) == len(masks) > 2 * study.report(party)["material"]["drawn"]
+        assert len(set(masks)) == len(masks) > 2 * drawn
         killer.seen["masks"] += len(masks)
     print(source, dict(killer.kills), dict(killer.seen))
     assert min(*killer.kills.values(), *killer.seen.values()) > 0

@@ -32,10 +32,11 @@ def run_as_planned(folder, setup, inputs, tolerance=0, **job):
         )
         written[party.id] = tasks[party.id].run(party, context_of(party))[0]
 
-    dry_run = planned(setup, program, (), job.workers, guard=job.guard)
+    options = {"guard": job.guard, "committed": job.commit}
+    dry_run = planned(setup, program, (), job.workers, **options)
     plan, ran = (
         plan_study(folder, Link(), Sizes()),
-        real(setup, program, (), job.workers, guard=job.guard),
+        real(setup, program, (), job.workers, **options),
     )
     assert (dry_run.kinds, dry_run.rounds) == (ran.kinds, ran.rounds)
     assert (plan["rounds"], plan["revealed"]) == (ran.rounds, ran.revealed)
