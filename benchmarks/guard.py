@@ -12,7 +12,7 @@ from functools import partial
 import mpcnet
 from mpcnet.bench import cases
 from mpcnet.bench.trials import Script, inputs_of
-from mpcnet.config.protocols import EXACT_PARTIES
+from mpcnet.config.protocols import PROTOCOLS
 
 WORKLOADS = ["multiply", "relu", "matmul", "logistic", "mlp", "lenet", "bert-layer"]
 
@@ -48,7 +48,7 @@ def main():
     for workload in options.workloads:
         case = cases.make(workload)
         program = partial(alternate, Script.of(workload, case, options.repeat))
-        inputs = inputs_of(case, EXACT_PARTIES.get(options.protocol, 2))
+        inputs = inputs_of(case, PROTOCOLS[options.protocol].usual_parties)
         run = mpcnet.run_local(program, inputs, options.protocol, options.preprocessing)
         if any(trial.error > case.answer.tolerance for each in run.results[0] for trial in each):
             raise SystemExit(f"{workload} gave a wrong result")
