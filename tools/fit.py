@@ -1,4 +1,4 @@
-"""Fit the polynomials of the fixed-point functions, and write their table.
+"""Fit the polynomials and the series of the fixed-point functions, and write their table.
 
 The table is stored, not fitted at start-up, because all parties need the very same numbers.
 Run `python tools/fit.py` from the repository's root.
@@ -6,9 +6,11 @@ Run `python tools/fit.py` from the repository's root.
 
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from fit_series import series
 from numpy.polynomial import Polynomial
 from numpy.polynomial.polynomial import polyval
 
@@ -86,6 +88,24 @@ PIECEWISE = {
     "silu_half_slope": (lambda x: slope(silu)(x) / 2, 2e-5, 4, 0, 0.5),
     "mish_half_slope": (lambda x: slope(mish)(x) / 2, 2e-5, 4, 0, 0.5),
 }
+
+
+# name: function, largest error, parity about its value at 0, and the values of its two tails
+SATURATING = {
+    "sigmoid": (sigmoid, 2e-6, "odd", 0, 1),
+    "tanh": (np.tanh, 4e-6, "odd", -1, 1),
+    "erf": (erf, 2e-6, "odd", -1, 1),
+    "softplus": (lambda x: np.logaddexp(0, x), 3e-6, "even", 0, None),
+    "silu": (silu, 1.6e-5, "even", 0, None),
+    "sigmoid_with_tails": (sigmoid, 2e-6, "odd", 0, 1, 0.004, 3e-7),
+    "erf_half_slope": (lambda x: slope(erf)(x) / 2, 1.6e-5, "even", 0, 0),
+    "silu_half_slope": (lambda x: slope(silu)(x) / 2, 1.6e-5, "odd", 0, 0.5),
+    "gelu": (gelu, 1e-4, "even", 0, None, None, 1.3e-4),
+    "gelu_tanh": (gelu_tanh, 1e-4, "even", 0, None, None, 1e-4),
+    "gelu_slope": (slope(gelu), 1e-4, "odd", 0, 1, None, 1e-4),
+    "gelu_tanh_slope": (slope(gelu_tanh), 1e-4, "odd", 0, 1, None, 1e-4),
+}
+NOISE = 2.0**-22  # the most that rounding moves such a series by
 
 
 def minimax(function, low, high, origin, degree, relative=False):
@@ -175,6 +195,79 @@ def smooth():
         yield name, *dip(function)
 
 
+def saturating(function, tolerance, parity, left, right, relative=0.5, last=None):
+    """A series up to where the tails are close enough.
+
+    A monotone function's error is at most a fraction of its distance from the tail, so no rounding
+    can push it across its limit.
+    """
+
+    def distance(x):
+        return np.abs(function(x) - (x if right is None else right))
+
+    ends = GRID * np.arange(1, 200)
+    end = next(x for x in ends if distance(x + ends - GRID).max() < (last or tolerance * 0.75))
+    monotone = relative and (np.diff(function(np.linspace(-end, end))) > 0).all()
+
+    def allowed(x):
+        return np.minimum(tolerance, relative * distance(x) if monotone else np.ones_like(x))
+
+    noise = min(NOISE, relative * distance(end + SLACK)) if last and relative else NOISE
+    rates = np.unique(np.rint(np.linspace(0.15, 0.3, 16) / end * 1024)) / 1024
+    reach = math.ceil(np.abs(function(np.linspace(-end, end + SLACK, 600))).max())
+    trend = 0.5 * (right is None)
+    fitted = series(function, -end, end + SLACK, allowed, noise, rates.tolist(), parity, trend)
+    return {**fitted, "end": end, "tails": [left, right], "reach": reach}
+
+
+def all_series():
+    """Each series' name and table. Those of a mantissa have 8 / n periods, for whole n."""
+    for name, (function, centre, half) in SMOOTH.items():
+        if name == "sine":  # just below 1, so that rounding leaves it within ±1
+            yield (
+                name,
+                series(
+                    lambda t, f=function: (1 - 2**-25) * f(t),
+                    -1,
+                    1,
+                    np.ones_like,
+                    2**-26,
+                    [0.25],
+                    "odd",
+                ),
+            )
+            continue
+        allowed = partial(
+            np.full_like,
+            fill_value=minimax(function, centre - half, centre + half, centre, 8)[1] / 2,
+        )
+        yield (
+            name,
+            series(
+                lambda t, f=function, at=centre: f(at + t),
+                -half,
+                half + 2**-10,
+                allowed,
+                2**-26,
+                [0.125, 0.25, 0.375, 0.5],
+            ),
+        )
+    # Adam's inverse root, of 2.5 + t
+    yield (
+        "wide_rsqrt",
+        series(
+            lambda t: (2.5 + t) ** -0.5,
+            -1.55,
+            1.51,
+            lambda t: 2e-4 * (2.5 + t) ** -0.5,
+            2**-16,
+            [0.0625, 0.125, 0.1875],
+        ),
+    )
+    for name, settings in SATURATING.items():
+        yield name, saturating(*settings)
+
+
 def main():
     table = {}
     for name, terms, error in smooth():
@@ -183,6 +276,9 @@ def main():
     for name, settings in PIECEWISE.items():
         table[name] = piecewise(*settings)
         print(f"{name}: {len(table[name]['knots'])} knots")
+    for name, entry in all_series():
+        table[f"{name} series"] = entry
+        print(f"{name}: {len(entry['weights'])} harmonics of {entry['rate']}, bits {entry['bits']}")
     lines = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in table.items()]
     TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -18,9 +18,9 @@ from mpcnet.kernels.jit import Words
 from mpcnet.ml import scaling
 from mpcnet.ml.scaling import FAR, REACH, Scaling
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.functions import order, powers, squares
+from mpcnet.online.functions import maxima, powers, squares
 from mpcnet.online.functions.exact import quotient
-from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
+from mpcnet.online.functions.polynomials import scaled_smooth
 
 AT_ONCE = 1 << 19  # values
 FINEST = 30  # bits: how far a column's spread may lie below its largest committed value
@@ -49,7 +49,7 @@ def by_columns(function: Callable[..., Fixed], values: Fixed, *others: Fixed) ->
 
 def ends_of(values: Fixed) -> Fixed:
     def ends(block: Fixed) -> Fixed:
-        both = order.largest(block.rearrange(lambda part: np.stack([np.negative(part), part], 1)))
+        both = maxima.largest(block.rearrange(lambda part: np.stack([np.negative(part), part], 1)))
         return (-both[0]).stack(both[1])
 
     return by_columns(ends, values)
@@ -70,7 +70,7 @@ def means(values: Fixed, gaps: Fixed, training: Rows, otherwise: Fixed | None = 
         seen, present = block[training], (-missing[training]).plus(1).assume(1)
         table = (lambda e: math.ldexp(len(training), -e)), _RATIO
         offset, (factor,), _ = powers.normalize(present.sum((0,), True), table)
-        ratio = scaled_polynomial(factor, offset, coefficients()["reciprocal"], 1, _RATIO)
+        ratio = scaled_smooth(factor, offset, "reciprocal", 1, _RATIO)
         for _ in range(2):  # the second pass makes up for the ratio's error
             off = squares.mean((seen - result).product(present), (0,), block.scale + 8)
             result = (result + off.wide_product(ratio, block.scale)).assume(2 * block.bound)
@@ -107,7 +107,7 @@ def _moments(columns: Columns, training: Rows, label: bool) -> Fixed:
     if label:
         size = mean.stack(-mean).shifted(2 - scaling.CONSTANT).rescale(SCALE)
         least.append(size.plus(math.ldexp(1, -FINEST)))
-    return mean.stack(order.largest(joined(least, 0)))
+    return mean.stack(maxima.largest(joined(least, 0)))
 
 
 def _clipped(table: Columns, training: Rows, moments: Fixed) -> Fixed:
@@ -181,7 +181,7 @@ def fit(
     first, *rest = engine.together(*(partial(_moments, *pair, label) for pair in pairs))
     own = common = first.stack(*rest)
     exponents = joined([table.exponents for table in tables], 0)
-    unit = order.largest(exponents)
+    unit = maxima.largest(exponents)
     if rest:
         (down,) = scaling.look_up(
             exponents - unit, range(-SCALE, 1), (partial(math.ldexp, 1), SCALE)

@@ -2,7 +2,7 @@
 
 A *plane* holds one bit of every value, 64 values to a word. Values are taken in blocks of
 64 × `_TILE`; within a block of w words, value j·w + i is bit j of word i. That order lets every
-loop here run down contiguous words. Only `slice_bits` and `spread` depend on it.
+loop here run down contiguous words. Only `slice_bits`, `spread` and `regroup` depend on it.
 
 Packed fields lie end to end. Each whole block of 64 × `_LANES` values is `_LANES` such runs, which
 are interleaved word by word: value j·`_LANES` + i is field j of run i. The rest is one run.
@@ -81,6 +81,29 @@ def spread(planes: Words, size: int) -> Words:
     """Planes (rows, words) as a word of 0 or 1 for each of `size` values: (rows, size)."""
     out = np.empty((len(planes), size), np.uint64)
     _spread(np.ascontiguousarray(planes), out)
+    return out
+
+
+@kernel((reads(2), writes(2)))
+def _collect(values: Words, out: Words) -> None:
+    rows, words = out.shape
+    for row in range(rows):
+        for first in range(0, words, _TILE):
+            target = out[row, first : first + _TILE]
+            for bit in range(64):
+                start = 64 * first + bit * target.size
+                source = values[row, start : start + target.size]
+                for i in range(source.size):
+                    target[i] |= source[i] << np.uint64(bit)
+
+
+def regroup(planes: Words, size: int, rows: int) -> Words:
+    """Planes of `size` values each, joined end to end and cut into so many planes."""
+    length = len(planes) * size // rows
+    if size == length or not (size % BLOCK or length % BLOCK):
+        return planes.reshape(rows, words_for(length))
+    out = np.zeros((rows, words_for(length)), np.uint64)
+    _collect(spread(planes, size).reshape(rows, length), out)
     return out
 
 

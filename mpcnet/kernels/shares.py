@@ -9,7 +9,7 @@ import numpy as np
 from mpcnet.kernels.jit import INT, WORD, Words, kernel, reads, writes
 
 _ZERO, _ONE, _TOP = np.uint64(0), np.uint64(1), np.uint64(63)
-_LIFT = np.uint64(1 << 62)  # makes a value in [-2⁶², 2⁶²) non-negative, with its top bit clear
+LIFT = np.uint64(1 << 62)  # makes a value in [-2⁶², 2⁶²) non-negative, with its top bit clear
 
 
 @kernel((*[reads(1, "A")] * 4, WORD, WORD, writes()))
@@ -37,17 +37,27 @@ def add_wrap(masked: Words, top: Words, skip: int, out: Words) -> None:
     """
     down = np.uint64(skip)
     for i in range(out.size):
-        out[i] += (top[i] >> down) & (((masked[i] + _LIFT) >> _TOP) - _ONE)
+        out[i] += (top[i] >> down) & (((masked[i] + LIFT) >> _TOP) - _ONE)
 
 
 @kernel((reads(), reads(), INT, writes()))
 def shift_masked(masked: Words, theirs: Words, shift: int, wrap: Words) -> None:
     """The masked value rounded down, less both shares of the wrap, written over this party's."""
     down, up = np.int64(shift), np.uint64(64 - shift)
-    lift = _LIFT >> np.uint64(shift)
+    lift = LIFT >> np.uint64(shift)
     for i in range(masked.size):
-        floor = np.uint64(np.int64(masked[i] + _LIFT) >> down)
+        floor = np.uint64(np.int64(masked[i] + LIFT) >> down)
         wrap[i] = floor - lift - ((wrap[i] + theirs[i]) << up)
+
+
+@kernel((reads(), INT, INT, writes()))
+def shift_summand(summand: Words, shift: int, masked: int, out: Words) -> None:
+    """A masked value rounded down, or else a mask rounded up, with no regard to the mask's wrap."""
+    down, up = np.uint64(shift), np.uint64(64 - shift)
+    for i in range(out.size):
+        floor = np.uint64(np.int64(summand[i] + LIFT) >> np.int64(shift)) - (LIFT >> down)
+        ceiling = (summand[i] >> down) + np.uint64((summand[i] << up) != _ZERO)
+        out[i] = floor if masked else ceiling
 
 
 @kernel((reads(), reads(), reads(), INT, INT, writes(), writes()))
@@ -73,9 +83,9 @@ def shift_opened(opened: Words, top: Words, shift: int, first: int, high: Words)
     down, up = np.uint64(shift), np.uint64(64 - shift)
     mine = _ZERO - np.uint64(first)
     for i in range(opened.size):
-        c = opened[i] + _LIFT
+        c = opened[i] + LIFT
         wrap = top[i] & ((c >> _TOP) - _ONE)
-        high[i] = (((c >> down) - (_LIFT >> down)) & mine) - high[i] + (wrap << up)
+        high[i] = (((c >> down) - (LIFT >> down)) & mine) - high[i] + (wrap << up)
 
 
 @kernel((reads(), INT, writes()))

@@ -16,8 +16,10 @@ from typing import Any
 import numpy as np
 
 from mpcnet.online.fixed import CAPACITY, EDGE, Fixed, sum_together
-from mpcnet.online.functions import powers
+from mpcnet.online.functions import powers, series
 from mpcnet.online.functions.exact import combination, units
+from mpcnet.online.products import saves_a_round
+from mpcnet.online.protocols.tradeoffs import ROUND
 
 Pair = tuple[float, float]
 
@@ -26,6 +28,7 @@ _FURTHER = 6  # bits of a gradient below those
 _RATE_BITS = 14  # of the rate at which an average moves
 _SLACK = 5  # a comparison may be off by 2⁻⁵ of its threshold
 _SMALL_EPS = 2e-8
+_WIDER = 500  # further bits of a search in two steps, which saves up to four rounds
 
 # For z from 0.96 to 4 and t = z - 2.5, 1 / sqrt(z) is within 0.025% of a·q² + r₂·t² + r₁·t + r₀,
 # where q = (t² + c)(t + b) + d. That is the minimax polynomial of degree 6, in three products.
@@ -64,9 +67,13 @@ def _toward(x: Fixed, target: Fixed, rate: float) -> Fixed:
     gap, exponent = target.gap(x).assume(CAPACITY), math.frexp(rate)[1]
     if gap.bits + _RATE_BITS < 60:
         return x.toward(target, steadily(gap, rate, exponent, _RATE_BITS))
-    # The gap has no room for a factor, so its high part is multiplied without any rounding.
     if (shift := _RATE_BITS - exponent) > 44:
         return x
+    if saves_a_round(gap, gap, shift):
+        whole = Fixed.public(x.engine, round(math.ldexp(rate, shift)), 0).shifted(-shift)
+        whole = whole.like(whole.share, shift, 1 << _RATE_BITS)
+        return x.toward(target, gap.wide_product(whole, x.scale, bound=gap.bound))
+    # The gap has no room for a factor, so its high part is multiplied without any rounding.
     high, low = gap.split(shift)
     terms = [(high, round(math.ldexp(rate, shift))), (steadily(low, rate, exponent, _RATE_BITS), 1)]
     return x.toward(target, combination(terms, x.scale, gap.bound))
@@ -83,39 +90,60 @@ def _square(x: Fixed, scale: int) -> Fixed:
     return combination([(whole, 1), (rest, 1)], 2 * scale, whole.bound)
 
 
-def _raised(shift: int, pair: Any, chosen: Any) -> Any:
-    """The pair of rows, with the chosen elements multiplied by 2^shift and by 4^shift."""
-    factors = np.array([[(1 << shift) - 1], [(1 << 2 * shift) - 1]], np.uint64)
-    more = chosen * factors
-    return np.add(pair, more, out=more)
+def _raised(shift: int, count: int, pair: Any) -> Any:
+    """What each of `count` further multiplications by 2^shift and by 4^shift adds to two rows."""
+    factors = np.array(
+        [[1 << shift * row * k for k in range(count + 1)] for row in (1, 2)], np.uint64
+    )
+    return pair[:, None] * np.diff(factors)[..., None]
+
+
+def _filled(both: Fixed, shift: int, count: int) -> Fixed:
+    """Raise the rows up to `count` times, as long as the second has room in the ring."""
+    skips = [62 - 2 * shift * k - _SLACK for k in range(1, count + 1)]
+    small = both[1].below(tuple((1 << _SLACK) - 1 << skip for skip in skips), skips[-1])
+    return both.linear(np.add, both.linear(partial(_raised, shift, count)).choose(small))
+
+
+def _search(x: Fixed) -> tuple[tuple[int, int], ...]:
+    """The shift and count of each step of the search. With a dealer, a few wide steps pay."""
+    if not x.engine.protocol.has_dealer:
+        return (16, 1), (8, 1), (4, 1), (2, 1), (1, 1)
+    return ((8, 3), (1, 7)) if _WIDER * x.shape[0] <= 4 * ROUND else ((16, 1), (4, 3), (1, 3))
+
+
+def _inverse_root(y: Fixed, factor: float) -> Fixed:
+    """factor / sqrt(y) at the scale `_Q`, for y from 0.96 to 4 and a factor within ±1."""
+    centred = y.gap(Fixed.public(y.engine, 2.5, y.scale))
+    if found := series.smooth(centred, "wide_rsqrt", _Q, factor):
+        return found.assume(9 << _Q - 3)
+    t = y.rescale(_T).plus(-2.5).assume(13 << _T - 3)
+    square = t.product(t)
+    q = square.plus(_C).product(t.plus(_B), _Q).plus(_D)
+    at = 2 * _Q + _TERM
+    terms = ((q.product(q), _A), (square, _R2), (t, _R1))
+    total = combination(
+        ((z, round(math.ldexp(c * factor, at - z.scale))) for z, c in terms), at, 1 << at - 1
+    )
+    return Fixed(y.engine, total.plus(_R0 * factor).share, at, 9 << at - 3).rescale(_Q)
 
 
 def over_root(x: Fixed, y: Fixed, factor: float, scale: int) -> Fixed:
     """factor · x / sqrt(y) within 0.04%, for vectors, and y at an even scale and above 0.
 
-    A binary search multiplies y by powers of 4, and x by their roots, until y fills the ring. The
-    quotient x / sqrt(y) must be below 128.
+    A search multiplies y by powers of 4, and x by their roots, until y fills the ring. The quotient
+    x / sqrt(y) must be below 128.
     """
     found = 1 << 7 + x.scale + _ROOT_BITS - y.scale // 2
     both, numerator = Fixed(x.engine, units(x).stack(units(y)).share, 0, CAPACITY), units(x)
-    for shift in (16, 8, 4, 2, 1):
-        if numerator.bound << shift > CAPACITY:
+    for shift, count in _search(x):
+        if numerator.bound << shift * count > CAPACITY:
             numerator = numerator.within(2 * found, 1)
-        skip = 62 - 2 * shift - _SLACK
-        small = both[1].below([(1 << _SLACK) - 1 << skip], skip)
-        both = both.linear(partial(_raised, shift), both.select(small))
-        numerator = both[0].assume(numerator.bound << shift)
+        both = _filled(both, shift, count)
+        numerator = both[0].assume(numerator.bound << shift * count)
     numerator = numerator.within(found + found // 2, 2)
-    t = both[1].shifted(-60).rescale(_T).plus(-2.5).assume(13 << _T - 3)
-    square = t.product(t)
-    q = square.plus(_C).product(t.plus(_B), _Q).plus(_D)
     mantissa, exponent = math.frexp(factor)
-    at = 2 * _Q + _TERM
-    terms = ((q.product(q), _A), (square, _R2), (t, _R1))
-    total = combination(
-        ((z, round(math.ldexp(c * mantissa, at - z.scale))) for z, c in terms), at, 1 << at - 1
-    )
-    inverse = Fixed(x.engine, total.plus(_R0 * mantissa).share, at, 9 << at - 3).rescale(_Q)
+    inverse = _inverse_root(both[1].shifted(-60), mantissa)
     shifted = numerator.shifted(exponent - x.scale - 30 + y.scale // 2)
     return shifted.product(inverse, scale)
 

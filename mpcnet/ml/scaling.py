@@ -19,7 +19,7 @@ from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed, Integers, sum_together
 from mpcnet.online.functions import exact, powers
-from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
+from mpcnet.online.functions.polynomials import INNER, scaled_smooth
 from mpcnet.online.randomness import symmetric
 
 Floats = npt.NDArray[np.float64]
@@ -217,7 +217,7 @@ def joint_mean(means: Fixed, counts: Fixed) -> tuple[Fixed, Fixed]:
     total = counts.sum((0,))
     table = (lambda e: math.ldexp(1, total.bits - e)), _INVERSE
     offset, (factor, known), _ = powers.normalize(total, table, (lambda e: 1, 0))
-    inverse = scaled_polynomial(factor, offset, coefficients()["reciprocal"], 1, _INVERSE)
+    inverse = scaled_smooth(factor, offset, "reciprocal", 1, _INVERSE)
     weights = counts.product(inverse, bound=2 << _INVERSE + total.bits).shifted(-total.bits)
     mean = Fixed.public(means.engine, np.zeros(total.shape), means.scale)
     for _ in range(2):  # the second pass makes up for the error of the inverse
@@ -331,7 +331,8 @@ def _floating(x: Fixed) -> tuple[Fixed, Fixed, Fixed]:
     offset, (exponent, present), negative = powers.normalize(
         x, (lambda e: e, 0), (lambda e: 1, 0), signed=True
     )
-    return (offset + present.times(1.5, offset.scale)).negate_where(negative), exponent, present
+    offset = offset.rescale(INNER)
+    return (offset + present.times(1.5, INNER)).negate_where(negative), exponent, present
 
 
 def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:

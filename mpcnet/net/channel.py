@@ -22,7 +22,7 @@ from mpcnet.net.divergence import History
 from mpcnet.net.frames import Array, Bytes, Tag
 from mpcnet.net.operands import Operand, Operands
 from mpcnet.net.roster import Member
-from mpcnet.net.round_scheduler import Arrived, Receive, RoundScheduler, Send
+from mpcnet.net.round_scheduler import Arrived, Receive, RoundScheduler, Send, merged
 
 T = TypeVar("T")
 
@@ -95,6 +95,7 @@ class Channel:
         self._digest = 0
         self._remember = transport.history.append
         self._scheduler = RoundScheduler(self._round)
+        self._posted: list[tuple[Send, Receive, Callable[[Arrived], None]]] = []
 
     @property
     def reconnections(self) -> int:
@@ -127,7 +128,26 @@ class Channel:
         """
         return self._scheduler.round(send, receive)
 
+    def post(self, send: Send, receive: Receive, then: Callable[[Arrived], None]) -> None:
+        """Add messages to the next round, whatever it is for. Every group member calls it.
+
+        That round calls `then` with what arrives, in the order of posting. It must take no round.
+        """
+        self._posted.append((send, receive, then))
+
+    def drain(self) -> None:
+        """Take a round if anything is posted."""
+        if self._posted:
+            self.exchange({}, {})
+
     def _round(self, send: Send, receive: Receive) -> Arrived:
+        if posted := self._posted:
+            self._posted = []
+            requests = dict(enumerate([*(entry[:2] for entry in posted), (send, receive)]))
+            *replies, own = merged(requests, self._round).values()
+            for (_, _, then), reply in zip(posted, replies, strict=True):
+                then(reply)
+            return own
         self.rounds += 1
         if not send and not receive and self._transport.failure is None:
             return {}
@@ -181,6 +201,7 @@ class Channel:
         if self._scheduler.depth:
             raise ProgramError("a value cannot be published inside `together`")
         packed = control.pack(value)
+        self.drain()
         self.note("publish")
         self.rounds += 1
         peers = sorted(self._lockstep)

@@ -25,6 +25,28 @@ Round = Callable[[Send, Receive], Arrived]
 _IDLE_FIBERS = 64
 
 
+def merged(requests: Mapping[int, tuple[Send, Receive]], round: Round) -> dict[int, Arrived]:
+    """Make one round of several requests, and return what arrives for each."""
+    replies: dict[int, Arrived] = {index: {} for index in requests}
+    busy = [index for index, (send, receive) in requests.items() if send or receive]
+    if len(busy) == 1:
+        replies[busy[0]] = round(*requests[busy[0]])
+        return replies
+    sends: dict[int, list[Array]] = {}
+    receives: dict[int, list[int]] = {}
+    for send, receive in requests.values():
+        for peer, buffers in send.items():
+            sends.setdefault(peer, []).extend(buffers)
+        for peer, sizes in receive.items():
+            receives.setdefault(peer, []).extend(sizes)
+    for peer, got in round(sends, receives).items():
+        start = 0
+        for index, (_, receive) in requests.items():
+            if peer in receive:
+                replies[index][peer] = got[start : (start := start + len(receive[peer]))]
+    return replies
+
+
 class RoundScheduler:
     """Runs the tasks of `Channel.together`.
 
@@ -127,23 +149,7 @@ class _TaskGroup:
 
     def _merge(self, requests: dict[int, tuple[Send, Receive]]) -> dict[int, Any]:
         self.owner.round = self.outer
-        if len(requests) == 1:
-            ((index, request),) = requests.items()
-            return {index: self.outer(*request)}
-        sends: dict[int, list[Array]] = {}
-        receives: dict[int, list[int]] = {}
-        for send, receive in requests.values():
-            for peer, buffers in send.items():
-                sends.setdefault(peer, []).extend(buffers)
-            for peer, sizes in receive.items():
-                receives.setdefault(peer, []).extend(sizes)
-        replies: dict[int, Arrived] = {index: {} for index in requests}
-        for peer, got in self.outer(sends, receives).items():
-            start = 0
-            for index, (_, receive) in requests.items():
-                if peer in receive:
-                    replies[index][peer] = got[start : (start := start + len(receive[peer]))]
-        return replies
+        return merged(requests, self.outer)
 
     def end(self) -> None:
         """Make the waiting tasks exit."""

@@ -23,7 +23,7 @@ from mpcnet.online import products
 from mpcnet.online.engine import Engine
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import CAPACITY as CAPACITY
-from mpcnet.online.protocols.base import WORD, Bits, Share
+from mpcnet.online.protocols.base import WORD, Bits, Early, Share
 from mpcnet.online.size_limits import room_for_input, room_for_product
 
 EDGE = 7  # a float's range may end 2⁻⁷ below its bound, so that a check need not read all bits
@@ -151,7 +151,12 @@ class Fixed:
 
     @property
     def shape(self) -> Shape:
-        return self.share.parts[0].shape
+        return self.share.shape
+
+    @property
+    def earliest(self) -> Share | Early:
+        """The share, or what comparisons and series can take in its place before it is complete."""
+        return self.share
 
     @property
     def bits(self) -> int:
@@ -188,6 +193,12 @@ class Fixed:
     def like(self, share: Share, scale: int, bound: int) -> "Fixed":
         """A new value on the same engine."""
         return Fixed(self.engine, share, scale, bound)
+
+    def like_product(self, product: Share | Early, scale: int, bound: int) -> "Fixed":
+        """`like`, for a result of `Protocol.bilinear_early`."""
+        if isinstance(product, Share):
+            return Fixed(self.engine, product, scale, bound)
+        return EarlyFixed(self.engine, product, scale, bound)
 
     def shifted(self, exponent: int) -> "Fixed":
         """The values times 2^exponent, by reading the same integers at another scale."""
@@ -365,7 +376,15 @@ class Fixed:
 
     def negative(self) -> Bits:
         """One row of bits, which are set where the value is below zero."""
-        return self.engine.protocol.sign(self.share, max(self.bits, 1) + 1)
+        return self.engine.protocol.sign(self.earliest, max(self.bits, 1) + 1)
+
+    def positive(self) -> Bits:
+        """One row of bits, which are set where the value is above zero."""
+        protocol = self.engine.protocol
+        width = (
+            max(self.bits, 1) + 1
+        )  # a bound of 2ⁿ - 1 leaves room for one less than its negative
+        return protocol.invert(protocol.sign(self.earliest, width, 0, _MINUS_ONE))
 
     def below(self, thresholds: Any, skip: int = 0) -> Bits:
         """A row for each public threshold: where the value is below it.
@@ -377,7 +396,7 @@ class Fixed:
         offsets, largest = encoder(thresholds, self.scale)
         width = max((self.bound + largest + (1 << skip)).bit_length(), 1) + 1
         low = 0 if self.engine.nearest else skip
-        return self.engine.protocol.sign(self.share, min(width, 64), low, offsets)
+        return self.engine.protocol.sign(self.earliest, min(width, 64), low, offsets)
 
     def by_interval(
         self, edges: Sequence[float], *tables: tuple[Sequence[float], int]
@@ -389,6 +408,14 @@ class Fixed:
     def select(self, condition: Bits) -> "Fixed":
         """The value where the condition holds, and 0 elsewhere. It may have more leading axes."""
         share = self.engine.protocol.select(condition, self.share)
+        return Fixed(self.engine, share, self.scale, self.bound)
+
+    def choose(self, conditions: Bits) -> "Fixed":
+        """The sum of the values whose condition holds, of which there is at most one.
+
+        The axis before the conditions' shape has an entry for each of their rows.
+        """
+        share = self.engine.protocol.choose(conditions, self.share)
         return Fixed(self.engine, share, self.scale, self.bound)
 
     def negate_where(self, condition: Bits) -> "Fixed":
@@ -441,6 +468,43 @@ class Fixed:
         return None if words is None else words.view(np.int64)
 
 
+class EarlyFixed(Fixed):
+    """A product whose last round is still to come. Reading its `share` takes that round."""
+
+    __slots__ = ("_early",)
+
+    def __init__(self, engine: Engine, early: Early, scale: int, bound: int) -> None:
+        self.engine, self._early, self.scale, self.bound = engine, early, scale, bound
+
+    def __getattr__(self, name: str) -> Share:
+        if name != "share":
+            raise AttributeError(name)
+        self.share = self.engine.protocol.wait(self._early)
+        return self.share
+
+    @property
+    def shape(self) -> Shape:
+        return self._early.shape
+
+    @property
+    def earliest(self) -> Share | Early:
+        return self._early.share or self._early
+
+    def __add__(self, other: Fixed) -> Fixed:
+        """A sum with a bias is no later than the product."""
+        addend, early, bound = other.share, self._early, self.bound + other.bound
+        if early.share or early.addend or other.scale != self.scale or bound > CAPACITY:
+            return super().__add__(other)
+        if np.broadcast_shapes(early.shape, addend.shape) != early.shape:
+            return super().__add__(other)
+        return self.like_product(self.engine.protocol.add_early(early, addend), self.scale, bound)
+
+    __radd__ = __add__
+
+    def __reduce__(self) -> Any:
+        return Fixed, (self.engine, self.share, self.scale, self.bound)
+
+
 def sum_together(engine: Engine, terms: Iterable[Callable[[], Fixed]]) -> Fixed:
     """Compute the terms in shared rounds, and add them up."""
     total: Fixed = reduce(Fixed.__add__, engine.together(*terms))
@@ -448,3 +512,4 @@ def sum_together(engine: Engine, terms: Iterable[Callable[[], Fixed]]) -> Fixed:
 
 
 _DOWN_OR_UP = np.array([[1, -1]]).view(np.uint64)
+_MINUS_ONE = np.array([-1]).view(np.uint64)

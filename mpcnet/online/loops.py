@@ -42,7 +42,18 @@ class Loop:
         return self.once(key, partial(monitor.turn, step), instead)
 
     def once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
-        """Like `turn`, but without telling the monitor."""
+        """Like `turn`, but without telling the monitor. No posted message crosses its ends."""
+        drain = self._engine.channel.drain
+
+        def whole() -> T:
+            result = step()
+            drain()
+            return result
+
+        drain()
+        return self._once(key, whole, instead)
+
+    def _once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None) -> T:
         return step()
 
 
@@ -71,7 +82,7 @@ class CountedLoop(Loop):
         self._protocol, self._channel = protocol, protocol.channel
         self._turns: dict[Hashable, _Turn] = {}
 
-    def once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None = None) -> T:
+    def _once(self, key: Key, step: Callable[[], T], instead: Callable[[], None] | None) -> T:
         channel, engine, monitor = self._channel, self._engine, self._engine.monitor
         if channel.branched or channel.looping or (given := key()) is None:
             return step()

@@ -136,6 +136,7 @@ class Party:
         outer, monitor.phase = monitor.phase, name
         try:
             yield
+            self.engine.channel.drain()
             self.engine.channel.flush()  # not after an error, which a peer's echo would replace
         finally:
             monitor.phase = outer

@@ -5,6 +5,7 @@ A *narrow* product is made modulo 2⁶⁴ and then truncated, so it must fit a w
 that out. The monitor is then told what is known of the result even so, and compares the two.
 """
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.online.engine import Engine
 from mpcnet.online.monitor import Outcome
 from mpcnet.online.protocols.base import CAPACITY, PRODUCT, TRUNCATED, WORD, Share
+from mpcnet.online.protocols.tradeoffs import ROUND
 from mpcnet.online.size_limits import room_for_product
 
 if TYPE_CHECKING:
@@ -47,7 +49,10 @@ def narrow(
         largest = min(largest, bound << shift, fits)
     if largest <= CAPACITY:
         now = 0 if engine.nearest or largest > fits else min(shift, 61)
-        share = engine.protocol.bilinear(operation, x.share, y.share, now)
+        if operation == MULTIPLY and now and saves_a_round(x, y, now):
+            share = _multiply_wide(x, y, now)
+        else:
+            share = engine.protocol.bilinear(operation, x.share, y.share, now)
         return x.like(share, exact - now, _ceiling(largest, now)).rescale(scale)
     if not shift:
         share = engine.protocol.bilinear(operation, x.share, y.share)
@@ -55,10 +60,21 @@ def narrow(
     if operation == MULTIPLY:  # its check would cost more than the wide product
         return wide(operation, x, y, scale, None).within(max(CAPACITY >> shift, 7), 1)
     outcome = truncated(engine, min(shift, _LONGEST_SHIFT))
-    now = 0 if engine.nearest else outcome.shift
-    share = engine.protocol.bilinear(operation, x.share, y.share, now)
+    if engine.nearest:
+        z = x.like(engine.protocol.bilinear(operation, x.share, y.share), exact, 0)
+    else:
+        product = engine.protocol.bilinear_early(operation, x.share, y.share, outcome.shift)
+        z = x.like_product(product, exact - outcome.shift, 0)
     operands = engine.monitor.operands(operation, x, y, outcome)
-    return finished(x.like(share, exact - now, 0), exact, outcome, operands).rescale(scale)
+    return finished(z, exact, outcome, operands).rescale(scale)
+
+
+def saves_a_round(x: "Fixed", y: "Fixed", shift: int) -> bool:
+    """Whether `multiply_wide`, with its 4 more bits for each that it drops, is worth a round."""
+    engine = x.engine
+    if not engine.protocol.multiplies_wide or engine.nearest or max(x.bound, y.bound) > CAPACITY:
+        return False
+    return 4 * shift * math.prod(MULTIPLY.shape(x.shape, y.shape)) <= ROUND
 
 
 def truncated(engine: Engine, shift: int) -> Outcome:
@@ -71,7 +87,7 @@ def truncated(engine: Engine, shift: int) -> Outcome:
 def finished(z: "Fixed", exact: int, outcome: Outcome, operands: object) -> "Fixed":
     """Round the protocol's result of a narrow product, whatever its bound, and claim it."""
     scale = exact - outcome.shift
-    z = z.like(z.rescale(scale).share, scale, outcome.bound)
+    z = z.like_product(z.rescale(scale).earliest, scale, outcome.bound)
     z.engine.monitor.product(operands, z)
     return z
 
@@ -114,8 +130,7 @@ def _wrapped(operation: Bilinear, x: "Fixed", y: "Fixed", shift: int) -> tuple[S
     if bound_of(operation, x, y) <= CAPACITY:
         return narrow(operation, x, y, x.scale + y.scale - shift, None).share, 1
     if operation == MULTIPLY and protocol.multiplies_wide and shift <= 62 and not engine.nearest:
-        shape = operation.shape(x.shape, y.shape)
-        return protocol.multiply_wide(_spread(x, shape), _spread(y, shape), shift), 1
+        return _multiply_wide(x, y, shift), 1
     # The longer operand is cut in two. Cut at the shift, its high part needs no rounding.
     longer = x if x.bits >= y.bits else y
     cut = shift if shift <= min(30, longer.bits - 1) else longer.bits // 2
@@ -125,6 +140,11 @@ def _wrapped(operation: Bilinear, x: "Fixed", y: "Fixed", shift: int) -> tuple[S
         *(partial(_wrapped, operation, *z) for z in pairs)
     )
     return protocol.linear(np.add, high, low), first + second
+
+
+def _multiply_wide(x: "Fixed", y: "Fixed", shift: int) -> Share:
+    shape = MULTIPLY.shape(x.shape, y.shape)
+    return x.engine.protocol.multiply_wide(_spread(x, shape), _spread(y, shape), shift)
 
 
 def _spread(x: "Fixed", shape: Shape) -> Share:

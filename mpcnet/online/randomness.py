@@ -13,7 +13,7 @@ from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers
 from mpcnet.online.functions.exact import combination
-from mpcnet.online.functions.polynomials import INNER, coefficients, polynomial
+from mpcnet.online.functions.polynomials import INNER, smooth
 from mpcnet.online.ops.operands import public
 from mpcnet.online.protocols import circuits
 from mpcnet.online.tensor import BOOL, Tensor
@@ -59,7 +59,7 @@ class Random:
             return powers.sqrt(logs, _NORMAL).assume(8 << _NORMAL)
 
         def sine() -> Fixed:
-            return polynomial(symmetric(self._engine, shape, INNER), coefficients()["sine"], INNER)
+            return smooth(symmetric(self._engine, shape, INNER), "sine", INNER)
 
         length, side = self._engine.together(radius, sine)
         values = length.product(side, _NORMAL, bound=8 << _NORMAL)

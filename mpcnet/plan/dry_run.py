@@ -45,7 +45,7 @@ def record(
     protocol = resolve_name(settings.spec.factory)
 
     def start(on: PlannedChannel) -> Party:
-        return settings.party(on, inputs, protocol.planned(on))
+        return settings.party(on, inputs, protocol.planned(on, settings.dealer is not None))
 
     def run() -> Party:
         party, group = start(channel), None

@@ -9,13 +9,17 @@ from typing import Any
 from mpcnet.net import control
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Stretch, Trace
-from mpcnet.preproc.kinds import EdaBits, Kind, Triple
+from mpcnet.preproc.kinds import Comparison, EdaBits, Harmonics, Kind, Powers, Triple
 
 _PRIME = (1 << 255) - 19
 _NAMES = {
     "BitTriple": "boolean triples",
+    "Comparison": "comparison circuits",
+    "Conjunction": "conjunctions",
     "DaBits": "daBits",
     "EdaBits": "edaBits",
+    "Harmonics": "Fourier series",
+    "Powers": "exponentials",
     "SelectTriple": "selection triples",
     "TruncationPair": "truncation pairs",
     "multiply": "arithmetic triples",
@@ -99,6 +103,6 @@ def _number(message: Any) -> int:
 def _values(kind: Kind) -> int:
     """How many results an item serves: its ANDs, its products, or its numbers."""
     last = kind.derived()[-1]
-    if isinstance(kind, EdaBits):
+    if isinstance(kind, EdaBits | Comparison | Harmonics | Powers):
         return kind.masks()[0].size
     return last.size * (64 if last.boolean else 1)

@@ -141,6 +141,8 @@ def serve(channel: Channel) -> None:
 class DealerSource:
     """A computing party's `Source` for a dealer. It orders items ahead of their use."""
 
+    has_dealer = True
+
     def __init__(self, channel: Channel, dealer: int) -> None:
         self._channel = channel
         self._dealer = dealer
@@ -149,6 +151,9 @@ class DealerSource:
         self._ordering = Ordering()
         self._due: deque[tuple[int, tuple[Part, ...]]] = deque()
         self._arrived: dict[int, list[Words]] = {}
+
+    def offers(self, kind: Kind) -> bool:
+        return True
 
     def take(self, kind: Kind) -> Item:
         allocation = self._ordering.take(kind)

@@ -8,15 +8,18 @@ only afterwards, so they can travel while the opening does.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from mpcnet.kernels import bits
+from mpcnet.kernels import bits, series
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
+from mpcnet.kernels.gates import monomials
 from mpcnet.kernels.jit import Words
+from mpcnet.preproc import gates
 
 MAX_WORDS = 1 << 31  # in one item: 16 GiB
+MAX_HARMONICS = 64  # of one series
 
 _MAX_NUMBERS = 32  # in a shape, or in the arguments of an operation
 _NO_OFFSET = np.zeros(1, np.uint64)
@@ -59,6 +62,8 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Kind(ABC):
     """Describes what an item holds. The fields of subclasses are integers and tuples of them."""
+
+    needs_dealer: ClassVar[bool] = False  # whether oblivious transfer cannot make it
 
     @abstractmethod
     def masks(self) -> tuple[Part, ...]: ...
@@ -218,10 +223,136 @@ class TruncationPair(Kind):
         return masks[0] >> np.uint64(self.shift), masks[0] >> np.uint64(63)
 
 
-_KINDS: dict[str, type[Kind]] = {
-    kind.__name__: kind
-    for kind in (Triple, BitTriple, DaBits, SelectTriple, EdaBits, TruncationPair)
-}
+@dataclass(frozen=True)
+class Conjunction(Kind):
+    """Masks for some planes, and the AND of every two or more of them."""
+
+    needs_dealer = True
+
+    inputs: int
+    width: int
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.inputs <= gates.MAX_INPUTS:
+            raise ValueError("inputs out of range")
+
+    def masks(self) -> tuple[Part, ...]:
+        return (Part((self.inputs, self.width), True),)
+
+    def derived(self) -> tuple[Part, ...]:
+        return (Part((len(gates.conjunction(self.inputs).products), self.width), True),)
+
+    def derive(self, *masks: Words) -> tuple[Words, ...]:
+        return (gates.conjunction(self.inputs).dealt(masks[0]),)
+
+
+@dataclass(frozen=True)
+class Comparison(Kind):
+    """A random r, and all that compares its planes `low` to `high - 1` with some thresholds.
+
+    That is the monomials of each digit of r, and masks with their monomials for `depth` layers.
+    """
+
+    needs_dealer = True
+
+    size: int
+    low: int
+    high: int
+    thresholds: int
+    depth: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.low < self.high - 1 < 64 or self.depth not in gates.depths(self.planes):
+            raise ValueError("planes out of range")
+
+    @property
+    def planes(self) -> int:
+        return self.high - self.low
+
+    def layers(self) -> tuple[gates.Layer, ...]:
+        return gates.comparison(self.planes, self.depth, self.thresholds)
+
+    def masks(self) -> tuple[Part, ...]:
+        width = self.thresholds * bits.words_for(self.size)
+        return Part((self.size,)), *(Part((x.inputs, width), True) for x in self.layers()[1:])
+
+    def derived(self) -> tuple[Part, ...]:
+        (digits, *later), words = self.layers(), bits.words_for(self.size)
+        dealt = (Part((len(x.products), self.thresholds * words), True) for x in later)
+        return Part((digits.inputs + len(digits.products), words), True), *dealt
+
+    def digits(self, mask: Words) -> Words:
+        """The planes of r, and then the other monomials of its digits."""
+        layer, planes = self.layers()[0], bits.slice_bits(mask, self.low, self.high, _NO_OFFSET)
+        return monomials(planes[:, 0], layer.products, layer.inputs + len(layer.products))
+
+    def derive(self, *masks: Words) -> tuple[Words, ...]:
+        return self.digits(masks[0]), *map(gates.Layer.dealt, self.layers()[1:], masks[1:])
+
+
+@dataclass(frozen=True)
+class Harmonics(Kind):
+    """A random phase r, and the cosines and sines of `count` of its multiples, `step` apart.
+
+    They have `scale` fractional bits, and are needed only modulo 2^width.
+    """
+
+    needs_dealer = True
+
+    size: int
+    scale: int
+    width: int
+    step: int
+    count: int
+
+    def __post_init__(self) -> None:
+        if not (self.scale <= 50 and 1 <= self.width <= 64 and self.step in (1, 2)):
+            raise ValueError("bits out of range")
+        if self.count > MAX_HARMONICS:
+            raise ValueError("too many harmonics")
+
+    def masks(self) -> tuple[Part, ...]:
+        return (Part((self.size,)),)
+
+    def derived(self) -> tuple[Part, ...]:
+        return (Part((2 * self.count, self.size), width=self.width),)
+
+    def derive(self, *masks: Words) -> tuple[Words, ...]:
+        out = np.empty((2 * self.count, self.size), np.uint64)
+        series.harmonics(masks[0], self.step, self.scale, out)
+        return (out,)
+
+
+@dataclass(frozen=True)
+class Powers(Kind):
+    """A random phase r, and for each quarter of the period a power of two, or 0 if r is elsewhere.
+
+    The power has `scale` fractional bits, and its exponent grows by `growth` across the quarter.
+    """
+
+    needs_dealer = True
+
+    size: int
+    scale: int
+    growth: int
+
+    def __post_init__(self) -> None:
+        if self.growth not in range(2, 13, 2) or self.scale + self.growth > 50:
+            raise ValueError("bits out of range")
+
+    def masks(self) -> tuple[Part, ...]:
+        return (Part((self.size,)),)
+
+    def derived(self) -> tuple[Part, ...]:
+        return (Part((series.CELLS, self.size)),)
+
+    def derive(self, *masks: Words) -> tuple[Words, ...]:
+        out = np.empty((series.CELLS, self.size), np.uint64)
+        series.powers(masks[0], self.growth, self.scale, out)
+        return (out,)
+
+
+_KINDS: dict[str, type[Kind]] = {kind.__name__: kind for kind in Kind.__subclasses__()}
 
 
 def _naturals(value: Any) -> tuple[int, ...]:
@@ -260,7 +391,9 @@ def decode(message: Any) -> Kind:
         spans = (math.prod(filter(None, part.shape)) for part in (*kind.masks(), *kind.derived()))
         words = max(kind.words(), *spans)
     except (TypeError, LookupError, ZeroDivisionError) as error:
-        raise ValueError("not a kind of material") from error
+        raise ValueError("not a kind of correlated randomness") from error
     if words > MAX_WORDS:
-        raise ValueError(f"one operation may use at most {MAX_WORDS:,} words of material")
+        raise ValueError(
+            f"one operation may use at most {MAX_WORDS:,} words of correlated randomness"
+        )
     return kind

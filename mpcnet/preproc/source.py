@@ -30,6 +30,11 @@ class Item(NamedTuple):
 class Source(Protocol):
     """Hands out each item once. All computing parties take the same kinds in the same order."""
 
+    has_dealer: bool  # whether it is meant to have the kinds that need one
+
+    def offers(self, kind: Kind) -> bool:
+        """Whether an item of a kind that needs a dealer can be taken now. All parties agree."""
+
     def take(self, kind: Kind) -> Item: ...
 
     def close(self) -> None: ...

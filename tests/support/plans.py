@@ -26,6 +26,7 @@ class Listening:
 
     def __init__(self, source):
         self.source, self.kinds, self.places, self.close = source, [], {}, source.close
+        self.offers = source.offers
 
     def take(self, kind):
         item = self.source.take(kind)
@@ -109,7 +110,7 @@ def real(setup, program, inputs=(), workers=1, **options):
 
 def planned(setup, program, inputs=(), workers=1, **options):
     name, count, dealer, options = _settings(setup, options)
-    settings = Settings(name, None, None, **options)
+    settings = Settings(name, None, dealer, **options)
 
     def body(channel):
         stage = PlannedChannel(channel)

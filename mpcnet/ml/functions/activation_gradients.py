@@ -11,7 +11,8 @@ from mpcnet.online.dispatch import gradient, operation
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import polynomials
 from mpcnet.online.functions.exact import combination
-from mpcnet.online.functions.polynomials import INNER, coefficients, piecewise, polynomial
+from mpcnet.online.functions.polynomials import INNER, piecewise, polynomial
+from mpcnet.online.functions.series import coefficients, saturating
 from mpcnet.online.gradients.tools import Recorded, Run, beside, scaled
 from mpcnet.online.ops.operands import real
 
@@ -111,6 +112,9 @@ def gelu(input: Tensor, form: str) -> Tensor:
 def _gelu(run: Run, input: Tensor, form: str) -> Recorded:
     """Within ±4 the slope is ½ plus an odd function, and beyond that 0 or 1."""
     x, engine, scale = input.fixed, input.engine, input.engine.precision
+    value, found = engine.together(*(partial(saturating, x, z) for z in (form, f"{form}_slope")))
+    if value and found:
+        return Tensor(value), [(input, lambda g: scaled(g, Tensor(found)))]
     below, t, finish = polynomials.gelu_ranges(x)
     dip, odd, (level,) = engine.together(
         *(partial(polynomial, t, coefficients()[name], scale) for name in (form, f"{form}_slope")),

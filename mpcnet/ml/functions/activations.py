@@ -14,7 +14,7 @@ from mpcnet.errors import ProgramError, ShapeError
 from mpcnet.ml.functions import activation_gradients as rules
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call, operation
-from mpcnet.online.functions import polynomials
+from mpcnet.online.functions import series
 from mpcnet.online.ops import activations, statistics
 from mpcnet.online.ops.operands import Operand, as_array
 
@@ -166,7 +166,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     scaled: Any = input if beta == 1 else input * beta
     result: Any = rules.softplus(scaled)
     result = result if beta == 1 else result / beta
-    if threshold < polynomials.coefficients()["softplus"]["knots"][-1]:  # beyond, they are the same
+    if threshold < series.coefficients()["softplus"]["knots"][-1]:  # beyond, they are the same
         result = call(np.where, scaled > threshold, input, result)
     return result  # type: ignore[no-any-return]
 

@@ -20,7 +20,7 @@ from mpcnet.ml.functions.activations import cosine_similarity, one_hot, relu, si
 from mpcnet.ml.functions.weighing import Losses, fitting, loss, times
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.functions import exact, exponentials, order, powers, squares
+from mpcnet.online.functions import exact, exponentials, maxima, powers, squares
 from mpcnet.online.ops.operands import Operand, as_array, cast, engine_of, real, to_fixed
 from mpcnet.online.tensor import FLOAT, INT
 
@@ -155,7 +155,7 @@ def _cross_entropy(
         if cheap:
             shares = relu_softmax(Tensor(x)).fixed.assume(2 << x.scale)
             return lambda: shares, partial(powers.log, shares, x.scale)
-        lowered = x - order.largest(x.rearrange(lambda part: np.moveaxis(part, -1, 0)))[..., None]
+        lowered = x - maxima.largest(x.rearrange(lambda part: np.moveaxis(part, -1, 0)))[..., None]
         terms = exponentials.weights(lowered, x.shape[-1])
         total = terms.sum(last, True)
         return (

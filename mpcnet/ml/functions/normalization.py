@@ -20,7 +20,7 @@ from mpcnet.online.dispatch import gradient, operation
 from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
 from mpcnet.online.functions import powers, squares
 from mpcnet.online.functions.exact import combination
-from mpcnet.online.functions.polynomials import INNER, coefficients, polynomial
+from mpcnet.online.functions.polynomials import INNER, smooth
 from mpcnet.online.functions.squares import Axes, Terms
 from mpcnet.online.gradients.tools import Recorded, Run
 from mpcnet.online.ops.operands import Operand, as_array, real, to_fixed
@@ -60,7 +60,7 @@ def _inverse_root(terms: Terms, count: int, eps: float, scale: int) -> Fixed:
     offset, (low, high), _ = powers.normalize(value, *map(table, scales))
     factor, rest = engine.together(
         lambda: low.toward(high, high.gap(low).select(small)),
-        lambda: polynomial(offset, coefficients()["rsqrt"], INNER).assume(2 << INNER),
+        lambda: smooth(offset, "rsqrt", INNER).assume(2 << INNER),
     )
     result: Fixed = factor.wide_product(rest, scale)
     return result.assume(factor.bound + (factor.bound >> 10) + 4)

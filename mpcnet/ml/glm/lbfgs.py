@@ -17,7 +17,7 @@ from mpcnet.ml.glm.scales import COEFFICIENT, DECREMENT
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers
-from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
+from mpcnet.online.functions.polynomials import scaled_smooth
 
 VECTOR = 30  # the scale of a gradient
 
@@ -54,7 +54,7 @@ def _inverse_root(x: Fixed, least: float) -> Fixed:
         return math.sqrt(math.ldexp(1, -e)) if math.ldexp(1, e) >= least else 0
 
     offset, (factor,), _ = powers.normalize(x, (entry, _ROOT))
-    return scaled_polynomial(factor, offset, coefficients()["rsqrt"], 1, _ROOT)
+    return scaled_smooth(factor, offset, "rsqrt", 1, _ROOT)
 
 
 def _length(change: Fixed, old: Fixed) -> Fixed:

@@ -16,7 +16,7 @@ from mpcnet.ml.glm.scales import CURVATURE, FEATURE, GRADIENT
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import Fixed, sum_together
-from mpcnet.online.functions import exponentials, order
+from mpcnet.online.functions import exponentials, maxima
 from mpcnet.online.functions.polynomials import piecewise
 from mpcnet.online.functions.wide import transposed
 from mpcnet.online.tensor import INT
@@ -138,7 +138,7 @@ class Terms:
             return outputs
         if self.classes == 2:
             return piecewise(outputs, "sigmoid_with_tails", finer)
-        terms = exponentials.weights(outputs - order.largest(outputs), self.classes << finer)
+        terms = exponentials.weights(outputs - maxima.largest(outputs), self.classes << finer)
         return exponentials.shares(terms, terms.sum((0,), True), self.fine)
 
     def _gradient(self, chunk: Chunk, predicted: Fixed) -> Fixed:

@@ -10,9 +10,9 @@ from functools import partial
 from typing import NamedTuple
 
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.functions import powers
+from mpcnet.online.functions import powers, series
 from mpcnet.online.functions.exact import combination, limbs, units
-from mpcnet.online.functions.polynomials import INNER, coefficients, polynomial
+from mpcnet.online.functions.polynomials import INNER, smooth
 from mpcnet.online.protocols.base import WORD
 
 _TURN = 2 * Fraction("3.14159265358979323846264338327950288419716939937510")
@@ -25,12 +25,14 @@ def sine(x: Fixed, scale: int, quarters: int = 0) -> Fixed:
     one = Fixed.public(x.engine, 1, 0)
     parts = [(part, round(Fraction(2) ** (64 - part.scale) / _TURN)) for part in limbs(x, _LIMB)]
     angle = combination([*parts, (one, quarters * _QUARTER)], 0, WORD)
+    if found := series.smooth(angle.shifted(-62), "sine", scale):
+        return found.assume(1 << scale)
     # From a quarter of a turn to three quarters, the angle is mirrored to half a turn less itself.
     ahead = combination([(angle, 1), (one, _QUARTER)], 0, WORD)
     mirrored = x.engine.protocol.sign(ahead.share, 64)
     step = combination([(angle, -2), (one, 2 * _QUARTER - 1)], 0, WORD).select(mirrored)
     t = combination([(angle, 1), (step, 1)], 62, _QUARTER)
-    return polynomial(t, coefficients()["sine"], scale).assume(1 << scale)
+    return smooth(t, "sine", scale).assume(1 << scale)
 
 
 class Point(NamedTuple):
@@ -87,7 +89,7 @@ class Point(NamedTuple):
             return factor, doubled.assume(2)
 
         series, (factor, doubled) = engine.together(
-            partial(polynomial, self.square.plus(-0.5), coefficients()["arctan_ratio"], INNER),
+            partial(smooth, self.square.plus(-0.5), "arctan_ratio", INNER),
             mirroring,
         )
         first = self.ratio.product(series, scale, bound=1 << scale).plus(math.pi / 4)
@@ -98,7 +100,7 @@ class Point(NamedTuple):
 
     def _inverse(self) -> Fixed:
         """1 / (1 + ratio²)."""
-        values = polynomial(self.square.plus(-0.5), coefficients()["reciprocal"], INNER)
+        values = smooth(self.square.plus(-0.5), "reciprocal", INNER)
         return values.assume(2 << INNER)
 
     def slope(self, scale: int) -> Fixed:

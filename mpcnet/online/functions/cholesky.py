@@ -13,7 +13,7 @@ import numpy as np
 from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.online.fixed import Fixed, sum_together
 from mpcnet.online.functions import powers, wide
-from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
+from mpcnet.online.functions.polynomials import scaled_smooth
 from mpcnet.online.functions.wide import Exponent, transposed, units
 
 _FULL, _HIGH, _ROOT = 50, 26, 24  # scales: of a value, of its high half, and of 1 / sqrt(pivot)
@@ -39,7 +39,7 @@ def _rough_root(pivot: Fixed) -> Fixed:
         return math.sqrt(math.ldexp(1, -max(e, _FLOOR)))
 
     offset, (factor,), _ = powers.normalize(pivot, (entry, _ROOT))
-    return scaled_polynomial(factor, offset, coefficients()["rsqrt"], 1, _ROOT)
+    return scaled_smooth(factor, offset, "rsqrt", 1, _ROOT)
 
 
 def _times(halves: Halves, root: Fixed) -> Fixed:

@@ -15,7 +15,7 @@ from mpcnet.errors import RangeError
 from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers, solving, wide
-from mpcnet.online.functions.polynomials import INNER, coefficients, polynomial
+from mpcnet.online.functions.polynomials import INNER, smooth
 from mpcnet.online.functions.wide import Exponent, transposed
 
 STOPPED = "whether cg has converged"
@@ -52,9 +52,7 @@ def _reciprocal(curvature: Fixed) -> Fixed:
     """1 / curvature, and 0 where there is next to none."""
     table = (lambda e: math.ldexp(e >= _FLAT, -e)), 2
     offset, (factor,), _ = powers.normalize(curvature, table)
-    return factor.product(
-        polynomial(offset, coefficients()["reciprocal"], INNER).assume(2 << INNER)
-    )
+    return factor.product(smooth(offset, "reciprocal", INNER).assume(2 << INNER))
 
 
 def _unsolved(unit: Fixed, exponent: Exponent, start: Fixed, size: Exponent, stop: Stop) -> Fixed:

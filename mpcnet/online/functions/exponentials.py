@@ -1,7 +1,7 @@
 """Exponentials, and the parts of a softmax.
 
-An argument is a multiple of 4, whose power is looked up, plus a rest within ±2 for a polynomial.
-One batch of comparisons finds the multiple. Below the lowest, the power is exactly 0.
+An argument is a multiple of 4, whose power is looked up, plus a rest within ±2 for a series or
+a polynomial. One batch of comparisons finds the multiple. Below the lowest, the power is exactly 0.
 """
 
 import math
@@ -11,22 +11,18 @@ from functools import partial
 import numpy as np
 
 from mpcnet.online.fixed import CAPACITY, Fixed, encode
-from mpcnet.online.functions import powers
+from mpcnet.online.functions import powers, series
 from mpcnet.online.functions.exact import size_of
-from mpcnet.online.functions.polynomials import (
-    INNER,
-    SLACK,
-    coefficients,
-    enlarged,
-    polynomial,
-    scaled_polynomial,
-)
+from mpcnet.online.functions.polynomials import INNER, enlarged, polynomial, scaled_smooth
+from mpcnet.online.functions.series import SLACK, coefficients
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import WORD, Bits
 
 _WEIGHT = 30  # the scale of a softmax's terms, so that a million small ones still add up
 _LONG = 1024  # from this bound on, comparisons that read only low bits are worth a selection
 _SHORT = 1 - 4e-7  # more than a reciprocal can be too large by, so that no probability passes 1
+_NEAR = series.Span(least=-3, growth=2, whole=3, features=28)  # e^x within ±2.07
+_TERMS = series.Span(least=-32, growth=12, whole=1, features=21)  # and from -22.1 to 0
 
 Table = tuple[Sequence[float], int]  # an entry for each centre, and the entries' scale
 
@@ -49,7 +45,8 @@ def _centres(name: str, scale: int, high: float) -> list[int]:
 def _near(rest: Fixed, name: str) -> Fixed:
     """The power of a value within ±2."""
     rest = rest.assume((2 << rest.scale) + (1 << rest.scale - SLACK))
-    return polynomial(rest.shifted(-1), coefficients()[name], INNER)
+    found = series.power(rest, _BASES[name][1], _NEAR, INNER)
+    return found or polynomial(rest.shifted(-1), coefficients()[name], INNER)
 
 
 def _segments(
@@ -124,9 +121,17 @@ def exp(x: Fixed, name: str = "exp") -> Fixed:
 def weights(x: Fixed, count: int) -> Fixed:
     """e^x for x ≤ 0, with enough bits that a sum of `count` of them is right at the scale of x.
 
-    e^0 is exactly 1.
+    e^0 is 1 within 3e-7.
     """
     centres = _centres("exp", min(x.scale + count.bit_length() - 1, _WEIGHT), 0)
+    if series.usable(x.engine):
+        below, found = x.engine.together(
+            partial(x.below, (centres[0] - 2,), x.scale - SLACK),
+            partial(series.power, x, 1 / powers.LN2, _TERMS, _WEIGHT),
+        )
+        if found:
+            kept: Fixed = found.select(x.engine.protocol.invert(below))
+            return kept.assume((1 << _WEIGHT) + (1 << _WEIGHT - 20))
     table = [_power("exp", centre) for centre in centres], _WEIGHT
     rest, factor, _ = _segments(x, centres, [centres[0] - 2], table)
     return factor.product(_near(rest, "exp"), _WEIGHT, bound=1 << _WEIGHT)
@@ -136,13 +141,11 @@ def shares(terms: Fixed, total: Fixed, scale: int | None = None) -> Fixed:
     """`weights` over their sum, which is at least 1, by default at the engine's precision."""
     scale = scale or terms.engine.precision
     offset, (factor,) = powers.octaves(total, (lambda e: math.ldexp(1, -e), _WEIGHT))
-    series = [_SHORT * term for term in coefficients()["reciprocal"]]
-    inverse = scaled_polynomial(factor, offset, series, 1, _WEIGHT)
+    inverse = scaled_smooth(factor, offset, "reciprocal", 1, _WEIGHT, factor=_SHORT)
     return terms.product(inverse, scale, bound=1 << scale)
 
 
 def log_total(total: Fixed) -> Fixed:
     """The logarithm of a sum of `weights`, at the engine's precision."""
-    entry, series = powers.log_terms()
-    offset, (whole,) = powers.octaves(total, (entry, INNER))
-    return (polynomial(offset, series, INNER) + whole).rescale(total.engine.precision)
+    offset, (whole,) = powers.octaves(total, (powers.log_entry, INNER))
+    return (powers.log_rest(offset, INNER) + whole).rescale(total.engine.precision)

@@ -1,4 +1,4 @@
-"""Maxima and sorting along the first axis, by comparisons whose places are public.
+"""Sorting along the first axis, by comparisons whose places are public.
 
 Each step compares all its pairs at once. Values and their positions travel as two rows of one
 array of integers, so that one selection moves both.
@@ -11,43 +11,13 @@ import numpy as np
 
 from mpcnet.kernels.jit import Words
 from mpcnet.online.fixed import Fixed, Integers
+from mpcnet.online.functions.maxima import with_positions
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import Bits
 
 Layer = tuple[Integers, Integers]  # places that get the lesser of each pair, and the greater
 Swaps = list[tuple[Layer, Bits]]  # each layer, and which of its pairs were swapped
 Places = slice | Integers
-
-
-def largest(x: Fixed) -> Fixed:
-    """The maximum, in ⌈log₂ n⌉ steps."""
-    while (count := x.shape[0]) > 1:
-        half = count // 2
-        best = x[:half].maximum(x[half : 2 * half])
-        x = best.linear(lambda *parts: np.concatenate(parts), x[-1:]) if count % 2 else best
-    return x[0]
-
-
-def with_positions(x: Fixed) -> Fixed:
-    positions = Fixed.public(x.engine, np.arange(x.shape[0]), 0)
-    spread = positions.rearrange(lambda part: np.broadcast_to(part, x.shape[::-1]).T)
-    return x.shifted(x.scale).stack(spread)
-
-
-def first_largest(x: Fixed) -> Fixed:
-    """The position of the maximum, the first among ties, in ⌈log₂ n⌉ steps."""
-    rows = with_positions(x)
-    while (count := rows.shape[1]) > 1:
-        # Neighbours meet, so the left one always comes from an earlier position.
-        left, right = rows[:, : count - 1 : 2], rows[:, 1::2]
-        beaten = left[0].gap(right[0]).assume(2 * x.bound).negative()
-        if count == 2:
-            left, right = left[1:], right[1:]
-        best = left.toward(right, right.gap(left).select(beaten))
-        if count % 2:
-            best = best.linear(lambda *parts: np.concatenate(parts, 1), rows[:, -1:])
-        rows = best
-    return rows[-1, 0].assume(x.shape[0] - 1)
 
 
 def batcher(count: int, backward: bool = False) -> Iterator[Layer]:

@@ -1,11 +1,9 @@
-"""Polynomials and piecewise polynomials, with the coefficients that `tools/fit.py` wrote."""
+"""Polynomials and piecewise polynomials, for protocols and functions that have no `series`."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache, partial
-from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +12,13 @@ from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.kernels.jit import Words
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, Fixed, encode
+from mpcnet.online.functions import series
 from mpcnet.online.functions.exact import combination
+from mpcnet.online.functions.series import SLACK, coefficients
 from mpcnet.online.protocols.base import PRODUCT, Bits, Share
 
 INNER = 28  # the scale of a polynomial's argument, powers and coefficients
 _LEAST = 20  # fractional bits that a polynomial keeps, however large its factor is
-SLACK = 5  # a value may lie 2⁻⁵ above its segment, so comparisons skip the bits below that
-
-
-@cache
-def coefficients() -> dict[str, Any]:
-    table: dict[str, Any] = json.loads((files(__package__) / "coefficients.json").read_bytes())
-    return table
 
 
 def polynomial(t: Fixed, terms: Sequence[float], scale: int) -> Fixed:
@@ -48,17 +41,38 @@ def polynomial(t: Fixed, terms: Sequence[float], scale: int) -> Fixed:
     return (halves[0] + high).plus(terms[0]).rescale(scale)
 
 
-def scaled_polynomial(
-    factor: Fixed, t: Fixed, terms: Sequence[float], largest: float, scale: int
+def smooth(t: Fixed, name: str, scale: int, factor: float = 1, constant: float = 0) -> Fixed:
+    """factor · f(t) + constant for the function of this name, by a series or else a polynomial."""
+    if found := series.smooth(t, name, scale, factor, constant):
+        return found
+    first, *terms = (factor * term for term in coefficients()[name])
+    return polynomial(t, [first + constant, *terms], scale)
+
+
+def scaled_smooth(
+    x: Fixed,
+    t: Fixed,
+    name: str,
+    largest: float,
+    scale: int,
+    *,
+    factor: float = 1,
+    negative: Bits | None = None,
 ) -> Fixed:
-    """factor · polynomial(t), where the polynomial is at most `largest` in size."""
-    bound = math.ceil(factor.bound * largest * 1.001)
+    """x times a `smooth` function of t that is within ±largest, and negated where `negative`."""
+    bound = math.ceil(x.bound * largest * 1.001)
     inner = min(INNER, (PRODUCT // max(bound, 1)).bit_length() - 1)
-    scaled_bound = math.ceil(math.ldexp(bound, scale - factor.scale))
+    scaled_bound = math.ceil(math.ldexp(bound, scale - x.scale))
+    values: Fixed
+    signed: Fixed
+    values, signed = x.engine.together(
+        partial(smooth, t, name, inner if inner >= _LEAST else INNER, factor),
+        lambda: x if negative is None else x.negate_where(negative),
+    )
     if inner >= _LEAST:
-        return factor.product(polynomial(t, terms, inner), scale, bound=scaled_bound)
-    values = polynomial(t, terms, INNER).assume(math.ceil(math.ldexp(largest * 1.001, INNER)))
-    return factor.wide_product(values, scale, bound=scaled_bound + 4)
+        return signed.product(values, scale, bound=scaled_bound)
+    values = values.assume(math.ceil(math.ldexp(largest * 1.001, INNER)))
+    return signed.wide_product(values, scale, bound=scaled_bound + 4)
 
 
 def enlarged(
@@ -154,6 +168,8 @@ def piecewise(x: Fixed, name: str, finer: int = 0) -> Fixed:
     The powers of x are computed while one batch of comparisons picks their coefficients. Beyond
     the outer knots the powers overflow, but there every coefficient that meets them is 0.
     """
+    if found := series.saturating(x, name, finer):
+        return found
     engine, protocol, scale = x.engine, x.engine.protocol, x.scale
     table, pieces = coefficients()[name], _pieces(name, x.scale)
     flat, size = x.rearrange(np.ndarray.ravel), math.prod(x.shape)
@@ -192,6 +208,8 @@ def gelu(x: Fixed, name: str) -> Fixed:
 
     The polynomial goes on a little below |x| = 0, so the sign of a small x need not be exact.
     """
+    if found := series.saturating(x, name):
+        return found
     _, t, finish = gelu_ranges(x)
     return finish(polynomial(t, coefficients()[name], x.scale))
 

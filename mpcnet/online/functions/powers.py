@@ -1,6 +1,6 @@
 """Division, roots and the logarithm.
 
-They write their argument as m · 2^e with m in [1, 2], by finding its leading bit. A
+They write their argument as m · 2^e with m in [1, 2], by finding its leading bit. A series or a
 polynomial serves for m, and the function of 2^e is looked up by that bit. Zero has no leading bit,
 so every look-up gives 0 for it.
 """
@@ -16,20 +16,17 @@ import numpy.typing as npt
 from mpcnet.errors import RangeError
 from mpcnet.kernels.bilinear import MULTIPLY
 from mpcnet.online.fixed import CAPACITY, Fixed, encode, sum_together
-from mpcnet.online.functions.exact import combination
-from mpcnet.online.functions.polynomials import (
-    INNER,
-    coefficients,
-    enlarged,
-    polynomial,
-    scaled_polynomial,
-)
+from mpcnet.online.functions import series
+from mpcnet.online.functions.exact import combination, units
+from mpcnet.online.functions.polynomials import INNER, enlarged, scaled_smooth, smooth
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import Bits
 
 LN2 = 0.6931471805599453
+_LN_CENTRE = 0.4054651081081644  # of 1.5
 
 _OCTAVE_SLACK = 12  # a mantissa that is found by comparisons may lie 2⁻¹² above 2
+_FEW = 8192  # values, up to which comparing with every power of two is worth its bytes
 _LARGEST_POWER = 61  # bits of the largest entry of a table of inverses
 _INVERSE = (1 << 60) - (1 << 50)  # integers of an inverse: less than half of that entry
 _ROUGH = CAPACITY - (CAPACITY >> 8)  # integers of a quotient, with room for a polynomial's error
@@ -43,7 +40,7 @@ class Normal(NamedTuple):
 
     offset: Fixed
     entries: list[Fixed]
-    negative: Bits
+    negative: Bits  # only of use if it is `signed`
 
 
 def exponents(x: Fixed) -> range:
@@ -53,21 +50,33 @@ def exponents(x: Fixed) -> range:
 
 def normalize(x: Fixed, *tables: Table, signed: bool = False) -> Normal:
     """Find the exponent, and look it up in each table. Unless `signed`, x < 0 counts as 0."""
-    engine, protocol = x.engine, x.engine.protocol
+    protocol = x.engine.protocol
     places = list(exponents(x))
+    if protocol.has_dealer and math.prod(x.shape) <= _FEW:
+        return _by_comparisons(x, places, tables, signed)
     planes = protocol.decompose(x.share, len(places) + 1)
     negative = planes[-1:]
     if signed:
         # Flipping a negative value's bits gives |x| - 1, so its m is in (1, 2]. For the smallest
         # that is 0, and the sign itself stands in for the leading bit.
         places.insert(0, places[0])
-        leading, x = engine.together(
-            lambda: circuits.highest(protocol, negative.above(planes[:-1] ^ negative)),
-            lambda: x.negate_where(negative),
-        )
+        leading = circuits.highest(protocol, negative.above(planes[:-1] ^ negative))
     else:
         leading = circuits.highest(protocol, planes)[:-1]
-    return Normal(*_by_exponent(x, places, leading, tables), negative)
+    return Normal(*_by_exponent(x, places, leading, tables, negative if signed else None), negative)
+
+
+def _by_comparisons(x: Fixed, places: list[int], tables: tuple[Table, ...], signed: bool) -> Normal:
+    """`normalize` in one batch of comparisons, with each power of two and perhaps its negative."""
+    edges = [1 << bit for bit in range(len(places))]
+    if signed:
+        edges = [*(1 - edge for edge in reversed(edges)), *edges]
+    below = units(x).below(tuple(edges))
+    rows, count = circuits.intervals(x.engine.protocol, below), len(places)
+    if not signed:
+        return Normal(*_by_exponent(x, places, rows[1:], tables), below[:1])
+    negative, leading = below[count - 1 : count], rows[count - 1 :: -1] ^ rows[count + 1 :]
+    return Normal(*_by_exponent(x, places, leading, tables, negative), negative)
 
 
 def octaves(x: Fixed, *tables: Table) -> tuple[Fixed, list[Fixed]]:
@@ -79,23 +88,31 @@ def octaves(x: Fixed, *tables: Table) -> tuple[Fixed, list[Fixed]]:
 
 
 def _by_exponent(
-    x: Fixed, places: list[int], leading: Bits, tables: tuple[Table, ...]
+    x: Fixed,
+    places: list[int],
+    leading: Bits,
+    tables: tuple[Table, ...],
+    negative: Bits | None = None,
 ) -> tuple[Fixed, list[Fixed]]:
     scale = x.scale + places[-1]
-    factor, centre, *entries = Fixed.look_up(
+    look_up = partial(
+        Fixed.look_up,
         x.engine,
         leading,
         ([math.ldexp(1, -e) for e in places], places[-1]),
         ([1.5] * len(places), scale),
         *(([entry(e) for e in places], at) for entry, at in tables),
     )
+    (factor, centre, *entries), size = x.engine.together(
+        look_up, lambda: x if negative is None else x.negate_where(negative)
+    )
     half = 1 << scale - 1
     bound = half + (half >> _OCTAVE_SLACK - 1)
     # A mantissa of 2 may be one unit more than `product` allows, until the centre is taken off.
-    share = x.engine.protocol.bilinear(MULTIPLY, x[None].share, factor[None].share)
+    share = x.engine.protocol.bilinear(MULTIPLY, size[None].share, factor[None].share)
     mantissa = Fixed(x.engine, share, scale, 3 * half + bound)[0]
     offset = combination([(mantissa, 1), (centre, -1)], scale, bound)
-    return offset.rescale(INNER), entries
+    return offset if series.usable(x.engine) else offset.rescale(INNER), entries
 
 
 def _root_of_power(e: int) -> float:
@@ -105,7 +122,7 @@ def _root_of_power(e: int) -> float:
 def sqrt(x: Fixed, scale: int) -> Fixed:
     """The square root, and 0 for x ≤ 0."""
     offset, (factor,), _ = normalize(x, (_root_of_power, scale))
-    return scaled_polynomial(factor, offset, coefficients()["sqrt"], math.sqrt(2), scale)
+    return scaled_smooth(factor, offset, "sqrt", math.sqrt(2), scale)
 
 
 def _inverse(x: Fixed, name: str, entry: Callable[[int], float], scale: int, signed: bool) -> Fixed:
@@ -116,8 +133,7 @@ def _inverse(x: Fixed, name: str, entry: Callable[[int], float], scale: int, sig
     ceiling = math.ldexp(1, _LARGEST_POWER - scale)
     table = (lambda e: min(entry(e), ceiling)), scale
     offset, (factor,), negative = normalize(x, table, signed=signed)
-    factor = factor.negate_where(negative) if signed else factor
-    result = scaled_polynomial(factor, offset, coefficients()[name], 1, scale)
+    result = scaled_smooth(factor, offset, name, 1, scale, negative=negative if signed else None)
     return result if entry(exponents(x)[0]) <= ceiling else result.within(_INVERSE, 5)
 
 
@@ -126,10 +142,14 @@ def rsqrt(x: Fixed, scale: int) -> Fixed:
     return _inverse(x, "rsqrt", lambda e: _root_of_power(-e), scale, signed=False)
 
 
-def log_terms(rate: float = 1) -> tuple[Callable[[int], float], list[float]]:
-    """rate · ln(x), as an entry for each exponent plus a polynomial in the offset."""
-    constant, *terms = coefficients()["log"]
-    return lambda e: (e * LN2 + constant) * rate, [0, *(term * rate for term in terms)]
+def log_entry(e: int) -> float:
+    """The logarithm of 1.5 · 2^e."""
+    return e * LN2 + _LN_CENTRE
+
+
+def log_rest(offset: Fixed, scale: int, rate: float = 1) -> Fixed:
+    """What an offset adds to rate · `log_entry`, for a rate within ±4."""
+    return smooth(offset, "log", scale, rate, -rate * _LN_CENTRE)
 
 
 def log_of_zero(x: Fixed, scale: int, rate: float) -> float:
@@ -139,10 +159,9 @@ def log_of_zero(x: Fixed, scale: int, rate: float) -> float:
 
 def log(x: Fixed, scale: int, rate: float = 1) -> Fixed:
     """rate · ln(x), and for x ≤ 0 that of half a unit of the precision, or of a finer x."""
-    entry, terms = log_terms(rate)
     floor = log_of_zero(x, scale, rate)
-    offset, (whole,), _ = normalize(x, (lambda e: entry(e) - floor, scale))
-    return (polynomial(offset, terms, scale) + whole).plus(floor)
+    offset, (whole,), _ = normalize(x, (lambda e: log_entry(e) * rate - floor, scale))
+    return (log_rest(offset, scale, rate) + whole).plus(floor)
 
 
 def public_log(values: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
@@ -202,6 +221,6 @@ def divide(
         tasks = (partial(part.wide_product, signed, scale, bound=bound) for part in parts)
         return sum_together(engine, tasks).within(_ROUGH, 4)
 
-    rest = partial(polynomial, offset, coefficients()["reciprocal"], INNER)
+    rest = partial(smooth, offset, "reciprocal", INNER)
     quotient = enlarged(engine, shifted, rest, 1.001)
     return quotient if largest is None else quotient.assume((largest << scale) + 8)

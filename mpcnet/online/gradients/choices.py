@@ -20,7 +20,7 @@ from mpcnet.online.tensor import BOOL, FLOAT, Tensor
 
 @gradient("relu")
 def _relu(run: Run, x: Tensor) -> Recorded:
-    positive = (-x.precise).negative()
+    positive = x.precise.positive()
     return Tensor(x.precise.select(positive)), [(x, lambda g: Tensor(g.fixed.select(positive)))]
 
 

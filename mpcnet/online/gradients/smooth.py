@@ -16,12 +16,7 @@ from mpcnet.online.dispatch import gradient
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import exponentials, powers
 from mpcnet.online.functions.domains import warn_where
-from mpcnet.online.functions.polynomials import (
-    coefficients,
-    piecewise,
-    polynomial,
-    scaled_polynomial,
-)
+from mpcnet.online.functions.polynomials import piecewise, scaled_smooth
 from mpcnet.online.gradients.tools import (
     Fine,
     Recorded,
@@ -76,7 +71,7 @@ def _sqrt(run: Run, x: Tensor) -> Recorded:
     if is_finer(x):
         value = run(x)
         return value, [(x, lambda g: (g / value, 0.5))]
-    engine, fine, terms = x.engine, fine_scale(x.engine), coefficients()
+    engine, fine = x.engine, fine_scale(x.engine)
     warn_where(lambda values: values < 0, "a negative value in sqrt", x.fixed)
     offset, (root, falling), _ = powers.normalize(
         x.fixed,
@@ -84,8 +79,8 @@ def _sqrt(run: Run, x: Tensor) -> Recorded:
         (lambda e: math.sqrt(math.ldexp(1, -e - 2)), fine),
     )
     result, slope = engine.together(
-        partial(scaled_polynomial, root, offset, terms["sqrt"], math.sqrt(2), engine.precision),
-        lambda: Fine(scaled_polynomial(falling, offset, terms["rsqrt"], 1, fine)),
+        partial(scaled_smooth, root, offset, "sqrt", math.sqrt(2), engine.precision),
+        lambda: Fine(scaled_smooth(falling, offset, "rsqrt", 1, fine)),
     )
     return Tensor(result), [(x, lambda g: slope.times(g.fixed))]
 
@@ -109,13 +104,12 @@ def _logarithm(function: np.ufunc, rate: float = 1, shift: int = 0) -> None:
             return run(x), [(x, lambda g: (g / (x + shift), rate))]
         engine, scale, z = x.engine, x.engine.precision, x.fixed.plus(shift)
         warn_where(lambda v: v <= 0, f"a value outside the domain of {function.__name__}", z)
-        entry, terms = powers.log_terms(rate)
         floor = powers.log_of_zero(z, scale, rate)
         offset, (whole, factor), _ = powers.normalize(
-            z, (lambda e: entry(e) - floor, scale), inverse_powers(engine)
+            z, (lambda e: powers.log_entry(e) * rate - floor, scale), inverse_powers(engine)
         )
         rest, slope = engine.together(
-            partial(polynomial, offset, terms, scale), lambda: Fine(inverse_of(factor, offset))
+            partial(powers.log_rest, offset, scale, rate), lambda: Fine(inverse_of(factor, offset))
         )
         return Tensor((rest + whole).plus(floor)), [(x, lambda g: (slope.times(g.fixed), rate))]
 

@@ -12,7 +12,7 @@ from mpcnet.online.autograd import One, summed_axes
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import powers
-from mpcnet.online.functions.polynomials import coefficients, scaled_polynomial
+from mpcnet.online.functions.polynomials import scaled_smooth
 from mpcnet.online.ops.operands import Operand, is_finer, public
 from mpcnet.online.tensor import Tensor
 
@@ -46,7 +46,7 @@ def inverse_powers(engine: Engine) -> powers.Table:
 
 def inverse_of(factor: Fixed, offset: Fixed) -> Fixed:
     """The reciprocal of a value that was normalized with `inverse_powers`."""
-    return scaled_polynomial(factor, offset, coefficients()["reciprocal"], 1, factor.scale)
+    return scaled_smooth(factor, offset, "reciprocal", 1, factor.scale)
 
 
 def inverse(x: Fixed, signed: bool = False) -> Fixed:

@@ -2,6 +2,7 @@
 
 Invariants:
 - Making a claim sends nothing, unless it fills the batch.
+- A product's claim is made in the round that completes the product, which `check` first takes.
 - A claim is waiting, or being checked, or part of the verdict. `settle` waits for all of them.
 - When a batch is checked follows from public sizes alone.
 """
@@ -66,16 +67,20 @@ class RequiredChecks(Monitor):
         for start in range(0, size, BATCH):
             self._between(flat[start : start + BATCH], interval)
 
-    def _add(self, claim: Claim) -> None:
+    def _append(self, claim: Claim) -> None:
         self.claims.append(claim)
         self._phases[self.phase] = None
         self._words += claim.words
+
+    def _add(self, claim: Claim) -> None:
+        self._append(claim)
         if self._words > BATCH:
             self._spills += 1
             self.check()
 
     def check(self) -> None:
         self.checks += 1
+        self._engine.channel.drain()
         if not (claims := self.claims):
             return
         words, self.claims, self._words = self._words, [], 0
@@ -177,6 +182,7 @@ class RequiredChecks(Monitor):
         return True
 
     def worker_context(self) -> MonitorContext:
+        self._engine.channel.drain()
         return MonitorContext(self.phase, self.activities, self.unsettled, self.coins.seed)
 
     def follow(self, context: MonitorContext) -> None:
@@ -186,6 +192,7 @@ class RequiredChecks(Monitor):
             self.coins = Coins(self._protocol, context.seed)
 
     def hand_over(self) -> Any:
+        self._engine.channel.drain()
         claims = self.claims + [Claim(None, (x,)) for x in (self._verdict,) if x]
         self.claims, self._words, self._verdict = [], 0, None
         notes = self._complaints, self._ranges, self._narrow, self.activities, self.coins.seed
@@ -260,7 +267,10 @@ class Guard(RequiredChecks):
         if operands is not None:
             self._ranges = True
             self._narrow |= operands.check.outcome.reach == PRODUCT
-            self._add(operands.claim(z))
+            if isinstance(z.earliest, Share):
+                self._add(operands.claim(z))
+            else:
+                self._engine.channel.post({}, {}, lambda _: self._append(operands.claim(z)))
 
     def forbid(self, bits: Bits, complaint: str) -> None:
         self._complaints[complaint] = None

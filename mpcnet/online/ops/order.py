@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from mpcnet.errors import ShapeError
 from mpcnet.online.dispatch import implements
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.functions import order
+from mpcnet.online.functions import maxima, order
 from mpcnet.online.ops.operands import refuse
 from mpcnet.online.ops.reductions import Axes, axes_first
 from mpcnet.online.tensor import BOOL, INT, Tensor
@@ -32,14 +32,14 @@ def _lined_up(a: Tensor, axis: Axes, keepdims: bool, name: str) -> Tensor:
 def max_(a: Tensor, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
     refuse(out=out)
     line = _lined_up(a, axis, keepdims, "maximum")
-    return line.any(0) if a.dtype == BOOL else Tensor(order.largest(line.precise), a.dtype)
+    return line.any(0) if a.dtype == BOOL else Tensor(maxima.largest(line.precise), a.dtype)
 
 
 @implements(np.min, np.amin)
 def min_(a: Tensor, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
     refuse(out=out)
     line = _lined_up(a, axis, keepdims, "minimum")
-    return line.all(0) if a.dtype == BOOL else Tensor(-order.largest(-line.precise), a.dtype)
+    return line.all(0) if a.dtype == BOOL else Tensor(-maxima.largest(-line.precise), a.dtype)
 
 
 def _one_axis(a: Tensor, axis: int | None) -> int | None:
@@ -53,7 +53,7 @@ def argmax(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool 
     """The position of the maximum as a secret integer. Among ties it is the first."""
     refuse(out=out)
     line = _lined_up(a, _one_axis(a, axis), keepdims, "maximum")
-    return Tensor(order.first_largest(line.precise), INT)
+    return Tensor(maxima.first_largest(line.precise), INT)
 
 
 @implements(np.argmin)
@@ -61,7 +61,7 @@ def argmin(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool 
     """The position of the minimum as a secret integer. Among ties it is the first."""
     refuse(out=out)
     line = _lined_up(a, _one_axis(a, axis), keepdims, "minimum")
-    return Tensor(order.first_largest(-line.precise), INT)
+    return Tensor(maxima.first_largest(-line.precise), INT)
 
 
 def with_axis_first(a: Tensor, axis: int | None) -> tuple[Fixed, Callable[[Fixed], Fixed]]:

@@ -9,6 +9,7 @@ shares never change.
 import math
 from collections.abc import Sequence
 from itertools import permutations
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +19,14 @@ from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols.base import Bits, Share, zeros
+from mpcnet.online.protocols.expansions import Expansion
 from mpcnet.online.protocols.masking import Masking, PlannedMasking, selection
 from mpcnet.online.protocols.planned.base import Held, Opening, Planned, products
-from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Finish
 from mpcnet.preproc.kinds import (
     Address,
+    Comparison,
     EdaBits,
     Kind,
     Part,
@@ -44,15 +46,18 @@ class Additive(Masking):
 
     def __init__(self, channel: Channel, source: Source) -> None:
         super().__init__(channel, channel.group)
-        self.source = source
+        self.source, self.has_dealer = source, source.has_dealer
         self._private = Stream("private", new_seed())
 
     @classmethod
-    def planned(cls, channel: PlannedChannel) -> Planned:
-        return PlannedAdditive(channel)
+    def planned(cls, channel: PlannedChannel, dealer: bool = False) -> Planned:
+        return PlannedAdditive(channel, dealer)
 
     def close(self) -> None:
         self.source.close()
+
+    def _offers(self, kind: Kind) -> bool:
+        return self.source.offers(kind)
 
     def _take(self, kind: Kind) -> Item:
         return self.source.take(kind)
@@ -126,13 +131,29 @@ class Additive(Masking):
         shares.shift_opened(opened, top, shift, self._first, high)
         return Share(high.reshape(x.shape))
 
-    def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
-        values = x.parts[0].ravel()
-        item = self._take(EdaBits(values.size, low, high))
-        (mask,) = item.masks
-        part = Part(values.shape, width=high)
+    def _masked(
+        self, x: Share, kind: EdaBits | Comparison
+    ) -> tuple[Words, list[Words], list[Words]]:
+        return self._open_under(kind, x.parts[0].ravel(), kind.high)
+
+    def _open_under(
+        self, kind: Kind, values: Words, width: int
+    ) -> tuple[Words, list[Words], list[Words]]:
+        """`_masked` for this party's share of some values, of which `width` bits are opened."""
+        item = self._take(kind)
+        mask, *others = item.masks
+        part = Part(values.shape, width=width)
         (masked,) = self._open_masked([part], [np.subtract(values, mask, out=mask)])
-        return masked, item.derived()[0]
+        return masked, others, item.derived()
+
+    def _series(self, x: Share, expansion: Expansion, kind: Kind, shift: int) -> Share:
+        values = x.parts[0].ravel()
+        phases, _, (features,) = self._open_under(kind, values * expansion.rate, 64)
+        total = values * expansion.slope
+        if self._first:
+            total += expansion.constant
+        expansion.add(phases + expansion.phase, features, total)
+        return self.truncate(Share(total.reshape(x.shape)), shift)
 
     def select(self, condition: Bits, x: Share) -> Share:
         kind = selection(condition, x)
@@ -153,8 +174,9 @@ class PlannedAdditive(PlannedMasking):
 
     name, parts = Additive.name, 1
 
-    def __init__(self, channel: PlannedChannel) -> None:
+    def __init__(self, channel: PlannedChannel, dealer: bool) -> None:
         super().__init__(channel, channel.group)
+        self.has_dealer = dealer
 
     def _use(self, kind: Kind, opened: Sequence[Part], *borrowed: Address | None) -> None:
         trace, held = self.channel.trace, Held(self, 8 * kind.words())
@@ -193,10 +215,12 @@ class PlannedAdditive(PlannedMasking):
         self._use(kind, kind.masks())
         return self._new(x.shape)
 
-    def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
-        kind = EdaBits(math.prod(x.shape), low, high)
-        self._use(kind, [Part((kind.size,), width=high)])
-        return blank((kind.size,)), blank(kind.derived()[0].shape)
+    def _masked(self, x: Share, kind: EdaBits | Comparison) -> Any:
+        self._use(kind, [Part((kind.size,), width=kind.high)])
+
+    def _series(self, x: Share, expansion: Expansion, kind: Kind, shift: int) -> Share:
+        self._use(kind, kind.masks())
+        return self.truncate(x, shift)
 
     def select(self, condition: Bits, x: Share) -> Share:
         kind = selection(condition, x)

@@ -11,7 +11,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
+from functools import partial
+from operator import attrgetter, itemgetter, methodcaller
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -19,10 +20,11 @@ import numpy.typing as npt
 from blake3 import blake3
 
 from mpcnet.errors import ConfigError
-from mpcnet.kernels import memory
+from mpcnet.kernels import bits, memory
 from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
+from mpcnet.online.protocols.expansions import Expansion
 
 if TYPE_CHECKING:
     from mpcnet.online.protocols.planned import PlannedChannel
@@ -45,21 +47,36 @@ def zeros(shape: Shape) -> Words:
     return np.ndarray(shape, np.uint64, _ZERO, 0, (0,) * len(shape))
 
 
+def _rows(planes: Words) -> Words:
+    return planes.reshape(math.prod(planes.shape[:-1]), planes.shape[-1])
+
+
 class Share:
     """One party's view of a secret array: one or more parts, each with the array's shape."""
 
-    __slots__ = ("opening", "parts")
+    __slots__ = ("opening", "parts", "shape")
 
     def __init__(self, *parts: Words) -> None:
         self.parts = parts
+        self.shape: Shape = parts[0].shape
         self.opening: Any = None  # a protocol may note here how this very value was masked
-
-    @property
-    def shape(self) -> Shape:
-        return self.parts[0].shape
 
     def __repr__(self) -> str:
         return f"Share(shape={self.shape})"
+
+
+@dataclass(slots=True, repr=False, eq=False)
+class Early:
+    """A product, plus perhaps an addend, whose truncation ends in the next round of any step.
+
+    That round sets `share`. `sign` and `series` take the product before then, and so save a round.
+    """
+
+    shape: Shape
+    shift: int
+    untruncated: Words | None
+    addend: Share | None = None
+    share: Share | None = None
 
 
 @dataclass(slots=True, repr=False, eq=False)
@@ -71,6 +88,7 @@ class Bits:
 
     parts: tuple[Words, ...]
     shape: Shape
+    opening: Any = None  # as of a `Share`
 
     def map(self, function: Callable[..., Words], *others: "Bits") -> "Bits":
         """Rearrange or XOR rows, by applying a function to each part."""
@@ -89,6 +107,9 @@ class Bits:
         """These rows, followed by the others'."""
         return self.map(lambda *parts: np.concatenate(parts), *others)
 
+    def __reduce__(self) -> Any:
+        return Bits, (self.parts, self.shape)  # the opening belongs to this process's protocol
+
     def __repr__(self) -> str:
         return f"Bits(rows={len(self)}, shape={self.shape})"
 
@@ -104,12 +125,13 @@ class Protocol(ABC):
     malicious: ClassVar[bool] = False  # whether it resists a malicious party
     truncated_product: ClassVar[int] = TRUNCATED  # as `TRUNCATED`, for `bilinear`
     multiplies_wide: ClassVar[bool] = False  # whether it has `multiply_wide`
+    has_dealer = False  # whether a party that knows the masks shares functions of them
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
 
     @classmethod
-    def planned(cls, channel: "PlannedChannel") -> "Protocol":
+    def planned(cls, channel: "PlannedChannel", dealer: bool = False) -> "Protocol":
         """This protocol's counterpart for a dry run, which counts what each step would cost."""
         raise ConfigError(f"a run under {cls.name} cannot be planned")
 
@@ -140,6 +162,29 @@ class Protocol(ABC):
         Any other result is right modulo 2^(63 - shift), and within `truncated_product`.
         """
 
+    def bilinear_early(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Share | Early:
+        """`bilinear` with a shift, whose last round may be left to whatever comes next."""
+        return self.bilinear(operation, x, y, shift)
+
+    def add_early(self, x: Early, addend: Share) -> Early:
+        """The sum, of the same shape, for a product that has neither an addend nor a share yet."""
+        total = Early(x.shape, x.shift, x.untruncated, addend)
+
+        def end(_: object) -> None:
+            assert x.share is not None
+            total.share, total.untruncated = self.linear(np.add, x.share, addend), None
+
+        self.channel.post({}, {}, end)
+        return total
+
+    def wait(self, x: Share | Early) -> Share:
+        """The share, after the round that it lacks, if it does."""
+        if isinstance(x, Share):
+            return x
+        while x.share is None:
+            self.channel.exchange({}, {})
+        return x.share
+
     def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
         """x·y / 2^shift modulo 2⁶⁴, rounded as by `truncate`, for one shape and any product.
 
@@ -166,12 +211,17 @@ class Protocol(ABC):
         62, and in `bilinear` at most 61.
         """
 
+    def series(self, x: Share | Early, expansion: Expansion, shift: int) -> Share | None:
+        """The expansion's value at x, truncated. It is None, at no cost, if no dealer can help."""
+        return None
+
     @abstractmethod
-    def sign(self, x: Share, width: int, low: int = 0, offsets: Words = NO_OFFSET) -> Bits:
+    def sign(self, x: Any, width: int, low: int = 0, offsets: Words = NO_OFFSET) -> Bits:
         """A row for each offset: whether x + offset, which fits in `width` bits, is negative.
 
         With `low`, the lowest bits are skipped, and the test may see x + offset lowered by 2^low.
         That must fit too. Offsets that are multiples of 2^low all see the same x.
+        x is a share, or a result of `bilinear_early`.
         """
 
     @abstractmethod
@@ -181,6 +231,22 @@ class Protocol(ABC):
     @abstractmethod
     def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         """AND of shared bits. Row i of x meets row i // repeat of each layer of y."""
+
+    def conjunction(self, x: Bits) -> Bits:
+        """The AND of all layers of x, which are along the axis before its rows."""
+        while len(x) > 1:
+            half = len(x) // 2
+            left, right = (z.map(_rows) for z in (x[:half], x[half : 2 * half]))
+            shape = half, *x.parts[0].shape[1:]
+            joined = self.and_(left, right[None]).map(methodcaller("reshape", shape))
+            x = joined.above(x[2 * half :])
+        return x[0]
+
+    def regroup(self, x: Bits, rows: int, shape: Shape) -> Bits:
+        """The same bits in the same order, as so many rows of this shape, with no traffic."""
+        size, new = math.prod(x.shape), (rows, bits.words_for(math.prod(shape)))
+        parts = (self.local_words(new, partial(bits.regroup, z, size, rows)) for z in x.parts)
+        return Bits(tuple(parts), shape)
 
     @abstractmethod
     def invert(self, x: Bits) -> Bits:
@@ -193,6 +259,12 @@ class Protocol(ABC):
     @abstractmethod
     def select(self, condition: Bits, x: Share) -> Share:
         """x where the condition's one row is set, and 0 elsewhere. x may have more leading axes."""
+
+    def choose(self, conditions: Bits, x: Share) -> Share:
+        """The sum of a `select` for each row. x has an axis for the rows before their shape."""
+        shape = len(conditions), *conditions.shape
+        chosen = self.select(self.regroup(conditions, 1, shape), x)
+        return self.linear(methodcaller("sum", -len(shape)), chosen)
 
     def copies_agree(self, x: Share) -> bool:
         """Whether the holders of each part of x have the same. All parties get one answer.

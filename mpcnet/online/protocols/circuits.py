@@ -52,10 +52,7 @@ def both(protocol: Protocol, x: Bits, y: Bits) -> Bits:
 
 def every(protocol: Protocol, x: Bits) -> Bits:
     """One row: the AND of all rows."""
-    while len(x) > 1:
-        half = len(x) // 2
-        x = both(protocol, x[:half], x[half : 2 * half]).above(x[2 * half :])
-    return x
+    return protocol.conjunction(x[:, None])
 
 
 def highest(protocol: Protocol, x: Bits) -> Bits:

@@ -5,6 +5,7 @@ Inputs go to every party. Truncation rounds to the nearest, so that the parties 
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -15,6 +16,7 @@ from mpcnet.kernels.bilinear import MATMUL, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.online.protocols.base import NO_OFFSET, Bits, Protocol, Share
+from mpcnet.online.protocols.expansions import Expansion
 
 
 class Emulated(Protocol):
@@ -22,6 +24,7 @@ class Emulated(Protocol):
 
     name = "emulated"
     hides_values = False
+    has_dealer = True  # so that functions are computed as they are under the default protocol
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
@@ -58,6 +61,13 @@ class Emulated(Protocol):
     def truncate(self, x: Share, shift: int) -> Share:
         rounded = (self.peek(x).ravel() + (1 << shift - 1)) >> shift
         return Share(rounded.view(np.uint64).reshape(x.shape))
+
+    def series(self, x: Any, expansion: Expansion, shift: int) -> Share:
+        values = x.parts[0].ravel()
+        total = values * expansion.slope + expansion.constant
+        (features,) = expansion.kind(values.size).derive(np.zeros_like(values))
+        expansion.add(values * expansion.rate + expansion.phase, features, total)
+        return self.truncate(Share(total.reshape(x.shape)), shift)
 
     def sign(self, x: Share, width: int, low: int = 0, offsets: Words = NO_OFFSET) -> Bits:
         return Bits((bits.slice_bits(x.parts[0], width - 1, width, offsets)[0],), x.shape)

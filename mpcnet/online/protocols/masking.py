@@ -2,7 +2,8 @@
 
 Both bring a secret into the form *masked + mask*, where the holders all know the masked value and
 none knows the mask. Comparing is then adding a public number to shared bits. Bits are shared by
-XOR among the holders, and multiplied with Beaver triples.
+XOR among the holders, and multiplied with Beaver triples. A dealer can share any function of a
+mask, which allows gates with many inputs, and series. Without one, gates have two inputs.
 """
 
 import math
@@ -19,15 +20,20 @@ from mpcnet.kernels import bits, shares
 from mpcnet.kernels.bilinear import MATMUL, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
-from mpcnet.online.protocols import circuits
-from mpcnet.online.protocols.base import NO_OFFSET, Bits, Protocol, Share, zeros
+from mpcnet.online.protocols import circuits, tradeoffs
+from mpcnet.online.protocols.base import NO_OFFSET, Bits, Early, Protocol, Share, zeros
+from mpcnet.online.protocols.expansions import Expansion
 from mpcnet.online.protocols.planned.base import Held, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Parties
+from mpcnet.preproc import gates
 from mpcnet.preproc.kinds import (
     BitTriple,
+    Comparison,
+    Conjunction,
     DaBits,
+    EdaBits,
     Kind,
     Part,
     SelectTriple,
@@ -35,6 +41,7 @@ from mpcnet.preproc.kinds import (
 from mpcnet.preproc.source import Item
 
 _bit_triple = lru_cache(1024)(BitTriple)
+_NO_PLANES = np.empty((0, 1), np.uint64)
 
 
 @lru_cache(1024)
@@ -90,9 +97,20 @@ class Masking(Protocol):
     def _take(self, kind: Kind) -> Item:
         """Take one item of correlated randomness."""
 
+    def _offers(self, kind: Kind) -> bool:
+        """Whether an item of this kind, which needs a dealer, can be taken."""
+        return self.has_dealer
+
     @abstractmethod
-    def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
-        """x as a masked value, and shares of the mask's planes as `bits.digits` takes them."""
+    def _masked(self, x: Any, kind: EdaBits | Comparison) -> tuple[Words, list[Words], list[Words]]:
+        """x less the first mask of an item, and the shares of its other masks and derived values.
+
+        What a party gets that is not a holder has no meaning.
+        """
+
+    @abstractmethod
+    def _series(self, x: Any, expansion: Expansion, kind: Kind, shift: int) -> Share:
+        """`series`, with an item of this kind."""
 
     @abstractmethod
     def _share(self, summand: Words) -> Share:
@@ -108,7 +126,7 @@ class Masking(Protocol):
         return opened
 
     def invert(self, x: Bits) -> Bits:
-        return x.map(np.invert) if self._first else x
+        return x.map(np.invert if self._first else np.asarray)  # never x, which has an opening
 
     def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         (left,), (right,) = x.parts, y.parts
@@ -123,9 +141,58 @@ class Masking(Protocol):
         bits.add_conjunction(a, b, d, e, self._first, repeat, product)
         return Bits((product,), x.shape)
 
+    def conjunction(self, x: Bits) -> Bits:
+        inputs, *shape = x.parts[0].shape
+        if 2 < inputs <= gates.MAX_INPUTS and self._offers(
+            kind := Conjunction(inputs, math.prod(shape))
+        ):
+            return Bits((self._conjunction(x.parts[0], kind).reshape(shape),), x.shape)
+        return super().conjunction(x)
+
+    def _conjunction(self, planes: Words, kind: Conjunction) -> Words:
+        item = self._take(kind)
+        if not self._holds:
+            self.channel.exchange({}, {})
+            return np.zeros(kind.width, np.uint64)
+        (masks,) = item.masks
+        (opened,) = self._open_masked(kind.masks(), [planes.reshape(masks.shape) ^ masks])
+        layer = gates.conjunction(kind.inputs)
+        return layer.evaluate(opened, masks, *item.derived(), _NO_PLANES, self._first)
+
+    def regroup(self, x: Bits, rows: int, shape: Shape) -> Bits:
+        if self._holds:
+            return super().regroup(x, rows, shape)
+        return Bits((blank((rows, bits.words_for(math.prod(shape)))),), shape)
+
+    def series(self, x: Share | Early, expansion: Expansion, shift: int) -> Share | None:
+        kind = expansion.kind(math.prod(x.shape))
+        return self._series(x, expansion, kind, shift) if self._offers(kind) else None
+
+    def _compare(self, x: Share | Early, kind: Comparison, offsets: Words) -> Words:
+        """The top plane of x plus each offset, by the layers of a dealt circuit."""
+        masked, masks, dealt = self._masked(x, kind)
+        shape = offsets.size, bits.words_for(kind.size)
+        if not self._holds:
+            for _ in range(kind.depth):
+                self.channel.exchange({}, {})
+            return np.zeros(shape, np.uint64)
+        (digits, *layers), first = kind.layers(), self._first
+        public = bits.slice_bits(masked, kind.low, kind.high, offsets)
+        public = public.reshape(kind.planes, math.prod(shape))
+        rows = digits.evaluate(public, dealt[0], _NO_PLANES, _NO_PLANES, first)
+        for layer, part, mask, own in zip(
+            layers, layout(kind)[0][1:], masks, dealt[1:], strict=True
+        ):
+            hidden = rows[layer.opened]
+            hidden ^= mask
+            rows = layer.evaluate(*self._open_masked([part], [hidden]), mask, own, rows, first)
+        return rows.reshape(shape)
+
     def _digits(self, x: Share, low: int, high: int, offsets: Words) -> tuple[Words, Words, Words]:
         """The planes of the masked value and of the mask, and the carries of their digits."""
-        masked, mask = self._summands(x, low, high)
+        kind = EdaBits(math.prod(x.shape), low, high)
+        masked, _, dealt = self._masked(x, kind)
+        mask = dealt[0] if self._holds else zeros(kind.derived()[0].shape)
         count, words = high - low, mask.shape[1]
         if self._holds:
             public = bits.slice_bits(masked, low, high, offsets)
@@ -135,9 +202,14 @@ class Masking(Protocol):
             digits = np.zeros((2, count // 2, offsets.size, words), np.uint64)
         return public, mask[:count], digits.reshape(2, count // 2, offsets.size * words)
 
-    def sign(self, x: Share, width: int, low: int = 0, offsets: Words = NO_OFFSET) -> Bits:
+    def sign(self, x: Share | Early, width: int, low: int = 0, offsets: Words = NO_OFFSET) -> Bits:
         low = min(low, 62)  # the carry tree needs a plane below the sign's
-        public, mask, digits = self._digits(x, low, max(width, low + 2), offsets)
+        high = max(width, low + 2)
+        if self.has_dealer:
+            kind = tradeoffs.comparison(math.prod(x.shape), low, high, offsets.size)
+            if self._offers(kind):
+                return Bits((self._compare(x, kind, offsets),), x.shape)
+        public, mask, digits = self._digits(self.wait(x), low, high, offsets)
         (carry,) = circuits.carry_out(self, Bits((digits,), x.shape)).parts
         top = carry.reshape(public.shape[1:]) ^ mask[-1]
         return Bits((top ^ public[-1] if self._first else top,), x.shape)
@@ -204,10 +276,25 @@ class PlannedMasking(Planned, Masking):
         del buffers
 
     def _digits(self, x: Share, low: int, high: int, offsets: Words) -> tuple[Words, Words, Words]:
-        count, (_, mask) = high - low, self._summands(x, low, high)
+        count, kind = high - low, EdaBits(math.prod(x.shape), low, high)
+        self._masked(x, kind)
+        mask = blank(kind.derived()[0].shape)
         self._work(count * offsets.size * (words := mask.shape[1]), 0, self._holders)
         public, digits = (count, offsets.size, words), (2, count // 2, offsets.size * words)
         return blank(public), mask[:count], blank(digits)
+
+    def _compare(self, x: Share | Early, kind: Comparison, offsets: Words) -> Words:
+        held, words = Held(self, 8 * kind.words()), bits.words_for(kind.size)
+        self._masked(x, kind)
+        self._work(len(kind.layers()[0].terms) * offsets.size * words // 4, 0, self._holders)
+        for part in kind.masks()[1:]:
+            self._swap([part])
+        del held
+        return blank((offsets.size, words))
+
+    def _conjunction(self, planes: Words, kind: Conjunction) -> Words:
+        self._use(kind, kind.masks())
+        return blank((kind.width,))
 
     def and_(self, x: Bits, y: Bits, repeat: int = 1) -> Bits:
         kind = BitTriple(len(y), len(x), repeat, x.parts[0].shape[1])

@@ -27,7 +27,9 @@ from mpcnet.kernels import bits, shares, wide
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
-from mpcnet.online.protocols.base import TRUNCATED, Bits, Share, zeros
+from mpcnet.net.round_scheduler import Arrived
+from mpcnet.online.protocols.base import NO_OFFSET, TRUNCATED, Bits, Early, Share, zeros
+from mpcnet.online.protocols.expansions import Expansion
 from mpcnet.online.protocols.masking import (
     Masking,
     PlannedMasking,
@@ -37,9 +39,8 @@ from mpcnet.online.protocols.masking import (
     selection,
 )
 from mpcnet.online.protocols.planned.base import Held, Planned, products
-from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
-from mpcnet.preproc.kinds import EdaBits, Kind, Part
+from mpcnet.preproc.kinds import Comparison, EdaBits, Kind, Part
 from mpcnet.preproc.source import Item
 
 HELPER = 2
@@ -61,13 +62,35 @@ def wide_carries(x: Share, y: Share) -> list[bool]:
     return [share.opening is None for share in (x, y)]
 
 
+@lru_cache(1024)
+def _late_rows(kind: Comparison, shift: int) -> list[int]:
+    """The dealt monomials of a comparison that read one of the top `shift` bits of the mask."""
+    late = [False, *(plane >= 64 - shift for plane in range(kind.low, kind.high))]
+    for left, right in kind.layers()[0].products.tolist():
+        late.append(late[left] or late[right])
+    return [row for row, reads in enumerate(late[1:]) if reads]
+
+
+def _wrap_parts(x: Share | Early, kind: EdaBits | Comparison) -> list[Part]:
+    """What a comparison of x deals besides its item: how a wrap would change those monomials."""
+    if isinstance(x, Early) and x.share is None and isinstance(kind, Comparison):
+        return [Part((len(_late_rows(kind, x.shift)), bits.words_for(kind.size)), True)]
+    return []
+
+
+def _drops_wrap(x: Share | Early, expansion: Expansion) -> bool:
+    """Whether x is unfinished, and the expansion does not depend on its top `shift` bits."""
+    factors = int(expansion.rate | expansion.slope)
+    return isinstance(x, Early) and x.share is None and not factors % (1 << x.shift)
+
+
 class Replicated(Masking):
     """A share has two parts, in the order given above."""
 
     name = "replicated"
     copies = 2
     truncated_product = TRUNCATED >> 1  # the product is doubled first
-    multiplies_wide = True
+    multiplies_wide = has_dealer = True
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel, (0, 1))
@@ -78,7 +101,7 @@ class Replicated(Masking):
         self._common = self._agree_on_common_stream()
 
     @classmethod
-    def planned(cls, channel: PlannedChannel) -> Planned:
+    def planned(cls, channel: PlannedChannel, dealer: bool = False) -> Planned:
         return PlannedReplicated(channel)
 
     def _agree_on_common_stream(self) -> Stream:
@@ -127,6 +150,16 @@ class Replicated(Masking):
     def _split(self, x: Share) -> Words:
         first, second = x.parts
         return first.ravel() if self._holds else first.ravel() + second.ravel()
+
+    def _split_early(self, x: Early) -> Words:
+        """The split of an unfinished truncation, which lacks the wrap of the mask's top bit."""
+        assert x.untruncated is not None
+        split = np.empty(x.untruncated.size, np.uint64)
+        shares.shift_summand(x.untruncated, x.shift, self._holds, split)
+        if x.addend is not None:
+            whole = split.reshape(x.shape)
+            whole += self._split(x.addend).reshape(x.addend.shape)
+        return split
 
     def _unsplit(self, split: Words, shape: Shape) -> Share:
         """Turn a split secret into a share. The helper shares its mask, and keeps both shares."""
@@ -202,6 +235,12 @@ class Replicated(Masking):
         self._add_summand(operation, x, y, shift, split)
         return self._share_summands(split, shift, shape)
 
+    def bilinear_early(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Early:
+        shape = operation.shape(x.shape, y.shape)
+        split = self._pad(shape)
+        self._add_summand(operation, x, y, shift, split)
+        return self._begin_truncation(self._open_summands(split), shift + 1, shape)
+
     def begin(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Share:
         summand = np.zeros(operation.shape(x.shape, y.shape), np.uint64)
         self._add_summand(operation, x, y, shift, summand.reshape(-1))
@@ -223,12 +262,15 @@ class Replicated(Masking):
         else:
             out += self._exact(operation, x, y).ravel()
 
-    def _share_summands(self, split: Words, shift: int, shape: Shape) -> Share:
+    def _open_summands(self, split: Words) -> Words:
         """Open the pair's padded summands to the pair. The helper's summand becomes the mask."""
         if self._holds:
-            split = self._open_words(split)
-        else:
-            self.channel.exchange({}, {})
+            return self._open_words(split)
+        self.channel.exchange({}, {})
+        return split
+
+    def _share_summands(self, split: Words, shift: int, shape: Shape) -> Share:
+        split = self._open_summands(split)
         return self._truncate(split, shift + 1, shape) if shift else self._unsplit(split, shape)
 
     def _exact(self, operation: Bilinear, x: Share, y: Share) -> Words:
@@ -294,6 +336,9 @@ class Replicated(Masking):
         return self._truncate(self._split(x), shift, x.shape)
 
     def _truncate(self, split: Words, shift: int, shape: Shape) -> Share:
+        return self.wait(self._begin_truncation(split, shift, shape))
+
+    def _begin_truncation(self, split: Words, shift: int, shape: Shape) -> Early:
         """Shift both summands, rounding m down and the mask up, and undo their wrap.
 
         With 2⁶² added to m, the sum is below 2⁶³, so it wraps exactly if either summand has its top
@@ -316,48 +361,104 @@ class Replicated(Masking):
             draw = self._draw[0]
             wrap, mask = draw(serial, 0, flat), draw(serial, 1, flat)
             top = wrap if skip else draw(serial, 2, flat)
-        if not self._holds:
+        early, peer = Early(shape, shift, split), 1 - self._id
+        if self._holds:
+            shares.add_wrap(split, top, skip, wrap)
+            parts, send, receive = (wrap, mask), {peer: [small.pack(wrap)]}, {peer: sizes}
+        else:
             rest = self._draw[1](serial, 0, flat)
             shares.shift_mask(split, mask, wrap, shift, skip, rest, top)
             channel.push(1, [rest, small.pack(top)])
-            channel.exchange({}, {})
-            return Share(mask.reshape(shape), rest.reshape(shape))
-        peer = 1 - self._id
-        shares.add_wrap(split, top, skip, wrap)
-        (theirs,) = channel.exchange({peer: [small.pack(wrap)]}, {peer: sizes})[peer]
-        shares.shift_masked(split, small.unpack(theirs), shift, wrap)
-        return Share(wrap.reshape(shape), mask.reshape(shape))
+            parts, send, receive = (mask, rest), {}, {}
 
-    def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
-        split = self._split(x)
-        kind = EdaBits(split.size, low, high)
-        (part,) = layout(kind)[1]
-        planes = self._deal([part], () if self._holds else kind.derive(split))
-        return split, planes[0] if self._holds else zeros(part.shape)
+        def end(arrived: Arrived) -> None:
+            if self._holds:
+                shares.shift_masked(split, small.unpack(arrived[peer][0]), shift, wrap)
+            early.share = Share(parts[0].reshape(shape), parts[1].reshape(shape))
+            early.untruncated = None
+
+        channel.post(send, receive, end)
+        return early
+
+    def _masked(
+        self, x: Share | Early, kind: EdaBits | Comparison
+    ) -> tuple[Words, list[Words], list[Words]]:
+        """The helper's part of the split takes the place of the item's first mask.
+
+        An unfinished truncation has one of two masks, and the pair know which. So the helper shares
+        the monomials of the first, and how those of the second differ.
+        """
+        (_, *wires), derived = layout(kind)
+        wrapped = _wrap_parts(x, kind)
+        split = self._split_early(x) if wrapped else self._split(self.wait(x))  # type: ignore[arg-type]
+        masks = list(map(self._joint, wires))
+        values = [] if self._holds else list(kind.derive(split, *masks))
+        if not wrapped:
+            return split, masks, self._deal(derived, values)
+        assert isinstance(x, Early) and isinstance(kind, Comparison) and x.untruncated is not None
+        rows, whole = _late_rows(kind, x.shift), x.untruncated
+        if not self._holds:
+            other = kind.digits(split - (whole >> np.uint64(63) << np.uint64(64 - x.shift)))
+            self._deal([*derived, *wrapped], [*values, other[rows] ^ values[0][rows]])
+            return split, masks, []
+        *dealt, changes = self._deal([*derived, *wrapped], ())
+        changes &= ~bits.slice_bits(whole, 63, 64, NO_OFFSET + shares.LIFT)[0]
+        dealt[0][rows] ^= changes
+        return split, masks, dealt
+
+    def _series(self, x: Share | Early, expansion: Expansion, kind: Kind, shift: int) -> Share:
+        early = _drops_wrap(x, expansion)
+        split = self._split_early(x) if early else self._split(self.wait(x))  # type: ignore[arg-type]
+        phases, total = split * expansion.rate, self._pad(x.shape)
+        dealt = self._deal(layout(kind)[1], () if self._holds else kind.derive(phases))
+        if self._holds:
+            phases += expansion.phase
+            expansion.add(phases, dealt.pop(), total)
+        if self._first:
+            total += expansion.constant
+        if expansion.slope and self._id != 1:
+            total += np.multiply(split, expansion.slope, out=phases)
+        return self._truncate(self._open_summands(total), shift, x.shape)
 
     def select(self, condition: Bits, x: Share) -> Share:
+        return self._share(self._selected(condition, x))
+
+    def choose(self, conditions: Bits, x: Share) -> Share:
+        shape = len(conditions), *conditions.shape
+        summands = self._selected(self.regroup(conditions, 1, shape), x)
+        return self._share(np.asarray(summands.sum(-len(shape))))
+
+    def _selected(self, condition: Bits, x: Share) -> Words:
+        """The pair's summands of a selection. A condition keeps its opening, and its daBit."""
         kind = selection(condition, x)
         rows, size = kind.rows, kind.size
         split = self._split(x).reshape(rows, size)
-        planes = kind.masks()[:1]
-        coins = self._joint(planes[0])
-        dealt = self._deal(kind.derived(), () if self._holds else kind.derive(coins, split))
+        (plane, _), derived = layout(kind)
+        fresh = condition.opening is None
+        coins = self._joint(plane) if fresh else condition.opening
+        values = () if self._holds else kind.derive(coins, split)
+        dealt = self._deal(derived[not fresh :], values[not fresh :])
         if not self._holds:
-            self.channel.exchange({}, {})
-            return self._share(zeros(x.shape))
-        (flipped,) = self._open_masked(planes, [condition.parts[0] ^ coins])
+            if fresh:
+                self.channel.exchange({}, {})
+            condition.opening = coins
+            return zeros(x.shape)
+        if fresh:
+            (flipped,) = self._open_masked([plane], [condition.parts[0] ^ coins])
+            condition.opening = flipped, dealt[0]
+        (flipped, coin), product = condition.opening, dealt[-1]
         own = x.parts[1].ravel().reshape(rows, size)
-        coin, product = dealt
         flipped = bits.spread(flipped, size)[0]
         shares.finish_select(flipped, coin, split, own + split if self._first else own, product)
-        return self._share(product.reshape(x.shape))
+        return product.reshape(x.shape)
 
 
 class PlannedReplicated(PlannedMasking):
     """The cost of each step of `Replicated`."""
 
     name, parts, copies = Replicated.name, 2, Replicated.copies
-    truncated_product, multiplies_wide = Replicated.truncated_product, True
+    truncated_product = Replicated.truncated_product
+    multiplies_wide = has_dealer = True
 
     def __init__(self, channel: PlannedChannel) -> None:
         super().__init__(channel, (0, 1))
@@ -403,6 +504,11 @@ class PlannedReplicated(PlannedMasking):
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
         return self._finish(self._multiply(operation, x, y, shift), shift)
 
+    def bilinear_early(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Early:
+        shape = self._multiply(operation, x, y, shift)
+        self._swap([Part(shape)])
+        return self._begin_truncation(shape, shift + 1)
+
     def begin(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Share:
         return self._new(self._multiply(operation, x, y, shift))
 
@@ -427,19 +533,41 @@ class PlannedReplicated(PlannedMasking):
         return self._truncate(x.shape, shift)
 
     def _truncate(self, shape: Shape, shift: int) -> Share:
-        share, small = self._new(shape), Part(shape, width=shift)
-        self._deal([Part(shape), small])
-        self._swap([small])
-        return share
+        return self.wait(self._begin_truncation(shape, shift))
 
-    def _summands(self, x: Share, low: int, high: int) -> tuple[Words, Words]:
-        size = math.prod(x.shape)
-        (planes,) = EdaBits(size, low, high).derived()
-        self._work(2 * size)
-        self._deal([planes])
-        return blank((size,)), blank(planes.shape)
+    def _begin_truncation(self, shape: Shape, shift: int) -> Early:
+        early, share, small = Early(shape, shift, None), self._new(shape), Part(shape, width=shift)
+        self._deal([Part(shape), small])
+        self._work(small.packed_bytes // 4, 0, self._holders)
+
+        def end(_: Arrived) -> None:
+            self.channel.record_messages(dict.fromkeys([(0, 1), (1, 0)], small.packed_bytes))
+            early.share = share
+
+        self.channel.post({}, {}, end)
+        return early
+
+    def _masked(self, x: Share | Early, kind: EdaBits | Comparison) -> Any:
+        self._work(2 * kind.size)
+        self._deal([*kind.derived(), *_wrap_parts(x, kind)])
+
+    def _series(self, x: Share | Early, expansion: Expansion, kind: Kind, shift: int) -> Share:
+        if not _drops_wrap(x, expansion):
+            self.wait(x)
+        self._use(kind, kind.masks())
+        return self._truncate(x.shape, shift)
 
     def select(self, condition: Bits, x: Share) -> Share:
         kind = selection(condition, x)
-        self._use(kind, kind.masks()[:1])
+        if condition.opening is None:
+            self._use(kind, kind.masks()[:1])
+            condition.opening = Held(self, 8 * kind.size)
+        else:
+            self._deal(kind.derived()[1:])
         return self._reshare(x.shape)
+
+    def choose(self, conditions: Bits, x: Share) -> Share:
+        shape = len(conditions), *conditions.shape
+        kind = selection(self.regroup(conditions, 1, shape), x)
+        self._use(kind, kind.masks()[:1])
+        return self._reshare((*x.shape[: -len(shape)], *conditions.shape))

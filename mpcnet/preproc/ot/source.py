@@ -15,6 +15,8 @@ _COSTS = ("seconds", "cpu_seconds", "bytes_sent", "swaps")
 class OtSource:
     """A `Source` whose items are made when `Batching` says so, and forgotten when taken."""
 
+    has_dealer = False
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._stream = Stream("ot", new_seed())
@@ -22,6 +24,9 @@ class OtSource:
         self._batching = Batching(len(channel.group))
         self._records: dict[int, Record] = {}
         self._spent = dict.fromkeys(_COSTS, 0.0)
+
+    def offers(self, kind: Kind) -> bool:
+        return False
 
     def take(self, kind: Kind) -> Item:
         serial, orders, dropped = self._batching.take(kind)

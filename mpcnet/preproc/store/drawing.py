@@ -145,9 +145,13 @@ class StoreSource:
         self._finder = Finder(index, range(state.used, state.count))
         firsts = [first for first, _ in state.epochs]
         self._stream = Epochs([*firsts, state.count], [*state.seeds, new_seed()])
+        self.has_dealer = state.binding.parameters.get("dealer") is not None
         self._maker: Maker | None = None
         self._drawn = self._unplanned = 0
         self._workers: Counter[str] = Counter()
+
+    def offers(self, kind: Kind) -> bool:
+        return self._finder.has(kind)
 
     def take(self, kind: Kind) -> Item:
         found = self._finder.find(kind)

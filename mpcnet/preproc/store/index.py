@@ -171,6 +171,12 @@ class Finder:
                 return Found(serial, cursor.section, offset)
         return None
 
+    def has(self, kind: Kind) -> bool:
+        """Whether `find` would find an item of a kind that borrows no mask."""
+        if found := self.find(kind) is not None:
+            self._cursors[kind].next -= 1
+        return found
+
     def cover(self, plan: Plan) -> tuple[Counter[str], Counter[str]]:
         """Look for all of a plan's items.
 

@@ -30,7 +30,7 @@ class NoShares(Protocol):
     sign = decompose = and_ = invert = b2a = select = _refuse
 
     @classmethod
-    def planned(cls, channel: PlannedChannel) -> Protocol:
+    def planned(cls, channel: PlannedChannel, dealer: bool = False) -> Protocol:
         return _PlannedNoShares(channel)
 
 

@@ -109,7 +109,7 @@ class Fantastic(Protocol):
         self._public = 3 - channel.id  # the place of x₀, which takes constants; party 0 has none
 
     @classmethod
-    def planned(cls, channel: PlannedChannel) -> Planned:
+    def planned(cls, channel: PlannedChannel, dealer: bool = False) -> Planned:
         return PlannedFantastic(channel)
 
     def close(self) -> None:

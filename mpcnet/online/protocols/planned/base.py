@@ -112,7 +112,7 @@ class Planned(Protocol):
         return blank(operation.shape(left.shape, right.shape))
 
     def invert(self, x: Bits) -> Bits:
-        return x
+        return Bits(x.parts, x.shape)
 
 
 def products(operation: Bilinear, left: Shape, right: Shape) -> int:

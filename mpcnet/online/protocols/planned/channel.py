@@ -56,9 +56,13 @@ class PlannedChannel(Channel):
         self._messages: Counter[Way] = Counter()
         self._written = 0  # rounds
 
+    def record_messages(self, messages: dict[Way, int]) -> None:
+        """Add messages of these sizes to the round in progress."""
+        self._messages.update(messages)
+
     def record_round(self, messages: dict[Way, int]) -> None:
         """Record one round, with messages of these sizes."""
-        self._messages.update(messages)
+        self.record_messages(messages)
         self.exchange({}, {})
 
     def record_push(self, way: Way, size: int) -> None:
@@ -102,6 +106,7 @@ class PlannedChannel(Channel):
     def publish(self, value: object) -> dict[int, object]:
         if self.branched:
             return super().publish(value)  # which refuses
+        self.drain()
         values = self.public.publish(value)
         packed = {party: control.pack(value) for party, value in values.items()}
         self.record_round({way: len(packed[way[0]]) for way in permutations(self.group, 2)})

@@ -1,0 +1,126 @@
+"""Functions by series, which a protocol with a dealer evaluates in two rounds.
+
+Each function here gives None where that cannot be done, and its caller then takes a polynomial.
+"""
+
+import json
+import math
+from functools import cache, lru_cache, partial
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpcnet.kernels.series import CELLS
+from mpcnet.online.engine import Engine
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.protocols.expansions import Expansion, Exponential, Fourier
+
+SLACK = 5  # a value may lie 2⁻⁵ above its segment, so comparisons skip the bits below that
+
+
+@cache
+def coefficients() -> dict[str, Any]:
+    """The table that `tools/fit.py` wrote."""
+    table: dict[str, Any] = json.loads((files(__package__) / "coefficients.json").read_bytes())
+    return table
+
+
+def usable(engine: Engine) -> bool:
+    """A series' last bit depends on the masks, which rounding to the nearest does not allow."""
+    return engine.protocol.has_dealer and not engine.nearest
+
+
+def _word(value: float, scale: int) -> np.uint64:
+    return np.uint64(round(math.ldexp(value, scale)) % (1 << 64))
+
+
+def _evaluate(x: Fixed, expansion: Expansion, whole: int, scale: int) -> Fixed | None:
+    """An expansion whose values are within ±2^whole, and fill 62 bits."""
+    if not usable(x.engine):
+        return None
+    share = x.engine.protocol.series(x.earliest, expansion, 62 - whole - scale)
+    return share and Fixed(x.engine, share, scale, 1 << whole + scale)
+
+
+@lru_cache(256)
+def _fourier(name: str, scale: int, factor: float, constant: float) -> tuple[Fourier, int]:
+    table = coefficients()[f"{name} series"]
+    whole, features, weights = table["bits"]
+    return Fourier(
+        rate=_word(table["rate"], 64 - scale),
+        phase=np.uint64(0),
+        slope=_word(table["slope"], 62 - whole - scale),
+        constant=_word(factor * table["constant"] + constant, 62 - whole),
+        scale=features,
+        width=2 + whole + features + weights,
+        step=table["step"],
+        weights=np.ldexp(np.multiply(table["weights"], factor), weights),
+    ), whole
+
+
+def smooth(x: Fixed, name: str, scale: int, factor: float = 1, constant: float = 0) -> Fixed | None:
+    """factor · f(x) + constant, where x is in the interval of the series of this name.
+
+    The result must be within the power of two that bounds f.
+    """
+    return _evaluate(x, *_fourier(name, x.scale, factor, constant), scale)
+
+
+class Span(NamedTuple):
+    """The exponents of two that `power` takes: from `least` to least + 3 · growth.
+
+    Its results must be below 2^whole. Their relative error is up to 2^-(features + 1), and their
+    absolute error up to 2^(features + growth + whole - 63).
+    """
+
+    least: int
+    growth: int
+    whole: int
+    features: int
+
+
+@lru_cache(256)
+def _exponential(rate: float, scale: int, span: Span) -> Exponential:
+    period = CELLS * span.growth
+    return Exponential(
+        rate=_word(rate / period, 64 - scale),
+        phase=_word(-span.least / period, 64),
+        slope=np.uint64(0),
+        constant=np.uint64(0),
+        scale=span.features,
+        least=span.least + 62 - span.whole,
+        growth=span.growth,
+    )
+
+
+def power(x: Fixed, rate: float, span: Span, scale: int) -> Fixed | None:
+    """2^(rate · x), which is never negative."""
+    return _evaluate(x, _exponential(rate, x.scale, span), span.whole, scale)
+
+
+def saturating(x: Fixed, name: str, finer: int = 0) -> Fixed | None:
+    """A function that is a series between two ends, and beyond them a constant or x itself.
+
+    The series is computed while x is compared with the ends. A bounded function may have `finer`
+    more bits than x.
+    """
+    engine, protocol, scale = x.engine, x.engine.protocol, x.scale + finer
+    if not (table := usable(engine) and coefficients().get(f"{name} series")):
+        return None
+    end, (left, right) = table["end"], table["tails"]
+    below, inside = engine.together(
+        partial(x.below, (-end, end), x.scale - SLACK), partial(smooth, x, name, scale, 1, -left)
+    )
+    if inside is None:
+        return None
+    rows, bound = below[:1] ^ below[1:], table["reach"] << scale
+    if right == left:
+        return inside.select(rows).assume(bound)
+    if right is None:
+        tail, bound = x.share, max(x.bound, bound)
+    else:
+        tail = protocol.constant(np.full(x.shape, _word(right - left, scale)))
+    both = protocol.linear(lambda *parts: np.array(parts), inside.share, tail)
+    result = Fixed(engine, protocol.choose(rows.above(protocol.invert(below[1:])), both), scale, 0)
+    return result.like((result.plus(left) if left else result).share, scale, bound)

@@ -1,0 +1,26 @@
+"""Choices between fewer rounds and fewer bytes. They depend on public sizes alone."""
+
+from functools import lru_cache
+
+from mpcnet.kernels.bits import words_for
+from mpcnet.preproc import gates
+from mpcnet.preproc.kinds import Comparison
+
+# A round counts as this many bits. A link of 200 Mbit/s carries twice as many in the 20 ms of a
+# round on `wan`, but bytes cost CPU time on every link.
+ROUND = 1 << 21
+
+
+def comparison_cost(size: int, planes: int, thresholds: int = 1) -> tuple[int, int]:
+    """The least cost in bits of comparing so many values with a dealer's help, and its rounds."""
+    padded = 64 * words_for(size)
+    return min(
+        (padded * gates.comparison_bits(planes, depth, thresholds) + depth * ROUND, depth)
+        for depth in gates.depths(planes)
+    )
+
+
+@lru_cache(1024)
+def comparison(size: int, low: int, high: int, thresholds: int) -> Comparison:
+    """The cheapest kind of item for a comparison."""
+    return Comparison(size, low, high, thresholds, comparison_cost(size, high - low, thresholds)[1])
