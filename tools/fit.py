@@ -220,50 +220,30 @@ def saturating(function, tolerance, parity, left, right, relative=0.5, last=None
     return {**fitted, "end": end, "tails": [left, right], "reach": reach}
 
 
+def mantissa(function, centre, half):
+    """A series with half the polynomial's error. Its rate must be whole at a scale of 61 bits."""
+    error = minimax(function, centre - half, centre + half, centre, 8)[1]
+    allowed, rates = partial(np.full_like, fill_value=error / 2), [0.125, 0.25, 0.375, 0.5]
+    return series(lambda t: function(centre + t), -half, half + 2**-10, allowed, 2**-26, rates)
+
+
+def sine(t):
+    """Just below the sine, so that rounding leaves it within ±1."""
+    return (1 - 2**-25) * np.sin(np.pi / 2 * t)
+
+
+def wide_rsqrt(t):
+    """Adam's inverse root, for 2.5 + t from 0.96 to 4."""
+    return (2.5 + t) ** -0.5
+
+
 def all_series():
-    """Each series' name and table. Those of a mantissa have 8 / n periods, for whole n."""
-    for name, (function, centre, half) in SMOOTH.items():
-        if name == "sine":  # just below 1, so that rounding leaves it within ±1
-            yield (
-                name,
-                series(
-                    lambda t, f=function: (1 - 2**-25) * f(t),
-                    -1,
-                    1,
-                    np.ones_like,
-                    2**-26,
-                    [0.25],
-                    "odd",
-                ),
-            )
-            continue
-        allowed = partial(
-            np.full_like,
-            fill_value=minimax(function, centre - half, centre + half, centre, 8)[1] / 2,
-        )
-        yield (
-            name,
-            series(
-                lambda t, f=function, at=centre: f(at + t),
-                -half,
-                half + 2**-10,
-                allowed,
-                2**-26,
-                [0.125, 0.25, 0.375, 0.5],
-            ),
-        )
-    # Adam's inverse root, of 2.5 + t
-    yield (
-        "wide_rsqrt",
-        series(
-            lambda t: (2.5 + t) ** -0.5,
-            -1.55,
-            1.51,
-            lambda t: 2e-4 * (2.5 + t) ** -0.5,
-            2**-16,
-            [0.0625, 0.125, 0.1875],
-        ),
-    )
+    """Each series' name and table."""
+    for name in [name for name in SMOOTH if name != "sine"]:
+        yield name, mantissa(*SMOOTH[name])
+    yield "sine", series(sine, -1, 1, np.ones_like, 2**-26, [0.25], "odd")
+    wide = series(wide_rsqrt, -1.55, 1.51, lambda t: 2e-4 * wide_rsqrt(t), 2**-16, [0.125])
+    yield "wide_rsqrt", wide
     for name, settings in SATURATING.items():
         yield name, saturating(*settings)
 

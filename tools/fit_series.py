@@ -30,12 +30,11 @@ def _attempt(x, target, allowed, rate, count, parity):
     step = 2 if parity else 1
     angles = 2 * np.pi * rate * np.outer(x, 1 + step * np.arange(count))
     # Both kinds of column are 0 at 0, so the fit is exact there.
-    columns = {"even": [np.cos(angles) - 1], "odd": [np.sin(angles)]}
-    found, error = _minimax(
-        np.hstack(columns.get(parity) or sum(columns.values(), [])), target, allowed
-    )
+    sides = {"even": [0], "odd": [1], None: [0, 1]}[parity]
+    columns = np.cos(angles) - 1, np.sin(angles)
+    found, error = _minimax(np.hstack([columns[side] for side in sides]), target, allowed)
     weights = np.zeros((count, 2))
-    weights[:, {"even": [0], "odd": [1], None: [0, 1]}[parity]] = found.reshape(-1, count).T
+    weights[:, sides] = found.reshape(-1, count).T
     return error if np.abs(weights).sum() <= LARGEST_WEIGHTS else math.inf, rate, step, weights
 
 

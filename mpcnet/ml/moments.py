@@ -71,7 +71,7 @@ def _toward(x: Fixed, target: Fixed, rate: float) -> Fixed:
         return x
     if saves_a_round(gap, gap, shift):
         whole = Fixed.public(x.engine, round(math.ldexp(rate, shift)), 0).shifted(-shift)
-        whole = whole.like(whole.share, shift, 1 << _RATE_BITS)
+        whole = whole.like(whole.share, shift, 1 << _RATE_BITS)  # a bound that no rate changes
         return x.toward(target, gap.wide_product(whole, x.scale, bound=gap.bound))
     # The gap has no room for a factor, so its high part is multiplied without any rounding.
     high, low = gap.split(shift)
@@ -92,17 +92,16 @@ def _square(x: Fixed, scale: int) -> Fixed:
 
 def _raised(shift: int, count: int, pair: Any) -> Any:
     """What each of `count` further multiplications by 2^shift and by 4^shift adds to two rows."""
-    factors = np.array(
-        [[1 << shift * row * k for k in range(count + 1)] for row in (1, 2)], np.uint64
-    )
-    return pair[:, None] * np.diff(factors)[..., None]
+    exponents = np.outer([shift, 2 * shift], range(count + 1)).astype(np.uint64)
+    return pair[:, None] * np.diff(np.uint64(1) << exponents)[..., None]
 
 
 def _filled(both: Fixed, shift: int, count: int) -> Fixed:
     """Raise the rows up to `count` times, as long as the second has room in the ring."""
     skips = [62 - 2 * shift * k - _SLACK for k in range(1, count + 1)]
     small = both[1].below(tuple((1 << _SLACK) - 1 << skip for skip in skips), skips[-1])
-    return both.linear(np.add, both.linear(partial(_raised, shift, count)).choose(small))
+    steps = both.linear(partial(_raised, shift, count))
+    return both.linear(np.add, steps.choose(both.engine.protocol.stacked(small)))
 
 
 def _search(x: Fixed) -> tuple[tuple[int, int], ...]:

@@ -381,9 +381,7 @@ class Fixed:
     def positive(self) -> Bits:
         """One row of bits, which are set where the value is above zero."""
         protocol = self.engine.protocol
-        width = (
-            max(self.bits, 1) + 1
-        )  # a bound of 2ⁿ - 1 leaves room for one less than its negative
+        width = max(self.bits, 1) + 1  # which holds one less than the least value
         return protocol.invert(protocol.sign(self.earliest, width, 0, _MINUS_ONE))
 
     def below(self, thresholds: Any, skip: int = 0) -> Bits:
@@ -410,12 +408,9 @@ class Fixed:
         share = self.engine.protocol.select(condition, self.share)
         return Fixed(self.engine, share, self.scale, self.bound)
 
-    def choose(self, conditions: Bits) -> "Fixed":
-        """The sum of the values whose condition holds, of which there is at most one.
-
-        The axis before the conditions' shape has an entry for each of their rows.
-        """
-        share = self.engine.protocol.choose(conditions, self.share)
+    def choose(self, condition: Bits) -> "Fixed":
+        """`select`, summed along the condition's first axis, on which at most one bit is set."""
+        share = self.engine.protocol.choose(condition, self.share)
         return Fixed(self.engine, share, self.scale, self.bound)
 
     def negate_where(self, condition: Bits) -> "Fixed":

@@ -21,7 +21,7 @@ from mpcnet.kernels.jit import Words
 
 MAX_DIGIT = 8  # bits
 MAX_INPUTS = 9  # of a conjunction
-MAX_DEPTH = 2  # layers of a comparison that take a round
+MAX_DEPTH = 3  # layers of a comparison that take a round
 
 _WIDEST = 8  # digits, or groups of them, whose carries one gate combines
 _COST = 64  # of a bit that is sent, where computing one monomial of a digit costs 2
@@ -130,13 +130,9 @@ def _tree(planes: int, depth: int, propagates: bool, sharers: int) -> tuple[int,
             rest = planes - lowest
             sizes = [lowest, *((rest + at) // (count - 1) for at in range(count - 1))]
             if 0 < min(sizes) <= max(sizes) <= room:
-                costs, children = zip(
-                    *(
-                        _tree(size, depth - 1, propagates or at > 0, sharers)
-                        for at, size in enumerate(sizes)
-                    ),
-                    strict=True,
-                )
+                first = _tree(lowest, depth - 1, propagates, sharers)
+                others = (_tree(size, depth - 1, True, sharers) for size in sizes[1:])
+                costs, children = zip(first, *others, strict=True)
                 options.append((sum(costs) + _COST * _gate_bits(count, propagates), children))
     return min(options, key=lambda option: option[0])
 

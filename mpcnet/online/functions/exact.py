@@ -14,12 +14,14 @@ import numpy.typing as npt
 from mpcnet.errors import RangeError
 from mpcnet.kernels.jit import Words
 from mpcnet.online.fixed import CAPACITY, EDGE, Fixed
+from mpcnet.online.products import saves_a_round
 from mpcnet.online.protocols import circuits
 
 _LIMB = 24  # bits of a dividend's limb
 _FRACTION = 35  # and of the fraction that it is multiplied by
 _DIVISOR = 1 << 60
 _LONGEST_CUT = 60  # bits that one `split` takes off
+_ROOM = 54  # bits of a dividend that a fraction of that length multiplies to within 0.01
 
 
 def combination(terms: Iterable[tuple[Fixed, Any]], scale: int, bound: int) -> Fixed:
@@ -115,6 +117,10 @@ def rint(x: Fixed) -> Fixed:
 
 def quotient(x: Fixed, divisor: Any, multiplier: Any = 1) -> Fixed:
     """x's integers · multiplier / divisor, for positive Python integers, within 1.01."""
+    ratio = Fraction(multiplier, divisor) if type(divisor) is type(multiplier) is int else 1
+    if ratio < 1 and _LIMB < x.bits <= _ROOM and saves_a_round(x, x, _LONGEST_CUT):
+        factor = Fixed.public(x.engine, round(ratio * 2**_LONGEST_CUT), 0).shifted(-_LONGEST_CUT)
+        return units(x).wide_product(factor, 0, bound=x.bound * multiplier // divisor + 2)
     parts = limbs(x, _LIMB)
     weights = [multiplier << x.scale - part.scale for part in parts]
     fractions = [(weight % divisor << _FRACTION) // divisor for weight in weights]

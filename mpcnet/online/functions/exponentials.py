@@ -124,14 +124,8 @@ def weights(x: Fixed, count: int) -> Fixed:
     e^0 is 1 within 3e-7.
     """
     centres = _centres("exp", min(x.scale + count.bit_length() - 1, _WEIGHT), 0)
-    if series.usable(x.engine):
-        below, found = x.engine.together(
-            partial(x.below, (centres[0] - 2,), x.scale - SLACK),
-            partial(series.power, x, 1 / powers.LN2, _TERMS, _WEIGHT),
-        )
-        if found:
-            kept: Fixed = found.select(x.engine.protocol.invert(below))
-            return kept.assume((1 << _WEIGHT) + (1 << _WEIGHT - 20))
+    if found := series.power_from(x, centres[0] - 2, 1 / powers.LN2, _TERMS, _WEIGHT):
+        return found.assume((1 << _WEIGHT) + (1 << _WEIGHT - 20))
     table = [_power("exp", centre) for centre in centres], _WEIGHT
     rest, factor, _ = _segments(x, centres, [centres[0] - 2], table)
     return factor.product(_near(rest, "exp"), _WEIGHT, bound=1 << _WEIGHT)

@@ -39,7 +39,7 @@ def _pairs(rows: Fixed, bound: int, kept: slice) -> Fixed:
 
 
 def _winners(values: Fixed, bound: int) -> Bits:
-    """A row for each value of a group but the last: whether it is the first of the largest."""
+    """For each value of a group but the last, whether it is the first of the largest."""
     protocol, ways = values.engine.protocol, values.shape[0]
     earlier, later = np.triu_indices(ways, 1)
     beaten = values[earlier].gap(values[later]).assume(2 * bound).negative()
@@ -47,7 +47,7 @@ def _winners(values: Fixed, bound: int) -> Bits:
     beats = np.empty((ways, ways), np.intp)  # the row that says whether one value beats another
     beats[earlier, later], beats[later, earlier] = np.arange(2 * len(earlier)).reshape(2, -1)
     rivals = beats[~np.eye(ways, dtype=bool)].reshape(ways, -1)[:-1]
-    return protocol.conjunction(protocol.invert(beaten).above(beaten)[rivals.T])
+    return protocol.stacked(protocol.conjunction(protocol.invert(beaten).above(beaten)[rivals.T]))
 
 
 def _groups(rows: Fixed, bound: int, kept: slice, ways: int) -> Fixed:

@@ -14,6 +14,7 @@ import numpy as np
 from mpcnet.kernels.series import CELLS
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
+from mpcnet.online.protocols.base import Bits
 from mpcnet.online.protocols.expansions import Expansion, Exponential, Fourier
 
 SLACK = 5  # a value may lie 2⁻⁵ above its segment, so comparisons skip the bits below that
@@ -99,6 +100,21 @@ def power(x: Fixed, rate: float, span: Span, scale: int) -> Fixed | None:
     return _evaluate(x, _exponential(rate, x.scale, span), span.whole, scale)
 
 
+def power_from(x: Fixed, least: int, rate: float, span: Span, scale: int) -> Fixed | None:
+    """`power`, and 0 for an x below `least`."""
+    engine, protocol = x.engine, x.engine.protocol
+    if not usable(engine):
+        return None
+
+    def reached() -> Bits:
+        protocol.prepare(rows := protocol.invert(x.below((least,), x.scale - SLACK)))
+        return rows
+
+    found: Fixed | None
+    rows, found = engine.together(reached, partial(power, x, rate, span, scale))
+    return found and found.select(rows)
+
+
 def saturating(x: Fixed, name: str, finer: int = 0) -> Fixed | None:
     """A function that is a series between two ends, and beyond them a constant or x itself.
 
@@ -109,12 +125,21 @@ def saturating(x: Fixed, name: str, finer: int = 0) -> Fixed | None:
     if not (table := usable(engine) and coefficients().get(f"{name} series")):
         return None
     end, (left, right) = table["end"], table["tails"]
-    below, inside = engine.together(
-        partial(x.below, (-end, end), x.scale - SLACK), partial(smooth, x, name, scale, 1, -left)
-    )
+
+    def ranges() -> Bits:
+        """Where x is between the ends, and where it is beyond the right one unless that gives 0."""
+        below = x.below((-end, end), x.scale - SLACK)
+        rows = below[:1] ^ below[1:]
+        if right != left:
+            rows = protocol.stacked(rows.above(protocol.invert(below[1:])))
+        protocol.prepare(rows)
+        return rows
+
+    inside: Fixed | None
+    rows, inside = engine.together(ranges, partial(smooth, x, name, scale, 1, -left))
     if inside is None:
         return None
-    rows, bound = below[:1] ^ below[1:], table["reach"] << scale
+    bound = table["reach"] << scale
     if right == left:
         return inside.select(rows).assume(bound)
     if right is None:
@@ -122,5 +147,5 @@ def saturating(x: Fixed, name: str, finer: int = 0) -> Fixed | None:
     else:
         tail = protocol.constant(np.full(x.shape, _word(right - left, scale)))
     both = protocol.linear(lambda *parts: np.array(parts), inside.share, tail)
-    result = Fixed(engine, protocol.choose(rows.above(protocol.invert(below[1:])), both), scale, 0)
+    result = Fixed(engine, protocol.choose(rows, both), scale, 0)
     return result.like((result.plus(left) if left else result).share, scale, bound)

@@ -248,6 +248,10 @@ class Protocol(ABC):
         parts = (self.local_words(new, partial(bits.regroup, z, size, rows)) for z in x.parts)
         return Bits(tuple(parts), shape)
 
+    def stacked(self, x: Bits) -> Bits:
+        """One row, whose shape has a first axis for the rows of x."""
+        return self.regroup(x, 1, (len(x), *x.shape))
+
     @abstractmethod
     def invert(self, x: Bits) -> Bits:
         """NOT, with no traffic."""
@@ -260,11 +264,12 @@ class Protocol(ABC):
     def select(self, condition: Bits, x: Share) -> Share:
         """x where the condition's one row is set, and 0 elsewhere. x may have more leading axes."""
 
-    def choose(self, conditions: Bits, x: Share) -> Share:
-        """The sum of a `select` for each row. x has an axis for the rows before their shape."""
-        shape = len(conditions), *conditions.shape
-        chosen = self.select(self.regroup(conditions, 1, shape), x)
-        return self.linear(methodcaller("sum", -len(shape)), chosen)
+    def choose(self, condition: Bits, x: Share) -> Share:
+        """A `select`, summed along the first axis of the condition's shape."""
+        return self.linear(methodcaller("sum", -len(condition.shape)), self.select(condition, x))
+
+    def prepare(self, condition: Bits) -> None:  # noqa: B027 (most protocols gain nothing)
+        """Take those rounds of a `select` that need only the condition. They serve every use."""
 
     def copies_agree(self, x: Share) -> bool:
         """Whether the holders of each part of x have the same. All parties get one answer.

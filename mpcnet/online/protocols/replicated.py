@@ -40,7 +40,7 @@ from mpcnet.online.protocols.masking import (
 )
 from mpcnet.online.protocols.planned.base import Held, Planned, products
 from mpcnet.online.protocols.planned.channel import PlannedChannel
-from mpcnet.preproc.kinds import Comparison, EdaBits, Kind, Part
+from mpcnet.preproc.kinds import Comparison, DaBits, EdaBits, Kind, Part
 from mpcnet.preproc.source import Item
 
 HELPER = 2
@@ -71,17 +71,14 @@ def _late_rows(kind: Comparison, shift: int) -> list[int]:
     return [row for row, reads in enumerate(late[1:]) if reads]
 
 
-def _wrap_parts(x: Share | Early, kind: EdaBits | Comparison) -> list[Part]:
+def _wrap_part(x: Early, kind: Comparison) -> Part:
     """What a comparison of x deals besides its item: how a wrap would change those monomials."""
-    if isinstance(x, Early) and x.share is None and isinstance(kind, Comparison):
-        return [Part((len(_late_rows(kind, x.shift)), bits.words_for(kind.size)), True)]
-    return []
+    return Part((len(_late_rows(kind, x.shift)), bits.words_for(kind.size)), True)
 
 
-def _drops_wrap(x: Share | Early, expansion: Expansion) -> bool:
-    """Whether x is unfinished, and the expansion does not depend on its top `shift` bits."""
-    factors = int(expansion.rate | expansion.slope)
-    return isinstance(x, Early) and x.share is None and not factors % (1 << x.shift)
+def _ignores_wrap(x: Early, expansion: Expansion) -> bool:
+    """Whether an expansion is the same whatever the top `shift` bits of x are."""
+    return not int(expansion.rate | expansion.slope) % (1 << x.shift)
 
 
 class Replicated(Masking):
@@ -383,32 +380,36 @@ class Replicated(Masking):
     def _masked(
         self, x: Share | Early, kind: EdaBits | Comparison
     ) -> tuple[Words, list[Words], list[Words]]:
-        """The helper's part of the split takes the place of the item's first mask.
-
-        An unfinished truncation has one of two masks, and the pair know which. So the helper shares
-        the monomials of the first, and how those of the second differ.
-        """
-        (_, *wires), derived = layout(kind)
-        wrapped = _wrap_parts(x, kind)
-        split = self._split_early(x) if wrapped else self._split(self.wait(x))  # type: ignore[arg-type]
+        """The helper's part of the split takes the place of the item's first mask."""
+        if isinstance(x, Early) and isinstance(kind, Comparison) and x.share is None:
+            return self._masked_early(x, kind)
+        split, ((_, *wires), derived) = self._split(self.wait(x)), layout(kind)
         masks = list(map(self._joint, wires))
-        values = [] if self._holds else list(kind.derive(split, *masks))
-        if not wrapped:
-            return split, masks, self._deal(derived, values)
-        assert isinstance(x, Early) and isinstance(kind, Comparison) and x.untruncated is not None
-        rows, whole = _late_rows(kind, x.shift), x.untruncated
-        if not self._holds:
-            other = kind.digits(split - (whole >> np.uint64(63) << np.uint64(64 - x.shift)))
-            self._deal([*derived, *wrapped], [*values, other[rows] ^ values[0][rows]])
-            return split, masks, []
-        *dealt, changes = self._deal([*derived, *wrapped], ())
-        changes &= ~bits.slice_bits(whole, 63, 64, NO_OFFSET + shares.LIFT)[0]
-        dealt[0][rows] ^= changes
-        return split, masks, dealt
+        return split, masks, self._deal(derived, () if self._holds else kind.derive(split, *masks))
+
+    def _masked_early(self, x: Early, kind: Comparison) -> tuple[Words, list[Words], list[Words]]:
+        """An unfinished truncation has one of two masks, and the pair know which.
+
+        So the helper shares the monomials of the first, and how those of the second differ.
+        """
+        assert x.untruncated is not None
+        split, ((_, *wires), derived) = self._split_early(x), layout(kind)
+        masks, parts = list(map(self._joint, wires)), [*derived, _wrap_part(x, kind)]
+        rows = _late_rows(kind, x.shift)
+        if self._holds:
+            *dealt, changes = self._deal(parts, ())
+            changes &= ~bits.slice_bits(x.untruncated, 63, 64, NO_OFFSET + shares.LIFT)[0]
+            dealt[0][rows] ^= changes
+            return split, masks, dealt
+        values = kind.derive(split, *masks)
+        other = kind.digits(split - (x.untruncated >> np.uint64(63) << np.uint64(64 - x.shift)))
+        return split, masks, self._deal(parts, [*values, other[rows] ^ values[0][rows]])
 
     def _series(self, x: Share | Early, expansion: Expansion, kind: Kind, shift: int) -> Share:
-        early = _drops_wrap(x, expansion)
-        split = self._split_early(x) if early else self._split(self.wait(x))  # type: ignore[arg-type]
+        if isinstance(x, Early) and x.share is None and _ignores_wrap(x, expansion):
+            split = self._split_early(x)
+        else:
+            split = self._split(self.wait(x))
         phases, total = split * expansion.rate, self._pad(x.shape)
         dealt = self._deal(layout(kind)[1], () if self._holds else kind.derive(phases))
         if self._holds:
@@ -423,31 +424,33 @@ class Replicated(Masking):
     def select(self, condition: Bits, x: Share) -> Share:
         return self._share(self._selected(condition, x))
 
-    def choose(self, conditions: Bits, x: Share) -> Share:
-        shape = len(conditions), *conditions.shape
-        summands = self._selected(self.regroup(conditions, 1, shape), x)
-        return self._share(np.asarray(summands.sum(-len(shape))))
+    def choose(self, condition: Bits, x: Share) -> Share:
+        return self._share(np.asarray(self._selected(condition, x).sum(-len(condition.shape))))
+
+    def prepare(self, condition: Bits) -> None:
+        """The helper keeps a random bit, and the pair their shares of it and the opened XOR."""
+        if condition.opening is not None:
+            return
+        item = self._take(kind := DaBits(1, math.prod(condition.shape)))
+        if self._holds:
+            (flipped,) = self._open_masked(layout(kind)[0], [condition.parts[0] ^ item.masks[0]])
+            condition.opening = flipped, item.derived()[0].ravel()
+        else:
+            self.channel.exchange({}, {})
+            condition.opening = item.masks[0]
 
     def _selected(self, condition: Bits, x: Share) -> Words:
-        """The pair's summands of a selection. A condition keeps its opening, and its daBit."""
+        """The pair's summands of a selection. The helper shares its bit times the mask of x."""
+        self.prepare(condition)
         kind = selection(condition, x)
-        rows, size = kind.rows, kind.size
-        split = self._split(x).reshape(rows, size)
-        (plane, _), derived = layout(kind)
-        fresh = condition.opening is None
-        coins = self._joint(plane) if fresh else condition.opening
-        values = () if self._holds else kind.derive(coins, split)
-        dealt = self._deal(derived[not fresh :], values[not fresh :])
+        part, size = Part((kind.rows, kind.size)), kind.size
+        split = self._split(x).reshape(part.shape)
         if not self._holds:
-            if fresh:
-                self.channel.exchange({}, {})
-            condition.opening = coins
+            split *= bits.spread(condition.opening, size)
+            self._deal([part], [split])
             return zeros(x.shape)
-        if fresh:
-            (flipped,) = self._open_masked([plane], [condition.parts[0] ^ coins])
-            condition.opening = flipped, dealt[0]
-        (flipped, coin), product = condition.opening, dealt[-1]
-        own = x.parts[1].ravel().reshape(rows, size)
+        (flipped, coin), (product,) = condition.opening, self._deal([part], ())
+        own = x.parts[1].ravel().reshape(part.shape)
         flipped = bits.spread(flipped, size)[0]
         shares.finish_select(flipped, coin, split, own + split if self._first else own, product)
         return product.reshape(x.shape)
@@ -548,26 +551,30 @@ class PlannedReplicated(PlannedMasking):
         return early
 
     def _masked(self, x: Share | Early, kind: EdaBits | Comparison) -> Any:
+        parts = kind.derived()
+        if isinstance(x, Early) and isinstance(kind, Comparison) and x.share is None:
+            parts += (_wrap_part(x, kind),)
         self._work(2 * kind.size)
-        self._deal([*kind.derived(), *_wrap_parts(x, kind)])
+        self._deal(parts)
 
     def _series(self, x: Share | Early, expansion: Expansion, kind: Kind, shift: int) -> Share:
-        if not _drops_wrap(x, expansion):
+        if isinstance(x, Early) and not _ignores_wrap(x, expansion):
             self.wait(x)
         self._use(kind, kind.masks())
         return self._truncate(x.shape, shift)
 
-    def select(self, condition: Bits, x: Share) -> Share:
-        kind = selection(condition, x)
+    def prepare(self, condition: Bits) -> None:
         if condition.opening is None:
-            self._use(kind, kind.masks()[:1])
+            kind = DaBits(1, math.prod(condition.shape))
+            self._use(kind, kind.masks())
             condition.opening = Held(self, 8 * kind.size)
-        else:
-            self._deal(kind.derived()[1:])
+
+    def select(self, condition: Bits, x: Share) -> Share:
+        self.prepare(condition)
+        self._deal([Part(x.shape)])
         return self._reshare(x.shape)
 
-    def choose(self, conditions: Bits, x: Share) -> Share:
-        shape = len(conditions), *conditions.shape
-        kind = selection(self.regroup(conditions, 1, shape), x)
-        self._use(kind, kind.masks()[:1])
-        return self._reshare((*x.shape[: -len(shape)], *conditions.shape))
+    def choose(self, condition: Bits, x: Share) -> Share:
+        self.prepare(condition)
+        self._deal([Part(x.shape)])
+        return self._reshare((*x.shape[: -len(condition.shape)], *condition.shape[1:]))

@@ -10,13 +10,18 @@ from mpcnet.preproc.kinds import Comparison
 # round on `wan`, but bytes cost CPU time on every link.
 ROUND = 1 << 21
 
+# A comparison takes at most two rounds up to the width of an input. Beyond that width the bytes of
+# two rounds grow quickly, so many values at once may take a third.
+_NARROW, _MANY = 42, 1 << 14
+
 
 def comparison_cost(size: int, planes: int, thresholds: int = 1) -> tuple[int, int]:
     """The least cost in bits of comparing so many values with a dealer's help, and its rounds."""
-    padded = 64 * words_for(size)
+    padded, most = 64 * words_for(size), 3 if planes > _NARROW and size > _MANY else 2
     return min(
         (padded * gates.comparison_bits(planes, depth, thresholds) + depth * ROUND, depth)
         for depth in gates.depths(planes)
+        if depth <= most
     )
 
 
