@@ -155,9 +155,10 @@ def across_hosts(
         for name in plan:
             subject = _Subject(suite, name)
             inputs = dict(zip(group, subject.inputs(len(group)), strict=True)).get(party, {})
-            order = functools.partial(
-                _one_party, endpoint, terms, settings, subject.script, inputs, own.threads
+            session = Session(
+                endpoint, terms | {"workload": name}, settings, own.threads, Observer()
             )
+            order = functools.partial(_one_party, session, subject.script, inputs)
             title = str(endpoint.members[party])
             (trials,) = run_children([title], [pickle.dumps(order)], observer, own.threads)
             if trials:
@@ -207,14 +208,7 @@ class _Waiting(Observer):
 
 
 def _one_party(
-    endpoint: net.Endpoint,
-    terms: dict[str, Any],
-    settings: Settings,
-    script: Script,
-    inputs: dict[str, Any],
-    threads: int,
-    relay: Observer,
+    session: Session, script: Script, inputs: dict[str, Any], relay: Observer
 ) -> list[Trial] | None:
-    terms = {**terms, "workload": script.workload}
-    session = Session(endpoint, terms, settings, threads, _Waiting(relay))
+    session = dataclasses.replace(session, observer=_Waiting(relay))
     return session.run(lambda party, _: script(party), inputs)[0]

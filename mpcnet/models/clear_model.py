@@ -20,7 +20,6 @@ from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, PeerError
 from mpcnet.ml import nn, scaling
 from mpcnet.ml.scaling import Floats, Unit
-from mpcnet.models.description import Description
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed, Integers, encode
@@ -167,7 +166,7 @@ def reveal(
     values = {name: tensor.fixed for name, tensor in state.items()}
     units: dict[str, Unit] = {}
     description = model.architecture
-    firsts, last = description.ends(job) if isinstance(description, Description) else ({}, "")
+    firsts, last = description.ends(job)
     for first, columns in firsts.items():
         assert model.scaling is not None
         weight, bias = f"{first}weight", f"{first}bias"
@@ -179,7 +178,7 @@ def reveal(
         units[weight] = units[weight].times(unit) if weight in units else unit
         values[bias] += model.label_scaling.center
     dtypes = {
-        name: "float32" if x.scale and job.model.imported else state[name].dtype.name
+        name: description.FLOATS if x.scale else state[name].dtype.name
         for name, x in values.items()
     }
     metadata = {
@@ -197,9 +196,8 @@ def reveal(
         opened |= _open(x, units.get(name), job.reveal.model, layout.what(name))
     files = {}
     if model.scaling is not None:
-        files["features.json"] = (
-            json.dumps(_features(party, data, job, own), indent=2).encode() + b"\n"
-        )
+        features = _features(party, data, job, own)
+        files["features.json"] = json.dumps(features, indent=2).encode() + b"\n"
     if party.id not in job.reveal.model:
         return {}
     return {"model.safetensors": safetensors.numpy.save(layout.tensors(opened), metadata), **files}

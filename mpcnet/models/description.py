@@ -1,5 +1,6 @@
 """A model's public side, which all parties know and `model.shares` holds. It is checked data."""
 
+import math
 from abc import abstractmethod
 from typing import Annotated, ClassVar
 
@@ -7,7 +8,7 @@ from pydantic import Field
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.layer_kinds import Size
-from mpcnet.config.yaml_file import Fault, Section
+from mpcnet.config.yaml_file import Section
 from mpcnet.data.own_data import Classes, Form
 from mpcnet.ml import nn
 
@@ -21,6 +22,7 @@ class Description(Section):
     """What a model takes and gives. A kind's subclass adds what else its module is built from."""
 
     CLASSES: ClassVar[str] = "classes"  # the field that has the classes' names
+    FLOATS: ClassVar[str] = "float64"  # the dtype of a revealed model's weights
 
     kind: str
     form: Form
@@ -31,6 +33,11 @@ class Description(Section):
     def build(self) -> nn.Module:
         """The untrained module. It maps standardized examples to logits, or to a standardized
         measurement, and its `state_dict` is what is saved."""
+
+    @property
+    def features(self) -> int | None:
+        """How many features the owners bring together."""
+        return math.prod(self.shape)
 
     @property
     def outputs(self) -> int:
@@ -45,10 +52,14 @@ class Description(Section):
         """Where a revealed model absorbs the scaling, so that it takes and gives raw values.
 
         Returns the prefixes of the linear layers that absorb the features' scaling, each with its
-        columns, and the prefix of the one that absorbs the label's.
+        columns, and the prefix of the one that absorbs the label's. A kind that does not override
+        this cannot be revealed.
         """
-        problem = f"a model of kind {self.kind} cannot be revealed; remove this key"
-        raise Fault(("reveal", "model"), f"{problem}, and use the model with `task: predict`")
+        raise NotImplementedError
+
+    @classmethod
+    def can_be_revealed(cls) -> bool:
+        return cls.ends is not Description.ends
 
     def check_job(self, job: Job) -> None:
-        """Raise a Fault if a job that names this saved model's kind describes another model."""
+        """Raise `job.error` if a job that names this saved model's kind describes another model."""

@@ -7,9 +7,8 @@ required. By default the module is trained on minibatches, and saved and run as 
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
-
-from pydantic import BaseModel
 
 from mpcnet.commitments import ledger
 from mpcnet.commitments.backends import data_source
@@ -23,7 +22,8 @@ from mpcnet.models import clear_model, fitting, predictions_file, saved_model
 from mpcnet.models.context import RunContext
 from mpcnet.models.description import Description
 from mpcnet.models.fitting import Fitted
-from mpcnet.models.predictor import Predictor, open_probabilities
+from mpcnet.models.imported.description import Imported
+from mpcnet.models.predictions import Predictor, open_probabilities
 from mpcnet.models.saved_model import Saved, Trained
 from mpcnet.online import Party
 
@@ -43,7 +43,7 @@ class ModelKind:
     Methods that take a party are called by all computing parties at once.
     """
 
-    description: ClassVar[type[BaseModel]]  # which validates the `model` of a model.shares
+    description: ClassVar[type[Description | Imported]]  # validates the `model` of a model.shares
 
     def validate(self, job: Job) -> None:
         """Raise a Fault for a key of the job that this kind cannot follow. No peer is met yet."""
@@ -51,6 +51,18 @@ class ModelKind:
     def read(self, party_file: PartyFile) -> Any:
         """What `model.owner` brings as its input `model`. By default that is starting weights."""
         return clear_model.read(party_file.inputs["model"])
+
+    def source(self, party_file: PartyFile) -> Path | str:
+        """The path of that input, or a name by which it is fetched."""
+        return party_file.inputs["model"]
+
+    def files(self, job: Job, source: Path) -> list[Path]:
+        """The files that `read` depends on. A checkpoint is bound to their content."""
+        return [source]
+
+    def revision(self, job: Job, party_file: PartyFile) -> str | None:
+        """The revision that a name stands for. A checkpoint is bound to that too."""
+        return None
 
     def describe(self, job: Job, data: Dataset) -> Description:
         """The job's model for these examples. A Fault names what does not fit."""

@@ -19,7 +19,7 @@ from mpcnet.models.context import RunContext
 from mpcnet.models.description import outputs_for
 from mpcnet.models.fitting import Fitted
 from mpcnet.models.kind import ModelKind
-from mpcnet.models.parallel import chunks
+from mpcnet.models.parallel.work import SolverWorkers
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 
@@ -72,7 +72,7 @@ def _solve(
             problem,
             [data.features.part(data.training), data.labels.part(data.training)],
             balanced=job.train.balanced,
-            workers=chunks.SolverWorkers(context.workers) if context.workers else None,
+            workers=SolverWorkers(context.workers) if context.workers else None,
         )
         pace = Checkpointer(
             engine, context.checkpoints, problem.rows * problem.size, job.train.checkpoint_every

@@ -1,9 +1,10 @@
-"""A predictor's work batch by batch, and the file that each recipient gets."""
+"""Predictions of any kind of model, batch by batch, and the file that each recipient gets."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from mpcnet.config import ids
 from mpcnet.config.job_file import Job
 from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Own
+from mpcnet.ml import functional as F
+from mpcnet.ml import nn
 from mpcnet.ml.resuming import State, require
 from mpcnet.ml.summary import Costs
 from mpcnet.models import predictions_file
@@ -19,8 +22,28 @@ from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.parallel.predicting import spread
 from mpcnet.models.parallel.work import Work
-from mpcnet.models.predictor import Predictor
-from mpcnet.online import Party
+from mpcnet.online import Party, Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Predictor:
+    """What `task: predict` needs of a model, whatever its kind."""
+
+    module: nn.Module
+    own: Own | None  # the rows that are used
+    features: Joint
+    rows_at_once: int
+    open: Callable[[Joint, list[int]], Any]  # a batch's predictions, at the parties listed
+    columns: Callable[[np.ndarray], Iterable[list[str]]]  # of the file, from all that was opened
+    report: dict[str, Any] = field(default_factory=dict)
+
+
+def open_probabilities(logits: Tensor, to: list[int]) -> Any:
+    """Each class's probability. A single logit stands for two classes."""
+    if logits.shape[1] > 1:
+        return F.softmax(logits, 1).reveal(to, name="predictions")
+    chance = F.sigmoid(logits).reveal(to, name="predictions")
+    return None if chance is None else np.hstack([1 - chance, chance])
 
 
 class Results:
@@ -74,9 +97,8 @@ def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> O
         while results.steps < len(batches):
             pace.reach(results.steps, results.news)
             if work:
-                batch, to, count = _joined(
-                    batches[results.steps : results.steps + work.group.count]
-                )
+                ahead = batches[results.steps : results.steps + work.group.count]
+                batch, to, count = _joined(ahead)
                 party.engine.monitor.settle()
                 results.add(*spread(work, loop, batch, to), steps=count)
             else:

@@ -23,6 +23,9 @@ def kind_named(name: object) -> "ModelKind":
 def kind_of(job: Job) -> "ModelKind":
     """The kind that the job names, once it has accepted the job."""
     kind = kind_named(job.model.kind)
+    if job.reveal.model and not kind.description.can_be_revealed():
+        problem = f"a model of kind {job.model.kind} cannot be revealed; remove this key"
+        raise job.error(("reveal", "model"), f"{problem}, and use the model with `task: predict`")
     try:
         kind.validate(job)
     except Fault as fault:

@@ -5,7 +5,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -20,7 +20,6 @@ from mpcnet.commitments.store import Seed
 from mpcnet.config.data_section import Split
 from mpcnet.config.job_file import Job
 from mpcnet.config.model_kinds import MODEL_KINDS
-from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment, arrays, dataset, names, shares_file
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import Dataset
@@ -45,7 +44,6 @@ from mpcnet.online.protocols.base import Share
 _PRIVATE = ("party", "own_columns", "coding", "label", "commitment")
 _NAMES = ("classes", "labels")  # the key of the classes, in a job's own model and an imported one
 _CODING, _OPENING = "coding/", "commitment/"
-_NONE = np.empty(0)
 
 
 class Owner(BaseModel):
@@ -71,6 +69,7 @@ class BaseHeader(BaseModel):
 
 
 H = TypeVar("H", bound=BaseHeader)
+T = TypeVar("T")
 
 
 class Commitment(BaseModel):
@@ -125,14 +124,12 @@ class Header(BaseHeader):
         by_rows, coding = self.split == "rows", self.own_coding()
         if coding is not None and coding.joint_means != (_CODING + dataset.FILLS in self.tensors):
             return False
-        if self.imported:
+        if self.model.features is None:
             return True
         sizes = {owner.id: math.prod(owner.shape) for owner in self.owners}
         joint = set(sizes.values()) if by_rows else {sum(sizes.values())}
         own = max(sizes.values()) if by_rows else sizes.get(self.party, 0)
-        return joint == {math.prod(self.model.shape)} and (
-            coding is None or len(coding.features()) == own
-        )
+        return joint == {self.model.features} and (coding is None or len(coding.features()) == own)
 
 
 @dataclass(frozen=True, repr=False)
@@ -226,9 +223,7 @@ def commitment(saved: Saved) -> tuple[Receipt, Opening]:
     records = [record for record in receipt.statement.outputs if record.what == "model"]
     if len(records) != 1:
         raise IntegrityError(f"{saved.path} holds the receipt of no training; restore it")
-    tensors = {
-        k.removeprefix(_OPENING): x for k, x in saved.tensors.items() if k.startswith(_OPENING)
-    }
+    tensors = _under(_OPENING, saved.tensors)
     return receipt, store.opening_of(records[0], {party: kept.seed}, tensors, saved.path)
 
 
@@ -237,23 +232,14 @@ def read(path: Path, job: Job, party: int) -> Saved:
     saved = Saved(path, *decode(path, job, party, Header))
     if not saved.header.is_whole():
         raise invalid(path)
-    if job.model.spec.saved and job.model.spec.trainable:
-        _check_kind(saved, job)
+    if job.model.spec.saved and job.model.spec.trainable:  # it names the kind, and may say more
+        if (model := saved.header.model).kind != job.model.kind:
+            problem = f"{path} holds a model of kind {model.kind}; set `kind: trained`"
+            raise job.error(("model", "kind"), problem)
+        model.check_job(job)
     if job.commit:
         commitment(saved)
     return saved
-
-
-def _check_kind(saved: Saved, job: Job) -> None:
-    """The job names the model's kind, and may repeat its description."""
-    model = saved.header.model
-    if model.kind != job.model.kind or not isinstance(model, Description):
-        problem = f"{saved.path} holds a model of kind {model.kind}; set `kind: trained`"
-        raise job.error(("model", "kind"), problem)
-    try:
-        model.check_job(job)
-    except Fault as fault:
-        raise job.error(fault.key, str(fault)) from None
 
 
 def decode(path: Path, job: Job, party: int, kind: type[H]) -> tuple[H, dict[str, np.ndarray]]:
@@ -316,36 +302,33 @@ def check_together(party: Party, saved: Saved) -> None:
         )
 
 
-def shares(party: Party, saved: Saved) -> Callable[[str, tuple[int, ...]], Fixed]:
-    """A function that returns each saved tensor by name. Call `check_together` first."""
-    engine, header, book = party.engine, saved.header, ledger.of(party)
-    parts = len(Fixed.public(engine, 0, 0).export())
+class Shares:
+    """A saved model's tensors, checked against its commitment if the run has a ledger.
 
-    def take(name: str, shape: tuple[int, ...]) -> Fixed:
-        words, entry = saved.tensors.get(name), header.tensors.get(name)
-        if (
-            words is None
-            or entry is None
-            or words.dtype != np.uint64
-            or words.shape != (parts, *shape)
-        ):
-            raise invalid(saved.path)
-        return Fixed(engine, Share(*map(np.array, words)), entry.scale, entry.bound)
+    Call `check_together` first.
+    """
 
-    if book is None:
-        return take
-    receipt, opening = commitment(saved)
-    checked = {
-        name: take(name, saved.tensors.get(name, _NONE).shape[1:]) for name in header.tensors
-    }
-    book.check_model(receipt, opening, checked, header.digest)
+    def __init__(self, party: Party, saved: Saved) -> None:
+        engine, self._path, self._tensors = party.engine, saved.path, dict[str, Fixed]()
+        parts = len(Fixed.public(engine, 0, 0).export())
+        for name, entry in saved.header.tensors.items():
+            words = saved.tensors.get(name)
+            if words is None or words.dtype != np.uint64 or words.shape[:1] != (parts,):
+                raise invalid(saved.path)
+            share = Share(*map(np.array, words))
+            self._tensors[name] = Fixed(engine, share, entry.scale, entry.bound)
+        if book := ledger.of(party):
+            book.check_model(*commitment(saved), self._tensors, saved.header.digest)
+        self.coding = _under(_CODING, self._tensors)
 
-    def take_checked(name: str, shape: tuple[int, ...]) -> Fixed:
-        if name not in checked or checked[name].shape != shape:
-            raise invalid(saved.path)
-        return checked[name]
+    def take(self, name: str, shape: tuple[int, ...]) -> Fixed:
+        if name not in self._tensors or self._tensors[name].shape != shape:
+            raise invalid(self._path)
+        return self._tensors[name]
 
-    return take_checked
+
+def _under(prefix: str, tensors: Mapping[str, T]) -> dict[str, T]:
+    return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
 
 
 def with_names(party: Party, job: Job, saved: Saved) -> Saved:
@@ -370,19 +353,14 @@ def with_names(party: Party, job: Job, saved: Saved) -> Saved:
 
 
 def restore(party: Party, saved: Saved, architecture: Description) -> Trained:
-    take, scalings = shares(party, saved), []
+    shares = Shares(party, saved)
     module = architecture.build().requires_grad_(False).eval()
     state = module.state_dict().items()
-    module.load_state_dict({name: Tensor(take(name, x.shape), x.dtype) for name, x in state})
-    for prefix, shape, present in (
-        ("", architecture.shape, architecture.form == "table"),
-        ("label.", (1,), architecture.classes is None),
-    ):
-        fields = (take(prefix + name, shape) for name in Scaling._fields)
-        scalings.append(Scaling(*fields) if present else None)
-    return Trained(architecture, module, scalings[0], scalings[1], coding(saved, take))
+    module.load_state_dict({name: Tensor(shares.take(name, x.shape), x.dtype) for name, x in state})
 
+    def scaling(prefix: str, shape: tuple[int, ...]) -> Scaling:
+        return Scaling(*(shares.take(prefix + name, shape) for name in Scaling._fields))
 
-def coding(saved: Saved, take: Callable[[str, tuple[int, ...]], Fixed]) -> dict[str, Fixed]:
-    names = (name for name in saved.header.tensors if name.startswith(_CODING))
-    return {x.removeprefix(_CODING): take(x, saved.tensors.get(x, _NONE).shape[1:]) for x in names}
+    of_features = scaling("", architecture.shape) if architecture.form == "table" else None
+    of_label = scaling("label.", (1,)) if architecture.classes is None else None
+    return Trained(architecture, module, of_features, of_label, shares.coding)

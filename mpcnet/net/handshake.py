@@ -20,7 +20,6 @@ from mpcnet.net.roster import Endpoint, Member
 
 HANDSHAKE_SECONDS = 10.0
 MAX_PENDING = 256  # and at most a quarter of the descriptors that the process may open
-BACKLOG = 4 * MAX_PENDING
 MAX_REFUSALS = 4
 
 # Talks to a member whose certificate is checked. The line is closed when it returns.
@@ -64,7 +63,8 @@ class Handshaker:
 
     def listen(self, listener: socket.socket | None = None) -> None:
         """Listen on this party's port, or adopt a socket that does. A second call does nothing."""
-        self._listener = self._listener or listener or sockets.listen(self._endpoint, BACKLOG)
+        own = self._endpoint
+        self._listener = self._listener or listener or sockets.listen(own.id, *own.listening)
 
     def open(self, spawn: Spawn, visit: Visit) -> None:
         """Start to accept connections on the running loop."""

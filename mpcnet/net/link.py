@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 from mpcnet.errors import ConfigError
@@ -53,6 +53,10 @@ class Link:
             return _parse(text)
         except ConfigError as error:
             raise ConfigError(f"cannot use the network {text!r:.80}: {error}; {_FORMS}") from None
+
+    def shared_by(self, workers: int) -> "Link":
+        """Each worker's part of the link of their party."""
+        return replace(self, bandwidth=max(self.bandwidth / workers, MIN_BANDWIDTH))
 
     def __str__(self) -> str:
         for name, link in _NAMED.items():

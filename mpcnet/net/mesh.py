@@ -61,12 +61,8 @@ class Mesh:
         self.data: dict[int, Connection] = {}
         self.told: set[int] = set()  # peers known to be stopping
         self.complete = False
-        self._endpoint, self._handshaker, self._agenda, self._events = (
-            endpoint,
-            handshaker,
-            agenda,
-            events,
-        )
+        self._endpoint, self._handshaker = endpoint, handshaker
+        self._agenda, self._events = agenda, events
         self._process = secrets.token_bytes(16)
         self.connections = {
             p: peer_connection.PeerConnection(endpoint, p, self._process, handshaker, events)

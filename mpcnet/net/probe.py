@@ -98,8 +98,7 @@ class Probe:
 
     def holder(self) -> str | None:
         """The state of the process on this party's own port, if it is one of this party's."""
-        me = self._endpoint.members[self._endpoint.id]
-        host, port = self._endpoint.listen or (me.host, me.port)
+        me, (host, port) = self._endpoint.members[self._endpoint.id], self._endpoint.listening
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         uvloop.run(self._call(dataclasses.replace(me, host=host, port=port)))
         return self._contacts[me.id].state

@@ -32,3 +32,8 @@ class Endpoint:
     certificate: Path
     listen: tuple[str, int] | None = None
     timeout: float = 60.0
+
+    @property
+    def listening(self) -> tuple[str, int]:
+        """The host and port on which this party listens."""
+        return self.listen or (self.members[self.id].host, self.members[self.id].port)

@@ -7,7 +7,8 @@ import socket
 from typing import Any
 
 from mpcnet.errors import ConfigError
-from mpcnet.net.roster import Endpoint
+
+BACKLOG = 1024
 
 
 class PortInUseError(ConfigError):
@@ -18,10 +19,8 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(endpoint: Endpoint, backlog: int) -> socket.socket:
+def listen(party: int, host: str, port: int) -> socket.socket:
     """A non-blocking listener. A name stands for its first IPv4 address, if it has one."""
-    me = endpoint.members[endpoint.id]
-    host, port = endpoint.listen or (me.host, me.port)
     failure = f"cannot listen on {address(host, port)}"
     everywhere = address("::" if ":" in host else "0.0.0.0", port)
     advice = f'set `listen` to an address of this machine, such as "{everywhere}" behind NAT'
@@ -29,14 +28,14 @@ def listen(endpoint: Endpoint, backlog: int) -> socket.socket:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, _, _, _, own = min(found, key=lambda entry: entry[0])
         both = host == "::" and socket.has_dualstack_ipv6()
-        listener = socket.create_server(own, family=family, backlog=backlog, dualstack_ipv6=both)
+        listener = socket.create_server(own, family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except (socket.gaierror, UnicodeError):
         raise ConfigError(f"{failure}: the host name is not known; {advice}") from None
     except OSError as error:
         failure += f": {os.strerror(error.errno or 0).lower()}"
         if error.errno == errno.EADDRINUSE:
             raise PortInUseError(
-                f"{failure}; another program has that port, or two parties both claim id {me.id}; "
+                f"{failure}; another program has that port, or two parties both claim id {party}; "
                 "stop the other, or choose another port"
             ) from None
         if error.errno == errno.EACCES:

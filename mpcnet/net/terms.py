@@ -1,6 +1,6 @@
 """The settings that parties must agree on before any secret is sent, and their comparison."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mpcnet.net import control, identity
@@ -34,21 +34,21 @@ def agenda(
     return as_received
 
 
-def difference(ours: Any, theirs: Any, key: str = "") -> tuple[str, str, str] | None:
-    """The first dotted key whose values differ, with both values, all fit to be shown."""
+def differences(ours: Any, theirs: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
+    """Each dotted key whose values differ, with both values, all fit to be shown."""
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        names = {**ours, **theirs}
-        pairs = [(name, ours.get(name, _ABSENT), theirs.get(name, _ABSENT)) for name in names]
-    elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
-        pairs = list(zip(range(len(ours)), ours, theirs, strict=True))
-    elif ours == theirs or (ours != ours and theirs != theirs):  # NaN agrees with NaN
-        return None
-    else:
-        return control.printable(key), _show(ours), _show(theirs)
-    for name, a, b in pairs:
-        if found := difference(a, b, f"{key}.{name}" if key else str(name)):
-            return found
-    return None
+        for name in {**ours, **theirs}:
+            inner = f"{key}.{name}" if key else str(name)
+            yield from differences(ours.get(name, _ABSENT), theirs.get(name, _ABSENT), inner)
+    elif ours != theirs and (ours == ours or theirs == theirs):  # NaN agrees with NaN
+        yield control.printable(key), _show(ours), _show(theirs)
+
+
+def difference(ours: Any, theirs: Any) -> tuple[str, str, str] | None:
+    """The first of the `differences`."""
+    return next(differences(ours, theirs), None)
 
 
 def _show(value: object) -> str:

@@ -2,11 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from mpcnet.net import Link
-from mpcnet.net.link import MIN_BANDWIDTH
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Fork, Trace, Way
 from mpcnet.plan import preprocessing
@@ -44,8 +42,7 @@ class Costs:
         self.traces = [mesh[0].trace for mesh in meshes]
         self._among = [sum((x.told for x in mesh), mesh[0].trace.sent()) for mesh in meshes]
         count = len(meshes) - 1
-        part = replace(link, bandwidth=max(link.bandwidth / max(count, 1), MIN_BANDWIDTH))
-        self._links = [link, *[part] * count]
+        self._links = [link, *(link.shared_by(count) for _ in range(count))]
         self._forks: Counter[Fork] = Counter()
         for stretch, times in Counter(self.traces[0].stretches).items():
             for fork in stretch.forks:

@@ -3,26 +3,21 @@
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpcnet.models.context import RunContext
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned import PlannedChannel, PublicChannel
 from mpcnet.plan.needs import Needs
 from mpcnet.plan.worker_group import PlannedWorkerGroup
-
-if TYPE_CHECKING:
-    from mpcnet.tasks.settings import Settings
+from mpcnet.tasks.settings import Settings
 
 Task = Callable[[Party, RunContext], object]
+Inputs = Mapping[str, Any]
 
 
 def find_needs(
-    public: PublicChannel,
-    settings: "Settings",
-    task: Task,
-    inputs: Mapping[str, Any],
-    workers: int = 1,
+    public: PublicChannel, settings: Settings, task: Task, inputs: Inputs, workers: int = 1
 ) -> Needs:
     """The correlated randomness that `task` will use. All computing parties call it together.
 
@@ -35,11 +30,7 @@ def find_needs(
 
 
 def record(
-    channel: PlannedChannel,
-    settings: "Settings",
-    task: Task,
-    inputs: Mapping[str, Any],
-    workers: int = 1,
+    channel: PlannedChannel, settings: Settings, task: Task, inputs: Inputs, workers: int = 1
 ) -> Party:
     """Run the task on shapes alone, and leave its trace on the channel."""
     protocol = resolve_name(settings.spec.factory)

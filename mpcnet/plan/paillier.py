@@ -6,17 +6,13 @@ record the rounds of `paillier.interactive`, whose sizes follow from the same pu
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
-from mpcnet.data import own_rows
-from mpcnet.errors import ConfigError
-from mpcnet.ml import optim
-from mpcnet.ml.layers.module import secret
 from mpcnet.ml.scaling import Floats
 from mpcnet.models.context import RunContext
 from mpcnet.models.split import examples, parts
@@ -24,14 +20,14 @@ from mpcnet.models.split.design import Design
 from mpcnet.models.split.examples import Examples, Inputs
 from mpcnet.models.split.paillier.engines import work_alone
 from mpcnet.models.split.paillier.interactive import Side, Terms
-from mpcnet.models.split.paillier.network import Guest, GuestNetwork, Host, HostNetwork
+from mpcnet.models.split.paillier.network import Losses, Optimizers, Role
 from mpcnet.models.split.paillier.packing import Packing
 from mpcnet.models.split.parts import SavedPart
 from mpcnet.models.split.running import SplitRun
-from mpcnet.online import Party, Tensor
+from mpcnet.online import Party
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.plan.sizes import Sizes
-from mpcnet.plan.stand_ins import Example, is_here, stand_ins
+from mpcnet.plan.stand_ins import Example, encoded, is_here, stand_ins, with_saved_model
 from mpcnet.plan.timeline import PRODUCT
 
 # Seconds with a key of 2,048 bits. They are taken to grow with the cube of its length.
@@ -44,27 +40,20 @@ _VALUE_BITS = 32  # of a usual gradient or step
 def inputs(job: Job, files: Mapping[int, PartyFile], sizes: Sizes) -> dict[int, Inputs]:
     """Stand-ins for every party's examples, and for its part of a saved model."""
     assert job.data is not None
-    saved = [file for file in files.values() if is_here(file, "model")]
-    part = parts.read(saved[0].inputs["model"], job, saved[0].id) if saved else None
-    if part is None and any("model" in file.inputs for file in files.values()):
-        raise ConfigError(
-            "cannot plan, as no party's model.shares is on this machine; train first, and plan "
-            "where a party file names that file as its input `model`"
-        )
+    part = None
+    if any("model" in file.inputs for file in files.values()):
+        file = with_saved_model(files)
+        part = parts.read(file.inputs["model"], job, file.id)
     read, wanted = {}, dict[int, Example]()
     for party, file in files.items():
         if is_here(file, job.task) and (part is None or is_here(file, "model")):
-            own = examples.load(job, file).own
-            coded = own.coding if own.columns else None
-            read[party] = own_rows.encoded(own, coded, True) if coded else own
+            read[party] = encoded(examples.load(job, file).own)
     if part is not None:
         design = part.header.model
         wanted = {party: _example(design, party) for party in job.data.owners}
         if job.trains:
-            job, sizes = (
-                examples.with_classes(job, design.classes),
-                replace(sizes, labels=design.guest),
-            )
+            job = examples.with_classes(job, design.classes)
+            sizes = replace(sizes, labels=design.guest)
     blank = part and _BlankPart(part.path, part.header, {})
     owners = stand_ins(job, read, sizes, wanted, None)
     return {party: Inputs(own, blank, 1, _started) for party, own in owners.items()}
@@ -144,38 +133,17 @@ class _CountedSide(Side):
         self._planned.trace.work((party,), 0, 0, round(seconds / PRODUCT))
 
 
-class _CountedGuest(Guest):
-    def __init__(self, side: _CountedSide, network: GuestNetwork, outputs: int) -> None:
-        self.side, self.network = side, network  # type: ignore[assignment]
-        self._counted, self._outputs = side, outputs
+@dataclass(frozen=True, repr=False)
+class _CountedRole(Role[_CountedSide]):
+    width: int | None  # of the outputs, at the guest
 
-    def outputs(self, features: Floats) -> Floats:
-        self._counted.forward(len(features))
-        return np.zeros((len(features), self._outputs))
+    def outputs(self, features: Floats) -> Floats | None:
+        self.side.forward(len(features))
+        return None if self.width is None else np.zeros((len(features), self.width))
 
-    def step(
-        self,
-        features: Floats,
-        losses_of: Callable[[Tensor], Tensor],
-        kept: int,
-        optimizers: Sequence[optim.Optimizer],
-        rate: float,
-    ) -> Tensor:
+    def step(self, features: Floats, kept: int, optimizers: Optimizers, losses_of: Losses) -> None:
         """Returns no losses, so that training does not stop early."""
-        self._counted.step(len(features), kept)
-        return secret(np.zeros(0))
-
-
-class _CountedHost(Host):
-    def __init__(self, side: _CountedSide, network: HostNetwork) -> None:
-        self.side, self.network = side, network  # type: ignore[assignment]
-        self._counted = side
-
-    def outputs(self, features: Floats) -> None:
-        self._counted.forward(len(features))
-
-    def step(self, features: Floats, kept: int, optimizers: Sequence[optim.Optimizer]) -> None:
-        self._counted.step(len(features), kept)
+        self.side.step(len(features), kept)
 
 
 class _CountedRun(SplitRun):
@@ -199,9 +167,6 @@ def _started(
         side.start()
     else:
         side.restore(side.shares, inputs.part.header.updates)
-    role: Guest | Host
-    if party.id == design.guest:
-        role = _CountedGuest(side, design.guest_network(layer.dropout), design.outputs)
-    else:
-        role = _CountedHost(side, design.host_network(party.id))
+    width = design.outputs if party.id == design.guest else None
+    role = _CountedRole(side, design.network(party.id, layer.dropout), width)
     yield _CountedRun(party, design, role, examples, None)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
@@ -14,18 +15,15 @@ from mpcnet.online.protocols.planned.trace import Way
 T = TypeVar("T")
 
 
+@dataclass
 class _LocalChannel:
     """A `PublicChannel` on queues. A party that has to wait yields to the others."""
 
-    def __init__(
-        self,
-        id: int,
-        members: tuple[Member, ...],
-        group: tuple[int, ...],
-        queues: Mapping[Way, deque[bytes]],
-    ) -> None:
-        self.id, self.members, self.group = id, members, group
-        self._queues, self._scheduler = queues, getcurrent()
+    id: int
+    members: tuple[Member, ...]
+    group: tuple[int, ...]
+    _queues: Mapping[Way, deque[bytes]]
+    _scheduler: greenlet = field(default_factory=getcurrent)
 
     def publish(self, value: object) -> dict[int, object]:
         for party in self.group:

@@ -46,6 +46,22 @@ def is_here(file: PartyFile | None, name: str) -> bool:
     return file is not None and name in file.inputs and file.inputs[name].exists()
 
 
+def with_saved_model(files: Mapping[int, PartyFile]) -> PartyFile:
+    """The first of the party files whose model.shares is on this machine."""
+    for file in files.values():
+        if is_here(file, "model"):
+            return file
+    raise ConfigError(
+        "cannot plan, as no party's model.shares is on this machine; train first, and plan where "
+        "a party file names that file as its input `model`"
+    )
+
+
+def encoded(own: Own) -> Own:
+    """An owner's examples, as features if they have a coding already."""
+    return own_rows.encoded(own, own.coding, True) if own.coding and own.columns else own
+
+
 def stand_ins(
     job: Job,
     read: Mapping[int, Own],

@@ -9,19 +9,20 @@ from typing import Any
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
-from mpcnet.data import own_data, own_rows
+from mpcnet.data import own_data
 from mpcnet.data.arrays import read_input
 from mpcnet.data.own_data import Own
 from mpcnet.errors import ConfigError, ProgramError, RangeError
 from mpcnet.ml.importers.blueprint import Array, Blueprint, Clear
 from mpcnet.models import saved_model
+from mpcnet.models.description import Description
 from mpcnet.models.imported import description, padding
-from mpcnet.models.imported.description import Accessories, Found, Imported
+from mpcnet.models.imported.description import Found, Imported
 from mpcnet.models.saved_model import Header, Saved
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.plan.sizes import Sizes
-from mpcnet.plan.stand_ins import Example, is_here, stand_ins
+from mpcnet.plan.stand_ins import Example, encoded, is_here, stand_ins, with_saved_model
 from mpcnet.tasks import predict, program, train
 from mpcnet.tasks.loading import Run, bind
 
@@ -57,8 +58,10 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
             for party, x in paillier.inputs(job, files, sizes).items()
         }
     found = _imported(job, files, sizes) if job.model.imported else None
-    saved = _saved(job, files) if job.pretrained else None
-    owners, fits = _owners(job, files, sizes, found, saved.header if saved else None)
+    saved = _saved(job, with_saved_model(files)) if job.pretrained else None
+    header = saved.header if saved else None
+    model = found.public() if found else header.model if header else None
+    owners, fits = _owners(job, files, sizes, model, header)
     result = {}
     for party in group:
         own, brought = owners.get(party), found if party == job.model.owner else None
@@ -174,18 +177,8 @@ def _imported(job: Job, files: Files, sizes: Sizes) -> Found:
             f"cannot plan, as the model of party {job.model.owner} is not on this machine; give "
             "--model with a file, folder or name of a model with the same architecture"
         )
-    found = description._read(source)
+    found = description.read(source)
     return replace(found, clear=_Weightless(found.clear.blueprint))
-
-
-def _saved(job: Job, files: Files) -> Saved:
-    for party, file in files.items():
-        if is_here(file, "model"):
-            return saved_model.read(file.inputs["model"], job, party)
-    raise ConfigError(
-        "cannot plan, as no party's model.shares is on this machine; train first, and plan where "
-        "a party file names that file as its input `model`"
-    )
 
 
 def _as_of(saved: Saved, party: int) -> Saved:
@@ -198,32 +191,29 @@ def _as_of(saved: Saved, party: int) -> Saved:
 
 
 def _owners(
-    job: Job, files: Files, sizes: Sizes, found: Found | None, header: Header | None
+    job: Job,
+    files: Files,
+    sizes: Sizes,
+    model: Description | Imported | None,
+    header: Header | None,
 ) -> tuple[dict[int, Own], dict[int, padding.Fit]]:
     """The stand-ins for every owner's examples, and how the texts that are here fit the job."""
-    data = job.data
+    data, imported = job.data, isinstance(model, Imported)
     assert data is not None
-    model = found.accessories if found else header.model if header else None
     label = data.label or (header.label if header else None)
-    read = {
-        owner: _read(job, files[owner], label, isinstance(model, Accessories), header)
-        for owner in data.owners
-        if is_here(files.get(owner), job.task)
-    }
+    here = (owner for owner in data.owners if is_here(files.get(owner), job.task))
+    read = {owner: _read(job, files[owner], label, imported, header) for owner in here}
     wanted, classes, fits = {}, None, {}
-    if isinstance(model, Accessories):
-        shape: Any = model.shape if isinstance(model, Imported) else None
-        shape = found.clear.blueprint.use().shape if found else shape
-        if (example := _taken_by(model, shape, len(data.text or ()))) and (
-            data.split == "rows" or len(data.owners) == 1
-        ):
+    if isinstance(model, Imported):
+        declared = model.blueprint.use().shape
+        example = _taken_by(model, model.shape if header else declared, len(data.text or ()))
+        if example and (data.split == "rows" or len(data.owners) == 1):
             wanted = dict.fromkeys(data.owners, example)
-        blueprint = (
-            model.blueprint if isinstance(model, Imported) else found and found.clear.blueprint
-        )
-        if model.tokenizer and blueprint and not (blueprint.use().shape or (None,))[-1]:
+        if model.tokenizer and not (declared or (None,))[-1]:
             texts = {owner: own for owner, own in read.items() if padding.has_texts(own)}
-            fits = {x: padding.Fit.of(job, model.tokenizer, texts[x], blueprint) for x in texts}
+            fits = {
+                x: padding.Fit.of(job, model.tokenizer, texts[x], model.blueprint) for x in texts
+            }
         if job.model.head != "new" and model.gives not in description.HEADLESS:
             classes = 2  # the head is kept, and any two of its classes stand for the labels
     elif model is not None:
@@ -245,16 +235,17 @@ def _read(
 ) -> Own:
     """Read an owner's examples. For a trained model, encode them as its model.shares says."""
     if header is not None and header.split == "columns":
-        header = (
-            saved_model.read(file.inputs["model"], job, file.id).header
-            if is_here(file, "model")
-            else None
-        )
-    own = own_data.read(job, file, label, imported, header.own_coding() if header else None)
-    return own_rows.encoded(own, own.coding, True) if own.coding and own.columns else own
+        header = _saved(job, file).header if is_here(file, "model") else None
+    return encoded(
+        own_data.read(job, file, label, imported, header.own_coding() if header else None)
+    )
 
 
-def _taken_by(model: Accessories, shape: Any, texts: int) -> Example | None:
+def _saved(job: Job, file: PartyFile) -> Saved:
+    return saved_model.read(file.inputs["model"], job, file.id)
+
+
+def _taken_by(model: Imported, shape: Any, texts: int) -> Example | None:
     """The form and shape of the examples that an imported model takes, if it declares them."""
     if model.tokenizer is not None:
         return Example("text", (max(texts, 1),))

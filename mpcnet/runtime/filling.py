@@ -2,45 +2,36 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from mpcnet import net
 from mpcnet.errors import PeerError
-from mpcnet.observer import Observer
 from mpcnet.plan import Needs
 from mpcnet.plan.preprocessing import store_bytes
 from mpcnet.preproc.store import Filled, Store, fill, serve_store
+from mpcnet.runtime.session import Session
 from mpcnet.runtime.workers import stores
 from mpcnet.runtime.workers.attempts import Attempts
-
-if TYPE_CHECKING:
-    from mpcnet.runtime.workers.supervisor import Supervisor
-    from mpcnet.runtime.workers.worker import OfflineWork
+from mpcnet.runtime.workers.worker import OfflineWork
 
 
-def deal(channel: net.Channel, supervisor: "Supervisor | None") -> list[Filled]:
-    own = Filled(0, serve_store(channel), 0)
+def deal(session: Session, channel: net.Channel) -> list[Filled]:
+    session.observer.stage("dealing")
+    own, supervisor = Filled(0, serve_store(channel), 0), session.supervisor
     if supervisor is None:
         return [own]
-    return [
-        own,
-        *_in_workers(
-            channel, supervisor, [stores.deal] * supervisor.count, lambda: None, Observer()
-        ),
-    ]
+    return [own, *_in_workers(session, channel, [stores.deal] * supervisor.count, lambda: None)]
 
 
 def make(
+    session: Session,
     channel: net.Channel,
-    supervisor: "Supervisor | None",
     store: Store,
     needs: Needs,
-    dealer: int | None,
     attempts: Attempts,
-    observer: Observer,
     remote: bool,
 ) -> list[Filled]:
-    """The main's stock, and each worker's. Workers are `remote` on a cluster."""
+    """Fill the main process's store, and each worker's. Workers are `remote` on a cluster."""
+    observer, supervisor, dealer = session.observer, session.supervisor, session.settings.dealer
     every = [needs, *needs.workers]
     total = sum(x.count for x in every)
 
@@ -68,7 +59,7 @@ def make(
     if own.count < start < total:
         observer.notice(f"resuming: all parties hold about {start:,} of {total:,} items")
     offline_work = [partial(stores.make, place, plan, dealer) for place, plan, _ in places]
-    parts = _in_workers(channel, supervisor, offline_work, tick, observer)
+    parts = _in_workers(session, channel, offline_work, tick)
     if any(part.made for part in parts):
         progress(total)
     return [own, *parts]
@@ -84,16 +75,13 @@ def _least(channel: net.Channel, own: int) -> int:
 
 
 def _in_workers(
-    channel: net.Channel,
-    supervisor: "Supervisor",
-    offline_work: Sequence["OfflineWork"],
-    tick: Callable[[], None],
-    observer: Observer,
+    session: Session, channel: net.Channel, work: Sequence[OfflineWork], tick: Callable[[], None]
 ) -> list[Filled]:
-    made: list[stores.Made] = supervisor.send(channel, offline_work, tick)
+    assert session.supervisor is not None
+    made: list[stores.Made] = session.supervisor.send(channel, work, tick)
     for worker, (_, sent, notices) in enumerate(made):
         channel.bytes_sent += sent
         for notice in notices:
             if not notice.startswith("resuming"):
-                observer.notice(f"worker {worker}: {notice}")
+                session.observer.notice(f"worker {worker}: {notice}")
     return [full for full, _, _ in made]

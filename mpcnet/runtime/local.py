@@ -71,11 +71,12 @@ def run_local(
     dealer = len(inputs) if preprocessing == "dealer" else None
     settings = Settings(protocol, preprocessing, dealer, precision, rounding, guard, range)
     names = [""] * len(inputs) + ["dealer"] * (dealer is not None)
-    code = _pack_program(program)
+    code, terms = _pack_program(program), dataclasses.asdict(settings)
 
     def order(endpoint: net.Endpoint) -> bytes:
         own = None if endpoint.id == dealer else (code, _pack_inputs(inputs, endpoint.id))
-        return pickle.dumps(functools.partial(_one_party, endpoint, settings, link, threads, own))
+        session = Session(endpoint, terms, settings, threads, Observer(), link)
+        return pickle.dumps(functools.partial(_one_party, session, own))
 
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     keys = tempfile.TemporaryDirectory(prefix="mpcnet-", dir=memory)
@@ -151,12 +152,7 @@ def _pack_inputs(inputs: Sequence[Mapping[str, Any]], party: int) -> bytes:
 
 
 def _one_party(
-    endpoint: net.Endpoint,
-    settings: Settings,
-    link: net.Link,
-    threads: int,
-    own: tuple[bytes, bytes] | None,
-    observer: Observer,
+    session: Session, own: tuple[bytes, bytes] | None, observer: Observer
 ) -> tuple[bytes | None, dict[str, Any]]:
     """In a child: the party's pickled result, and its report. The dealer is given no program."""
     with programs.blaming_program():
@@ -174,5 +170,4 @@ def _one_party(
                 f"the program's result cannot be sent back ({error}); return arrays or plain values"
             ) from error
 
-    terms = dataclasses.asdict(settings)
-    return Session(endpoint, terms, settings, threads, observer, link).run(task, inputs)
+    return dataclasses.replace(session, observer=observer).run(task, inputs)

@@ -6,19 +6,16 @@ import functools
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mpcnet import net
 from mpcnet.config.job_file import load_job
 from mpcnet.observer import Observer
-from mpcnet.runtime import held_store, outputs, runner
+from mpcnet.runtime import outputs, runner
+from mpcnet.runtime.held_store import open_store
 from mpcnet.runtime.session import Session
 from mpcnet.runtime.workers.attempts import Attempts, start_workers
 from mpcnet.tasks.loading import load_task
 from mpcnet.tasks.settings import Settings
-
-if TYPE_CHECKING:
-    from mpcnet.runtime.workers.supervisor import Supervisor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,47 +50,37 @@ def offline_party(
             settings, attempts = Settings.of(job), Attempts(job.workers, observer)
             if party != job.dealer:
                 held.enter_context(outputs.claimed(own.output, party))
-                store = held.enter_context(
-                    held_store.open_store(own, endpoint, settings, job.workers)
-                )
+                store = held.enter_context(open_store(own, endpoint, settings, job.workers))
                 task = load_task(job, own)
+        terms = {"command": "offline", **job.terms()}
+        alone = Session(endpoint, terms, settings, own.threads, observer, link)
 
-        def body(supervisor: "Supervisor | None", channel: net.Channel) -> OfflineResult:
+        def body(session: Session, channel: net.Channel) -> OfflineResult:
             from mpcnet.plan import control_flow
             from mpcnet.runtime import filling
 
             began = time.perf_counter()
-            with supervisor.watched(channel) if supervisor else contextlib.nullcontext():
+            with session.watched(channel):
                 if party == job.dealer:
-                    observer.stage("dealing")
-                    parts = filling.deal(channel, supervisor)
+                    folder, parts = None, filling.deal(session, channel)
                 else:
-                    needs = runner.dry_run_quietly(channel, settings, task, observer, job.workers)
-                    remote = own.cluster is not None
+                    needs = runner.dry_run_quietly(channel, session, task, job.workers)
                     if steered := control_flow.places(job):
                         observer.notice(
-                            f"{control_flow.cause(steered)}, and this stock is for the course in "
+                            f"{control_flow.cause(steered)}, and this store is for the course in "
                             "which every opened value is zero; a run that takes another may miss "
-                            "its stock, so start such a run with --no-stock"
+                            "its store, so start such a run with --no-stock"
                         )
-                    parts = filling.make(
-                        channel, supervisor, store, needs, job.dealer, attempts, observer, remote
-                    )
-            count, made, size = map(sum, zip(*(dataclasses.astuple(x) for x in parts), strict=True))
-            folder = None if party == job.dealer else store.folder
+                    folder, remote = store.folder, own.cluster is not None
+                    parts = filling.make(session, channel, store, needs, attempts, remote)
+            count, made, size = map(sum, zip(*map(dataclasses.astuple, parts), strict=True))
             seconds = time.perf_counter() - began
             return OfflineResult(made, seconds, channel.bytes_sent, folder, count, size)
 
         def attempt() -> OfflineResult:
             with contextlib.ExitStack() as running:
                 with runner.withdrawing(endpoint, observer):
-                    supervisor = start_workers(
-                        running, job, own, endpoint, settings, link, observer
-                    )
-                terms, work = (
-                    {"command": "offline", **job.terms()},
-                    functools.partial(body, supervisor),
-                )
-                return Session(endpoint, terms, settings, own.threads, observer, link).meet(work)
+                    session = start_workers(running, job, own, alone)
+                return session.meet(functools.partial(body, session))
 
         return attempts.run(attempt)

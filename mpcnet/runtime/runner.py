@@ -69,39 +69,22 @@ def run_party(
     """Run one party. A dealer returns None if the others run from a stock."""
     own, endpoint = locate(party, config, ports)
 
-    def attempt() -> Finished | None:
-        try:
-            return _attempt(job, own, endpoint, settings, observer, attempts, use_stock, link)
-        except LostWorkerError as error:
-            if not settings.spec.malicious:
-                raise
-            raise PeerError(
-                f"{str(error).rstrip('.')}. A malicious party could feign that for a second "
-                f"result, so {settings.protocol} does not try again by itself; start the job again "
-                "to go on",
-                error.party,
-            ) from None
-
     with contextlib.ExitStack() as held:
         with withdrawing(endpoint, observer):
             job = load_job(job_path)
             job.check(own)
             held.enter_context(outputs.claimed(own.output, party))
         settings, attempts = Settings.of(job, emulate), Attempts(job.workers, observer, restart)
-        return attempts.run(attempt)
+        terms = {"command": "party", **job.terms(), "protocol": settings.protocol}
+        session = Session(endpoint, terms, settings, own.threads, observer, link)
+        return attempts.run(lambda: _attempt(job, own, session, attempts, use_stock))
 
 
 def _attempt(
-    job: Job,
-    own: PartyFile,
-    endpoint: net.Endpoint,
-    settings: Settings,
-    observer: Observer,
-    attempts: Attempts,
-    use_stock: bool,
-    link: net.Link | None,
+    job: Job, own: PartyFile, session: Session, attempts: Attempts, use_stock: bool
 ) -> Finished | None:
     """Run the job once. It uses nothing of an earlier attempt but the files on disk."""
+    endpoint, settings, observer = session.endpoint, session.settings, session.observer
     finished: Finished | None = None
     task: LoadedTask
     inputs: dict[str, Any] = {}
@@ -112,10 +95,10 @@ def _attempt(
         inputs.update(task.inputs)
         keeper.open(endpoint, settings.protocol)
 
-    def rehearse(channel: net.Channel) -> "Needs":
+    def find_needs(channel: net.Channel) -> "Needs":
         # A user's program may change its inputs or its module, so the dry run has its own.
         loaded = task if job.program is None else load_task(job, own)
-        return dry_run_quietly(channel, settings, loaded, observer, job.workers)
+        return dry_run_quietly(channel, session, loaded, job.workers)
 
     def opening(channel: net.Channel) -> None:
         if attempts.count > 1:  # on the mesh, so that no peer's `timeout` runs out meanwhile
@@ -140,15 +123,15 @@ def _attempt(
         nonlocal finished
         files, entries = outcome or ({}, {})
         report = {**report, "task": job.task, **keeper.facts, **entries}
-        report |= attempts.facts() if supervisor else {}
+        report |= attempts.facts() if session.supervisor else {}
         files = {**files, outputs.REPORT: json.dumps(report, indent=2).encode() + b"\n"}
         earlier = outputs.write_outputs(own.output, files, job.task_spec.keeps)
         finished = Finished(report, own.output, sorted(files), earlier)
 
-    with HeldStore(rehearse, job.workers) as stock, contextlib.ExitStack() as held:
+    with HeldStore(find_needs, job.workers) as stock, contextlib.ExitStack() as held:
         with withdrawing(endpoint, observer):
             outputs.prepare(own.output)
-            supervisor = start_workers(held, job, own, endpoint, settings, link, observer)
+            session = start_workers(held, job, own, session)
             if use_stock and settings.spec.preprocessing and own.id != job.dealer:
                 stock.open(own, endpoint, settings)
             keeper = held.enter_context(CheckpointManager(job, own, observer, attempts.restart))
@@ -156,16 +139,21 @@ def _attempt(
                 load()
         if remark := stock.spent or stock.older:
             observer.notice(remark)
-        terms = {"command": "party", **job.terms(), "protocol": settings.protocol}
-        session = Session(endpoint, terms, settings, own.threads, observer, link, stock, supervisor)
         try:
-            session.run(work, inputs, opening, closing)
+            dataclasses.replace(session, store=stock).run(work, inputs, opening, closing)
         except ExcusedError:
             return None
         except PeerError as error:
             if finished is not None:
                 keeper.stay(error)
                 return finished
+            if isinstance(error, LostWorkerError) and settings.spec.malicious:
+                raise PeerError(
+                    f"{str(error).rstrip('.')}. A malicious party could feign that for a second "
+                    f"result, so {settings.protocol} does not try again by itself; start the job "
+                    "again to go on",
+                    error.party,
+                ) from None
             if stock.spent and job.dealer is not None and error.party == job.dealer:
                 error.args = (f"{str(error).rstrip('.')}. Note that {stock.spent}",)
             raise
@@ -176,10 +164,17 @@ def _attempt(
 def locate(party: int, config: Path, ports: Sequence[int] | None) -> tuple[PartyFile, net.Endpoint]:
     """A party's file and its endpoint. Loopback `ports` replace the file's addresses."""
     own = load_party(config, party)
+    endpoint = own.endpoint()
     if ports is None:
-        return own, own.endpoint()
+        return own, endpoint
+    if len(ports) != len(endpoint.members):
+        raise ConfigError(
+            f"its party file lists {len(endpoint.members)} parties, and party 0's lists "
+            f"{len(ports)}; give all party files the same `parties`"
+        )
+    members = [dataclasses.replace(m, host=LOOPBACK, port=ports[m.id]) for m in endpoint.members]
     here = own.model_copy(update={"cluster": None, "lane_ports": None})
-    return here, _on_loopback(own.endpoint(), ports)
+    return here, dataclasses.replace(endpoint, members=tuple(members), listen=None)
 
 
 @contextlib.contextmanager
@@ -199,25 +194,11 @@ def withdrawing(endpoint: net.Endpoint, observer: Observer) -> Iterator[None]:
 
 
 def dry_run_quietly(
-    channel: net.Channel,
-    settings: Settings,
-    task: LoadedTask,
-    observer: Observer,
-    workers: int,
+    channel: net.Channel, session: Session, task: LoadedTask, workers: int
 ) -> "Needs":
     """Find the task's preprocessing needs by a dry run, and hide its output."""
     from mpcnet.plan import find_needs
 
-    observer.stage("planning")
+    session.observer.stage("planning")
     with open(os.devnull, "w", encoding="utf-8") as nowhere, contextlib.redirect_stdout(nowhere):
-        return find_needs(channel, settings, task.run, task.inputs, workers)
-
-
-def _on_loopback(endpoint: net.Endpoint, ports: Sequence[int]) -> net.Endpoint:
-    if len(ports) != len(endpoint.members):
-        raise ConfigError(
-            f"its party file lists {len(endpoint.members)} parties, and party 0's lists "
-            f"{len(ports)}; give all party files the same `parties`"
-        )
-    members = [dataclasses.replace(m, host=LOOPBACK, port=ports[m.id]) for m in endpoint.members]
-    return dataclasses.replace(endpoint, members=tuple(members), listen=None)
+        return find_needs(channel, session.settings, task.run, task.inputs, workers)

@@ -39,7 +39,7 @@ class Session:
     threads: int
     observer: Observer
     link: net.Link | None = None
-    stock: "HeldStore | None" = None
+    store: "HeldStore | None" = None
     supervisor: "Supervisor | None" = None
 
     def meet(self, body: Callable[[net.Channel], T]) -> T:
@@ -54,7 +54,7 @@ class Session:
             channel.offload(prepare, self.threads)
             return body(channel)
 
-        stocked = self.stock is not None and self.stock.ready
+        from_store = self.store is not None and self.store.ready
         return net.run(
             self.endpoint,
             self.terms,
@@ -63,7 +63,7 @@ class Session:
             on_wait=observer.waiting,
             on_news=observer.notice,
             link=self.link,
-            without=[dealer] if stocked and dealer is not None else [],
+            without=[dealer] if from_store and dealer is not None else [],
         )
 
     def run(
@@ -85,7 +85,7 @@ class Session:
                 resolve_name(settings.spec.on_connect)(channel)
             if opening:
                 opening(channel)
-            with self.supervisor.watched(channel) if self.supervisor else contextlib.nullcontext():
+            with self.watched(channel):
                 if channel.id == settings.dealer:
                     value, measured = None, self._deal(channel)
                 else:
@@ -106,6 +106,10 @@ class Session:
             return value, report
 
         return self.meet(body)
+
+    def watched(self, channel: net.Channel) -> contextlib.AbstractContextManager[None]:
+        """A block in which a worker's failure is raised as its likeliest cause."""
+        return self.supervisor.watched(channel) if self.supervisor else contextlib.nullcontext()
 
     @property
     def _on_the_fly(self) -> dict[str, str] | None:
@@ -141,7 +145,7 @@ class Session:
     ) -> Result[T]:
         from mpcnet.online.meter import Meter
 
-        settings, stock, supervisor = self.settings, self.stock, self.supervisor
+        settings, stock, supervisor = self.settings, self.store, self.supervisor
         source = stock.draw(channel) if stock is not None and settings.spec.preprocessing else None
         self._start(channel, stock if source else None)
         meter = Meter(channel)

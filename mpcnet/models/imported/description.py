@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
+from mpcnet.config.job_file import Job
 from mpcnet.data import alignment
 from mpcnet.errors import Error, InputError
 from mpcnet.ml.importers import blueprint, loading
@@ -51,6 +52,7 @@ class Imported(Accessories):
     """An imported model's public side. `model.shares` holds it, in place of a `Description`."""
 
     CLASSES: ClassVar[str] = "labels"  # the field that has the classes' names
+    FLOATS: ClassVar[str] = "float32"  # the dtype of a revealed model's weights
 
     kind: Literal["imported"] = "imported"
     text: Annotated[str, Field(repr=False)]  # its blueprint, encoded
@@ -76,6 +78,21 @@ class Imported(Accessories):
         return list(self.labels) if self.labels and self.gives == "classes" else None
 
     @property
+    def features(self) -> None:
+        """It says itself how examples are read, so their number of features is not fixed."""
+
+    @classmethod
+    def can_be_revealed(cls) -> bool:
+        return True
+
+    def ends(self, job: Job) -> tuple[dict[str, slice], None]:
+        """It takes and gives raw values, so no layer absorbs a scaling."""
+        return {}, None
+
+    def check_job(self, job: Job) -> None:
+        """A job repeats nothing of an imported model."""
+
+    @property
     def rows_at_once(self) -> int:
         """A batch size for running the model, which bounds its memory."""
         if self.tokenizer is not None:
@@ -90,6 +107,10 @@ class Found:
     clear: Clear
     accessories: Accessories
 
+    def public(self) -> Imported:
+        """What the parties will agree on."""
+        return Imported(**dict(self.accessories), text=loading.encode(self.clear.blueprint))
+
 
 Brought = Found | UnsupportedModelError | str  # the last is a name, yet to be fetched
 
@@ -100,12 +121,12 @@ def read_early(source: Path | str) -> Brought:
     if isinstance(source, str):
         return source
     try:
-        return _read(source)
+        return read(source)
     except UnsupportedModelError as error:
         return error
 
 
-def _read(source: Path | str) -> Found:
+def read(source: Path | str) -> Found:
     clear = loading.read(source)
     use, folders = clear.blueprint.use(), inputs.folders_of(source, clear)
     given: dict[str, object] = {"gives": use.gives, "labels": use.labels}
@@ -152,9 +173,7 @@ def agree(
     """The owner publishes the model's description. Only the owner gets the clear model."""
     found: Found | Error | None
     try:
-        found = (
-            party.engine.channel.offload(_read, brought) if isinstance(brought, str) else brought
-        )
+        found = party.engine.channel.offload(read, brought) if isinstance(brought, str) else brought
     except Error as error:
         found = error
     resumed = context.carried.get("blueprint version") == 1

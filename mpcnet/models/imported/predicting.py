@@ -25,7 +25,7 @@ from mpcnet.models.imported import description, feeding, running, spans
 from mpcnet.models.imported.description import Brought, Imported
 from mpcnet.models.imported.meaning import EMBEDDINGS, Meaning
 from mpcnet.models.imported.running import ImportedModule
-from mpcnet.models.predictor import Predictor, open_probabilities
+from mpcnet.models.predictions import Predictor, open_probabilities
 from mpcnet.models.saved_model import Saved, Trained
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
@@ -62,11 +62,11 @@ def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Obse
 
 def restore(party: Party, saved: Saved) -> Trained:
     """A model that was imported and trained, from this party's shares."""
-    model, take = cast(Imported, saved.header.model), saved_model.shares(party, saved)
+    model, shares = cast(Imported, saved.header.model), saved_model.Shares(party, saved)
 
     def tensor(name: str, weight: Weight) -> Tensor:
         kind = {"f": float, "b": bool}.get(np.dtype(weight.dtype).kind, np.int64)
-        return Tensor(take(name, weight.shape), np.dtype(kind))
+        return Tensor(shares.take(name, weight.shape), np.dtype(kind))
 
     weights = {name: tensor(name, x) for name, x in model.blueprint.weights().items()}
     module = ImportedModule(model.blueprint.build(weights), model.tokenizer is not None)
@@ -77,7 +77,7 @@ def restore(party: Party, saved: Saved) -> Trained:
             {name: tensor(f"{running.HEAD}.{name}", Weight(x.shape)) for name, x in state}
         )
     module.requires_grad_(False).eval()
-    return Trained(model, module, None, None, saved_model.coding(saved, take))
+    return Trained(model, module, None, None, shares.coding)
 
 
 def _check(party: Party, job: Job, model: Imported) -> None:

@@ -73,9 +73,8 @@ def start(
             source.own, classes, places = _matched(party, job, source.own, model.labels, outputs)
     context.observer.stage("sharing the weights")
     with party.phase("weights"):
-        module = ImportedModule(
-            loading.fill(party, owner, model.blueprint, clear), bool(model.tokenizer)
-        )
+        inner = loading.fill(party, owner, model.blueprint, clear)
+        module = ImportedModule(inner, model.tokenizer is not None)
     report = running.compare(party, model, module.eval(), clear, features)
     with party.phase("load"):
         new: list[str] = []
@@ -185,11 +184,8 @@ def _with_head(
 
 
 def _freeze(job: Job, model: Imported, module: ImportedModule, new: list[str]) -> None:
-    key, parameters, blueprint = (
-        ("model", "freeze"),
-        dict(module.named_parameters()),
-        model.blueprint,
-    )
+    key, blueprint = ("model", "freeze"), model.blueprint
+    parameters = dict(module.named_parameters())
     for given in job.model.freeze:
         prefix = f"{given.removesuffix('.')}."
         if given.lower() == "trunk":

@@ -1,10 +1,11 @@
 """A module's work on batches, done by the workers, with an account of each layer's cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 from mpcnet.data.batches import Joint
+from mpcnet.data.own_data import Rows
 from mpcnet.ml import nn, no_grad
 from mpcnet.ml.summary import Costs
 from mpcnet.models.parallel.worker_group import Arguments, WorkerGroup
@@ -33,6 +34,24 @@ class Work:
     def _call(self, method: str, arguments: Arguments) -> list[Any]:
         idle = [None] * (self.group.count - len(arguments))
         return self.group.call(method, [*arguments, *idle])[: len(arguments)]
+
+
+class SolverWorkers:
+    """A party's workers as a `glm.Workers`. Each takes one of the solver's chunks at a time."""
+
+    def __init__(self, group: WorkerGroup) -> None:
+        self.count, self._work = group.count, Work(group, nn.Identity(), _on_shares)
+
+    def run(
+        self, function: Callable[..., Any], tables: Sequence[Joint], chunks: Sequence[Rows]
+    ) -> list[Any]:
+        portable = self._work.group.portable
+        parts = ([portable(table.part(rows)) for table in tables] for rows in chunks)
+        return self._work.run([(function, *each) for each in parts])
+
+
+def _on_shares(function: Callable[..., Any], *tables: Joint) -> Any:
+    return function(*shared(*tables))
 
 
 def shared(*tables: Joint | Tensor) -> list[Tensor]:

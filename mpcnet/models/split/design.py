@@ -17,7 +17,7 @@ from mpcnet.ml import nn
 from mpcnet.models import architecture
 from mpcnet.models.description import outputs_for
 from mpcnet.models.split.paillier.interactive import HostActivations
-from mpcnet.models.split.paillier.network import GuestNetwork, HostNetwork, OwnWeights
+from mpcnet.models.split.paillier.network import GuestNetwork, OwnWeights
 
 _MOST_WHITENED = 1024  # features
 _USUAL_BOTTOM = (
@@ -117,24 +117,25 @@ class Design(Section):
         return math.sqrt(2 / sum(bottom.fit().shape[0] for bottom in self.bottoms.values()))
 
     def check_job(self, job: Job) -> None:
-        """Raises a Fault if the job names other parties or layers than this saved model has."""
+        """Raises ConfigError if the job names other parties or layers than this saved model has."""
         assert job.data is not None
         parties = sorted({self.guest, *self.bottoms})
         if list(job.data.owners) != parties:
-            raise Fault(("data", "owners"), f"the saved model is of parties {parties}; list those")
+            problem = f"the saved model is of parties {parties}; list those"
+            raise job.error(("data", "owners"), problem)
         check_layers(job, self.bottoms, self.size, self.activation, self.top)
 
-    def guest_network(self, dropout: float) -> GuestNetwork:
-        own, row = self.bottoms.get(self.guest), (self.size,)
+    def network(self, party: int, dropout: float) -> nn.Module:
+        """The layers that a party holds in the clear."""
+        if party != self.guest:
+            return nn.Sequential({"bottom": self.bottoms[party].build()})
+        own, row = self.bottoms.get(party), (self.size,)
         return GuestNetwork(
             own.build() if own else None,
             OwnWeights(own.fit().shape[0] if own else 0, self.size, self.deviation),
             nn.Sequential(architecture.sequence(self.activation, row), nn.Dropout(dropout)),
             architecture.sequence(self.top, row),
         )
-
-    def host_network(self, host: int) -> HostNetwork:
-        return HostNetwork(self.bottoms[host].build())
 
 
 def bottom_key(job: Job, party: int) -> Key:
@@ -174,13 +175,9 @@ def top_of(job: Job, classes: list[str] | None) -> tuple[Layer, ...]:
 
 
 def check_layers(
-    job: Job,
-    bottoms: Mapping[int, Bottom],
-    size: int,
-    activation: tuple[Layer, ...],
-    top: tuple[Layer, ...],
+    job: Job, bottoms: Mapping[int, Bottom], size: int, activation: Layers, top: Layers
 ) -> None:
-    """Raises a Fault if the job names other layers than these, which are a saved model's."""
+    """Raises ConfigError if the job names other layers than these, which are a saved model's."""
     model, interactive = job.model, {"size": size, "activation": activation}
     saved = {party: bottom.layers for party, bottom in bottoms.items()}
     given = dict.fromkeys(saved if model.bottom else (), model.bottom) | model.bottoms
@@ -193,4 +190,4 @@ def check_layers(
         },
     }
     for key in (key for key in same if not same[key]):
-        raise Fault(("model", *key), "differs from the saved model's; remove it to keep that")
+        raise job.error(("model", *key), "differs from the saved model's; remove it to keep that")

@@ -77,7 +77,6 @@ class SplitArchitecture(Architecture):
             raise Fault(("model",), f"passes the limit of {layers.MAX_PARAMETERS:,} parameters")
 
     def check_job(self, job: Job) -> None:
-        """Raises a Fault if the job names other layers than this saved model has."""
         check_layers(job, self.bottoms, self.size, self.activation, self.layers)
 
     @property

@@ -9,7 +9,6 @@ import numpy as np
 from pydantic import Field
 
 from mpcnet.config.job_file import Job
-from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment, shares_file
 from mpcnet.data.coding import Coding
 from mpcnet.errors import DisagreementError, InputError
@@ -79,10 +78,7 @@ def encode(header: Header, own: Mapping[str, np.ndarray], shares: Mapping[int, I
 def read(path: Path, job: Job, party: int) -> SavedPart:
     """This party's file, if it can serve the job as far as can be told without a peer."""
     header, tensors = saved_model.decode(path, job, party, Header)
-    try:
-        header.model.check_job(job)
-    except Fault as fault:
-        raise job.error(fault.key, str(fault)) from None
+    header.model.check_job(job)
     return SavedPart(path, header, tensors)
 
 

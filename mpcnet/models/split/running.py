@@ -16,8 +16,8 @@ from mpcnet.models.predictions import Results
 from mpcnet.models.split.design import Design
 from mpcnet.models.split.examples import Examples, Inputs
 from mpcnet.models.split.paillier.engines import work_alone
-from mpcnet.models.split.paillier.interactive import GuestSide, HostSide, Terms
-from mpcnet.models.split.paillier.network import Guest, Host
+from mpcnet.models.split.paillier.interactive import GuestSide, HostSide, Side, Terms
+from mpcnet.models.split.paillier.network import Guest, Host, Role
 from mpcnet.models.split.paillier.workers import Workers
 from mpcnet.observer import Observer
 from mpcnet.online import Party
@@ -29,7 +29,7 @@ _STEPS_PER_POLL = 4
 class SplitRun:
     party: Party
     design: Design
-    role: Guest | Host
+    role: Role[Side]
     examples: Examples
     checkpoints: CheckpointStore | None
 
@@ -65,7 +65,7 @@ class SplitRun:
             pace.resume(results.load)
         parts = batches_of(rows, results.size)
         with checking():
-            results.check([len(part) * isinstance(self.role, Guest) for part in parts])
+            results.check([len(part) * (self.party.id == self.design.guest) for part in parts])
         with mode(self.role.network, False):
             for part in parts[results.steps :]:
                 if pace:
@@ -103,11 +103,10 @@ def started(
         context.observer.stage("making keys")
         with party.phase("keys"):
             work_alone(channel, job.precision)
+            network = design.network(party.id, layer.dropout)
             if party.id == design.guest:
-                side = GuestSide(channel, terms, job.precision, workers)
-                role = Guest(side, design.guest_network(layer.dropout))
+                role = Guest(GuestSide(channel, terms, job.precision, workers), network)
             else:
-                network = design.host_network(party.id)
                 role = Host(HostSide(channel, terms, job.precision, workers), network)
             if part is not None:
                 shares = {host: part.share(host, x.shape) for host, x in role.side.shares.items()}

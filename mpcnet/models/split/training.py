@@ -1,6 +1,6 @@
 """`task: train` for a split network."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +22,7 @@ from mpcnet.models.split.design import Design
 from mpcnet.models.split.examples import Examples, Inputs
 from mpcnet.models.split.examples import load as load  # this module is a `Task`
 from mpcnet.models.split.paillier.engines import values_of
-from mpcnet.models.split.paillier.network import Guest
+from mpcnet.models.split.paillier.network import GuestNetwork
 from mpcnet.models.split.running import SplitRun
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
@@ -43,10 +43,7 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
             if part is not None:
                 design = part.header.model
             else:
-                classes = None
-                if not job.measured:
-                    classes = owners.classes()
-                design = Design.of(job, layouts, classes)
+                design = Design.of(job, layouts, None if job.measured else owners.classes())
             layout = layouts[design.guest]
             if job.data.holdout is not None and layout.rows < 2:
                 raise Fault(("data", "holdout"), "there are too few rows; remove it")
@@ -61,7 +58,7 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     report["optimizer"] = job.optimizer
     report["learnt"] = list(leaks.learnt(job, design, party.engine.channel.members))
     with (inputs.start or running.started)(party, job, design, inputs, examples, context) as model:
-        if part is None and isinstance(model.role, Guest):
+        if part is None and isinstance(model.role.network, GuestNetwork):
             fitting.start_at_mean(job, model.role.network.top, examples.targets[seen])
         source = "test" if job.data.holdout is None else "holdout"
         rows, source = (held_out, source) if len(held_out) else (seen, "train")
@@ -171,23 +168,15 @@ class _Trainer:
         features = model.examples.features(rows)
         model.went_forward(len(rows))
         model.went_backward(kept, len(rows))
-        if not isinstance(role, Guest):
-            role.step(features, kept, self._optimizers)
-            return []
-        rate = self._optimizers[-1].param_groups[0]["lr"]
-        losses = role.step(features, self._losses(rows), kept, self._optimizers, rate)
-        return list(values_of(losses)) if settings.stops else []
+        losses = role.step(features, kept, self._optimizers, partial(self._losses, rows))
+        return list(values_of(losses)) if losses is not None and settings.stops else []
 
-    def _losses(self, rows: Rows) -> Callable[[Tensor], Tensor]:
+    def _losses(self, rows: Rows, given: Tensor) -> Tensor:
         targets, outputs = self._model.examples.targets[rows], self._model.design.outputs
+        wanted = secret(targets.reshape(given.shape) if outputs == 1 else targets)
         loss = fitting.loss_for(self._job, outputs)
-
-        def losses(given: Tensor) -> Tensor:
-            wanted = secret(targets.reshape(given.shape) if outputs == 1 else targets)
-            each: Tensor = loss(given, wanted, reduction="none").reshape(len(rows))
-            return each if self._weights is None else each * self._weights[targets]
-
-        return losses
+        each: Tensor = loss(given, wanted, reduction="none").reshape(len(rows))
+        return each if self._weights is None else each * self._weights[targets]
 
     def _stop(self, losses: list[float]) -> str | None:
         """The guest decides whether training stops after this epoch, and tells the hosts."""

@@ -17,7 +17,7 @@ from mpcnet.config.job_file import Job, load_job
 from mpcnet.config.party_file import PartyFile, load_party
 from mpcnet.errors import BusyError, ConfigError, Error, PeerError
 from mpcnet.net import Endpoint, Member, identity, sockets, terms, tls
-from mpcnet.net.probe import MAX_PENDING, Probe
+from mpcnet.net.probe import Probe
 from mpcnet.runtime import held_store, outputs
 from mpcnet.runtime.check.peers import Judge, fault_names
 from mpcnet.runtime.check.report import Report
@@ -217,7 +217,7 @@ def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -
 def _check_port(endpoint: Endpoint, probe: Probe, report: Report) -> socket.socket | None:
     with report.trying("port"):
         try:
-            listener = sockets.listen(endpoint, 4 * MAX_PENDING)
+            listener = sockets.listen(endpoint.id, *endpoint.listening)
         except sockets.PortInUseError:
             if (state := probe.holder()) not in ("waiting", "running"):
                 raise

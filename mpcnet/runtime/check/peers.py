@@ -184,7 +184,9 @@ class Judge:
                 if theirs["command"] not in ("party", "offline"):
                     return
                 theirs = {key: theirs[key] for key in ours if key in theirs}
-            found = [each for each in _every_difference(ours, theirs) if each[0] not in unread]
+            if "parties" in ours and isinstance(theirs, dict):
+                ours, theirs = _common_parties(ours, theirs)
+            found = [each for each in terms.differences(ours, theirs) if each[0] not in unread]
             what = ("version", "roster", "job", "job")[place]
             for key, here, there in found:
                 yield (
@@ -195,19 +197,12 @@ class Judge:
                 return
 
 
-def _every_difference(ours: Any, theirs: Any, key: str = "") -> Iterator[tuple[str, str, str]]:
-    if key == "parties" and isinstance(theirs, list):  # their number has a key of its own
-        ours, theirs = dict(enumerate(ours[: len(theirs)])), dict(enumerate(theirs[: len(ours)]))
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        for name in {**ours, **theirs}:
-            if name in ours and name in theirs:
-                inner = f"{key}.{name}" if key else str(name)
-                yield from _every_difference(ours[name], theirs[name], inner)
-            else:
-                a, b = ({name: side[name]} if name in side else {} for side in (ours, theirs))
-                yield from filter(None, [terms.difference(a, b, key)])
-    elif found := terms.difference(ours, theirs, key):
-        yield found
+def _common_parties(ours: dict[str, Any], theirs: dict[str, Any]) -> tuple[Any, Any]:
+    """Two rosters, cut to the same length. The number of parties has a key of its own."""
+    if not isinstance(listed := theirs.get("parties"), list):
+        return ours, theirs
+    count = min(len(ours["parties"]), len(listed))
+    return ours | {"parties": ours["parties"][:count]}, theirs | {"parties": listed[:count]}
 
 
 def _at(member: Member) -> str:

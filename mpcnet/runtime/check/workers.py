@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from dataclasses import replace
 from itertools import islice
 
 from mpcnet.config.party_file import PartyFile
@@ -32,11 +31,11 @@ def check_workers(workers: int, own: PartyFile, endpoint: Endpoint, report: Repo
 
 
 def _check_ports(workers: int, own: PartyFile, endpoint: Endpoint, report: Report) -> None:
-    host, subject = (own.listen or own.parties[own.id].address).host, "worker ports"
+    host, subject = endpoint.listening[0], "worker ports"
 
     def is_free(port: int) -> bool:
         with contextlib.suppress(ConfigError):
-            sockets.listen(replace(endpoint, listen=(host, port)), 1).close()
+            sockets.listen(own.id, host, port).close()
             return True
         return False
 

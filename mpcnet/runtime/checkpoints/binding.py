@@ -12,10 +12,10 @@ from mpcnet import net
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import arrays
+from mpcnet.models.registry import kind_of
 from mpcnet.net import control, identity
 
 _CHUNK = 1 << 20
-_OF_A_MODEL = (".json", ".txt", ".safetensors")
 # Keys that may differ when a run resumes.
 _FREE: Any = {
     "workers": True,
@@ -81,13 +81,7 @@ class Binding(BaseModel):
 
 def revision(job: Job, own: PartyFile) -> str | None:
     """The revision of a model that this party fetches by name. This may use the network."""
-    imports = job.model.imported and own.id == job.model.owner
-    if imports and isinstance(name := own.source("model"), str):
-        from mpcnet.ml.importers.hub.files import Files
-
-        folder = Files(name).folder
-        return folder.name + " with its modules" * bool(_modules(job, folder))
-    return None
+    return kind_of(job).revision(job, own) if own.id == job.model.owner else None
 
 
 def stamps(own: PartyFile) -> set[tuple[Path, int]]:
@@ -110,8 +104,8 @@ def _differing(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 def _digest(job: Job, own: PartyFile, name: str) -> str:
     """The digest of an input's content and options. It does not depend on the input's path."""
-    imported = name == "model" and job.model.imported
-    source = own.source(name) if imported else own.inputs[name]
+    kind = kind_of(job) if name == "model" and own.id == job.model.owner else None
+    source = kind.source(own) if kind else own.inputs[name]
     stated = own.reading(name).model_dump_json(
         exclude={"path", "numeric", *_MARKS}, exclude_defaults=True
     )
@@ -119,8 +113,7 @@ def _digest(job: Job, own: PartyFile, name: str) -> str:
         return blake3(source.encode()).hexdigest()
     digest = blake3(stated.encode())
     with arrays.reading(source):
-        paths = [*_model_files(source), *_modules(job, source)] if imported else _data_files(source)
-        for path in paths:
+        for path in kind.files(job, source) if kind else _data_files(source):
             label = b"" if path == source else os.fsencode(os.path.relpath(path, source))
             content = blake3()
             with path.open("rb") as file:
@@ -130,31 +123,7 @@ def _digest(job: Job, own: PartyFile, name: str) -> str:
     return digest.hexdigest()
 
 
-def _modules(job: Job, folder: Path) -> list[Path]:
-    """The files of sentence-transformers' modules, which only a prediction runs."""
-    if not job.predicts or not (listed := folder / "modules.json").is_file():
-        return []
-    return [listed, *sorted(x for x in folder.glob("[0-9]*_*/*") if x.suffix in _OF_A_MODEL)]
-
-
 def _data_files(source: Path) -> list[Path]:
     from mpcnet.ml.importers.hub.pictures import list_images
 
     return list_images(source) if source.is_dir() else [source]
-
-
-def _model_files(source: Path) -> list[Path]:
-    """A model's folder; or an ONNX file, its external data, and the small files beside it."""
-    if source.is_dir():
-        return sorted(x for x in source.iterdir() if x.suffix in _OF_A_MODEL and x.is_file())
-    import onnx
-
-    from mpcnet.ml.importers.hub.files import PREPARATION
-
-    graph = onnx.load(source, format="protobuf", load_external_data=False).graph
-    tensors = [*graph.initializer, *(x.t for node in graph.node for x in node.attribute)]
-    names = {x.value for tensor in tensors for x in tensor.external_data if x.key == "location"}
-    paths = [source.parent / name for name in sorted(names)]
-    for folder in (source.parent, source.parent.parent):
-        paths += (folder / name for name in ("config.json", *PREPARATION))
-    return [source, *filter(Path.is_file, paths)]

@@ -3,17 +3,14 @@
 import contextlib
 import gc
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from mpcnet import net
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.errors import LanesError, LostWorkerError
 from mpcnet.observer import Observer
-from mpcnet.tasks.settings import Settings
-
-if TYPE_CHECKING:
-    from mpcnet.runtime.workers.supervisor import Supervisor
+from mpcnet.runtime.session import Session
 
 T = TypeVar("T")
 
@@ -71,17 +68,11 @@ def forget() -> None:
 
 
 def start_workers(
-    held: contextlib.ExitStack,
-    job: Job,
-    own: PartyFile,
-    endpoint: net.Endpoint,
-    settings: Settings,
-    link: net.Link | None,
-    observer: Observer,
-) -> "Supervisor | None":
-    """Start the job's workers, if it has any, to run until `held` is closed. They start slowly."""
+    held: contextlib.ExitStack, job: Job, own: PartyFile, session: Session
+) -> Session:
+    """The session with the job's workers, if it has any. They run until `held` is closed."""
     if job.workers == 1:
-        return None
+        return session
     from mpcnet.runtime.workers.pool import LocalPool, Pool
 
     pool: Pool
@@ -90,12 +81,12 @@ def start_workers(
     else:
         from mpcnet.runtime.workers.ray_pool import RayPool
 
-        pool = RayPool(own.cluster.ray, job.workers, own.threads, endpoint, observer.notice)
+        notice = session.observer.notice
+        pool = RayPool(own.cluster.ray, job.workers, own.threads, session.endpoint, notice)
     held.callback(pool.close)
     modules = [] if own.id == job.dealer else [job.task_spec.module]
     for worker in range(pool.count):
         pool.submit(worker, "warm", own.threads, modules)  # a failure shows in `listen`
     from mpcnet.runtime.workers.supervisor import Supervisor  # slow, so the workers start first
 
-    allowed = [entry.lane_hosts for entry in own.parties]
-    return Supervisor(pool, endpoint, settings, link, own.lane_ports, allowed)
+    return replace(session, supervisor=Supervisor(pool, session, own))

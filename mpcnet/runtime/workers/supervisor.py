@@ -13,11 +13,10 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from mpcnet import net
-from mpcnet.config.party_file import Network
+from mpcnet.config.party_file import PartyFile
 from mpcnet.errors import (
     CheatError,
     DisagreementError,
@@ -27,12 +26,11 @@ from mpcnet.errors import (
     PeerError,
 )
 from mpcnet.models.parallel.worker_group import Arguments, Reply, Spent, WorkerGroup, charge
-from mpcnet.net.link import MIN_BANDWIDTH
 from mpcnet.online.engine import Engine
+from mpcnet.runtime.session import Session
 from mpcnet.runtime.workers import endpoints
 from mpcnet.runtime.workers.pool import Gone, Pool
-from mpcnet.runtime.workers.worker import POLL, JoinRequest, OfflineWork, Supply, WorkerEndpoint
-from mpcnet.tasks.settings import Settings
+from mpcnet.runtime.workers.worker import POLL, JoinRequest, OfflineWork, Supply
 
 GRACE = 2.0  # seconds for the main mesh to say why a peer's worker has stopped
 MOMENT = 0.3  # and for the workers to say what they have found, once something has failed
@@ -40,22 +38,10 @@ STARTING = 60.0  # and at least for a worker's first answer, before which its pr
 
 
 class Supervisor:
-    """The workers of a `pool`, which is its maker's to close.
+    """The workers of a `pool`, which is its maker's to close."""
 
-    They listen on `ports`, or on any. `allowed` has every party's `lane_hosts`.
-    """
-
-    def __init__(
-        self,
-        pool: Pool,
-        endpoint: net.Endpoint,
-        settings: Settings,
-        link: net.Link | None,
-        ports: Sequence[int] | None,
-        allowed: Sequence[Sequence[Network]],
-    ) -> None:
-        self._pool, self._endpoint, self._settings = pool, endpoint, settings
-        self._link, self._ports, self._allowed = link, list(ports or [0]), allowed
+    def __init__(self, pool: Pool, session: Session, own: PartyFile) -> None:
+        self._pool, self._session, self._own = pool, session, own
         self._futures: dict[int, Future[Any]] = {}  # of the last call, by worker
         self._attendants = ThreadPoolExecutor(pool.count, "mpcnet-attendant")
         self._answered: set[int] = set()
@@ -69,32 +55,20 @@ class Supervisor:
         offline_work: Sequence[OfflineWork] = (),
     ) -> None:
         """Mesh the workers of the parties that are `present`. `supply` gives a worker its stock."""
-        endpoint, workers, link = self._endpoint, range(self.count), self._link
-        hosts = [self._host(channel, worker) for worker in workers]
-        here = endpoint.listen[0] if endpoint.listen else endpoint.members[endpoint.id].host
-        places = [
-            (endpoint.id, hosts[k] or here, self._ports[k:] + self._ports[:k]) for k in workers
-        ]
+        endpoint, ports = self._session.endpoint, list(self._own.lane_ports or [0])
+        hosts = [self._host(channel, worker) for worker in range(self.count)]
+        here = endpoint.listening[0]
+        places = [(endpoint.id, x or here, ports[k:] + ports[:k]) for k, x in enumerate(hosts)]
         heard = zip(hosts, self.ask(channel, "listen", places), strict=True)
-        own = [WorkerEndpoint(host, entry.port, entry.certificate) for host, entry in heard]
+        own = [entry._replace(host=host) for host, entry in heard]
         absent = tuple(member.id for member in endpoint.members if member.id not in present)
-        if link is not None:  # the workers share the party's line
-            link = replace(link, bandwidth=max(link.bandwidth / self.count, MIN_BANDWIDTH))
-        common = absent, self._settings, endpoint.timeout, link
-        request = [
-            (
-                JoinRequest(
-                    endpoint.id,
-                    worker,
-                    roster,
-                    *common,
-                    supply and supply(worker),
-                    *offline_work[worker:][:1],
-                ),
-            )
-            for worker, roster in enumerate(endpoints.swap(channel, present, own, self._allowed))
-        ]
-        self.ask(channel, "join", request)
+        link = self._session.link and self._session.link.shared_by(self.count)
+        common = absent, self._session.settings, endpoint.timeout, link
+        allowed, requests = [entry.lane_hosts for entry in self._own.parties], []
+        for k, roster in enumerate(endpoints.swap(channel, present, own, allowed)):
+            work = supply and supply(k), offline_work[k] if offline_work else None
+            requests.append((JoinRequest(endpoint.id, k, roster, *common, *work),))
+        self.ask(channel, "join", requests)
 
     def send(
         self, channel: net.Channel, offline_work: Sequence[OfflineWork], tick: Callable[[], None]
@@ -150,7 +124,8 @@ class Supervisor:
         }
 
     def _attend(self, worker: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        patience = max(self._endpoint.timeout, POLL if worker in self._answered else STARTING)
+        least = POLL if worker in self._answered else STARTING
+        patience = max(self._session.endpoint.timeout, least)
         answer = self._pool.submit(worker, "begin", method, arguments)
         while True:
             # In steps, so that time for which this process stood still is not held against it.
@@ -166,15 +141,11 @@ class Supervisor:
         channel.offload(wait, futures.values(), None, FIRST_EXCEPTION)
         if self._errors():
             raise _WorkerFailed
-        return [
-            futures[worker].result() if worker in futures else None for worker in range(self.count)
-        ]
+        return [futures[k].result() if k in futures else None for k in range(self.count)]
 
     def _errors(self) -> dict[int, BaseException]:
-        done = ((worker, future) for worker, future in self._futures.items() if future.done())
-        return {
-            worker: error for worker, future in done if (error := future.exception()) is not None
-        }
+        ended = {worker: x.exception() for worker, x in self._futures.items() if x.done()}
+        return {worker: error for worker, error in ended.items() if error is not None}
 
     def _cause(self, channel: net.Channel, heard: PeerError | None) -> BaseException:
         """The likeliest cause of a failure. `heard` is what ended the main mesh, if anything."""

@@ -10,8 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +23,7 @@ from mpcnet import net, preproc
 from mpcnet.errors import ConfigError, LanesError, PeerError
 from mpcnet.models.parallel.worker_group import Reply, WorkerEngine
 from mpcnet.net import identity, sockets
-from mpcnet.net.handshake import BACKLOG, Handshaker
+from mpcnet.net.handshake import Handshaker
 from mpcnet.net.transport import resolve
 from mpcnet.online.meter import Meter
 from mpcnet.preproc.source import Source
@@ -59,8 +59,8 @@ class JoinRequest:
     settings: Settings
     timeout: float
     link: net.Link | None
-    supply: Supply | None = None
-    offline_work: OfflineWork | None = None
+    supply: Supply | None
+    offline_work: OfflineWork | None
 
 
 class Worker:
@@ -93,7 +93,7 @@ class Worker:
     def listen(self, party: int, host: str, ports: Sequence[int]) -> WorkerEndpoint:
         """Take the first of these ports that is free, where 0 is any, and make a key."""
         self._warm.result()
-        self._listener = _listener(host, ports)
+        self._listener = _listener(party, host, ports)
         with _key_files() as (key, certificate):
             identity.generate(party, key, certificate)
             self._identity = key.read_bytes(), certificate.read_bytes()
@@ -158,7 +158,10 @@ class Worker:
             if request.offline_work:
                 return request.offline_work(channel)
             if channel.id == settings.dealer:
-                return _deal(channel, settings)
+                meter = Meter(channel)
+                if not settings.spec.emulated:
+                    preproc.serve(channel)
+                return Reply(meter.read())
             with request.supply(channel) if request.supply else nullcontext() as source:
                 self._source.set_result(source)
                 return self._work(channel, request, source)
@@ -196,20 +199,10 @@ def _aside(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
     return outcome
 
 
-def _deal(channel: net.Channel, settings: Settings) -> Reply:
-    meter = Meter(channel)
-    if not settings.spec.emulated:
-        preproc.serve(channel)
-    return Reply(meter.read())
-
-
-def _listener(host: str, ports: Sequence[int]) -> socket.socket:
-    nobody = net.Endpoint(0, (net.Member(0, "", host, 0, b""),), Path(), Path())
+def _listener(party: int, host: str, ports: Sequence[int]) -> socket.socket:
     for port in ports:
-        try:
-            return sockets.listen(replace(nobody, listen=(host, port)), BACKLOG)
-        except sockets.PortInUseError:
-            continue
+        with suppress(sockets.PortInUseError):
+            return sockets.listen(party, host, port)
     raise ConfigError(
         f"a worker finds no free port on {host} from {min(ports)} to {max(ports)}; "
         "widen `lane_ports` in the party file"

@@ -1,6 +1,9 @@
 """A step of the split network, as the guest takes it and as a host does."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -10,10 +13,14 @@ from mpcnet.ml.layers import init
 from mpcnet.ml.layers.module import secret
 from mpcnet.ml.scaling import Floats
 from mpcnet.models.split.paillier.engines import values_of
-from mpcnet.models.split.paillier.interactive import GuestSide, HostSide
+from mpcnet.models.split.paillier.interactive import GuestSide, HostSide, Side
 from mpcnet.online import Tensor
 from mpcnet.online.autograd import gradient_of
 from mpcnet.online.graph import no_grad
+
+S = TypeVar("S", bound=Side, covariant=True)
+Optimizers = Sequence[optim.Optimizer]
+Losses = Callable[[Tensor], Tensor]  # each row's, from the outputs
 
 
 class OwnWeights(nn.Module):
@@ -40,35 +47,35 @@ class GuestNetwork(nn.Module):
         return outputs
 
 
-class HostNetwork(nn.Module):
-    def __init__(self, bottom: nn.Module) -> None:
-        self.bottom = bottom
+@dataclass(frozen=True, repr=False)
+class Role(ABC, Generic[S]):
+    """A party's side of the interactive layer, and its own layers."""
 
-    def forward(self, features: Floats) -> Tensor:
-        activations: Tensor = self.bottom(secret(features))
-        return activations
+    side: S
+    network: nn.Module
+
+    @abstractmethod
+    def outputs(self, features: Floats) -> Floats | None:
+        """The top network's outputs, at the guest."""
+
+    @abstractmethod
+    def step(
+        self, features: Floats, kept: int, optimizers: Optimizers, losses_of: Losses
+    ) -> Tensor | None:
+        """Learn from the `kept` rows with the highest losses. The guest returns every row's loss.
+
+        The hosts' weights in the interactive layer follow the rate of the guest's last optimizer.
+        """
 
 
-class Guest:
-    def __init__(self, side: GuestSide, network: GuestNetwork) -> None:
-        self.side, self.network = side, network
-
+class Guest(Role[GuestSide]):
     def outputs(self, features: Floats) -> Floats:
         with no_grad():
             return values_of(self.network(features, secret(self.side.forward(len(features)))))
 
     def step(
-        self,
-        features: Floats,
-        losses_of: Callable[[Tensor], Tensor],
-        kept: int,
-        optimizers: Sequence[optim.Optimizer],
-        rate: float,
+        self, features: Floats, kept: int, optimizers: Optimizers, losses_of: Losses
     ) -> Tensor:
-        """Learn from the `kept` rows with the highest losses. Returns every row's loss.
-
-        `losses_of` gives those from the outputs, and `rate` is that of the hosts' weights.
-        """
         hosts = nn.Parameter(self.side.forward(len(features)))
         losses, rows = losses_of(self.network(features, hosts)), np.arange(len(features))
         if kept < len(rows):
@@ -77,21 +84,19 @@ class Guest:
         losses[rows].mean().backward()
         flow = gradient_of(hosts)  # with the mean's factor apart, which keeps the low bits
         assert flow is not None
+        rate = optimizers[-1].param_groups[0]["lr"]
         self.side.backward(values_of(flow.tensor)[rows] * (flow.factor * kept), rate)
         _descend(optimizers)
         return losses.detach()
 
 
-class Host:
-    def __init__(self, side: HostSide, network: HostNetwork) -> None:
-        self.side, self.network = side, network
-
+class Host(Role[HostSide]):
     def outputs(self, features: Floats) -> None:
         with no_grad():
-            self.side.forward(values_of(self.network(features)))
+            self.side.forward(values_of(self.network(secret(features))))
 
-    def step(self, features: Floats, kept: int, optimizers: Sequence[optim.Optimizer]) -> None:
-        activations = self.network(features)
+    def step(self, features: Floats, kept: int, optimizers: Optimizers, losses_of: Losses) -> None:
+        activations = self.network(secret(features))
         self.side.forward(values_of(activations))
         if kept < len(features):
             activations = activations[self.side.chosen(kept)]
@@ -100,7 +105,7 @@ class Host:
             _descend(optimizers)
 
 
-def _descend(optimizers: Sequence[optim.Optimizer]) -> None:
+def _descend(optimizers: Optimizers) -> None:
     for optimizer in optimizers:
         optimizer.step()
         optimizer.zero_grad()
