@@ -97,23 +97,23 @@ class DisagreementError(PeerError):
 
 
 class ExcusedError(PeerError):
-    """The computing parties run without this one, as they do without a dealer from a stock."""
+    """The computing parties run without this one, as they do without a dealer from a store."""
 
 
 class LostWorkerError(PeerError):
     """A worker of `party` has ended or is cut off, so all parties try again by themselves."""
 
-    lane = 0
+    worker = 0
 
     @classmethod
-    def of(cls, members: Sequence[object], party: int, lane: int, fate: str = "") -> Self:
+    def of(cls, members: Sequence[object], party: int, worker: int, fate: str = "") -> Self:
         """The error that names this worker of one of the `members`."""
-        error = cls(f"worker {lane} of {members[party]} was lost{fate and ': '}{fate}", party)
-        error.lane = lane
+        error = cls(f"worker {worker} of {members[party]} was lost{fate and ': '}{fate}", party)
+        error.worker = worker
         return error
 
 
-class LanesError(PeerError):
+class WorkersFailedError(PeerError):
     """Trying again with new workers would not help."""
 
     told = "stopped because the workers could not meet, or were lost again and again"

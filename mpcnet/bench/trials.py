@@ -1,6 +1,6 @@
 """One party's side of a measurement.
 
-- A trial shares its inputs and builds its model afresh, and uses no material of an earlier one.
+- A trial shares its inputs and builds its model afresh, and uses no earlier preprocessing.
 - The parties start a trial at one agreed instant, and none goes on until all have ended it.
 - Every party learns every party's figures, so each can report the whole.
 """
@@ -31,7 +31,7 @@ _NOTICE = 0.002  # seconds that a party gets, beyond a round trip, to learn when
 class Trial:
     """One run of a workload: a reading of each computing party, and of the dealer if any.
 
-    With no dealer, `making` has the part of each party's reading that went into material.
+    With no dealer, `making` has the part of each party's reading that went into preprocessing.
     """
 
     parties: list[Reading]
@@ -67,9 +67,9 @@ class Script:
         return dataclasses.replace(trial, error=float(np.max([*errors.values()])))
 
     def _generator(self, party: "Party") -> tuple[Trial, float]:
-        from mpcnet.bench import material
+        from mpcnet.bench import correlations
 
-        batch = material.batch(party.engine.channel, _source(party), self.workload, self.batch)
+        batch = correlations.batch(party.engine.channel, _source(party), self.workload, self.batch)
         made, trial = _timed(party, batch.make)
         return trial, batch.check(made)
 

@@ -87,7 +87,7 @@ def _solve(
 
 
 def _planned_rows(job: Job, data: Dataset) -> int:
-    """The training rows if all ids match. Padding to them gives the shapes that a stock has."""
+    """The training rows if all ids match. Padding to them gives the shapes in a store."""
     assert job.data is not None
     rows = data.layouts[job.data.owners[0]].planned_rows
     return rows and rows - alignment.held_out(rows, job.data.holdout)

@@ -143,13 +143,13 @@ class ControlThread:
             if notice.code == "twin":  # the second process is not among the peers that are counted
                 self._earliest = monotonic() + LINGER
             self._send_final(
-                words, _LONGER.get(notice.code, LINGER if notice.lane is None else REGROUP)
+                words, _LONGER.get(notice.code, LINGER if notice.worker is None else REGROUP)
             )
         elif error and self.notice and self.notice.code in _LONGER and self._source != me:
             self.error, self._source = error, me
         elif (
             isinstance(self.error, LostWorkerError)
-            and notice.lane is None
+            and notice.worker is None
             and notice.code != "restarted"  # which is the peer's next attempt
         ):
             self.error = notice.error(self._endpoint.members, me, source)

@@ -46,7 +46,7 @@ class Notice:
     culprit: int
     code: str
     suspects: tuple[int, ...] = ()
-    lane: int | None = None
+    worker: int | None = None
 
     @classmethod
     def of(cls, party: int, error: BaseException) -> "Notice":
@@ -61,7 +61,7 @@ class Notice:
         if isinstance(error, CheatError) and error.suspects:
             return cls(party, "CheatError", tuple(map(int, error.suspects)))
         if isinstance(error, errors.LostWorkerError) and error.party is not None:
-            return cls(error.party, "LostWorkerError", lane=error.lane)
+            return cls(error.party, "LostWorkerError", worker=error.worker)
         known = (kind.__name__ for kind in type(error).__mro__ if kind in _CLASSES.values())
         return cls(party, next(known, "Error"))
 
@@ -73,8 +73,8 @@ class Notice:
                 0 <= party < parties for party in (culprit, a, b, c)
             ):
                 return cls(culprit, "CheatError", (a, b, c))
-            case [int(culprit), "LostWorkerError", int(lane)] if 0 <= culprit < parties:
-                return cls(culprit, "LostWorkerError", lane=lane)
+            case [int(culprit), "LostWorkerError", int(worker)] if 0 <= culprit < parties:
+                return cls(culprit, "LostWorkerError", worker=worker)
             case [int(culprit), str(code)] if 0 <= culprit < parties:
                 return cls(culprit, code if code in _PHRASES else "Error")
         raise Malformed
@@ -82,7 +82,7 @@ class Notice:
     @property
     def fields(self) -> tuple[int | str, ...]:
         """The form that goes on the wire."""
-        return self.culprit, self.code, *(self.suspects if self.lane is None else [self.lane])
+        return self.culprit, self.code, *(self.suspects if self.worker is None else [self.worker])
 
     @property
     def unreachable(self) -> bool:
@@ -96,8 +96,8 @@ class Notice:
             if source not in (me, *self.suspects):
                 cheat.args = (f"{cheat}. This is on the word of {members[source]}",)
             return cheat
-        if self.lane is not None:
-            return errors.LostWorkerError.of(members, self.culprit, self.lane)
+        if self.worker is not None:
+            return errors.LostWorkerError.of(members, self.culprit, self.worker)
         kind = _RAISED.get(self.code, PeerError)
         if self.code == "twin":
             return kind(twins(self.culprit), self.culprit)

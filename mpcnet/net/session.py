@@ -87,7 +87,7 @@ def _stop(endpoint: Endpoint, control: ControlThread, error: BaseException) -> N
     control.end(Notice.of(endpoint.id, error), REGROUP if lost else LINGER / 2)
     if lost and control.error is not None and not isinstance(control.error, LostWorkerError):
         raise control.error from None
-    if not lost and control.notice is not None and control.notice.lane is not None:
+    if not lost and control.notice is not None and control.notice.worker is not None:
         withdraw(endpoint, error, min(REGROUP, endpoint.timeout))
 
 

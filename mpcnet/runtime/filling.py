@@ -36,7 +36,7 @@ def make(
     total = sum(x.count for x in every)
 
     def progress(done: int, _: int = 0) -> None:
-        observer.progress(done, total, "making material")
+        observer.progress(done, total, "preprocessing")
 
     if supervisor is not None:
         sizes = (store_bytes(x.totals(), channel.id, channel.group, dealer) for x in every)
@@ -46,7 +46,9 @@ def make(
         return [own]
     state = store.load()
     assert state is not None
-    places = [(store.lane(k, state, remote), x, x.digest()) for k, x in enumerate(needs.workers)]
+    places = [
+        (store.for_worker(k, state, remote), x, x.digest()) for k, x in enumerate(needs.workers)
+    ]
 
     def held() -> int:
         return own.count + sum(place.made(digest) for place, _, digest in places)
@@ -69,7 +71,7 @@ def _least(channel: net.Channel, own: int) -> int:
     least = own
     for party, heard in channel.publish(own).items():
         if type(heard) is not int:
-            raise PeerError(f"{channel.members[party]} described an impossible stock", party)
+            raise PeerError(f"{channel.members[party]} described an impossible store", party)
         least = min(least, heard)
     return least
 

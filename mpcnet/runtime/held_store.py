@@ -1,4 +1,4 @@
-"""A party's preprocessing store as a run uses it. What the store holds is called its stock.
+"""A party's preprocessing store as a run uses it.
 
 The store's package loads the kernels' compiler, so it is imported only where there is a store.
 """
@@ -42,7 +42,7 @@ def open_store(
     return Store(store_folder(own), binding, ledger)
 
 
-def has_stock(own: PartyFile) -> bool:
+def has_store(own: PartyFile) -> bool:
     """Whether this party would run without the dealer. One with a faulty store does not run."""
     try:
         state = _peek(own)
@@ -66,7 +66,7 @@ def _peek(own: PartyFile) -> "State | None":
 class HeldStore(contextlib.ExitStack):
     """A computing party's preprocessing store during a run. It is empty until it is opened.
 
-    `rehearse` gives the job's needs. It serves one attempt, since it does not track what is used.
+    `find_needs` gives the job's needs. It serves one attempt, since it does not track what is used.
     """
 
     def __init__(self, find_needs: Callable[[net.Channel], "Needs"], workers: int) -> None:
@@ -77,23 +77,23 @@ class HeldStore(contextlib.ExitStack):
         self._state: State | None = None
         self._remote = False  # the workers run on a cluster
         self._used = False  # in part, by an earlier attempt at the job
-        self.spent: str | None = None  # a remark on a stock that is spent
+        self.spent: str | None = None  # a remark on a store that is spent
         self.older: str | None = None  # and on one that another release made
 
     @property
     def ready(self) -> bool:
-        """Whether there is a stock to run from, so that no dealer is awaited."""
+        """Whether there is a store to run from, so that no dealer is awaited."""
         return self._state is not None and not self._state.spent
 
     def open(self, own: PartyFile, endpoint: net.Endpoint, settings: "Settings") -> None:
-        """Bring the party's stock, if it has one, and hold it until this is closed."""
+        """Lock the party's store until this is closed, if it has one that is not spent."""
         self._state, self._remote = _peek(own), own.cluster is not None
         if self.ready:
             self._store = self.enter_context(open_store(own, endpoint, settings, self._workers))
             self._state = state = self._store.load()
             if state is not None and state.spent and state != _peek(own):
                 raise ConfigError(
-                    f"the stock in {store_folder(own)} is a copy of one that this host has already "
+                    f"the store {store_folder(own)} is a copy of one that this host has already "
                     "spent, and its masks must not be used twice; run `mpcnet offline` at every "
                     "party to replace it, or give each --no-stock to leave it unused"
                 )
@@ -101,7 +101,7 @@ class HeldStore(contextlib.ExitStack):
                 self._store.require_fit(state)
                 if state.binding.parameters.get("release") != VERSION:
                     self.older = (
-                        f"the stock in {store_folder(own)} was made by another release of mpcnet; "
+                        f"the store {store_folder(own)} was made by another release of mpcnet; "
                         "the parties make what it lacks among themselves, which is slow, so for a "
                         "large job run `mpcnet offline` at every party first"
                     )
@@ -110,10 +110,10 @@ class HeldStore(contextlib.ExitStack):
             if self._state.binding.parameters.get("workers", 1) != 1:
                 left = "with those of its workers"
             self.spent = (
-                f"the stock in {store_folder(own)} is spent ({left}), so this run needs material "
-                "made on the fly"
+                f"the store {store_folder(own)} is spent ({left}), so this run needs "
+                "correlated randomness made on the fly"
                 f"{'' if settings.dealer is None else ' by the dealer'}; `mpcnet offline` at every "
-                "party makes a new stock"
+                "party fills the store again"
             )
 
     def resume(self, channel: net.Channel, again: bool) -> str | None:
@@ -128,19 +128,19 @@ class HeldStore(contextlib.ExitStack):
         if not self.ready:
             return None
         if not self._used:
-            return "the stock was made for the whole job, and this run spends all of it"
+            return "the store was made for the whole job, and this run spends all of it"
         return (
-            "an earlier attempt used a part of the stock, which is never used again; the parties "
+            "an earlier attempt used a part of the store, which is never used again; the parties "
             "make what the rest lacks among themselves, which is slow, so for much of it run "
             "`mpcnet offline` at every party first, or give each --no-stock"
         )
 
     def draw(self, channel: net.Channel) -> "StoreSource | None":
-        """Agree with the other computing parties on a stock, or that there is none."""
+        """Agree with the other computing parties on a store, or that there is none."""
         from mpcnet.preproc.store import agree_on_store
 
         def plan() -> "Needs | None":
-            """What the stock must have."""
+            """What the store must have."""
             self._needs = None if self._used or self.older else self._find_needs(channel)
             return self._needs
 
@@ -152,7 +152,7 @@ class HeldStore(contextlib.ExitStack):
 
         assert self._store is not None
         assert self._state is not None
-        place = self._store.lane(worker, self._state, self._remote)
+        place = self._store.for_worker(worker, self._state, self._remote)
         if self._remote:
             self._store.lend(place)
         return partial(stores.draw, place, self._needs and self._needs.workers[worker])

@@ -20,7 +20,7 @@ from mpcnet.tasks.settings import Settings
 
 @dataclasses.dataclass(frozen=True)
 class OfflineResult:
-    """The items that a party `made` this time, and its stock. The dealer has none."""
+    """The items that a party `made` this time, and its store. The dealer has none."""
 
     made: int
     seconds: float
@@ -39,7 +39,7 @@ def offline_party(
     ports: Sequence[int] | None = None,
     link: net.Link | None = None,
 ) -> OfflineResult | None:
-    """Fill this party's store, or deal for the others. None if the protocol needs no material."""
+    """Fill this party's store, or deal for the others. None if the protocol uses no store."""
     own, endpoint = runner.locate(party, config, ports)
     with contextlib.ExitStack() as held:
         with runner.withdrawing(endpoint, observer):

@@ -66,7 +66,7 @@ def run_party(
     ports: Sequence[int] | None = None,
     link: net.Link | None = None,
 ) -> Finished | None:
-    """Run one party. A dealer returns None if the others run from a stock."""
+    """Run one party. A dealer returns None if the others run from a store."""
     own, endpoint = locate(party, config, ports)
 
     with contextlib.ExitStack() as held:
@@ -105,14 +105,14 @@ def _attempt(
             observer.stage("reading the inputs again")
             forget()
             channel.offload(load)
-        keeper.agree(channel, stock.ready)
+        keeper.agree(channel, store.ready)
         if keeper.facts:  # a dealer has none, and is told by the others when to give up
             attempts.agreed(keeper.facts["resumed_from"], keeper.facts["restarted_by"])
         if (
             (keeper.resuming or job.workers > 1)
             and own.id != job.dealer
             and settings.spec.preprocessing
-            and (remark := stock.resume(channel, keeper.resuming or attempts.count > 1))
+            and (remark := store.resume(channel, keeper.resuming or attempts.count > 1))
         ):
             observer.notice(remark)
 
@@ -128,19 +128,19 @@ def _attempt(
         earlier = outputs.write_outputs(own.output, files, job.task_spec.keeps)
         finished = Finished(report, own.output, sorted(files), earlier)
 
-    with HeldStore(find_needs, job.workers) as stock, contextlib.ExitStack() as held:
+    with HeldStore(find_needs, job.workers) as store, contextlib.ExitStack() as held:
         with withdrawing(endpoint, observer):
             outputs.prepare(own.output)
             session = start_workers(held, job, own, session)
             if use_stock and settings.spec.preprocessing and own.id != job.dealer:
-                stock.open(own, endpoint, settings)
+                store.open(own, endpoint, settings)
             keeper = held.enter_context(CheckpointManager(job, own, observer, attempts.restart))
             if attempts.count == 1:
                 load()
-        if remark := stock.spent or stock.older:
+        if remark := store.spent or store.older:
             observer.notice(remark)
         try:
-            dataclasses.replace(session, store=stock).run(work, inputs, opening, closing)
+            dataclasses.replace(session, store=store).run(work, inputs, opening, closing)
         except ExcusedError:
             return None
         except PeerError as error:
@@ -154,8 +154,8 @@ def _attempt(
                     "again to go on",
                     error.party,
                 ) from None
-            if stock.spent and job.dealer is not None and error.party == job.dealer:
-                error.args = (f"{str(error).rstrip('.')}. Note that {stock.spent}",)
+            if store.spent and job.dealer is not None and error.party == job.dealer:
+                error.args = (f"{str(error).rstrip('.')}. Note that {store.spent}",)
             raise
         keeper.finish()
     return finished

@@ -30,7 +30,7 @@ Result = tuple[T | None, dict[str, Any]]  # a task's value, which the dealer lac
 class Session:
     """One party's connection to its peers. All must give the same `terms`.
 
-    All parties or none have a `stock`. The report counts in what the `supervisor`'s workers spend.
+    All parties or none have a `store`. The report counts in what the `supervisor`'s workers spend.
     """
 
     endpoint: net.Endpoint
@@ -45,7 +45,7 @@ class Session:
     def meet(self, body: Callable[[net.Channel], T]) -> T:
         """Join the mesh, load the kernels, and return what `body` does, once all are done.
 
-        A dealer that the stock makes unnecessary raises ExcusedError.
+        A dealer that the store makes unnecessary raises ExcusedError.
         """
         dealer, observer = self.settings.dealer, self.observer
 
@@ -115,13 +115,13 @@ class Session:
     def _on_the_fly(self) -> dict[str, str] | None:
         return {"source": "on the fly"} if self.settings.spec.preprocessing else None
 
-    def _start(self, channel: net.Channel, stock: "HeldStore | None" = None) -> None:
-        """Wait for all parties, and start the workers. With a `stock` the dealer is absent."""
-        present = channel.group if stock else range(len(channel.members))
+    def _start(self, channel: net.Channel, store: "HeldStore | None" = None) -> None:
+        """Wait for all parties, and start the workers. With a `store` the dealer is absent."""
+        present = channel.group if store else range(len(channel.members))
         _wait_for_all(channel, present)
         if self.supervisor is not None:
             self.observer.stage(f"starting {self.supervisor.count} workers")
-            self.supervisor.join(channel, present, stock.supply if stock else None)
+            self.supervisor.join(channel, present, store.supply if store else None)
             _wait_for_all(channel, present)
 
     def _deal(self, channel: net.Channel) -> dict[str, Any]:
@@ -145,11 +145,11 @@ class Session:
     ) -> Result[T]:
         from mpcnet.online.meter import Meter
 
-        settings, stock, supervisor = self.settings, self.store, self.supervisor
-        source = stock.draw(channel) if stock is not None and settings.spec.preprocessing else None
-        self._start(channel, stock if source else None)
+        settings, store, supervisor = self.settings, self.store, self.supervisor
+        source = store.draw(channel) if store is not None and settings.spec.preprocessing else None
+        self._start(channel, store if source else None)
         meter = Meter(channel)
-        self.observer.stage("computing from the stock" if source else "computing")
+        self.observer.stage("computing from the store" if source else "computing")
         party = settings.party(channel, inputs, settings.start(channel, source))
         party.engine.from_store = source is not None
         worker_group = supervisor.worker_group(party.engine) if supervisor else None

@@ -4,7 +4,7 @@ import functools
 import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from mpcnet.config.job_file import Job, load_job
 from mpcnet.config.party_file import PartyFile, load_party
@@ -19,14 +19,7 @@ from mpcnet.runtime.runner import Finished, run_party
 T = TypeVar("T")
 
 
-class Study(NamedTuple):
-    """A study's job, and its party files by id."""
-
-    job: Job
-    files: list[PartyFile]
-
-
-def load_study(folder: Path) -> Study:
+def load_study(folder: Path) -> tuple[Job, list[PartyFile]]:
     """Read `job.yaml`, and the files of the parties that `party0.yaml` lists."""
     path = folder / "job.yaml"
     if not path.exists():
@@ -42,7 +35,7 @@ def load_study(folder: Path) -> Study:
         for key, place in (("output", own.output), ("store", held_store.store_folder(own))):
             if (other := writers.setdefault((key, place.resolve()), config)) != config:
                 raise ConfigError(f"{other} and {config} have the same `{key}`; give each its own")
-    return Study(job, files)
+    return job, files
 
 
 def run_study(
@@ -56,13 +49,13 @@ def run_study(
 ) -> dict[str, Finished]:
     """Run each party in a process of its own, and return what each wrote, by its name.
 
-    With a stock to run from, the dealer is not started.
+    With a store to run from, the dealer is not started.
     """
     link = Link.parse(network)
     job, files = load_study(folder)
     computing = [own for own in files if own.id != job.dealer]
     may_excuse = job.dealer is not None and use_stock and not emulate
-    excused = job.dealer if may_excuse and any(map(held_store.has_stock, computing)) else None
+    excused = job.dealer if may_excuse and any(map(held_store.has_store, computing)) else None
     start = functools.partial(
         run_party, emulate=emulate, use_stock=use_stock, restart=restart, link=link
     )
@@ -72,7 +65,7 @@ def run_study(
 def offline_study(
     folder: Path, observer: Observer, *, network: str = "loopback"
 ) -> dict[str, OfflineResult]:
-    """Fill every party's store, each in a process of its own. Empty if the job needs no stock."""
+    """Fill every party's store, each in a process of its own. Empty if the job needs no store."""
     start = functools.partial(offline_party, link=Link.parse(network))
     job, files = load_study(folder)
     if job.preprocessing is None:

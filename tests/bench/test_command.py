@@ -14,7 +14,7 @@ import pytest
 from support.processes import Study, finish, mpcnet
 from support.runs import run_program
 
-from mpcnet.bench import cases, chart, generators, material, programs, runs
+from mpcnet.bench import cases, chart, correlations, generators, programs, runs
 from mpcnet.cli.bench import bench
 from mpcnet.cli.commands import app
 from mpcnet.errors import ConfigError, IntegrityError, OutputError, PeerError
@@ -245,8 +245,8 @@ def test_a_dealer_sends_one_correction_for_each_derived_value():
 
 
 @pytest.mark.parametrize("name", generators.NAMES)
-def test_one_wrong_bit_of_material_is_a_failure(monkeypatch, name):
-    def damaged(channel, *arguments, true=material.batch):
+def test_one_wrong_bit_of_correlated_randomness_is_a_failure(monkeypatch, name):
+    def damaged(channel, *arguments, true=correlations.batch):
         batch = true(channel, *arguments)
 
         def make():
@@ -257,7 +257,7 @@ def test_one_wrong_bit_of_material_is_a_failure(monkeypatch, name):
 
         return batch._replace(make=make)
 
-    monkeypatch.setattr(material, "batch", damaged)
+    monkeypatch.setattr(correlations, "batch", damaged)
     printed, source = io.StringIO(), "ot" if name == "ots" else "dealer"
     with pytest.raises(IntegrityError, match=f"{name} gave a wrong result"):
         in_this_process(f"{name} {SMALL} --preprocessing {source}", printed)

@@ -5,7 +5,9 @@ import pytest
 from support.jobs import columns_of, predictions, run_job, run_training, standardized
 from support.resuming import Small
 
+from mpcnet.config.job_file import load_job
 from mpcnet.config.model_kinds import MODEL_KINDS, KindSpec
+from mpcnet.config.party_file import load_party
 from mpcnet.config.yaml_file import Fault
 from mpcnet.errors import ConfigError, InputError
 from mpcnet.ml import nn
@@ -15,6 +17,7 @@ from mpcnet.models.kind import ModelKind
 from mpcnet.net import Link
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
+from mpcnet.tasks.loading import load_task
 
 X = np.random.default_rng(0).normal(size=(30, 3)).round(3) * [1, 5, 20]
 Y = (X @ [1, -0.2, 0.1] + 7).round(3)
@@ -102,6 +105,14 @@ def test_a_minimal_kind_gets_minibatches_checkpoints_and_an_exact_plan(tmp_path)
 def test_what_a_kind_cannot_do_is_refused(tmp_path, sections, message):
     with pytest.raises(ConfigError, match=message):
         train(tmp_path, **sections)
+
+
+def test_a_kind_that_cannot_be_revealed_is_refused_before_a_peer_is_met(tmp_path):
+    Small(tmp_path).edit("job.yaml", model={"kind": "minimal"}, reveal={"model": [0]})
+    job = load_job(tmp_path / "job.yaml")
+    for party in range(3):
+        with pytest.raises(ConfigError, match=r"reveal\.model.*kind minimal cannot be revealed"):
+            load_task(job, load_party(tmp_path / f"party{party}.yaml", party))
 
 
 def test_a_saved_model_of_an_unknown_kind_is_refused(tmp_path, monkeypatch):

@@ -11,9 +11,10 @@ from scipy.special import expit, softmax
 from sklearn import datasets, linear_model
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from support import lanes, resuming
+from support import resuming
 from support.committed import run_committed
 from support.jobs import columns_of, run_training, write
+from support.lanes import worker_bytes, workers
 from support.receipts import command
 from support.resuming import Small
 from support.runs import setups
@@ -143,14 +144,14 @@ def test_images_are_not_standardized(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("split", ["columns", "rows"])
-def test_lanes_take_a_chunk_each(tmp_path, monkeypatch, split):
+def test_workers_take_a_chunk_each(tmp_path, monkeypatch, split):
     monkeypatch.setattr(sizes, "_WORDS_AT_ONCE", 1 << 15)
     inputs, train = tables(*WINE, split), {"balanced": True}
-    with lanes.workers(2) as runs:
+    with workers(2) as runs:
         first, *_ = run_training(tmp_path, "replicated", inputs, {"split": split}, train=train)
     expected = exact(*WINE, class_weight="balanced")
     np.testing.assert_allclose(chances(outputs(first, WINE[0])), expected, atol=2e-4)
-    assert min(lanes.lane_bytes(runs[0])) > 0.9 * max(lanes.lane_bytes(runs[0])) > 1e6
+    assert min(worker_bytes(runs[0])) > 0.9 * max(worker_bytes(runs[0])) > 1e6
 
 
 def test_committed_tables(tmp_path):
@@ -249,7 +250,7 @@ def test_a_released_receipt_still_is_that_of_its_default_job(tmp_path):
     assert command(*arguments).status == 4
 
 
-def test_a_stock_serves_a_run_on_fewer_rows_than_were_planned(tmp_path):
+def test_a_store_serves_a_run_on_fewer_rows_than_were_planned(tmp_path):
     study = default_study(tmp_path, "additive", "dealer")
     x, ids = resuming.X, np.arange(40)
     write(tmp_path / "table0", {"id": ids, "a": x[:, 0], "b": x[:, 1], "y": resuming.Y})

@@ -13,7 +13,8 @@ from support.processes import wait_until
 from support.relay import Network
 
 from mpcnet.errors import InputError, PeerError
-from mpcnet.net import Link, control_thread, mesh, peer_connection, run, tls
+from mpcnet.net import Link, control_thread, peer_connection, run, tls
+from mpcnet.net.message_stream import MessageStream
 
 
 @pytest.fixture
@@ -235,17 +236,17 @@ def test_a_notice_survives_a_drop(network, play):
 
 @pytest.mark.parametrize("lost", ["watch", "data"])
 def test_a_greeting_whose_reply_is_lost_is_sent_again(network, play, monkeypatch, lost):
-    net, greeting, cuts = network(), mesh.Mesh._greeting, []
+    net, send, cuts = network(), MessageStream.send, []
     callee = int(lost == "watch")
 
-    def replying(self, to, use):
-        if to != callee and use == lost and not cuts:
+    def replying(stream, message):
+        if message.get("id") == callee and message.get("use") == lost and not cuts:
             cuts.extend(net.relays[callee].open)
             for passage in cuts:
                 passage.budget = passage.moved
-        return greeting(self, to, use)
+        send(stream, message)
 
-    monkeypatch.setattr(mesh.Mesh, "_greeting", replying)
+    monkeypatch.setattr(MessageStream, "send", replying)
     assert play(net, around(lambda: None)) == unbroken()
     assert cuts
 

@@ -116,7 +116,7 @@ def test_a_plan_says_that_its_reveals_may_be_incomplete(tmp_path):
 
 
 @pytest.mark.slow
-def test_offline_says_that_its_stock_is_for_one_course(tmp_path, monkeypatch):
+def test_offline_says_that_its_store_is_for_one_course(tmp_path, monkeypatch):
     study, notices = Study(tmp_path / "study", "additive", 2, "dealer"), []
     study.use_program("""
         def main(party):
@@ -126,4 +126,4 @@ def test_offline_says_that_its_stock_is_for_one_course(tmp_path, monkeypatch):
     """)
     monkeypatch.setattr(Observer, "notice", lambda _, text: notices.append(text))
     offline_study(study.folder, Observer())
-    assert any("(program.py:3), and this stock is for the course" in text for text in notices)
+    assert any("(program.py:3), and this store is for the course" in text for text in notices)

@@ -82,9 +82,9 @@ def assert_plan_is_the_run(study, flags="", tolerance=0):
     assert sum(x["items"] for x in planned["material"].values()) == sum(
         map(len, [ran.kinds, *ran.lane_kinds])
     )
-    lanes = zip(*(party["lanes"] for party in planned["parties"]), strict=True)
+    by_worker = zip(*(party["lanes"] for party in planned["parties"]), strict=True)
     np.testing.assert_allclose(
-        [[x["bytes_sent"] for x in each] for each in lanes], ran.lanes, tolerance
+        [[x["bytes_sent"] for x in each] for each in by_worker], ran.by_worker, tolerance
     )
     return planned, ran
 
@@ -162,19 +162,19 @@ def test_workers_with_owners_of_rows_under_the_guard_are_planned_exactly(tmp_pat
 
 
 @pytest.mark.parametrize("setup", ["replicated", "additive2"])
-def test_turns_in_lanes_are_counted_with_the_openings_that_they_keep(setup):
+def test_turns_in_workers_are_counted_with_the_openings_that_they_keep(setup):
     calls = Counter()
 
     def program(party):
         x, w = party.input("x", 0), party.input("w", 1)
-        lanes, loop = context_of(party).workers, party.engine.loop()
+        group, loop = context_of(party).workers, party.engine.loop()
 
         def step():
             calls[party.engine.dry_run] += party.id == 0
-            return lanes.call("apply", [(x,), None, (x[:1],)])
+            return group.call("apply", [(x,), None, (x[:1],)])
 
         for _ in range(2):
-            lanes.install(Layer(w))
+            group.install(Layer(w))
             for _ in range(8):
                 loop.turn(lambda: "alike", step)
 
@@ -206,7 +206,7 @@ def test_workers_are_tried_without_editing_the_job(tmp_path):
     weights, rows = 2 * 9 + 2 + 72 * 3 + 3, 1000 * (64 + 1)
     assert four["cluster"]["bytes_per_step"] == pytest.approx(8 * (4 * 3 * weights + rows), 0.05)
     slow = [plan(study, f"--network 1ms,1mbit --workers {k}")["seconds"] for k in (1, 4)]
-    assert slow[1] == pytest.approx(slow[0], 0.1)  # the lanes share the link
+    assert slow[1] == pytest.approx(slow[0], 0.1)  # the workers share the link
     assert "  worker 3 " in command(study.folder, "--workers", 4)
     compared = command(study.folder, "--workers", 2, "--workers", 1)
     assert re.findall(r"^(\d+) ", compared, re.MULTILINE) == ["1", "2"]
@@ -247,12 +247,12 @@ def test_a_sweep_with_balanced_classes_is_planned_exactly(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", ["additive2", "ot2"])
-def test_a_stock_is_as_large_as_planned(tmp_path, setup):
+def test_a_store_is_as_large_as_planned(tmp_path, setup):
     study = study_of(tmp_path, setup)
-    stock, made = plan(study)["stock"], offline_study(study.folder, Observer()).values()
-    for planned, real_one in zip(stock["parties"], made, strict=True):
+    stored, made = plan(study)["stock"], offline_study(study.folder, Observer()).values()
+    for planned, real_one in zip(stored["parties"], made, strict=True):
         assert planned["disk_bytes"] == pytest.approx(real_one.disk_bytes, 0.02, 3000)
-    assert stock["offline"]["bytes_sent"] == pytest.approx(sum(x.bytes_sent for x in made), 0.1)
+    assert stored["offline"]["bytes_sent"] == pytest.approx(sum(x.bytes_sent for x in made), 0.1)
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ class Node:
         raise AssertionError(f"Ray did not start:\n{''.join(said)}")
 
     def actors(self):
-        """The ids of the lanes' processes."""
+        """The ids of the workers' processes."""
         return [pid for pid, title in _family(self._process.pid) if title.startswith(b"ray::Actor")]
 
     def kill(self):

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import patch
 
-from support import lanes as support
+from support.lanes import Mesh, OnWorkers
 from support.memory import run_in_memory
 from support.runs import SETUPS, with_context
 from support.transfers import quick_base_transfers
 
-from mpcnet.models.parallel.worker_group import WorkerEngine
 from mpcnet.net import Link
 from mpcnet.online import Party
 from mpcnet.online.protocols.planned import PlannedChannel
@@ -39,26 +37,22 @@ class Listening:
         return item
 
 
-class _Mesh(support.Mesh):
-    """It notes the items that its lanes take, and what its dealer sends."""
+class _Mesh(Mesh):
+    """It notes the items that its workers take, and what its dealer sends."""
 
     def __init__(self, engine):
         self.source = SimpleNamespace(kinds=[])
-        with patch.object(support, "serve", self._deal):
-            super().__init__(engine)
+        super().__init__(engine)
 
-    def _deal(self, channel):
+    def deal(self, channel):
         serve(channel)
         self.dealt = channel.bytes_sent
 
-    def ask(self, name, arguments):
-        with patch.object(support, "WorkerEngine", self._desk):
-            return super().ask(name, arguments)
-
-    def _desk(self, engine, meter):
+    def start(self, channel):
+        engine = super().start(channel)
         if self.protocol == "additive":
             self.source = engine.protocol.source = Listening(engine.protocol.source)
-        return WorkerEngine(engine, meter)
+        return engine
 
 
 def _settings(setup, options):
@@ -72,7 +66,7 @@ def _own(inputs, party):
 
 
 def real(setup, program, inputs=(), workers=1, **options):
-    program = support.laned(program, workers)
+    program = OnWorkers(program, workers, _Mesh)
     name, count, dealer, options = _settings(setup, options)
 
     def body(channel):
@@ -88,20 +82,20 @@ def real(setup, program, inputs=(), workers=1, **options):
         serve(channel)
         return (channel.bytes_sent,)
 
-    with quick_base_transfers(), patch.object(support, "Mesh", _Mesh):
+    with quick_base_transfers():
         results = run_in_memory([body] * count + [deal] * bool(dealer), range(count)).results
     sent = [result[0] for result in results]
-    lanes = [
-        [team.spent[k]["bytes_sent"] for _, team in sorted(program.teams.items())]
+    by_worker = [
+        [group.spent[k]["bytes_sent"] for _, group in sorted(program.groups.items())]
         for k in range(len(program.meshes))
     ]
-    for lane, mesh in zip(lanes, program.meshes, strict=True):
+    for each, mesh in zip(by_worker, program.meshes, strict=True):
         if dealer:
-            lane.append(mesh.dealt)
+            each.append(mesh.dealt)
             sent[dealer] += mesh.dealt
     return SimpleNamespace(
         sent=sent,
-        lanes=lanes,
+        by_worker=by_worker,
         lane_kinds=[mesh.source.kinds for mesh in program.meshes],
         **dict(zip(("rounds", "kinds", "revealed"), results[0][1:], strict=True)),
     )
@@ -125,8 +119,8 @@ def planned(setup, program, inputs=(), workers=1, **options):
     sent = [[mesh.sent(party) for party in range(count + bool(dealer))] for mesh in run.meshes]
     return SimpleNamespace(
         sent=list(map(sum, zip(*sent, strict=True))),
-        lanes=sent[1:],
-        lane_kinds=[list(lane.channel.trace.kinds()) for lane in stage.workers],
+        by_worker=sent[1:],
+        lane_kinds=[list(worker.channel.trace.kinds()) for worker in stage.workers],
         rounds=stage.trace.rounds(),
         kinds=list(stage.trace.kinds()),
         revealed=party.revealed,
@@ -137,6 +131,10 @@ def planned(setup, program, inputs=(), workers=1, **options):
 def assert_planned_exactly(setup, program, inputs=(), **options):
     """Returns the plan."""
     run, plan = real(setup, program, inputs, **options), planned(setup, program, inputs, **options)
-    assert (plan.kinds, plan.lane_kinds, plan.lanes) == (run.kinds, run.lane_kinds, run.lanes)
+    assert (plan.kinds, plan.lane_kinds, plan.by_worker) == (
+        run.kinds,
+        run.lane_kinds,
+        run.by_worker,
+    )
     assert (plan.rounds, plan.sent, plan.revealed) == (run.rounds, run.sent, run.revealed)
     return plan

@@ -109,7 +109,7 @@ class Stores:
         return run_in_memory(bodies, range(count)).results[:count]
 
     def run(self, plan, program):
-        """Each party's `program(source, channel)`, with no dealer; None if there is no stock."""
+        """Each party's `program(source, channel)`, with no dealer; None if there is no store."""
 
         def body(channel):
             own = self.state(channel.id)

@@ -82,54 +82,9 @@ def restore(party: Party, saved: Saved) -> Trained:
 
 def _check(party: Party, job: Job, model: Imported) -> None:
     """Refuse the settings that this model cannot follow."""
-    assert job.data is not None
-    output, gives, blueprint = job.predict.output, model.gives, model.blueprint
-    texts, silent = len(job.data.text or ()), "the model writes no text; remove this key"
-    rules: list[tuple[object, Key, str]] = [
-        *(
-            (gives != "tokens" and value != getattr(Predict(), key), ("predict", key), silent)
-            for key, value in job.predict
-            if key in ("max_new_tokens", "temperature")
-        ),
-        (gives != "tokens" and job.reveal.stopping, ("reveal", "stopping"), silent),
-        (
-            gives == "tokens" and job.reveal.stopping and not _end_tokens(model),
-            ("reveal", "stopping"),
-            "the model names no end-of-text token; remove this key",
-        ),
-        (
-            gives == "answers" and texts == 1,
-            ("data", "text"),
-            "the model answers questions; name two columns, as in [question, context]",
-        ),
-        (
-            gives == "entities" and texts == 2,
-            ("data", "text"),
-            "the model finds the entities of one text; name one column",
-        ),
-    ]
-    problems = [
-        (
-            gives in ("tokens", *spans.KINDS),
-            "the model gives text, and nothing else; remove this key",
-        ),
-        (
-            gives in EMBEDDINGS and output != "embedding",
-            "the model has no head, so it gives an embedding; remove this key",
-        ),
-        (
-            gives == "probabilities" and output != gives,
-            "the model ends in softmax or sigmoid; remove that, or this key",
-        ),
-        (
-            output == "embedding" and gives not in (*EMBEDDINGS, "unknown"),
-            "the model has a head, and gives no embedding; remove this key",
-        ),
-    ]
-    rules += [(output and broken, ("predict", "output"), problem) for broken, problem in problems]
-    for broken, key, problem in rules:
-        if broken:
-            party.engine.fail_together(job.error(key, problem))
+    gives, blueprint = model.gives, model.blueprint
+    for key, problem in _problems(job, model):
+        party.engine.fail_together(job.error(key, problem))
     if gives == "tokens" and isinstance(blueprint, Pretrained):
         try:
             blueprint.decoding.check(job.predict.temperature)
@@ -137,6 +92,36 @@ def _check(party: Party, job: Job, model: Imported) -> None:
             party.engine.fail_together(error)
     if gives == "tokens" and model.tokenizer and party.id in job.reveal.predictions:
         model.tokenizer.decode([])  # so that a missing package is found before the work
+
+
+def _problems(job: Job, model: Imported) -> Iterator[tuple[Key, str]]:
+    assert job.data is not None
+    output, gives, texts = job.predict.output, model.gives, len(job.data.text or ())
+    if gives != "tokens":
+        silent = "the model writes no text; remove this key"
+        for name in ("max_new_tokens", "temperature"):
+            if getattr(job.predict, name) != getattr(Predict(), name):
+                yield ("predict", name), silent
+        if job.reveal.stopping:
+            yield ("reveal", "stopping"), silent
+    elif job.reveal.stopping and not _end_tokens(model):
+        yield ("reveal", "stopping"), "the model names no end-of-text token; remove this key"
+    key = "data", "text"
+    if gives == "answers" and texts == 1:
+        yield key, "the model answers questions; name two columns, as in [question, context]"
+    if gives == "entities" and texts == 2:
+        yield key, "the model finds the entities of one text; name one column"
+    if not output:
+        return
+    key = "predict", "output"
+    if gives in ("tokens", *spans.KINDS):
+        yield key, "the model gives text, and nothing else; remove this key"
+    if gives in EMBEDDINGS and output != "embedding":
+        yield key, "the model has no head, so it gives an embedding; remove this key"
+    if gives == "probabilities" and output != gives:
+        yield key, "the model ends in softmax or sigmoid; remove that, or this key"
+    if output == "embedding" and gives not in (*EMBEDDINGS, "unknown"):
+        yield key, "the model has a head, and gives no embedding; remove this key"
 
 
 def _check_recipients(party: Party, job: Job, model: Imported, features: Joint) -> None:

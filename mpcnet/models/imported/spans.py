@@ -6,7 +6,7 @@ the mask and the types, which marks the tokens that may be chosen: those of the 
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -59,19 +59,15 @@ def _candidates(length: int) -> np.ndarray:
     return np.array(pairs)
 
 
-class _Marked(NamedTuple):
-    """The marked tokens of a row: their places in it, and where they stand in its text."""
-
-    places: slice
-    offsets: Offsets
-
-
-def _marked(tokenizer: Tokenizer, texts: np.ndarray, length: int) -> Iterator[_Marked]:
+def _marked(
+    tokenizer: Tokenizer, texts: np.ndarray, length: int
+) -> Iterator[tuple[slice, Offsets]]:
+    """The marked tokens of each row: their places in it, and where they stand in its text."""
     given = texts[:, 0].tolist() if texts.shape[1] == 1 else texts.tolist()
     for cells, encoding in zip(texts, tokenizer.tokenize(given, limit=length), strict=True):
         before, after = surroundings(tokenizer, *cells[:-1])
         start, end = len(before), len(encoding) - len(after)
-        yield _Marked(slice(start, end), Offsets(tokenizer, cells[-1], end - start))
+        yield slice(start, end), Offsets(tokenizer, cells[-1], end - start)
 
 
 def _groups(labels: Sequence[str]) -> list[tuple[str, int, int]]:
@@ -92,10 +88,11 @@ def entities(
 ) -> Iterator[list[str]]:
     """The columns of `predictions.csv`, from what `choose_labels` gave."""
     found, tagged = [], []
-    for marked, row in zip(_marked(tokenizer, texts, values.shape[1]), values, strict=True):
-        tagged.append([names[place] for place in row[marked.places]])
-        spans = ((kind, *marked.offsets.span(x, y)) for kind, x, y in _groups(tagged[-1]))
-        text = marked.offsets.text
+    marked = _marked(tokenizer, texts, values.shape[1])
+    for (places, offsets), row in zip(marked, values, strict=True):
+        tagged.append([names[place] for place in row[places]])
+        spans = ((kind, *offsets.span(x, y)) for kind, x, y in _groups(tagged[-1]))
+        text = offsets.text
         found.append([{"label": k, "text": text[x:y], "start": x, "end": y} for k, x, y in spans])
     listed = ("; ".join(f"{x['text']} ({x['label']})" for x in row) for row in found)
     yield file.texts("prediction", listed)
@@ -108,14 +105,14 @@ def answers(
 ) -> Iterator[list[str]]:
     """The columns of `predictions.csv`, from what `choose_answer` gave."""
     rows, chosen = [], _candidates(length)[values[:, 0]]
-    for marked, ends in zip(_marked(tokenizer, texts, length), chosen, strict=True):
-        if ends[0] < marked.places.start or ends[1] >= marked.places.stop:
+    for (places, offsets), ends in zip(_marked(tokenizer, texts, length), chosen, strict=True):
+        if ends[0] < places.start or ends[1] >= places.stop:
             raise InputError(
                 f"the model gives logits below {_EXCLUDED:,.0f}; have its owner check it"
             )
-        first, last = (ends - marked.places.start).tolist()
-        start, end = marked.offsets.span(*marked.offsets.words(first, last))
-        rows.append((marked.offsets.text[start:end], start, end, first, last))
+        first, last = (ends - places.start).tolist()
+        start, end = offsets.span(*offsets.words(first, last))
+        rows.append((offsets.text[start:end], start, end, first, last))
     names = "prediction", "start", "end", "first_token", "last_token"
     for name, cells in zip(names, zip(*rows, strict=True), strict=True):
         yield file.texts(name, map(str, cells))

@@ -1,7 +1,7 @@
 """The preprocessing store, which keeps correlated randomness on disk for a later run.
 
-The *store* is a party's folder, and a *stock* is the set of items in it, which serves one run. See
-docs/how-to/offline.md and docs/reference/formats.md.
+A store is a folder of one party. Each filling makes a new *generation* of items, which serves one
+run. See docs/how-to/offline.md and docs/reference/formats.md.
 """
 
 from mpcnet.preproc.store.dealt import serve_store

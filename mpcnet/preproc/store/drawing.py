@@ -4,7 +4,7 @@ Invariants:
 - A run uses no item below the furthest position that any party has on disk.
 - No party uses an item until every party has made a position beyond it durable, in its store and
   in its ledger. So a crash and restored copies of all stores still leave a record.
-- A run starts only if the stock has every item of the plan, and a finished run spends it.
+- A run starts only if the store has every item of the plan, and a finished run spends it.
 """
 
 from collections import Counter
@@ -27,21 +27,21 @@ from mpcnet.preproc.store.state import State, Status, exchange_statuses, held_by
 
 STRIDES = 32  # a run makes its position durable at most about this often
 MIN_STRIDE = 512  # items
-LEAST_NEED = 0.1  # the part of a whole stock that another job must need, to be let spend it
+LEAST_NEED = 0.1  # the part of a whole store that another job must need, to be let spend it
 
 
 def stride(count: int) -> int:
-    """How many items a run records as used at a time, in a stock of `count` items."""
+    """How many items a run records as used at a time, in a store of `count` items."""
     return max(MIN_STRIDE, count // STRIDES)
 
 
 def agree_on_store(
     channel: Channel, store: Store | None, own: State | None, make_plan: Callable[[], Plan | None]
 ) -> "StoreSource | None":
-    """The source for this run, or None if no party has a stock that is not spent.
+    """The source for this run, or None if no party has a store that is not spent.
 
     All computing parties call this. `store` is the locked store of an `own` state that is not
-    spent. Unless all hold the same stock and it covers the plan, all raise the same error. With no
+    spent. Unless all hold the same store and it covers the plan, all raise the same error. With no
     plan, the run makes do with what is left.
     """
     statuses = exchange_statuses(channel, own)
@@ -73,21 +73,21 @@ def _fail_together(channel: Channel, error: Error) -> NoReturn:
 
 
 def _disagreement(channel: Channel, statuses: Mapping[int, Status | None]) -> Error | None:
-    holder, stock = next((p, s) for p, s in statuses.items() if s is not None and not s.spent)
+    holder, held = next((p, s) for p, s in statuses.items() if s is not None and not s.spent)
     for party, status in statuses.items():
         first, other = channel.members[holder], channel.members[party]
-        if status is None or (status.spent and status.generation != stock.generation):
+        if status is None or (status.spent and status.generation != held.generation):
             problem = (
-                f"{first} has a stock of material, and {other} has none; if it made one, check "
+                f"{first} has a preprocessing store, and {other} has none; if it made one, check "
                 f"its `store` and `output`, and that it has no --no-stock; else {WAYS_OUT}"
             )
-        elif (status.generation, status.count) != (stock.generation, stock.count):
-            problem = f"{first} and {other} have stocks that were not made together; {WAYS_OUT}"
+        elif (status.generation, status.count) != (held.generation, held.count):
+            problem = f"{first} and {other} have stores that were not made together; {WAYS_OUT}"
         elif status.spent:
             problem = (
-                f"the stock is spent, as {other} knows: 0 of its {stock.count:,} items are left, "
+                f"the store is spent, as {other} knows: 0 of its {held.count:,} items are left, "
                 f"so the older copy at {first} is retired; run `mpcnet offline` at every party, "
-                "or start again to make material on the fly"
+                "or start again to preprocess on the fly"
             )
         else:
             continue
@@ -102,13 +102,13 @@ def _refusal(store: Store, state: State, left: range, plan: Plan | None) -> Erro
         if left.stop == state.count:
             return None
         return ConfigError(
-            f"the stock in {store.folder} is short, as `mpcnet offline` did not finish; {WAYS_OUT}"
+            f"the store {store.folder} is short, as `mpcnet offline` did not finish; {WAYS_OUT}"
         )
     if whole and plan.digest() == state.plan:
         return None
     if whole and plan.count < LEAST_NEED * state.count:
         return ConfigError(
-            f"the stock in {store.folder} was made for a much larger job: this one needs "
+            f"the store {store.folder} was made for a much larger job: this one needs "
             f"{plan.count:,} items, and would spend all {state.count:,}; give each party "
             "--no-stock to keep it, or run `mpcnet offline` at every party to replace it"
         )
@@ -123,7 +123,7 @@ def _refusal(store: Store, state: State, left: range, plan: Plan | None) -> Erro
     else:
         cause = "it was made for another job, or for data of another size"
     return ConfigError(
-        f"the stock in {store.folder} is short, as {cause}: the job needs {needed.total():,} "
+        f"the store {store.folder} is short, as {cause}: the job needs {needed.total():,} "
         f"items, and it has {found.total():,} of them ({_by_kind(needed, found)}); {WAYS_OUT}"
     )
 
@@ -133,9 +133,9 @@ def _by_kind(needed: Counter[str], found: Counter[str]) -> str:
 
 
 class StoreSource:
-    """A `Source` that reads a stock. The parties make any missing item by oblivious transfer.
+    """A `Source` that reads a store. The parties make any missing item by oblivious transfer.
 
-    Such items are numbered from the end of the stock, in an epoch that lasts only for this run.
+    Such items are numbered from the end of the store, in an epoch that lasts only for this run.
     """
 
     def __init__(self, channel: Channel, store: Store, state: State) -> None:
@@ -174,7 +174,7 @@ class StoreSource:
     def include(self, workers: Sequence[Mapping[str, int]]) -> None:
         """Add the `counts` of workers that have finished, and wait until every party's have.
 
-        The wait ensures that no party retires its stock while another may still retry.
+        The wait ensures that no party retires its store while another may still retry.
         """
         for counts in workers:
             self._workers.update(counts)

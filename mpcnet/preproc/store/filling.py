@@ -1,7 +1,7 @@
 """Fills the preprocessing store with the other parties, or resumes an interrupted filling.
 
 The parties go on from the items that all of them hold from the same epochs, and start afresh
-unless all have the same whole and untouched stock for this plan. Each commits its records on its
+unless all have the same whole and untouched store for this plan. Each commits its records on its
 own clock, so an interruption costs about `COMMIT_SECONDS` of work and the batch in hand.
 """
 
@@ -32,7 +32,7 @@ _Place = tuple[int, Kind, Section, int]
 
 @dataclasses.dataclass(frozen=True)
 class Filled:
-    """A full stock: its items, how many of them were `made` this time, and its size on disk."""
+    """A full store: its items, how many of them were `made` this time, and its size on disk."""
 
     count: int
     made: int
@@ -48,13 +48,13 @@ def fill(
     notice: Callable[[str], None],
     progress: Callable[[int, int], None],
 ) -> Filled:
-    """Bring every party's store to a full stock for the plan: from the dealer, or else by OT."""
+    """Fill every party's store for the plan: from the dealer, or else by OT."""
     nonce = _joint_nonce(channel, plan)
     state, fault = channel.offload(_usable, store, plan)
     start = held_by_all(exchange_statuses(channel, state))
     if state is None or start is None or len(state.epochs) >= dealt.MAX_EPOCHS:
         if fault or state:
-            notice(f"making a new stock, as {fault or 'not every party has this one'}")
+            notice(f"making a new store, as {fault or 'not every party has this one'}")
         state, start = None, 0
     elif start == plan.count:
         if dealer is not None:
@@ -70,7 +70,7 @@ def fill(
     catalogue = Catalogue.survey(plan, maker.recorded)
     size = catalogue.index_bytes + catalogue.records_bytes
     store.check_room(size)
-    channel.publish(None)  # no party gives up its old stock unless all have room for the new
+    channel.publish(None)  # no party gives up its old items unless all have room for the new
 
     with store.writing():
         if state is None:
@@ -90,7 +90,7 @@ def _joint_nonce(channel: Channel, plan: Plan) -> bytes:
                 hasher.update(part)
             case _:
                 raise DisagreementError(
-                    f"{channel.members[party]} needs different material, so the programs differ",
+                    f"{channel.members[party]} needs other preprocessing, so the programs differ",
                     party,
                 )
     return hasher.digest()
@@ -123,7 +123,7 @@ def _maker(channel: Channel, dealer: int | None, stream: Epochs) -> Maker:
 
 
 def _begin(store: Store, catalogue: Catalogue, plan: Plan, generation: bytes, seed: bytes) -> State:
-    """Replace the store's files by those of an empty stock."""
+    """Replace the store's files by those of a new generation, with no records yet."""
     store.clear()
     with store.sealed(INDEX, generation, "xb") as index:
         catalogue.write(index, plan)

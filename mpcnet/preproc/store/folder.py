@@ -6,7 +6,7 @@ Invariants:
 - The bytes that a state describes are durable before the state is. Files without a state are
   ignored.
 - Every byte read from the index or the records has just passed a check of its own.
-- The stocks of a party's workers are deleted whenever its own is spent or replaced.
+- The stores of a party's workers are deleted whenever its own is spent or replaced.
 """
 
 import contextlib
@@ -44,15 +44,15 @@ _SPARE_BYTES = 1 << 20  # of disk, for the state and the file system's own needs
 
 
 def damaged(path: Path, fault: str = "is cut short or changed") -> IntegrityError:
-    return IntegrityError(f"the stock is damaged: {path} {fault}; {WAYS_OUT}")
+    return IntegrityError(f"the store is damaged: {path} {fault}; {WAYS_OUT}")
 
 
-def worker_folder(store: Path, lane: int) -> Path:
-    return store / f"{_WORKER}{lane}"
+def worker_folder(store: Path, worker: int) -> Path:
+    return store / f"{_WORKER}{worker}"
 
 
 def read_state(folder: Path) -> State | None:
-    """The state as last saved, or None where there is no stock. It needs no lock."""
+    """The state as last saved, or None where there is no store. It needs no lock."""
     path = folder / STATE
     try:
         with path.open("rb") as file:
@@ -64,14 +64,14 @@ def read_state(folder: Path) -> State | None:
     except OtherVersion as error:
         raise ConfigError(
             f"{path} is of format {error}, which this release cannot read; upgrade mpcnet, or "
-            "delete the stock"
+            f"delete the files stock.* in {folder}"
         ) from None
     except ValueError:
         raise damaged(path) from None
 
 
 class TaggedFile:
-    """A file of pieces, each with a MAC that binds it to its offset, its party and its stock."""
+    """A file of pieces, each with a MAC that binds it to its offset, party and generation."""
 
     def __init__(self, file: BinaryIO, path: Path, generation: bytes, party: int) -> None:
         self.file, self.path = file, path
@@ -178,28 +178,29 @@ class Store(contextlib.ExitStack):
             return state
         if state.binding.party != self.binding.party:
             raise ConfigError(
-                f"the stock in {self.folder} belongs to party {state.binding.party}; give each "
+                f"the store {self.folder} belongs to party {state.binding.party}; give each "
                 "party a `store` of its own"
             )
         if set(state.binding.roster).isdisjoint(self.binding.roster):
             raise ConfigError(
-                f"the stock in {self.folder} belongs to another study, as it has no certificate "
-                "in common with this one; give each study a `store` of its own, or delete the stock"
+                f"the store {self.folder} belongs to another study, as it has no certificate "
+                "in common with this one; give each study a `store` of its own, or delete the "
+                "files stock.* there"
             )
         return self._updated(state)
 
     def misfit(self, state: State) -> str | None:
-        """How the stock differs from this run, as text that completes "was made ...", or None."""
+        """How the store differs from this run, as text that completes "was made ...", or None."""
         made, now = state.binding, self.binding
         if made.roster != now.roster:
             return "for other parties or certificates"
         for key, wanted in now.parameters.items():
             if (then := made.parameters.get(key)) != wanted and key != "release":
                 if key == "generation":
-                    return "along with another stock of the main process"
+                    return "along with another store of the main process"
                 return f"with `{key}: {then}`, and the job has `{key}: {wanted}`"
         home, inode = Path(os.fsdecode(state.home[0])), state.home[1]
-        with contextlib.suppress(OSError, ValueError):  # a stock that was moved left nothing there
+        with contextlib.suppress(OSError, ValueError):  # a store that was moved left nothing there
             stays = home.stat().st_ino == inode and (home / STATE).exists()
             if stays and not home.samefile(self.folder):
                 return f"in {home} and copied, and only that one may be used"
@@ -208,27 +209,29 @@ class Store(contextlib.ExitStack):
     def require_fit(self, state: State) -> None:
         if misfit := self.misfit(state):
             raise ConfigError(
-                f"the stock in {self.folder} was made {misfit}; run `mpcnet offline` at every "
+                f"the store {self.folder} was made {misfit}; run `mpcnet offline` at every "
                 "party to replace it, or give each --no-stock to leave it unused"
             )
 
-    def lane(self, lane: int, state: State, remote: bool = False) -> "WorkerStore":
-        """The place where a worker keeps the stock that belongs with this one.
+    def for_worker(self, worker: int, state: State, remote: bool = False) -> "WorkerStore":
+        """The place where a worker keeps the store that belongs with this one.
 
         A `remote` worker cannot read the ledger, so its state on disk is brought up to date here.
         """
-        more = {"lane": lane, "generation": state.generation.hex()}
+        more = {"lane": worker, "generation": state.generation.hex()}
         binding = self.binding.model_copy(update={"parameters": self.binding.parameters | more})
-        place = WorkerStore(self.folder.absolute(), lane, binding, None if remote else self._ledger)
+        place = WorkerStore(
+            self.folder.absolute(), worker, binding, None if remote else self._ledger
+        )
         if remote and (saved := place.peek()) and (known := self._updated(saved)) != saved:
             with place.open() as store:
                 store.save(known)
         return place
 
     def lend(self, place: "WorkerStore") -> None:
-        """Record a remote worker's whole stock as used, and its true position when this is closed.
+        """Record a remote worker's whole store as used, and its true position when this is closed.
 
-        If this process is killed before that, the rest of the worker's stock is lost.
+        If this process is killed before that, the rest of the worker's store is lost.
         """
         if self._ledger and (lent := place.peek()) and not lent.spent:
             self._ledger.advance(lent, lent.used)
@@ -236,8 +239,8 @@ class Store(contextlib.ExitStack):
             self.callback(_take_back, self._ledger, place, lent)
 
     def touched(self, workers: int) -> bool:
-        """Whether a run has used any of the stock, here or in a worker."""
-        folders = [self.folder, *(worker_folder(self.folder, lane) for lane in range(workers))]
+        """Whether a run has used any of the store, here or in a worker."""
+        folders = [self.folder, *(worker_folder(self.folder, worker) for worker in range(workers))]
         states = map(self._updated, filter(None, map(read_state, folders)))
         return any(state.used or state.spent for state in states)
 
@@ -262,7 +265,7 @@ class Store(contextlib.ExitStack):
         return state
 
     def spend(self, state: State) -> None:
-        """Retire a stock for good. Its seeds and records are deleted, and its state says so."""
+        """Retire a generation. Its seeds and records are deleted, and its state says so."""
         self.save(state.retired())
         if self._ledger:
             with contextlib.suppress(ConfigError):  # it already has every item that was used
@@ -277,7 +280,7 @@ class Store(contextlib.ExitStack):
             room += shutil.disk_usage(self.folder).free
         if needed + _SPARE_BYTES > room:
             raise OutputError(
-                f"the stock needs {(needed + _SPARE_BYTES) / 1e6:,.1f} MB in {self.folder}, and "
+                f"the store needs {(needed + _SPARE_BYTES) / 1e6:,.1f} MB in {self.folder}, and "
                 f"there is room for {room / 1e6:,.1f} MB; free some space, or set another `store` "
                 "in the party file"
             )
@@ -348,7 +351,7 @@ class WorkerStore(NamedTuple):
     """A worker's part of the store at `home`. The worker may run on another machine."""
 
     home: Path
-    lane: int
+    worker: int
     binding: Binding
     ledger: Ledger | None
 
@@ -359,17 +362,17 @@ class WorkerStore(NamedTuple):
             with open(self.home / _LOCK, "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            return Store(worker_folder(self.home, self.lane), self.binding, self.ledger)
+            return Store(worker_folder(self.home, self.worker), self.binding, self.ledger)
         except OSError as error:
             cause = str(error.strerror)
         raise ConfigError(
-            f"worker {self.lane} cannot use the store {self.home}: {cause}; set `store` in the "
+            f"worker {self.worker} cannot use the store {self.home}: {cause}; set `store` in the "
             "party file to a folder that all nodes of the cluster mount at that path, with file "
             "locks, and run them as one user"
         )
 
     def made(self, plan: bytes | str) -> int:
-        """How many items the worker has of an unused stock for the plan with this digest."""
+        """How many items the worker has of an unused store for the plan with this digest."""
         with contextlib.suppress(ConfigError):  # which is the worker's to say
             state = self.peek()
             if state and (state.binding, state.plan, state.used) == (self.binding, plan, 0):
@@ -379,7 +382,7 @@ class WorkerStore(NamedTuple):
     def peek(self) -> State | None:
         """The state as last saved, or None if it is damaged. The worker reports the damage."""
         with contextlib.suppress(IntegrityError):
-            return read_state(worker_folder(self.home, self.lane))
+            return read_state(worker_folder(self.home, self.worker))
         return None
 
 
@@ -407,7 +410,7 @@ def _unreadable(path: Path, error: OSError) -> IntegrityError | ConfigError:
     """The error for a failed read. Only a missing file is damage, which `offline` would replace."""
     if isinstance(error, FileNotFoundError):
         return damaged(path, "is missing")
-    advice = "mend that, or delete the stock"
+    advice = "mend that, or delete the store's files stock.*"
     if isinstance(error, PermissionError):
         advice = "run as the user who made it"
     return ConfigError(f"cannot read {path}: {error.strerror}; {advice}")

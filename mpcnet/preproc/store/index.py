@@ -1,4 +1,4 @@
-"""Which items a stock holds, and where their records lie.
+"""Which items a store holds, and where their records lie.
 
 Items are listed by *form*: their kind without the addresses of any borrowed masks. A run reads
 each form's list forward only, a page at a time. So it can leave out any of the plan's items and
@@ -44,7 +44,7 @@ class Plan(Protocol):
 
 
 def disk_bytes(kind: Kind, slots: Sequence[int]) -> float:
-    """What an item with these recorded slots adds to a stock, its part of the index included."""
+    """What an item with these recorded slots adds to a store, its part of the index included."""
     return Section(kind, tuple(slots)).record_bytes + _PAGE_BYTES / PAGE
 
 
@@ -72,7 +72,7 @@ class Section:
 
 
 class Catalogue:
-    """A stock's sections, which determine the layout of its files."""
+    """A store's sections, which determine the layout of its files."""
 
     def __init__(self, sections: dict[Kind, Section]) -> None:
         self.sections = sections
@@ -178,7 +178,7 @@ class Finder:
         form ran out.
         """
         needed, found, lacking = Counter[str](), Counter[str](), set()
-        serials = array("q")  # in the stock, by serial in the plan
+        serials = array("q")  # in the store, by serial in the plan
 
         def moved(address: Address | None) -> Address | None:
             return address and (serials[address[0]], address[1])

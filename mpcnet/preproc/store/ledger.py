@@ -1,8 +1,8 @@
-"""The record of how far each stock has been used, kept in the user's state folder.
+"""The record of how far each preprocessing store has been used, kept in the user's state folder.
 
 A store can be replaced by an older copy of itself, which knows nothing of later runs. The ledger
-lies outside the study, so it still knows. It has one file for each stock and party, to which lines
-are only ever appended. A line that a crash cut short can overstate the use, and never lowers it.
+lies outside the study, so it still knows. It has one file for each generation and party, to which
+lines are only appended. A line that a crash cut short can overstate the use, but never lower it.
 """
 
 import contextlib
@@ -63,17 +63,17 @@ class Ledger(NamedTuple):
         self._append(state, _SPENT)
 
     def lend(self, state: State) -> None:
-        """Count the whole stock as used until `take_back`, since its user cannot write here."""
+        """Count the whole store as used until `take_back`, since its user cannot write here."""
         self._append(state, _LENT, exclusive=True)
 
     def take_back(self, state: State) -> None:
-        """Record the state in which a stock that was lent has been left."""
+        """Record the state in which a store that was lent has been left."""
         self._append(state, _SPENT if state.spent else b"%d\n%b" % (state.used, _RETURNED))
 
     def _append(self, state: State, line: bytes, exclusive: bool = False) -> None:
         """Append a line durably.
 
-        If `exclusive`, refuse if another copy of the stock was used further.
+        If `exclusive`, refuse if another copy of the store was used further.
         """
         with self._explained():
             self._create()
@@ -84,7 +84,7 @@ class Ledger(NamedTuple):
                 lines = file.read()
                 if exclusive and (_SPENT in lines or _position(lines, state.count) > state.used):
                     raise BusyError(
-                        "another run on this host is using a copy of this stock; run "
+                        "another run on this host is using a copy of this store; run "
                         "`mpcnet offline` at every party to make a new one"
                     )
                 file.write(line + b"\n")
@@ -125,7 +125,7 @@ def _position(lines: bytes, count: int) -> int:
 
 def _unusable(cause: str) -> ConfigError:
     return ConfigError(
-        f"cannot record the use of a stock outside the study ({cause}), so a restored copy could "
+        f"cannot record the use of a store outside the study ({cause}), so a restored copy could "
         "use its masks twice; set XDG_STATE_HOME to a writable folder that lasts and is not "
-        "restored with the study, or give each party --no-stock to run without a stock"
+        "restored with the study, or give each party --no-stock to run without a store"
     )

@@ -1,4 +1,4 @@
-"""The state of a party's stock, its encoding on disk, and the public part that peers receive."""
+"""The state of a party's store, its encoding on disk, and the public part that peers receive."""
 
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
@@ -28,7 +28,7 @@ class _Model(BaseModel):
 
 
 class Binding(_Model):
-    """What a stock is bound to: its party, all parties' certificates, and the run's settings."""
+    """What a store is bound to: its party, all parties' certificates, and the run's settings."""
 
     party: Natural
     roster: tuple[str, ...]
@@ -67,7 +67,7 @@ class Status(_Model):
 
 
 class State(Status):
-    """All of a stock but its index and records. It has a seed for each epoch until it is spent."""
+    """All of a store but its index and records. It has a seed for each epoch until it is spent."""
 
     binding: Binding
     plan: bytes | str
@@ -115,18 +115,18 @@ def exchange_statuses(channel: Channel, own: State | None) -> dict[int, Status |
             statuses[party] = None if heard is None else Status.model_validate(heard)
         except ValidationError:
             raise PeerError(
-                f"{channel.members[party]} described an impossible stock", party
+                f"{channel.members[party]} described an impossible store", party
             ) from None
     return statuses
 
 
 def held_by_all(statuses: Mapping[int, Status | None]) -> int | None:
-    """How many items all parties hold from the same epochs, or None if their stocks differ."""
-    stocks = [status for status in statuses.values() if status is not None]
-    if len(stocks) < len(statuses) or not _alike((s.generation, s.count) for s in stocks):
+    """How many items all parties hold from the same epochs, or None if their stores differ."""
+    stores = [status for status in statuses.values() if status is not None]
+    if len(stores) < len(statuses) or not _alike((s.generation, s.count) for s in stores):
         return None
-    made = min(status.made for status in stocks)
-    for epochs in zip_longest(*(status.epochs for status in stocks)):
+    made = min(status.made for status in stores)
+    for epochs in zip_longest(*(status.epochs for status in stores)):
         if not _alike(epochs):
             return min(made, *(epoch[0] for epoch in epochs if epoch))
     return made

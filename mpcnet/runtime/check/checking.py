@@ -1,6 +1,6 @@
 """`mpcnet check`: all that a party would try before a run, and then its peers.
 
-A fault ends only the checks that depend on it. No result is written, no material is used, and of
+A fault ends only the checks that depend on it. No result is written, no store is used, and of
 the data the peers learn only whether it could be read.
 """
 
@@ -61,7 +61,7 @@ def check_party(
     if job is not None:
         with report.trying("data"):
             job.check(own)
-            needless = job.dealer if _check_stock(job, own, endpoint, report) else None
+            needless = job.dealer if _check_store(job, own, endpoint, report) else None
             examples = load_task(job, own).examples
             for notice in examples.notices if examples else ():
                 report.warn("data", notice)
@@ -198,8 +198,8 @@ def _check_texts(
         (report.warn if amiss else report.ok)("texts", fit.describe(job.data))
 
 
-def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -> bool:
-    """Whether the party would run from a stock."""
+def _check_store(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -> bool:
+    """Whether the party would run from a store."""
     readable = all(member.certificate for member in endpoint.members)
     if not job.protocol_spec.preprocessing or own.id == job.dealer or not readable:
         return False
@@ -209,7 +209,7 @@ def _check_stock(job: Job, own: PartyFile, endpoint: Endpoint, report: Report) -
         if held.spent:
             report.warn("stock", held.spent)
         elif held.ready:
-            report.ok("stock", f"{held_store.store_folder(own)} holds material")
+            report.ok("stock", f"{held_store.store_folder(own)} holds preprocessing for a run")
         return held.ready
     return False
 

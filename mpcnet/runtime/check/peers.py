@@ -89,7 +89,7 @@ class Judge:
             }
         )
         if member.id == self.needless and not contact.reached:
-            report.ok(subject, "is not there, and a run from the stock needs no dealer")
+            report.ok(subject, "is not there, and a run from the store needs no dealer")
             return
         if figures is not None:
             text = f"round trip {figures.round_trip * 1e3:,.2f} ms"

@@ -35,7 +35,7 @@ MAX_OFFERED = 100_000  # checkpoints that a party names to its peers
 
 class _Offer(BaseModel):
     restart: bool
-    stocked: bool  # then the dealer is not there
+    from_store: bool  # then the dealer is not there
     nonce: bytes
     marks: Annotated[list[Mark], Field(max_length=MAX_OFFERED)]
 
@@ -144,7 +144,7 @@ class CheckpointManager(contextlib.ExitStack):
                     if held.extends is None or held.extends in self._held:
                         self._held[mark] = held
 
-    def agree(self, channel: net.Channel, stocked: bool) -> None:
+    def agree(self, channel: net.Channel, from_store: bool) -> None:
         """Find the newest checkpoint that all hold. The dealer only says whether to start over."""
         dealer = self._job.dealer
         if not self._job.task_spec.checkpoints:
@@ -155,7 +155,9 @@ class CheckpointManager(contextlib.ExitStack):
             return
         channel.offload(self._verify)
         marks = sorted(self._held)[-MAX_OFFERED:]
-        offer = _Offer(restart=self._restart, stocked=stocked, nonce=os.urandom(16), marks=marks)
+        offer = _Offer(
+            restart=self._restart, from_store=from_store, nonce=os.urandom(16), marks=marks
+        )
         offers = {}
         for party, heard in channel.publish(offer.model_dump()).items():
             try:
@@ -165,7 +167,7 @@ class CheckpointManager(contextlib.ExitStack):
                 raise PeerError(f"{peer} sent no valid list of checkpoints", party) from None
         self._attempt = hashlib.sha256(b"".join(x.nonce for x in offers.values())).hexdigest()[:16]
         restarting = [party for party, x in offers.items() if x.restart]
-        if dealer is not None and not any(x.stocked for x in offers.values()):
+        if dealer is not None and not any(x.from_store for x in offers.values()):
             restarting += [dealer] if channel.receive_public(dealer) is True else []
         offered = {party: set(x.marks) for party, x in offers.items()}
         everywhere = sorted(set.intersection(*offered.values()))

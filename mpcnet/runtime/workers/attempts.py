@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
-from mpcnet.errors import LanesError, LostWorkerError
+from mpcnet.errors import LostWorkerError, WorkersFailedError
 from mpcnet.observer import Observer
 from mpcnet.runtime.session import Session
 
@@ -48,7 +48,7 @@ class Attempts:
             self._step, self._losses = step, []
         elif len(self._losses) >= MAX_LOSSES:
             last, party = self._losses[-1]
-            raise LanesError(
+            raise WorkersFailedError(
                 f"workers were lost {len(self._losses)} times with no checkpoint in between, and "
                 f"last, {last}. Find the cause, and start the job again",
                 party,

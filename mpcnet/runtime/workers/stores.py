@@ -1,7 +1,7 @@
-"""What a worker does with its stock, which has a folder of its own in the party's store.
+"""What a worker does with its store, which is a folder in the party's store.
 
-Each is a whole stock, with its own seeds, position and lock, and the workers of one number agree on
-it as the mains do on theirs. It belongs to one generation of the main's stock, and ends with that.
+Each is a whole store, with its own seeds, position and lock, and the workers of one number agree on
+it as the main processes do on theirs. It belongs to one generation of the main process's store.
 """
 
 from collections.abc import Iterator
@@ -49,6 +49,6 @@ def draw(place: WorkerStore, plan: Plan | None, channel: net.Channel) -> Iterato
         else:
             cause = "a run that did not finish used" if state else "`mpcnet offline` did not make"
             raise ConfigError(
-                f"the stock in {place.home} is short, as {cause} the part of worker {place.lane}; "
+                f"the store {place.home} is short, as {cause} the part of worker {place.worker}; "
                 f"{WAYS_OUT}"
             )

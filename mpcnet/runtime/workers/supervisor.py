@@ -21,9 +21,9 @@ from mpcnet.errors import (
     CheatError,
     DisagreementError,
     IntegrityError,
-    LanesError,
     LostWorkerError,
     PeerError,
+    WorkersFailedError,
 )
 from mpcnet.models.parallel.worker_group import Arguments, Reply, Spent, WorkerGroup, charge
 from mpcnet.online.engine import Engine
@@ -54,7 +54,7 @@ class Supervisor:
         supply: Callable[[int], Supply] | None = None,
         offline_work: Sequence[OfflineWork] = (),
     ) -> None:
-        """Mesh the workers of the parties that are `present`. `supply` gives a worker its stock."""
+        """Mesh the workers of the parties that are `present`. `supply` gives a worker its store."""
         endpoint, ports = self._session.endpoint, list(self._own.lane_ports or [0])
         hosts = [self._host(channel, worker) for worker in range(self.count)]
         here = endpoint.listening[0]
@@ -168,7 +168,7 @@ class Supervisor:
             return heard
         if gone:
             return LostWorkerError.of(channel.members, channel.id, gone[0], f"it {errors[gone[0]]}")
-        if unmet := [error for error in errors.values() if isinstance(error, LanesError)]:
+        if unmet := [error for error in errors.values() if isinstance(error, WorkersFailedError)]:
             return unmet[0]
         worker, lost = next(iter(errors.items()))
         party = lost.party if isinstance(lost, PeerError) else None

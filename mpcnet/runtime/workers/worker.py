@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from mpcnet import net, preproc
-from mpcnet.errors import ConfigError, LanesError, PeerError
+from mpcnet.errors import ConfigError, PeerError, WorkersFailedError
 from mpcnet.models.parallel.worker_group import Reply, WorkerEngine
 from mpcnet.net import identity, sockets
 from mpcnet.net.handshake import Handshaker
@@ -47,7 +47,7 @@ class WorkerEndpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class JoinRequest:
-    """All that a worker needs to join its mesh. `supply` gives its material, if that is a stock's.
+    """All that a worker needs to join its mesh. `supply` opens its store, if it has one.
 
     A worker with `offline_work` does that alone, and `finish` gives its value.
     """
@@ -117,13 +117,13 @@ class Worker:
         except PeerError as error:
             if time.monotonic() - began < request.timeout / 2:  # a peer's may run out first
                 raise
-            raise LanesError(
+            raise WorkersFailedError(
                 f"worker {request.worker} did not meet its peers: {str(error).partition('. ')[0]}. "
                 "Behind a firewall or NAT, each party must set `lane_ports` and open those ports",
                 error.party,
             ) from None
         if request.supply:
-            self._await(self._source)  # so that no item is used unless every stock is in order
+            self._await(self._source)  # so that no item is used unless every store is in order
 
     def install(self, *arguments: Any) -> Reply:
         return self._ask("install", arguments)
@@ -136,7 +136,7 @@ class Worker:
         return self._ask("finish", ())
 
     def drawn(self) -> dict[str, int]:
-        """What it took of its stock."""
+        """What it took of its store."""
         source = self._source.result()
         return source.counts() if isinstance(source, StoreSource) else {}
 

@@ -22,7 +22,6 @@ from support.jobs import predictions, run_job, watch_job
 from mpcnet.errors import ConfigError, InputError
 from mpcnet.ml.importers import loading
 from mpcnet.ml.importers.blueprint import UnsupportedModelError
-from mpcnet.ml.importers.hub import files
 from mpcnet.online.guard.guard import OPENED
 from mpcnet.tasks import predict
 
@@ -82,7 +81,7 @@ def test_what_the_others_receive_does_not_tell_the_texts(tmp_path):
 
 def test_a_pair_gets_its_raw_score_from_a_model_that_is_fetched_by_name(tmp_path, monkeypatch):
     model = hub.save(tmp_path / "m", "bert", num_labels=1)
-    monkeypatch.setattr(files, "_download", lambda *_: tmp_path / "m")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path / "m")
     monkeypatch.setattr("support.jobs.write", lambda _, given: given)
     (tmp_path / "t.csv").write_text("passage,query\nit is good,a film\nbad,the plot!\n")
     columns = predicted(

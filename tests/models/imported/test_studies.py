@@ -1,4 +1,4 @@
-"""Studies on texts: advice on padding, and new heads with stocks, workers and commitments."""
+"""Studies on texts: advice on padding, and new heads with stores, workers and commitments."""
 
 import csv
 import json

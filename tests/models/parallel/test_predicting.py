@@ -1,4 +1,4 @@
-"""Predictions on lanes, against PyTorch, transformers and one worker."""
+"""Predictions on workers, against PyTorch, transformers and one worker."""
 
 import csv
 import functools
@@ -16,7 +16,7 @@ from support.committed import run_committed
 from support.imported import TEXTS, draw, first_output, numbers, onnx_file, pixels, tokens
 from support.imported import predicted as imported
 from support.jobs import applied, columns_of, predictions, revealed_into, run_job, run_training
-from support.lanes import lane_bytes, workers
+from support.lanes import worker_bytes, workers
 from support.runs import setups
 from torch import nn
 
@@ -86,10 +86,10 @@ def test_a_table_of_less_than_a_batch_is_split_evenly(tmp_path, trained, setup):
     assert not second.files
     opened = [(x["shape"], x["to"], x["times"]) for x in second.revealed if x["what"][0] == "p"]
     assert opened == [([16, 3], [0], 3)]
-    assert len(set(lane_bytes(run))) == 1
+    assert len(set(worker_bytes(run))) == 1
 
 
-def test_each_lane_costs_what_one_worker_does_for_its_rows(tmp_path, trained):
+def test_each_worker_costs_what_one_worker_does_for_its_rows(tmp_path, trained):
     models, new = trained("replicated"), tables("columns", ALL)
     half, _ = predict(tmp_path, "replicated", models, tables("columns", ALL[:24]), 1)
     whole, _ = predict(tmp_path, "replicated", models, new, 2)
@@ -158,7 +158,7 @@ def test_committed_predictions_verify_and_are_audited_row_by_row(tmp_path, monke
     assert len(set(predictions(run.results[0])["prediction"])) > 1
 
 
-def test_the_guard_releases_nothing_that_overflowed_in_a_lane(tmp_path):
+def test_the_guard_releases_nothing_that_overflowed_in_a_worker(tmp_path):
     run = onnx_file(tmp_path / "m.onnx", "y = MatMul(x, w)", w=np.full((3, 2), 1e4))
     x, options = np.ones((4, 3), np.float32), {"options": {"guard": True}}
     with workers(2):
@@ -179,7 +179,7 @@ def test_texts(tmp_path):
     close(columns, first_output(model, tokens(tmp_path / "m", TEXTS)).softmax(1), 2e-3)
 
 
-def test_images_with_more_lanes_than_rows(tmp_path):
+def test_images_with_more_workers_than_rows(tmp_path):
     model = hub.save(tmp_path / "m", "resnet")
     paths = draw(tmp_path / "photos", ["a.png", "b.png"])
     with workers(3):

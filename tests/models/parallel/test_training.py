@@ -1,4 +1,4 @@
-"""Training on lanes, against PyTorch on the whole batches and against one worker."""
+"""Training on workers, against PyTorch on the whole batches and against one worker."""
 
 import copy
 from collections import Counter
@@ -23,7 +23,7 @@ from support.jobs import (
     train_twin,
     zeroed,
 )
-from support.lanes import lane_bytes, workers
+from support.lanes import worker_bytes, workers
 from support.plans import assert_planned_exactly
 from support.runs import context_of, setups
 from torch import nn
@@ -60,7 +60,7 @@ def network():
 
 
 def train(folder, setup, count, twin, layers, x=IMAGES, y=CLASSES, first=9, **job):
-    """From the twin's weights, on two owners' rows. It gives the outcomes and the `Laned`."""
+    """From the twin's weights, on two owners' rows. It gives the outcomes and the `OnWorkers`."""
     safetensors.torch.save_file(twin.state_dict(), start := folder / "start.safetensors")
     inputs = [{"train": (x[:first], y[:first]), "model": start}, {"train": (x[first:], y[first:])}]
     job = {"model": {"kind": "network", "layers": layers, "owner": 0}, "train": SGD, **job}
@@ -105,40 +105,40 @@ def sent(outcomes, phase="train"):
 
 
 @setups(["replicated", "additive2", "fantastic4"], slow=["fantastic4"])
-def test_a_lane_pays_for_its_rows_and_the_main_once_for_the_weights(tmp_path, setup):
+def test_a_worker_pays_for_its_rows_and_the_main_once_for_the_weights(tmp_path, setup):
     """The hidden layer has 64 outputs, so that no plane of bits is padded."""
     x, y = DICE.normal(size=(384, 1, 16)), np.arange(384) % 2
     layers = ["flatten", {"linear": 64}, "relu", {"linear": 1}]
     twin = nn.Sequential(nn.Flatten(), nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1))
-    totals, mains, lanes, rounds = {}, {}, {}, set()
+    totals, mains, spent, rounds = {}, {}, {}, set()
     for count in (1, 2, 3):
         job = {"train": SGD | {"batch_size": 384}, "reveal": {}}
         # With one worker, the guard's checks of inputs fall into a later phase.
         job["options"] = {"guard": setup != "fantastic4"}
         outcomes, run = train(tmp_path, setup, count, twin, layers, x, y, first=192, **job)
-        totals[count], lanes[count] = sent(outcomes), lane_bytes(run)
-        mains[count] = totals[count] - sum(lanes[count])
+        totals[count], spent[count] = sent(outcomes), worker_bytes(run)
+        mains[count] = totals[count] - sum(spent[count])
         rounds.add(outcomes[0].phases["train"]["rounds"])
-    assert [len(set(lanes[count])) for count in (2, 3)] == [1, 1]
+    assert [len(set(spent[count])) for count in (2, 3)] == [1, 1]
     assert mains[2] == pytest.approx(mains[3], abs=100)
     assert mains[2] < 0.04 * totals[1]
-    opened = 2 * 8 * (16 * 64 + 2 * 64) if setup == "additive2" else 0  # the weights, in each lane
+    opened = 2 * 8 * (16 * 64 + 2 * 64) if setup == "additive2" else 0  # each worker's weights
     for count in (2, 3):
         assert totals[count] - (count - 1) * opened == pytest.approx(totals[1], rel=0.01)
     assert max(rounds) - min(rounds) <= 4 + (setup == "fantastic4")
 
 
-def test_a_gradient_of_weights_costs_a_lane_no_byte(tmp_path):
-    """Twice the inputs, and so the weights, cost a lane only what it takes to share its rows."""
+def test_a_gradient_of_weights_costs_a_worker_no_byte(tmp_path):
+    """Twice the inputs, and so the weights, cost a worker only what it takes to share its rows."""
     found = []
     for width in (100, 200):
         twin, x = nn.Sequential(nn.Flatten(), nn.Linear(width, 3)), np.ones((23, 1, width))
         job = {"train": SGD | {"batch_size": 23}, "reveal": {}}
         outcomes, run = train(tmp_path, "replicated", 2, twin, ["flatten", {"linear": 3}], x, **job)
         layer = sum(outcome.report["layers"]["1"]["bytes_sent"] for outcome in outcomes)
-        found.append([*lane_bytes(run), layer])
-    *lanes, layer = np.diff(found, axis=0)[0]
-    assert lanes == [8 * 100 * 12, 8 * 100 * 11]
+        found.append([*worker_bytes(run), layer])
+    *spent, layer = np.diff(found, axis=0)[0]
+    assert spent == [8 * 100 * 12, 8 * 100 * 11]
     assert layer == pytest.approx(300 * (3 * 8 + 3 * 21 / 8), rel=0.02)
 
 
@@ -186,7 +186,7 @@ def test_adam_follows_pytorch(tmp_path):
 
 
 @pytest.mark.parametrize(("margin", "steps"), [(1.002, 3), (0.998, 6)])
-def test_training_stops_on_the_mean_loss_of_all_lanes(tmp_path, margin, steps):
+def test_training_stops_on_the_mean_loss_of_all_workers(tmp_path, margin, steps):
     settings, seen = {"batch_size": 251, "learning_rate": 1}, []
 
     def loss(logits, y):
@@ -213,7 +213,7 @@ def test_a_sweep_of_a_regression_gives_one_workers_model(tmp_path, loss):
 
 
 @pytest.mark.parametrize(("count", "setup"), [(2, "replicated"), (3, "emulated")])
-def test_each_lane_normalizes_its_own_rows_of_which_it_has_at_least_eight(tmp_path, count, setup):
+def test_each_worker_normalizes_its_own_rows_of_which_it_has_at_least_eight(tmp_path, count, setup):
     x, y = X[:32, None], SKEWED[:32]
     layers = ["flatten", {"linear": 4}, "batch_norm1d", "tanh", {"linear": 2}]
     dense = nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2)
@@ -222,10 +222,10 @@ def test_each_lane_normalizes_its_own_rows_of_which_it_has_at_least_eight(tmp_pa
     (first, *_), _ = train(tmp_path, setup, count, twin, layers, x, y, train=settings)
     whole, last = np.split(shuffled(32, 0, "epoch", 0), [25])
     optimizer = torch.optim.SGD(twin.parameters(), 0.1)
-    for rows, lanes in ((np.sort(whole), count), (last, 1)):
+    for rows, used in ((np.sort(whole), count), (last, 1)):
         optimizer.zero_grad()
         start, mean = copy.deepcopy(dict(twin.named_buffers())), Counter()
-        for part in (rows[lane::lanes] for lane in range(lanes)):
+        for part in (rows[k::used] for k in range(used)):
             twin.load_state_dict(start, strict=False)
             share = len(part) / len(rows)
             (F.cross_entropy(twin(torch.tensor(x[part])), torch.tensor(y[part])) * share).backward()
@@ -236,8 +236,8 @@ def test_each_lane_normalizes_its_own_rows_of_which_it_has_at_least_eight(tmp_pa
     same(first, twin, 3e-4)
 
 
-def test_lanes_drop_other_elements(tmp_path):
-    """Each has a row of ones, so a weight moves by the number of lanes that kept its input."""
+def test_workers_drop_other_elements(tmp_path):
+    """Each has a row of ones, so a weight moves by the number of workers that kept its input."""
     twin, x = nn.Sequential(nn.Flatten(), nn.Dropout(), zeroed(400, 1)), np.ones((11, 1, 400))
     layers, settings = (
         ["flatten", "dropout", {"linear": 1}],
@@ -251,7 +251,7 @@ def test_lanes_drop_other_elements(tmp_path):
 
 
 @pytest.mark.parametrize(("setup", "options"), [("emulated", {}), ("replicated", {"guard": True})])
-def test_an_overflow_in_the_sum_of_the_lanes_parts_is_found(tmp_path, setup, options):
+def test_an_overflow_in_the_sum_of_the_workers_parts_is_found(tmp_path, setup, options):
     """The range ends at 2²¹, and each row adds 2^18.9 to the gradient's integers."""
     onnx_file(
         tmp_path / "m.onnx", "y = MatMul(x, w)", "(float[N,1] x) => (float[N,2] y)", w=[[0, 0]]

@@ -34,7 +34,7 @@ def _run(setup, program, count=2, x=X, w=W, **options):
 
 
 @setups(["emulated", "replicated", "additive2", "fantastic4", "ot2"], slow=["ot2"])
-def test_shares_mean_the_same_in_every_lane(setup):
+def test_shares_mean_the_same_in_every_worker(setup):
     def program(party):
         x, w = _secrets(party)
         before = x @ w  # which masks both in the main engine
@@ -47,7 +47,7 @@ def test_shares_mean_the_same_in_every_lane(setup):
     assert error(outcome.results[0], (np.maximum(X @ W, 0) + X @ W) @ W.T) < 1e-4
 
 
-def test_the_main_engine_learns_what_lanes_opened_and_spent():
+def test_the_main_engine_learns_what_workers_opened_and_spent():
     def program(party):
         x, w = _secrets(party)
         party.engine.witness.opened = []
@@ -67,12 +67,12 @@ def test_the_main_engine_learns_what_lanes_opened_and_spent():
     assert [x.words.view(np.int64).tolist() for x in opened] == [
         (x * 2**20).tolist() for x in parts
     ]
-    lanes = run.teams[0].spent
-    assert 0 < phase["rounds"] < lanes[0]["rounds"] == lanes[1]["rounds"]
-    assert lanes[1]["bytes_sent"] < phase["bytes_sent"] < sum(x["bytes_sent"] for x in lanes)
+    spent = run.groups[0].spent
+    assert 0 < phase["rounds"] < spent[0]["rounds"] == spent[1]["rounds"]
+    assert spent[1]["bytes_sent"] < phase["bytes_sent"] < sum(x["bytes_sent"] for x in spent)
 
 
-def test_an_overflow_in_a_lane_stops_the_main_engine_from_revealing():
+def test_an_overflow_in_a_worker_stops_the_main_engine_from_revealing():
     def program(party):
         x, w = _secrets(party)
         context_of(party).workers.install(Layer(w))
@@ -84,7 +84,7 @@ def test_an_overflow_in_a_lane_stops_the_main_engine_from_revealing():
         _run("replicated", program, x=X * 1e5, w=W * 1e5, guard=True)
 
 
-def test_a_lane_reveals_nothing_before_the_main_guard_has_settled():
+def test_a_worker_reveals_nothing_before_the_main_guard_has_settled():
     def program(party):
         x, w = _secrets(party)
         context_of(party).workers.install(Layer(w))
@@ -94,7 +94,7 @@ def test_a_lane_reveals_nothing_before_the_main_guard_has_settled():
         _run("replicated", program, guard=True)
 
 
-def test_an_emulated_run_has_the_headroom_of_its_tightest_lane():
+def test_an_emulated_run_has_the_headroom_of_its_tightest_worker():
     def program(party):
         x, w = _secrets(party)
         context_of(party).workers.install(Layer(w))

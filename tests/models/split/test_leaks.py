@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -70,7 +71,7 @@ def test_a_host_that_cannot_see_the_fault_hears_its_cause(tmp_path):
 
 
 def test_a_host_does_not_depend_on_the_check_of_the_guest(tmp_path, monkeypatch):
-    monkeypatch.setattr(examples, "_check_leaks", lambda *_: None)
+    monkeypatch.setattr(examples, "leaks", SimpleNamespace(check=lambda *_: None))
     monkeypatch.setattr(HostSide, "__init__", None)
     with pytest.raises(LeakError, match="does not name party 1,"):
         run_split(tmp_path, INPUTS, model=FIXED, reveal={"labels": [2]})

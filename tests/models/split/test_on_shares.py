@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import lanes
 from support.committed import run_committed
 from support.jobs import (
     applied,
@@ -19,6 +18,7 @@ from support.jobs import (
     standardized,
     train_twin,
 )
+from support.lanes import workers as on_workers
 from support.processes import Study, mpcnet
 from support.resuming import Small
 from torch import nn
@@ -88,7 +88,7 @@ def test_training_the_revealed_model_and_predictions_follow_pytorch(
     twin, labels = Twin(outputs), CLASSES if outputs > 1 else NUMBERS
     inputs, train = tables(labels), TRAIN | ({} if outputs > 1 else {"loss": "mse"})
     inputs[1]["model"] = safetensors.torch.save(twin.state_dict())
-    with lanes.workers(workers) if workers > 1 else contextlib.nullcontext():
+    with on_workers(workers) if workers > 1 else contextlib.nullcontext():
         trained = run_training(
             tmp_path, setup, inputs, COLUMNS, model=model(outputs, owner=1), train=train
         )
@@ -190,7 +190,7 @@ def test_a_sweep_commitments_and_an_audit(tmp_path):
 
 
 @slow
-def test_the_example_moves_to_shares_with_an_exact_plan_a_stock_and_workers(tmp_path):
+def test_the_example_moves_to_shares_with_an_exact_plan_a_store_and_workers(tmp_path):
     with Study(tmp_path, "additive") as study:
         data = {"owners": [0, 1], "label": "malignant", "holdout": 0.2, "id": "patient", **COLUMNS}
         job = {"model": {"kind": "split"}, "train": {"epochs": 2}, "workers": 2}

@@ -1,4 +1,4 @@
-"""Running from a stock: nothing is used twice, and a stock that will not do is refused."""
+"""Running from a store: nothing is used twice, and a store that will not do is refused."""
 
 import os
 import random
@@ -32,7 +32,7 @@ def short_strides(monkeypatch):
     monkeypatch.setattr(drawing, "MIN_STRIDE", 4)
 
 
-def test_with_no_stock_or_a_spent_one_there_is_no_source(stores):
+def test_with_no_store_or_a_spent_one_there_is_no_source(stores):
     assert stores.run(None, None) == [None, None]
     stores.fill(EVERY_KIND)
     stores.draw(EVERY_KIND)
@@ -63,10 +63,10 @@ def test_an_item_is_used_only_once_every_party_has_that_on_disk(stores, monkeypa
 def test_no_mask_is_used_twice_across_crashes_and_one_partys_backups(
     stores, short_strides, monkeypatch, seed
 ):
-    dice, plan, used, stocked = random.Random(seed), [product(), *STEP, product((0, 0))], [], []
+    dice, plan, used, stored = random.Random(seed), [product(), *STEP, product((0, 0))], [], []
     for start in range(0, 240, 4):
-        stocked += [product(), *STEP, product((start, 0))]
-    stores.fill(stocked)
+        stored += [product(), *STEP, product((start, 0))]
+    stores.fill(stored)
     careless = seed % 2
     copies = [stores.back_up(careless)]
 
@@ -103,7 +103,7 @@ def test_a_mask_that_an_earlier_run_opened_is_not_lent_again(stores, short_strid
         stores.draw(table[:3])
 
 
-def test_a_restored_copy_of_a_spent_stock_is_retired(stores):
+def test_a_restored_copy_of_a_spent_store_is_retired(stores):
     stores.fill(EVERY_KIND)
     restore = stores.back_up(0)
     stores.draw(EVERY_KIND)
@@ -114,14 +114,16 @@ def test_a_restored_copy_of_a_spent_stock_is_retired(stores):
     assert stores.run(None, None) == [None, None]
 
 
-def test_stocks_that_do_not_belong_together_are_refused(stores, tmp_path):
+def test_stores_that_do_not_belong_together_are_refused(stores, tmp_path):
     stores.fill(EVERY_KIND)
     (other := Stores(tmp_path / "other")).fill(EVERY_KIND)
     stores.folders[1] = other.folders[1]
     with pytest.raises(DisagreementError, match="not made together"):
         stores.draw(EVERY_KIND)
     shutil.rmtree(other.folders[1])
-    with pytest.raises(DisagreementError, match=r"party 0 has a stock .* party 1 has none; if it"):
+    with pytest.raises(
+        DisagreementError, match=r"party 0 has a preprocessing store.* party 1 has none; if it"
+    ):
         stores.draw(EVERY_KIND)
     assert stores.state(0).used == 0
 
@@ -133,7 +135,7 @@ def test_stocks_that_do_not_belong_together_are_refused(stores, tmp_path):
         ([*STEP, LAST], r"3 items, and it has 2 of them \(DaBits 1 of 2, TruncationPair 1 of 1"),
     ],
 )
-def test_a_short_stock_says_what_is_needed_and_what_there_is(stores, plan, counts):
+def test_a_short_store_says_what_is_needed_and_what_there_is(stores, plan, counts):
     stores.fill(STEP * 10)
     with pytest.raises(ConfigError, match=f"for another job.* needs {counts}.*mpcnet offline"):
         stores.draw(plan)
@@ -141,14 +143,14 @@ def test_a_short_stock_says_what_is_needed_and_what_there_is(stores, plan, count
 
 
 @pytest.mark.parametrize("plan", [[], STEP[:1]])
-def test_a_trial_of_a_much_smaller_job_does_not_spend_the_stock(stores, plan):
+def test_a_trial_of_a_much_smaller_job_does_not_spend_the_store(stores, plan):
     stores.fill(STEP * 10)
     with pytest.raises(ConfigError, match=f"needs {len(plan)} items, and would spend all 20; give"):
         stores.draw(plan)
     assert stores.draw(STEP * 10)[0] == list(range(20))
 
 
-def test_an_unfinished_or_partly_used_stock_is_short(stores, short_strides):
+def test_an_unfinished_or_partly_used_store_is_short(stores, short_strides):
     def progress(party, done):
         if all(map(stores.state, (0, 1))):
             raise Crash
@@ -180,7 +182,7 @@ def test_an_odd_item_is_made_on_the_fly_and_costs_no_other(stores):
     assert (facts["drawn"], facts["made_on_the_fly"]) == (6, 3)
 
 
-def test_a_program_that_keeps_an_opening_runs_from_its_rehearsals_stock(stores):
+def test_a_program_that_keeps_an_opening_runs_from_its_dry_runs_store(stores):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(70, 64)), rng.normal(size=(64, 4)) / 8
     inputs = [{"x": x}, {"w": w}]

@@ -19,13 +19,13 @@ from mpcnet.preproc.store.folder import INDEX, RECORDS, STATE
 
 FILES = (STATE, INDEX, RECORDS)
 FIXTURE = Path(__file__).parent / "fixtures/version1"
-STOCKED = [*EVERY_KIND, TruncationPair(4100, 3)]  # the last is packed in more than one block
+STORED = [*EVERY_KIND, TruncationPair(4100, 3)]  # the last is packed in more than one block
 HEAD = b"mpcnet stock\n"
 
 
 @pytest.fixture
 def stores(tmp_path):
-    """Two parties' stocks of every kind, made by a dealer in two epochs."""
+    """Two parties' stores of every kind, made by a dealer in two epochs."""
     return Stores(shutil.copytree(FIXTURE, tmp_path / "stores"))
 
 
@@ -34,9 +34,9 @@ def sealed(version, content):
     return body + blake3(body).digest()
 
 
-def test_a_stock_of_the_first_format_gives_the_same_items(stores):
+def test_a_store_of_the_first_format_gives_the_same_items(stores):
     assert len(stores.state(0).epochs) == 2
-    serials, masks, facts = stores.draw(STOCKED)
+    serials, masks, facts = stores.draw(STORED)
     assert (serials, facts["made_on_the_fly"]) == (list(range(10)), 0)
     digest = hashlib.sha256(b"".join(mask.tobytes() for item in masks for mask in item))
     assert digest.hexdigest()[:16] == "3b40ec8843942298"
@@ -93,7 +93,7 @@ def test_any_changed_bit_or_lost_tail_is_found_before_an_item_is_used(stores, na
 
 
 @pytest.mark.parametrize("name", [INDEX, RECORDS])
-def test_a_missing_file_or_another_stocks_is_damage(stores, name, tmp_path):
+def test_a_missing_file_or_another_stores_is_damage(stores, name, tmp_path):
     (other := Stores(tmp_path / "other")).fill(EVERY_KIND)
     for change in (lambda path: shutil.copy(other.folders[1] / name, path), Path.unlink):
         change(stores.folders[1] / name)

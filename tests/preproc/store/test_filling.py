@@ -1,4 +1,4 @@
-"""Making a stock: from either source, again, and after interruptions."""
+"""Making a store: from either source, again, and after interruptions."""
 
 import errno
 import os
@@ -53,20 +53,20 @@ def test_every_kind_survives_an_interruption_and_the_disk(tmp_path, often, count
     assert (serials, facts["made_on_the_fly"]) == (list(range(9)), 0)
 
 
-def test_all_but_the_last_party_keep_only_seeds_of_a_dealers_stock(tmp_path):
+def test_all_but_the_last_party_keep_only_seeds_of_a_dealers_store(tmp_path):
     (stores := Stores(tmp_path, 3)).fill(EVERY_KIND)
     sizes = [(folder / RECORDS).stat().st_size for folder in stores.folders]
     assert sizes[:2] == [0, 0] != sizes[1:]
 
 
-def test_a_full_stock_is_left_alone(tmp_path):
+def test_a_full_store_is_left_alone(tmp_path):
     (stores := Stores(tmp_path)).fill(EVERY_KIND)
     before = contents(stores)
     assert [(filled.count, filled.made) for filled in stores.fill(EVERY_KIND)] == [(9, 0)] * 2
     assert contents(stores) == before
 
 
-def test_a_job_that_needs_nothing_has_an_empty_stock(tmp_path):
+def test_a_job_that_needs_nothing_has_an_empty_store(tmp_path):
     (stores := Stores(tmp_path)).fill([])
     assert stores.draw([])[2]["stocked"] == 0
 
@@ -83,7 +83,7 @@ def test_a_job_that_needs_nothing_has_an_empty_stock(tmp_path):
         (lambda s: shutil.rmtree(s.folders[1]), "not every party has this one"),
     ],
 )
-def test_a_stock_that_will_not_do_is_replaced_with_fresh_seeds(tmp_path, change, phrase):
+def test_a_store_that_will_not_do_is_replaced_with_fresh_seeds(tmp_path, change, phrase):
     (stores := Stores(tmp_path)).fill(EVERY_KIND)
     old = [stores.state(party) for party in (0, 1)]
     change(stores)
@@ -96,7 +96,7 @@ def test_a_stock_that_will_not_do_is_replaced_with_fresh_seeds(tmp_path, change,
     stores.draw(EVERY_KIND)
 
 
-def test_a_restored_copy_of_a_used_stock_is_not_topped_up(tmp_path):
+def test_a_restored_copy_of_a_used_store_is_not_topped_up(tmp_path):
     (stores := Stores(tmp_path)).fill(EVERY_KIND)
     restore = stores.back_up(0)
     _, before, _ = stores.draw(EVERY_KIND)
@@ -105,7 +105,7 @@ def test_a_restored_copy_of_a_used_stock_is_not_topped_up(tmp_path):
     assert not np.array_equal(stores.draw(EVERY_KIND)[1][0][0], before[0][0])
 
 
-def test_another_partys_stock_is_not_replaced(tmp_path):
+def test_another_partys_store_is_not_replaced(tmp_path):
     (stores := Stores(tmp_path)).fill(EVERY_KIND)
     before = contents(stores)
     stores.folders.reverse()
@@ -114,7 +114,7 @@ def test_another_partys_stock_is_not_replaced(tmp_path):
     assert contents(stores) == before
 
 
-def test_another_studys_stock_is_not_replaced(tmp_path):
+def test_another_studys_store_is_not_replaced(tmp_path):
     (stores := Stores(tmp_path)).fill(EVERY_KIND)
     before = contents(stores)
     stores.roster = ("y", "z")
@@ -123,7 +123,7 @@ def test_another_studys_stock_is_not_replaced(tmp_path):
     assert contents(stores) == before
 
 
-def test_a_stock_that_cannot_be_read_for_a_while_is_not_replaced(tmp_path, monkeypatch):
+def test_a_store_that_cannot_be_read_for_a_while_is_not_replaced(tmp_path, monkeypatch):
     def stale(handle):
         raise OSError(errno.ESTALE, "Stale file handle")
 
@@ -135,7 +135,7 @@ def test_a_stock_that_cannot_be_read_for_a_while_is_not_replaced(tmp_path, monke
     assert stores.fill(EVERY_KIND)[0].made == 0
 
 
-def test_a_copied_study_gets_a_stock_of_its_own_and_a_moved_one_keeps_its(tmp_path):
+def test_a_copied_study_gets_a_store_of_its_own_and_a_moved_one_keeps_its(tmp_path):
     (first := Stores(tmp_path / "first")).fill(EVERY_KIND)
     copy = Stores(shutil.copytree(tmp_path / "first", tmp_path / "copy"))
     _, masks, _ = first.draw(EVERY_KIND)
@@ -180,7 +180,7 @@ def test_crashes_and_restored_copies_never_deal_a_seed_and_serial_twice(
     assert len(set(dealt)) == len(dealt) >= 3 * len(LONG)
 
 
-def test_too_little_room_at_one_party_costs_nobody_the_old_stock(tmp_path, monkeypatch):
+def test_too_little_room_at_one_party_costs_nobody_the_old_store(tmp_path, monkeypatch):
     (stores := Stores(tmp_path)).fill(EVERY_KIND)
     before = contents(stores)
     free = dict(zip(stores.folders, (1 << 40, 2_000_000), strict=True))
@@ -206,7 +206,7 @@ def test_a_disk_that_fills_up_is_explained_and_loses_nothing(tmp_path, often, mo
 
 
 def test_parties_with_different_plans_make_nothing(tmp_path):
-    with pytest.raises(DisagreementError, match="needs different material"):
+    with pytest.raises(DisagreementError, match="needs other preprocessing"):
         Stores(tmp_path).fill(iter(EVERY_KIND))  # the first party alone gets the items
 
 

@@ -1,4 +1,4 @@
-"""A host knows what it has used of a stock, whatever becomes of the store."""
+"""A host knows what it has used of a store, whatever becomes of its folder."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ def copy_all(stores):
     return lambda: [restore() for restore in restorers]
 
 
-def test_restored_copies_of_a_partly_used_stock_go_on_behind_what_was_used(stores):
+def test_restored_copies_of_a_partly_used_store_go_on_behind_what_was_used(stores):
     restore = copy_all(stores)
     assert stores.draw(PLAN, PLAN[:5], finish=False)[0] == [0, 1, 2, 3, 4]
     restore()
@@ -46,7 +46,7 @@ def test_restored_copies_are_replaced_with_fresh_seeds(stores, finish):
 
 def test_no_item_is_used_if_the_ledger_cannot_be_written(stores):
     stores.ledger(1).folder.symlink_to("nowhere")
-    with pytest.raises(ConfigError, match="cannot record the use of a stock"):
+    with pytest.raises(ConfigError, match="cannot record the use of a store"):
         stores.draw(PLAN)
     assert stores.state(1).used == 0
 
@@ -54,7 +54,7 @@ def test_no_item_is_used_if_the_ledger_cannot_be_written(stores):
 def test_of_two_copies_that_run_at_once_one_is_refused(stores):
     state, ledger = stores.state(0), stores.ledger(0)
     ledger.advance(state, 4)
-    with pytest.raises(BusyError, match="using a copy of this stock"):
+    with pytest.raises(BusyError, match="using a copy of this store"):
         ledger.advance(state, 4)
 
 
@@ -70,24 +70,24 @@ def test_a_line_that_was_cut_short_lowers_nothing(stores, tail):
 
 
 @pytest.mark.parametrize(("ends", "known"), [(True, 8), (False, 20)])
-def test_the_main_records_what_a_lane_on_another_machine_uses(stores, monkeypatch, ends, known):
-    """A lane that is still there when its main leaves may use anything."""
+def test_the_main_records_what_a_worker_on_another_machine_uses(stores, monkeypatch, ends, known):
+    """A worker that is still there when its main leaves may use anything."""
     monkeypatch.setattr(folder, "WORKER_PATIENCE", 0.1)
     state = stores.state(0)
     with stores.open(0) as main:
-        place = main.lane(0, state, remote=True)
-        lane = place.open()
-        fresh = lane.save(state.but(generation=bytes(32), binding=place.binding))
+        place = main.for_worker(0, state, remote=True)
+        worker = place.open()
+        fresh = worker.save(state.but(generation=bytes(32), binding=place.binding))
         main.lend(place)
-        lane.use(fresh, 8)
+        worker.use(fresh, 8)
         assert stores.ledger(0).updated(fresh).used == 20  # in case the main is killed now
         if ends:
-            lane.close()
-    lane.save(fresh)  # as a restored copy has it
-    lane.close()
+            worker.close()
+    worker.save(fresh)  # as a restored copy has it
+    worker.close()
     with stores.open(0) as main:
-        main.lane(0, state, remote=True)
-    assert read_state(lane.folder).used == known
+        main.for_worker(0, state, remote=True)
+    assert read_state(worker.folder).used == known
 
 
 def test_the_ledger_lies_in_the_users_state_folder(state_folder):

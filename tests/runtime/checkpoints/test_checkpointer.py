@@ -15,7 +15,6 @@ from support.runs import run_program
 
 from mpcnet.commitments import receipts
 from mpcnet.errors import RangeError
-from mpcnet.ml.importers.hub import files as hub_files
 from mpcnet.models import architecture
 from mpcnet.models.checkpoints import checkpointer, states
 from mpcnet.net import Link
@@ -211,7 +210,7 @@ def importing(study, table, model, data, **job):
 def test_generation_resumes_unless_the_named_model_has_moved_on(tmp_path, monkeypatch, often):
     study = Small(tmp_path / "study", "additive", "ot", emulate=True)
     hub.save(folder := tmp_path / "a", "gpt2")
-    monkeypatch.setattr(hub_files, "_download", lambda *_: folder)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: folder)
     job = {"predict": {"batch_size": 1, "max_new_tokens": 2}, "reveal": {"predictions": [0]}}
     data = {"text": "prompt", "max_tokens": 4, "truncate": True}
     importing(study, {"prompt": TEXTS[:3]}, "some/gpt2", data, task="predict", train=None, **job)

@@ -276,8 +276,8 @@ def test_the_dealer_can_ask_for_a_restart(tmp_path):
 
 
 @pytest.mark.parametrize("refilled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_run_from_a_stock_resumes_with_no_dealer(tmp_path, monkeypatch, refilled):
-    monkeypatch.setattr("sys.stdout", sys.stdout)  # rehearsals in threads mix it up
+def test_a_run_from_a_store_resumes_with_no_dealer(tmp_path, monkeypatch, refilled):
+    monkeypatch.setattr("sys.stdout", sys.stdout)  # dry runs in threads mix it up
     monkeypatch.setattr("mpcnet.preproc.store.drawing.MIN_STRIDE", 1)
     study = Small(tmp_path, "additive")
     study.train(epochs=1)
@@ -291,4 +291,4 @@ def test_a_run_from_a_stock_resumes_with_no_dealer(tmp_path, monkeypatch, refill
     assert report["resumed_from"] == 2
     assert np.abs(study.model() - unbroken).max() < 1e-3
     assert (report["material"]["made_on_the_fly"] == 0) == refilled
-    assert ("made for the whole job" if refilled else "used a part of the stock") in study.said(0)
+    assert ("made for the whole job" if refilled else "used a part of the store") in study.said(0)

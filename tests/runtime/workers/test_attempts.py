@@ -1,4 +1,4 @@
-"""Whole parties with lanes, on threads: every protocol, and what follows from a lost worker."""
+"""Whole parties with workers, on threads: every protocol, and what follows from a lost worker."""
 
 import csv
 import threading
@@ -10,16 +10,16 @@ import pytest
 import torch
 from support.jobs import standardized, train_twin, zeroed
 from support.resuming import ROWS, Small, X, Y
-from support.threads_as_lanes import FREEZE, KILL, on_threads
+from support.thread_workers import FREEZE, KILL, on_threads
 
 from mpcnet.errors import (
     CheatError,
     DisagreementError,
     IntegrityError,
-    LanesError,
     LostWorkerError,
     OutOfMemoryError,
     PeerError,
+    WorkersFailedError,
 )
 from mpcnet.net import tls
 from mpcnet.observer import Observer
@@ -36,7 +36,7 @@ def _no_full_collections(monkeypatch):
     monkeypatch.setattr(runner, "forget", lambda: None)
 
 
-def laned(folder, *setup, **options):
+def with_workers(folder, *setup, **options):
     study = Small(folder, *setup, **options)
     study.edit("job.yaml", workers=2)
     study.train(epochs=1)
@@ -67,9 +67,9 @@ def assert_trained(study, logits):
         (("fantastic4",), False),
     ],
 )
-def test_the_report_counts_the_lanes_in(tmp_path, monkeypatch, logits, setup, emulate):
+def test_the_report_counts_the_workers_in(tmp_path, monkeypatch, logits, setup, emulate):
     pools = on_threads(monkeypatch)
-    study = laned(tmp_path, *setup, emulate=emulate)
+    study = with_workers(tmp_path, *setup, emulate=emulate)
     report = study.finish()
     assert_trained(study, logits)
     assert (report["attempts"], len(report["lanes"])) == (1, 2)
@@ -80,9 +80,9 @@ def test_the_report_counts_the_lanes_in(tmp_path, monkeypatch, logits, setup, em
 
 
 @pytest.mark.slow
-def test_new_keys_on_lanes_and_to_the_dealer_change_no_report(tmp_path, monkeypatch, logits):
+def test_new_keys_on_workers_and_to_the_dealer_change_no_report(tmp_path, monkeypatch, logits):
     on_threads(monkeypatch)
-    usual = laned(tmp_path / "usual", "additive", "dealer").finish()
+    usual = with_workers(tmp_path / "usual", "additive", "dealer").finish()
     renew, threads = tls.Connection.renew, set()
     monkeypatch.setattr(tls, "MAX_RECORDS", 24)
     monkeypatch.setattr(
@@ -90,7 +90,7 @@ def test_new_keys_on_lanes_and_to_the_dealer_change_no_report(tmp_path, monkeypa
         "renew",
         lambda *ends: threads.add(threading.current_thread()) or renew(*ends),
     )
-    report = (study := laned(tmp_path / "renewed", "additive", "dealer")).finish()
+    report = (study := with_workers(tmp_path / "renewed", "additive", "dealer")).finish()
     assert_trained(study, logits)
     assert len(threads) > 6  # one for each mesh of each party, of which three are the main ones
     for key in ("attempts", "reconnections", "bytes_sent", "rounds"):
@@ -109,7 +109,7 @@ def test_new_keys_on_lanes_and_to_the_dealer_change_no_report(tmp_path, monkeypa
 )
 def test_all_try_again_after_a_lost_worker(tmp_path, monkeypatch, logits, setup, place, resumed):
     pools = on_threads(monkeypatch, {(1, *place): KILL})
-    study = laned(tmp_path, *setup)
+    study = with_workers(tmp_path, *setup)
     assert study.finish()["resumed_from"] == resumed
     assert_trained(study, logits)
     for party in range(study.count):
@@ -123,7 +123,7 @@ def test_all_try_again_after_a_lost_worker(tmp_path, monkeypatch, logits, setup,
 @pytest.mark.slow
 def test_predictions_go_on_in_order(tmp_path, monkeypatch, logits):
     on_threads(monkeypatch, {(2, 1, 1, "call", 1): KILL})
-    study = laned(tmp_path)
+    study = with_workers(tmp_path)
     study.finish()
     study.predict([0])
     assert study.finish()["attempts"] == 2
@@ -132,10 +132,10 @@ def test_predictions_go_on_in_order(tmp_path, monkeypatch, logits):
     np.testing.assert_allclose(found, 1 / (1 + np.exp(-logits)), atol=2e-3)
 
 
-def test_a_frozen_lane_is_lost_also_before_it_has_a_mesh(tmp_path, monkeypatch):
+def test_a_frozen_worker_is_lost_also_before_it_has_a_mesh(tmp_path, monkeypatch):
     on_threads(monkeypatch, {(1, 1, 0, "listen", 1): FREEZE})
     monkeypatch.setattr(supervisor, "STARTING", 0)
-    study = laned(tmp_path, emulate=True)
+    study = with_workers(tmp_path, emulate=True)
     study.edit("party1.yaml", timeout=3)
     assert study.finish()["attempts"] == 2
     assert "worker 0 of party 1 (lab) was lost: it gave no sign of life for 3 s" in study.said(1)
@@ -143,39 +143,39 @@ def test_a_frozen_lane_is_lost_also_before_it_has_a_mesh(tmp_path, monkeypatch):
 
 def test_restart_holds_for_the_first_attempt_alone(tmp_path, monkeypatch):
     on_threads(monkeypatch, {(1, 0, 0, "call", 4): KILL})
-    report = laned(tmp_path, emulate=True).finish(restart=[1])
+    report = with_workers(tmp_path, emulate=True).finish(restart=[1])
     assert (report["attempts"], report["resumed_from"], report["restarted_by"]) == (2, 2, [1])
 
 
 def test_no_attempt_holds_the_memory_of_the_one_before(tmp_path, monkeypatch):
     on_threads(monkeypatch, {(1, 0, 0, "call", 2): KILL})
-    engines, team, held = {}, supervisor.Supervisor.worker_group, []
+    engines, make_group, held = {}, supervisor.Supervisor.worker_group, []
     lock = threading.Lock()
 
     def taking():
         with lock:
             yield
 
-    def teaming(lanes, engine):
+    def grouping(owner, engine):
         if earlier := engines.get(party := engine.channel.id):
             held.append(earlier() is not None)
         engines[party] = weakref.ref(engine)
-        return team(lanes, engine)
+        return make_group(owner, engine)
 
-    monkeypatch.setattr(supervisor.Supervisor, "worker_group", teaming)
+    monkeypatch.setattr(supervisor.Supervisor, "worker_group", grouping)
     alone = contextmanager(taking)  # the parties share one collector here
     monkeypatch.setattr(runner, "forget", alone()(attempts.forget))
     for module in (session, worker):
         monkeypatch.setattr(module, "prepare", alone()(module.prepare))
-    laned(tmp_path, emulate=True).finish()
+    with_workers(tmp_path, emulate=True).finish()
     assert held == [False] * 3
 
 
 def test_all_give_up_together(tmp_path, monkeypatch):
     on_threads(monkeypatch, {(n, 2, 1, "listen", 1): KILL for n in range(1, 9)})
     monkeypatch.setattr(attempts, "MAX_LOSSES", 2)
-    *computing, dealer = laned(tmp_path, "additive", "dealer").run()
-    assert any(isinstance(error, LanesError) for error in computing)
+    *computing, dealer = with_workers(tmp_path, "additive", "dealer").run()
+    assert any(isinstance(error, WorkersFailedError) for error in computing)
     for error in (*computing, dealer):
         assert isinstance(error, PeerError)
         assert "lost 2 times" in str(error) or "lost again and again" in str(error)
@@ -188,7 +188,7 @@ def test_only_a_new_checkpoint_renews_the_allowance():
             raise LostWorkerError("lost", 1)
 
         counted = Attempts(2, Observer())
-        with pytest.raises(LanesError, match=f"lost {MAX_LOSSES} times"):
+        with pytest.raises(WorkersFailedError, match=f"lost {MAX_LOSSES} times"):
             counted.run(attempt)
         return counted.count
 
@@ -206,22 +206,22 @@ def test_with_one_worker_no_peer_can_call_for_another_attempt():
 
 def test_a_cheat_that_has_its_result_gets_no_second_by_losing_a_worker(tmp_path, monkeypatch):
     pools = on_threads(monkeypatch, {(1, 0, 1, "finish", 1): KILL})
-    for error in laned(tmp_path, "fantastic4").run():
+    for error in with_workers(tmp_path, "fantastic4").run():
         assert (type(error), error.status) == (PeerError, 3)
         assert "fantastic4 does not try again by itself" in str(error)
     assert len(pools) == 4
     assert not list(tmp_path.glob("out/*/*.*"))
 
 
-def test_a_cheat_on_a_lane_ends_the_job_for_good(tmp_path, monkeypatch):
+def test_a_cheat_on_a_worker_ends_the_job_for_good(tmp_path, monkeypatch):
     pools, compare = on_threads(monkeypatch), checks.Checks._compare
 
     def comparing(self, mine, theirs, sender, hasher):
-        on_a_lane = self._channel.members[0].certificate != listed
-        altered = on_a_lane and self._id == 2 and len(study.logs[2].steps) == STEPS - 1
+        on_a_worker = self._channel.members[0].certificate != listed
+        altered = on_a_worker and self._id == 2 and len(study.logs[2].steps) == STEPS - 1
         compare(self, mine, theirs ^ altered, sender, hasher)
 
-    study = laned(tmp_path, "fantastic4")
+    study = with_workers(tmp_path, "fantastic4")
     listed = worker.identity.read_certificate(tmp_path / "certs/party0.pem")
     monkeypatch.setattr(checks.Checks, "_compare", comparing)
     assert [type(error) for error in study.run()] == [CheatError] * 4
@@ -232,44 +232,44 @@ def test_a_cheat_on_a_lane_ends_the_job_for_good(tmp_path, monkeypatch):
 @pytest.mark.parametrize("error", [IntegrityError("damaged"), OutOfMemoryError("full")])
 def test_a_graver_failure_beside_a_lost_worker_reaches_all(tmp_path, monkeypatch, error):
     on_threads(monkeypatch, {(1, 0, 0, "call", 2): KILL, (1, 1, 1, "call", 2): error})
-    ended = laned(tmp_path).run()
+    ended = with_workers(tmp_path).run()
     assert ended[1] is error
     for heard in ended[::2]:
         assert str(heard) == f"party 1 (lab) {error.told}"
         assert heard.status == max(error.status, 3)
 
 
-def test_the_failure_of_a_dealers_lane_reaches_those_who_try_again(tmp_path, monkeypatch):
+def test_the_failure_of_a_dealers_worker_reaches_those_who_try_again(tmp_path, monkeypatch):
     error = OutOfMemoryError("full")
     on_threads(monkeypatch, {(1, 2, 0, "finish", 1): error})
     monkeypatch.setattr(supervisor, "GRACE", 0.1)
-    ended = laned(tmp_path, "additive", "dealer").run()
+    ended = with_workers(tmp_path, "additive", "dealer").run()
     assert ended[2] is error
     assert {str(heard) for heard in ended[:2]} == {f"party 2 (dealer) {error.told}"}
 
 
 def test_a_party_that_fails_is_no_lost_worker(tmp_path, monkeypatch):
     pools = on_threads(monkeypatch)
-    ended = laned(tmp_path, emulate=True).run(crash_at=2)
+    ended = with_workers(tmp_path, emulate=True).run(crash_at=2)
     assert [str(error) for error in ended[::2]] == ["party 1 (lab) failed"] * 2
     assert [pool.closed for pool in pools] == [True] * 3
 
 
-def test_lanes_that_cannot_meet_name_the_firewall(tmp_path, monkeypatch):
+def test_workers_that_cannot_meet_name_the_firewall(tmp_path, monkeypatch):
     pools = on_threads(monkeypatch)
     monkeypatch.setattr(
-        worker.Handshaker, "open", closed_to_lanes(worker.Handshaker.open, tmp_path)
+        worker.Handshaker, "open", closed_to_workers(worker.Handshaker.open, tmp_path)
     )
     monkeypatch.setattr(supervisor, "GRACE", 0.1)
-    study = laned(tmp_path, emulate=True)
+    study = with_workers(tmp_path, emulate=True)
     study.edit_parties(timeout=3)
     ended = study.run()
     assert all("workers could not meet" in str(x) or "`lane_ports`" in str(x) for x in ended), ended
     assert len(pools) == 3
 
 
-def closed_to_lanes(opened, folder):
-    """The lanes of party 1 answer no call."""
+def closed_to_workers(opened, folder):
+    """The workers of party 1 answer no call."""
 
     def opening(handshaker, *arguments):
         if handshaker._endpoint.id != 1 or handshaker._endpoint.key.is_relative_to(folder):
@@ -280,7 +280,7 @@ def closed_to_lanes(opened, folder):
 
 def test_parties_must_agree_on_workers(tmp_path, monkeypatch):
     on_threads(monkeypatch)
-    study = laned(tmp_path)
+    study = with_workers(tmp_path)
     job = (tmp_path / "job.yaml").read_text()
     (tmp_path / "other.yaml").write_text(job.replace("workers: 2", "workers: 3"))
 

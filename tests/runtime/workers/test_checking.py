@@ -1,4 +1,4 @@
-"""What `mpcnet check` says of lanes."""
+"""What `mpcnet check` says of workers."""
 
 import os
 import socket

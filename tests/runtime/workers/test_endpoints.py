@@ -1,4 +1,4 @@
-"""What a party accepts of the lanes that a peer names. Nothing here is dialled."""
+"""What a party accepts of the workers that a peer names. Nothing here is dialled."""
 
 import ssl
 from ipaddress import ip_network
@@ -12,19 +12,19 @@ from mpcnet.online.protocols.fantastic import Checks
 from mpcnet.runtime.workers import endpoints
 from mpcnet.runtime.workers.worker import WorkerEndpoint
 
-LANES = 2
+WORKERS = 2
 
 
 @pytest.fixture(scope="module")
 def certificates(tmp_path_factory):
-    """For each party, its own and then its lanes'."""
+    """For each party, its own and then its workers'."""
 
     def make(party):
         folder = tmp_path_factory.mktemp("identity")
         identity.generate(party, folder / "key", folder / "pem")
         return identity.read_certificate(folder / "pem")
 
-    return [[make(party) for _ in range(1 + LANES)] for party in range(4)]
+    return [[make(party) for _ in range(1 + WORKERS)] for party in range(4)]
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_all_get_the_same_rosters(swap, certificates, group):
     assert others == [rosters, rosters]
     assert [[(x.host, x.port, x.certificate) for x in roster] for roster in rosters] == [
         [(f"192.0.2.{i}", 9200 + 10 * i + k, certificates[i][1 + k]) for i in range(3)]
-        for k in range(LANES)
+        for k in range(WORKERS)
     ]
 
 
@@ -75,7 +75,7 @@ def test_all_get_the_same_rosters(swap, certificates, group):
     ("host", "allowed"),
     [("192.0.2.1", []), ("198.51.100.9", ["198.51.100.0/24"]), ("2001:db8::7", ["2001:db8::/64"])],
 )
-def test_a_lane_may_be_at_the_listed_host_or_among_the_lane_hosts(swap, host, allowed):
+def test_a_worker_may_be_at_the_listed_host_or_among_the_worker_hosts(swap, host, allowed):
     assert swap(first("host", host), allowed)[0][0][1].host == host
 
 
@@ -100,7 +100,7 @@ def test_a_malformed_post_is_the_peers_fault(swap, field, value):
 
 
 @pytest.mark.parametrize("change", [lambda x: x[:1], lambda x: x * 2, lambda x: None, str])
-def test_a_peer_names_as_many_lanes_as_the_job(swap, change):
+def test_a_peer_names_as_many_workers_as_the_job(swap, change):
     with pytest.raises(PeerError, match="party 1 sent no valid list of 2 workers"):
         swap(lambda channel, message: channel.publish(change(message)))
 

@@ -1,4 +1,4 @@
-"""Local lanes that cannot start."""
+"""Local workers that cannot start."""
 
 import errno
 import socket
@@ -31,12 +31,12 @@ def test_if_one_cannot_start_the_others_end(monkeypatch):
     assert started[0].process.returncode == -9
 
 
-def test_a_lane_takes_the_first_free_port_or_says_that_there_is_none():
-    lane = Worker()
-    lane.warm(1, [])
+def test_a_worker_takes_the_first_free_port_or_says_that_there_is_none():
+    worker = Worker()
+    worker.warm(1, [])
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(ConfigError, match=f"from {port} to {port}; widen `lane_ports`"):
-            lane.listen(0, "127.0.0.1", [port])
-        assert lane.listen(0, "127.0.0.1", [port, 0]).port != port
-    lane._listener.close()
+            worker.listen(0, "127.0.0.1", [port])
+        assert worker.listen(0, "127.0.0.1", [port, 0]).port != port
+    worker._listener.close()

@@ -123,7 +123,7 @@ def test_training_reaches_a_single_workers_accuracy(study, single):
     for party in range(3):
         report = study.report(party)
         assert (report["attempts"], len(report["lanes"])) == (1, 2)
-        assert all(lane["bytes_sent"] > 100_000 for lane in report["lanes"])
+        assert all(worker["bytes_sent"] > 100_000 for worker in report["lanes"])
 
 
 def test_predictions_equal_a_single_workers_in_order(study, single):
@@ -143,10 +143,10 @@ def test_predictions_equal_a_single_workers_in_order(study, single):
     assert [row[:2] for row in rows] == [row[:2] for row in expected]
     numbers = [[[float(x or -1) for x in row[2:]] for row in each] for each in (rows, expected)]
     assert np.allclose(*numbers, rtol=0, atol=0.001)
-    assert all(lane["bytes_sent"] > 10_000 for lane in study.report(1)["lanes"])
+    assert all(worker["bytes_sent"] > 10_000 for worker in study.report(1)["lanes"])
 
 
-def test_a_stock_that_actors_made_serves_actors(tmp_path, island, clusters, single):
+def test_a_store_that_actors_made_serves_actors(tmp_path, island, clusters, single):
     with OnRay(tmp_path, island, clusters, "additive", 2, "dealer") as study:
         study.succeed([study.party(party, "offline") for party in range(3)])
         study.succeed([study.party(party) for party in range(2)])  # with no dealer
@@ -159,7 +159,7 @@ def test_killing_loses_nothing(study, single, victim):
     node = cluster.add(1)
     study.callback(node.kill)
     study.await_checkpoint(parties := study.parties())
-    (actor,) = node.actors()  # and the other lane is on the head node
+    (actor,) = node.actors()  # and the other worker is on the head node
     node.kill() if victim == "node" else os.kill(actor, signal.SIGKILL)
     outs = study.succeed(parties)
     assert all("of party 0 (clinic) was lost" in out for out in outs), outs
@@ -195,7 +195,7 @@ def test_a_lost_head_node_ends_the_party_with_its_own_message(study, island):
     assert [each.status for each in others] == [3, 3]
 
 
-def test_a_lane_outside_lane_hosts_is_not_dialled(study):
+def test_a_worker_outside_worker_hosts_is_not_dialled(study):
     roster = study.read("party0.yaml")["parties"]
     del roster[1]["lane_hosts"]
     study.edit("party0.yaml", parties=roster)

@@ -57,7 +57,7 @@ def head():
         yield port
 
 
-def test_calls_go_sealed_through_a_driver_whose_end_is_the_lanes_end(
+def test_calls_go_sealed_through_a_driver_whose_end_is_the_workers_end(
     endpoint, head, tmp_path, monkeypatch, capfd
 ):
     head.listen()
@@ -111,29 +111,29 @@ def ends():
 
 
 def test_a_seal_is_fresh_and_opens_at_the_other_end():
-    (main, lane), value = ends(), np.arange(1000, dtype=np.uint64)
+    (main, worker), value = ends(), np.arange(1000, dtype=np.uint64)
     sealed = [main.wrap(value), main.wrap(value)]
     assert sealed[0][-100:-50] != sealed[1][-100:-50]
-    for opened in (*map(lane.unwrap, sealed), main.unwrap(lane.wrap(value))):
+    for opened in (*map(worker.unwrap, sealed), main.unwrap(worker.wrap(value))):
         assert np.array_equal(opened, value)
         assert opened.flags.writeable
 
 
 @pytest.mark.parametrize("fault", ["cut", "empty", "repeated", "early", "reflected", "stranger"])
 def test_a_seal_opens_only_unchanged_and_in_its_place(fault):
-    main, lane = ends()
+    main, worker = ends()
     first, second, third = (main.wrap("x" * 100) for _ in range(3))
-    assert lane.unwrap(first) == "x" * 100
+    assert worker.unwrap(first) == "x" * 100
     wrong = {
         "cut": second[:50] + second[51:],
         "empty": b"",
         "repeated": first,
         "early": third,
-        "reflected": [lane.wrap(1), lane.wrap(2)][1],
+        "reflected": [worker.wrap(1), worker.wrap(2)][1],
         "stranger": list(map(ends()[0].wrap, "ab"))[1],
     }
     with pytest.raises(IntegrityError, match="changed, repeated or swapped"):
-        lane.unwrap(wrong[fault])
+        worker.unwrap(wrong[fault])
 
 
 def test_an_actor_answers_a_changed_call_with_the_error():

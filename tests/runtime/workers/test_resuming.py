@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 from support.resuming import ROWS, Small, X
-from support.threads_as_lanes import on_threads
+from support.thread_workers import on_threads
 
 from mpcnet.commitments import receipts
 from mpcnet.models import architecture

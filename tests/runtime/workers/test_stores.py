@@ -1,4 +1,4 @@
-"""`offline` on lanes, and runs from its stocks, with whole parties on threads."""
+"""`offline` on workers, and runs from its stores, with whole parties on threads."""
 
 import csv
 import shutil
@@ -10,10 +10,10 @@ import pytest
 import torch
 from support.jobs import standardized, train_twin, zeroed
 from support.resuming import ROWS, Log, Small, X, Y
-from support.threads_as_lanes import KILL, on_threads
+from support.thread_workers import KILL, on_threads
 from support.transfers import quick_base_transfers
 
-from mpcnet.errors import ConfigError, DisagreementError, LanesError, OutputError, PeerError
+from mpcnet.errors import ConfigError, DisagreementError, OutputError, PeerError, WorkersFailedError
 from mpcnet.net import Link
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
@@ -26,7 +26,7 @@ from mpcnet.runtime.workers import attempts, supervisor
 STEPS = 5
 
 
-class Laned(Small):
+class OnWorkers(Small):
     def __init__(self, path, source="dealer"):
         super().__init__(path, "additive", source)
         self.edit("job.yaml", workers=2)
@@ -37,12 +37,12 @@ class Laned(Small):
         assert all(isinstance(each, OfflineResult) for each in ended), ended
         return ended
 
-    def store(self, party, lane=None):
+    def store(self, party, worker=None):
         home = self.output(party) / "store"
-        return home if lane is None else worker_folder(home, lane)
+        return home if worker is None else worker_folder(home, worker)
 
     def states(self, party):
-        return [read_state(self.store(party, lane)) for lane in (None, 0, 1)]
+        return [read_state(self.store(party, worker)) for worker in (None, 0, 1)]
 
     def refusal(self):
         """What both parties say."""
@@ -71,7 +71,7 @@ def faults(monkeypatch):
 
 @pytest.fixture
 def study(tmp_path, faults):
-    return Laned(tmp_path)
+    return OnWorkers(tmp_path)
 
 
 @pytest.fixture
@@ -90,11 +90,11 @@ def masks(monkeypatch):
 
 
 @pytest.mark.parametrize("source", ["dealer", pytest.param("ot", marks=pytest.mark.slow)])
-def test_a_stock_is_made_and_used_as_planned(tmp_path, faults, masks, monkeypatch, source):
+def test_a_store_is_made_and_used_as_planned(tmp_path, faults, masks, monkeypatch, source):
     monkeypatch.setattr(drawing, "MIN_STRIDE", 16)
     bar = []
     monkeypatch.setattr(Log, "progress", lambda log, *told: bar.append((log, *told)))
-    study = Laned(tmp_path, source)
+    study = OnWorkers(tmp_path, source)
     plan = plan_study(study.folder, Link(), Sizes())
     made, items = study.offline(), plan["stock"]["items"]
     shown = [told for log, *told in bar if log is study.logs[0]]
@@ -102,10 +102,10 @@ def test_a_stock_is_made_and_used_as_planned(tmp_path, faults, masks, monkeypatc
     assert {total for _, total, _ in shown} == {items} == {shown[-1][0]}
     assert {each.made for each in made} == {items}
     for party in (0, 1):
-        planned, stock = plan["parties"][party], plan["stock"]["parties"][party]
+        planned, stored = plan["parties"][party], plan["stock"]["parties"][party]
         counts = [x["items"] for x in (planned["main"], *planned["lanes"])]
         assert [state.made for state in study.states(party)] == counts
-        assert made[party].disk_bytes == pytest.approx(stock["disk_bytes"], 0.02, 6000)
+        assert made[party].disk_bytes == pytest.approx(stored["disk_bytes"], 0.02, 6000)
         assert study.store(party, 1).stat().st_mode & 0o777 == 0o700
     assert [each.made for each in study.offline()] == [0] * study.count
 
@@ -113,14 +113,14 @@ def test_a_stock_is_made_and_used_as_planned(tmp_path, faults, masks, monkeypatc
     study.assert_trained()
     assert set(masks.values()) == {1}
     for party in (0, 1):
-        report, stock = study.report(party), plan["stock"]["parties"][party]
+        report, stored = study.report(party), plan["stock"]["parties"][party]
         assert (report["bytes_sent"], report["rounds"]) == (
-            stock["online_bytes_sent"],
+            stored["online_bytes_sent"],
             plan["rounds"],
         )
-        lanes = zip(stock["lanes"], plan["parties"][party]["lanes"], strict=True)
+        workers = zip(stored["lanes"], plan["parties"][party]["lanes"], strict=True)
         assert [(x["bytes_sent"], x["rounds"]) for x in report["lanes"]] == [
-            (sent["online_bytes_sent"], x["rounds"]) for sent, x in lanes
+            (sent["online_bytes_sent"], x["rounds"]) for sent, x in workers
         ]
         used = report["material"]
         assert (used["stocked"], used["drawn"], used["made_on_the_fly"]) == (items, items, 0)
@@ -128,7 +128,7 @@ def test_a_stock_is_made_and_used_as_planned(tmp_path, faults, masks, monkeypatc
 
 
 @pytest.mark.slow
-def test_predictions_from_a_stock(study):
+def test_predictions_from_a_store(study):
     study.finish()
     bias, *weights = study.model()
     (study.output(2) / "model.shares").touch()
@@ -141,16 +141,16 @@ def test_predictions_from_a_stock(study):
     np.testing.assert_allclose(found, 1 / (1 + np.exp(-X @ weights - bias)), atol=2e-3)
 
 
-def test_a_stock_for_other_workers_is_refused_and_replaced(study):
+def test_a_store_for_other_workers_is_refused_and_replaced(study):
     study.offline()
     study.edit("job.yaml", workers=1)
     assert "made with `workers: 2`, and the job has `workers: 1`; run" in study.refusal()
     study.offline()
-    assert "making a new stock, as the last one was made with `workers: 2`" in study.said(0)
+    assert "making a new store, as the last one was made with `workers: 2`" in study.said(0)
     assert not study.store(0, 0).exists()
 
 
-def test_a_lane_with_no_stock_stops_the_run_before_any_item_is_used(study):
+def test_a_worker_with_no_store_stops_the_run_before_any_item_is_used(study):
     study.offline()
     kept = study.states(0)
     for party in (0, 1):
@@ -173,7 +173,7 @@ def test_offline_gives_up_on_workers_that_never_make_anything(study, faults, mon
     monkeypatch.setattr(attempts, "MAX_LOSSES", 2)
     faults.update({(attempt, 0, 0, "listen", 1): KILL for attempt in range(1, 4)})
     *errors, dealer = study.run(function=offline_party)
-    assert any(isinstance(error, LanesError) for error in errors)
+    assert any(isinstance(error, WorkersFailedError) for error in errors)
     assert all(isinstance(error, PeerError) for error in (*errors, dealer))
 
 
@@ -190,12 +190,14 @@ def test_a_retry_uses_no_item_twice(study, faults, masks, monkeypatch, fault):
     study.offline()
     faults[2, 1, 0, *fault] = KILL
     assert study.finish(parties=(0, 1))["attempts"] == 2
-    assert "an earlier attempt used a part of the stock" in study.said(0)
+    assert "an earlier attempt used a part of the store" in study.said(0)
     assert set(masks.values()) == {1}
     study.assert_trained()
 
 
-def test_lanes_do_not_outlive_a_stock_that_a_peer_knows_to_be_spent(study, tmp_path, state_folder):
+def test_workers_do_not_outlive_a_store_that_a_peer_knows_to_be_spent(
+    study, tmp_path, state_folder
+):
     study.offline()
     shutil.copytree(study.store(0), tmp_path / "backup")
     study.finish(parties=(0, 1))
@@ -207,12 +209,12 @@ def test_lanes_do_not_outlive_a_stock_that_a_peer_knows_to_be_spent(study, tmp_p
 
 
 @pytest.mark.parametrize("remote", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_restored_copies_of_the_lanes_stocks_use_no_item_twice(study, masks, monkeypatch, remote):
+def test_restored_copies_of_the_workers_stores_use_no_item_twice(study, masks, monkeypatch, remote):
     """The checkpoints stay, so the run makes do with what it takes to be left."""
     opening = HeldStore.open
 
-    def on_a_cluster(stock, own, *arguments):
-        opening(stock, own.model_copy(update={"cluster": object()}), *arguments)
+    def on_a_cluster(stored, own, *arguments):
+        opening(stored, own.model_copy(update={"cluster": object()}), *arguments)
 
     if remote:
         monkeypatch.setattr(HeldStore, "open", on_a_cluster)
@@ -229,7 +231,7 @@ def test_restored_copies_of_the_lanes_stocks_use_no_item_twice(study, masks, mon
     study.assert_trained()
 
 
-def test_all_stocks_must_fit_on_the_disk_together(study, monkeypatch):
+def test_all_stores_must_fit_on_the_disk_together(study, monkeypatch):
     planned = plan_study(study.folder, Link(), Sizes())["stock"]["parties"][1]
     free = folder._SPARE_BYTES + planned["disk_bytes"] - 100
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
@@ -238,11 +240,11 @@ def test_all_stocks_must_fit_on_the_disk_together(study, monkeypatch):
     assert study.states(0) == [None] * 3
 
 
-def test_a_lane_must_see_the_folder_that_its_main_has_locked(tmp_path):
+def test_a_worker_must_see_the_folder_that_its_main_has_locked(tmp_path):
     binding = Binding(party=0, roster=("a",), parameters={})
     state = SimpleNamespace(generation=bytes(32))
     with Store(tmp_path / "store", binding, None) as store:
-        place = store.lane(1, state)
+        place = store.for_worker(1, state)
         with place.open() as own:
             assert own.folder == tmp_path / "store/stock.lane1"
         shutil.copytree(store.folder, tmp_path / "copy")

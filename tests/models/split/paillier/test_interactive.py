@@ -27,7 +27,15 @@ def _known_key(monkeypatch):
 
 
 def play(
-    activations, gradients, *, chosen=None, learns=True, encrypted=True, updates=None, cores=1
+    activations,
+    gradients,
+    *,
+    chosen=None,
+    learns=True,
+    encrypted=True,
+    updates=None,
+    cores=1,
+    wrap=None,
 ):
     """Party 0 is the guest. `activations` has each host's, by step. Shares are kept by step."""
     hosts = {host: HostActivations(x.shape[2], learns) for host, x in enumerate(activations, 1)}
@@ -35,7 +43,7 @@ def play(
 
     def body(kind, steps, step, channel):
         with Workers(cores) as workers:
-            side = kind(channel, terms, 20, workers)
+            side = kind(wrap(channel) if wrap else channel, terms, 20, workers)
             side.start(0.5) if kind is GuestSide else side.start()
             if updates:
                 side.restore(side.shares, updates)
@@ -222,15 +230,21 @@ def test_epochs_show_the_guest_all_of_features_that_outnumber_the_outputs():
         (0, 2, 1, "party 0 chose rows that the batch does not have"),
     ],
 )
-def test_a_damaged_message_is_blamed_on_its_sender(monkeypatch, sender, message, fill, problem):
-    send, count = interactive.Side._send, iter(range(99))
+def test_a_damaged_message_is_blamed_on_its_sender(sender, message, fill, problem):
+    count = iter(range(99))
 
-    def damaged(side, messages):
-        if side._channel.id == sender and next(count) == message:
-            messages = {peer: bytes([fill]) * len(data) for peer, data in messages.items()}
-        send(side, messages)
+    class Damaging:
+        def __init__(self, channel):
+            self.channel = channel
 
-    monkeypatch.setattr(interactive.Side, "_send", damaged)
+        def __getattr__(self, name):
+            return getattr(self.channel, name)
+
+        def exchange(self, send, receive):
+            if send and self.id == sender and next(count) == message:
+                send = {peer: [np.full_like(data, fill)] for peer, (data,) in send.items()}
+            return self.channel.exchange(send, receive)
+
     with pytest.raises(PeerError, match=problem) as raised:
-        play([normal(1, 4, 2)], normal(1, 4, 2), chosen=np.array([0, 2]))
+        play([normal(1, 4, 2)], normal(1, 4, 2), chosen=np.array([0, 2]), wrap=Damaging)
     assert raised.value.party == sender

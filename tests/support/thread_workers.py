@@ -1,4 +1,4 @@
-"""Real lanes with real meshes, on threads of this process, which fail where a test says."""
+"""Real workers with real meshes, on threads of this process, which fail where a test says."""
 
 import copy
 from collections import Counter
@@ -36,43 +36,43 @@ class _Worker(Worker):
 class Threads(pool.Pool):
     def __init__(self, count, fault):
         self.count, self.closed, self._fault = count, False, fault
-        self._lanes = [_Worker() for _ in range(count)]
+        self._workers = [_Worker() for _ in range(count)]
         self._talkers = [ThreadPoolExecutor(1) for _ in range(count)]
         self._calls, self._dead, self._over = Counter(), set(), Future()
 
-    def submit(self, lane, method, *arguments):
-        return self._talkers[lane].submit(self._call, lane, method, copy.deepcopy(arguments))
+    def submit(self, worker, method, *arguments):
+        return self._talkers[worker].submit(self._call, worker, method, copy.deepcopy(arguments))
 
     def close(self):
         self.closed = True
         self._over.set_result(None)
-        for lane in range(self.count):
-            self._kill(lane)
+        for worker in range(self.count):
+            self._kill(worker)
         for talker in self._talkers:
             talker.shutdown()
 
-    def _call(self, lane, method, arguments):
+    def _call(self, worker, method, arguments):
         if method == "begin":
-            self._calls[lane, name := arguments[0]] += 1
-            if fault := self._fault(lane, name, self._calls[lane, name]):
+            self._calls[worker, name := arguments[0]] += 1
+            if fault := self._fault(worker, name, self._calls[worker, name]):
                 if fault == FREEZE:
                     self._over.result()
-                self._kill(lane)
+                self._kill(worker)
                 if isinstance(fault, Exception):
                     raise fault
-        if lane in self._dead:
+        if worker in self._dead:
             raise pool.Gone("was killed")
-        return copy.deepcopy(getattr(self._lanes[lane], method)(*arguments))
+        return copy.deepcopy(getattr(self._workers[worker], method)(*arguments))
 
-    def _kill(self, lane):
-        self._dead.add(lane)
-        self._lanes[lane].die()
+    def _kill(self, worker):
+        self._dead.add(worker)
+        self._workers[worker].die()
 
 
 def on_threads(monkeypatch, faults=None):
-    """Put the lanes of parties that run in this process on threads, and return a list of pools.
+    """Put the workers of parties that run in this process on threads, and return a list of pools.
 
-    `faults` has KILL, FREEZE or an error under (attempt, party, lane, method, n), for the n-th
+    `faults` has KILL, FREEZE or an error under (attempt, party, worker, method, n), for the n-th
     call of that method of `Worker`.
     """
     attempts, pools = Counter(), []
