@@ -15,9 +15,14 @@ from mpcnet.ml.importers.forms import is_infinite
 from mpcnet.ml.importers.limits import allowed
 from mpcnet.ml.layers.module import secret
 from mpcnet.online import Tensor
+from mpcnet.online.dispatch import gradient, operation
 from mpcnet.online.engine import Engine
+from mpcnet.online.gradients.tools import Recorded, Run, scaled
+from mpcnet.online.graph import no_grad
 from mpcnet.online.ops import einsum as sums
-from mpcnet.online.ops.operands import as_array, masked, unmasked
+from mpcnet.online.ops.operands import as_array, is_finer, is_masked, masked, unmasked
+
+_GAIN = 1 << 10
 
 
 def standardized(
@@ -42,6 +47,70 @@ def standardized(
 
 def over_root(x: Any, square: Any) -> Any:
     return x / np.sqrt(square)
+
+
+def root_mean_square(x: Any, axes: Any, keepdims: bool) -> Any:
+    length = secret(x).norm(2, axes, keepdims)
+    return length * math.sqrt(length.size / max(x.size, 1))
+
+
+@operation("root of a sum")
+def root_of_sum(root: Any, term: Any) -> Any:
+    """sqrt(root² + term). Small operands are magnified, so that the square keeps its digits."""
+    small = (root < 1) & (term < 1)
+    gain = 1 + (_GAIN - 1) * small
+    result = np.sqrt(np.square(root * gain) + term * (gain * gain))
+    return np.where(small, result / _GAIN, result)
+
+
+@gradient(root_of_sum)
+def _root_of_sum_rule(run: Run, root: Any, term: Any) -> Recorded:
+    y = run(root, term)
+    return y, [(root, lambda g: scaled(g, root / y)), (term, lambda g: scaled(g, 0.5 / y))]
+
+
+def _times(x: Any, factor: Any) -> Any:
+    """A product that keeps over 30 bits of a public factor, where a plain one may keep only 18."""
+    if isinstance(factor, Tensor):
+        return x * factor
+    mantissa, exponent = np.frexp(np.asarray(factor, float))
+    leading = np.ldexp(np.rint(np.ldexp(mantissa, 16)), exponent - 16)
+    return x * leading + x * (factor - leading)
+
+
+def _is_constant(x: Any) -> bool:
+    """Whether it is public, or has the further bits that a secret factor gets."""
+    return not isinstance(x, Tensor) or is_finer(x)
+
+
+def exact_at_ties(x: Any, y: Any, divides: int) -> Any:
+    """x / y or x · y, for a rounding that follows.
+
+    The result is exact at the multiples of ½, and otherwise on the right side of them. It counts as
+    such a multiple if the last place of x allows that. Unless y is a short binary fraction, it also
+    does within float32's rounding, so that 1 / 0.1 is 10, as in PyTorch.
+    """
+    rough = x / y if divides else x * y
+    if not isinstance(rough, Tensor) or rough.dtype.kind != "f" or is_masked(rough):
+        return rough
+    if not divides and not (_is_constant(y) and isinstance(x, Tensor)):
+        if not _is_constant(x):
+            return rough  # both are held as they are, so a product at a tie is exact
+        x, y = y, x
+    factor, divisor = (1, y) if divides else (y, 1)
+    with no_grad():
+        # Remainders are taken 32 times as large, which keeps their own rounding below x's.
+        dividend, unit = _times(32 * x, factor), math.ldexp(1, -rough.engine.precision)
+        halves: Any = np.rint(2 * rough)
+        halves = halves + np.rint((dividend - _times(16 * halves, divisor)) / (16 * divisor))
+        rest = dividend - _times(16 * halves, divisor)
+        last_bits = (y - np.rint(y)) * _GAIN
+        drift = abs(dividend) * 2.0**-24 + 2 * unit + (0 if divides else abs(x) * (16 * unit**2))
+        slack = abs(factor) * (16 * unit) + (last_bits != np.rint(last_bits)) * drift
+        side = np.sign(rest) * np.sign(divisor) * (abs(rest) > slack)
+        error = rough - halves / 2
+        error = error - side * np.clip(abs(error), unit, 0.5 - unit)
+    return rough - error
 
 
 def matmul(input: Any, other: Any) -> Any:

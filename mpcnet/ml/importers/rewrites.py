@@ -5,7 +5,8 @@ only a formula's last step. The others stay if anything else reads them.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,15 @@ from mpcnet.ml.importers.draft import Draft, Step
 
 # A pattern is (operator, *operands), a constant's value, or a variable: a name for any value.
 Pattern = Any
+Rule = Callable[[Draft, Step], list[Step] | None]
 Bound = dict[str, str]
 Rules = list[tuple[Pattern, str, dict[str, Any]]]
 
 _FLOATS = (1, 10, 11, 16)  # ONNX's numbers of these types
 _ALIKE_STEPS = 3  # how far back two values are compared
+
+_MOVING = ("Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_ROOTS = {"ReduceMean": "RootMeanSquare", "ReduceSum": "ReduceL2"}
 
 _CUBES = [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))]
 _SMALL_SQUARE = ("Mul", ("Mul", 0.044715, "x"), "x")
@@ -93,7 +98,7 @@ def _alike(draft: Draft, first: str, second: str, steps: int = _ALIKE_STEPS) -> 
     a, b = _maker(draft, first), _maker(draft, second)
     if not (a and b and steps and draft.version > 1 and a.op == b.op in ("ReduceMean", "Sub")):
         return False
-    if a.op == "ReduceMean" and not _axes(draft, a) == _axes(draft, b) != None:  # noqa: E711
+    if a.op == "ReduceMean" and not (_axes(draft, a) and _axes(draft, a) == _axes(draft, b)):
         return False
     pairs = list(zip(a.inputs, b.inputs, strict=False))[: 1 + (a.op == "Sub")]
     return all(_alike(draft, *pair, steps - 1) for pair in pairs)
@@ -112,11 +117,16 @@ def _matches(draft: Draft, pattern: Pattern, name: str, bound: Bound) -> Iterato
             yield bound
 
 
+def _orders(step: Step) -> tuple[tuple[str, ...], ...]:
+    """A step's operands, in each order that gives the same result."""
+    return (step.inputs, step.inputs[::-1])[: 1 + (step.op in ("Add", "Mul"))]
+
+
 def _step_matches(draft: Draft, pattern: Pattern, step: Step, bound: Bound) -> Iterator[Bound]:
     op, first, *rest = pattern
     if step.op != op or len(step.inputs) != 1 + len(rest):
         return
-    for inputs in (step.inputs, step.inputs[::-1])[: 1 + (op in ("Add", "Mul"))]:
+    for inputs in _orders(step):
         for found in _matches(draft, first, inputs[0], bound):
             yield from _matches(draft, rest[0], inputs[1], found) if rest else [found]
 
@@ -151,34 +161,56 @@ def _standardized(draft: Draft, found: Bound, output: str) -> Step | None:
     return Step("Standardize", (source,), (output,), attributes) if fits else None
 
 
-def _root_of(draft: Draft, variance: str, output: str) -> list[Step]:
-    """Steps for a variance's root that never round the variance, or none if it is no variance."""
-    if not (step := draft.maker(variance)):
+def _is_count(draft: Draft, name: str) -> bool:
+    """Whether a value is a size, a size less one, or a constant of at least 1."""
+    if (step := draft.maker(name)) is None:
+        return (draft.scalar(name) or 0) >= 1
+    lessens = step.op == "Sub" and draft.scalar(step.inputs[1]) == 1
+    picks = lessens or step.op in (*_MOVING, "Cast", "Gather", "ReduceProd", "Slice")
+    return step.op in ("Shape", "Size") or (picks and _is_count(draft, step.inputs[0]))
+
+
+def _root_of(draft: Draft, variance: str, output: str, top: bool = False) -> list[Step]:
+    """Steps for a variance's root that never round the variance, or none if it is no variance.
+
+    Sums and means of squares count too. At the `top`, any term may be added, as `eps` is.
+    """
+    if not (step := _maker(draft, variance)):
         return []
-    if step.op == "ReduceMean":
+    if step.op == "Variance":
+        return [replace(step, op="Deviation", outputs=(output,))]
+    if step.op in _ROOTS:
         for found in (x for form in _SQUARES for x in _matches(draft, form, step.inputs[0], {})):
-            inputs = (found["x"], *step.inputs[1:])
-            return [Step("RootMeanSquare", inputs, (output,), step.attributes)]
-    inner, ratio, factor = (draft.fresh() for _ in range(3))
-    if step.op == "Reshape" and (steps := _root_of(draft, step.inputs[0], inner)):
-        return [*steps, Step(step.op, (inner, *step.inputs[1:]), (output,), step.attributes)]
-    for found in _step_matches(draft, ("Div", ("Mul", "biased", "count"), "fewer"), step, {}):
-        forms = ("Sub", "count", 1), (draft.scalar(found["count"]) or math.nan) - 1
-        corrects = any(any(_matches(draft, form, found["fewer"], found)) for form in forms)
-        if corrects and (steps := _root_of(draft, found["biased"], inner)):
+            return [
+                Step(_ROOTS[step.op], (found["x"], *step.inputs[1:]), (output,), step.attributes)
+            ]
+    inner, factor = draft.fresh(), draft.fresh()
+    if step.op in _MOVING and (steps := _root_of(draft, step.inputs[0], inner, top)):
+        return [*steps, replace(step, inputs=(inner, *step.inputs[1:]), outputs=(output,))]
+    for x, y in _orders(step) if step.op in ("Add", "Div", "Mul") else ():
+        fits = top if step.op == "Add" else _is_count(draft, y)
+        if fits and (steps := _root_of(draft, x, inner)):
+            if step.op == "Add":
+                return [*steps, Step("RootOfSum", (inner, y), (output,))]
             return [
                 *steps,
-                Step("Div", (found["count"], found["fewer"]), (ratio,)),
-                Step("Sqrt", (ratio,), (factor,)),
-                Step("Mul", (inner, factor), (output,)),
+                Step("Sqrt", (y,), (factor,)),
+                Step(step.op, (inner, factor), (output,)),
             ]
     return []
 
 
 def deviation(draft: Draft, step: Step) -> list[Step] | None:
-    """`std`, as PyTorch's exporters spell it out."""
-    is_root = step.op == "Sqrt" and draft.version > 1
-    return (is_root and _root_of(draft, step.inputs[0], step.outputs[0])) or None
+    """The root of a variance, or a quotient by it. A small variance has few digits of its own."""
+    power = draft.scalar(step.inputs[1]) if step.op == "Pow" else None
+    if step.op == "Sqrt" or power == 0.5:
+        return _root_of(draft, step.inputs[0], step.outputs[0], top=True) or None
+    if step.op not in ("OverRoot", "Rsqrt") and power != -0.5:
+        return None
+    dividend = step.inputs[:1] if step.op == "OverRoot" else ()
+    steps = _root_of(draft, step.inputs[len(dividend)], root := draft.fresh(), top=True)
+    last = Step("Div" if dividend else "Reciprocal", (*dividend, root), step.outputs)
+    return [*steps, last] if steps else None
 
 
 def fuse(draft: Draft, step: Step) -> list[Step] | None:
@@ -201,3 +233,8 @@ def fuse(draft: Draft, step: Step) -> list[Step] | None:
             if found["x"] not in draft.constants:
                 return [Step(op, (found["x"], found["y"]), step.outputs)]
     return None
+
+
+def rules(version: int) -> list[Rule]:
+    """Each goes through the whole model before the next."""
+    return [fuse, deviation] if version > 1 else [fuse]

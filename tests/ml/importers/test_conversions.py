@@ -146,6 +146,134 @@ def test_a_small_deviation_from_the_newer_exporter():
     assert error(converted("as it is", graph, SPREAD), original(model, SPREAD)) < 1e-3
 
 
+ROOTS = {
+    "all": lambda _, x: torch.sqrt(x[1].var() + 1e-5),
+    "rows": lambda s, x: torch.sqrt(s.eps + x.var(-1)),
+    "buffer": lambda s, x: (x.var(-1, unbiased=False) + s.stored) ** 0.5,
+    "negative term": lambda s, x: (x.var(-1) + -s.stored / 8).sqrt(),
+    "layer": lambda s, x: centred(x) / torch.sqrt(x.var(-1, keepdim=True) + s.eps),
+    "uncentred": lambda _, x: x * torch.rsqrt(x.var(-1).unsqueeze(-1) + 1e-5),
+    "inverse": lambda _, x: (x[:3].var(1) + 1e-6) ** -0.5,
+    "by hand": lambda _, x: ((centred(x) ** 2).sum(-1) / (x.size(-1) - 1) + 1e-6).sqrt(),
+    "length": lambda _, x: (x * x).sum(-1).sqrt() + (x.square().mean(1) + 1e-6).sqrt(),
+}
+FAINT = floats(np.random.default_rng(1).normal(size=(4, 8)) * [[1], [0.003], [0.004], [3e4]])
+
+
+def rooted(form):
+    return Calls(ROOTS[form], eps=1e-5, stored=torch.tensor(4e-6)).eval()
+
+
+def check_root(form, result):
+    """Within three last places. A layer divides its mean's last place by a root of 0.003."""
+    near = 3e-4 if form == "layer" else 3e-6
+    np.testing.assert_allclose(result, original(rooted(form), FAINT), 1e-3, near)
+
+
+@both_importers
+@pytest.mark.parametrize("form", ROOTS)
+def test_the_root_of_a_small_variance_keeps_its_digits(importer, form):
+    check_root(form, converted(importer, rooted(form), FAINT))
+
+
+def test_the_root_of_a_variance_keeps_its_term_secret_and_has_a_gradient():
+    def program(party):
+        x = party.input("x", 0).requires_grad_()
+        ml.load(party, "m", 1)(x).sum().backward()
+        return x.grad.reveal()
+
+    model, x = rooted("rows"), torch.tensor(FAINT[:3], requires_grad=True)
+    model(x).sum().backward()
+    result = run_program("emulated", program, [{"x": FAINT[:3]}, {"m": model}]).results[0]
+    assert error(result, x.grad.numpy()) < 2e-3
+    assert yaml.safe_load(ml.disclosure(model))["numbers"] == []
+
+
+def roundings(x, divisor):
+    quotients = [(x / divisor).floor(), (x / divisor).ceil(), (x / divisor).round()]
+    quotients += [(x / divisor).long().float(), (x / divisor + 0.5).clamp(-9, 9).floor()]
+    return torch.stack([*quotients, (x / -divisor).abs().floor(), (x * (1 / divisor)).floor()])
+
+
+def multiples(divisor):
+    """Of half the divisor, and values just beside them."""
+    exact = np.array([-15, -4, -1, 0, 1, 2, 3, 6, 10, 14, 22, 40]) * (divisor / 2)
+    return np.float32(exact + np.array([[0], [-1], [1]]) * max(divisor / 2**16, 2**-12))
+
+
+@both_importers
+@pytest.mark.parametrize("kind", ["written", "attribute"])
+@pytest.mark.parametrize("divisor", [3.0, 0.1, 86400.0])
+def test_roundings_of_a_quotient_are_right_at_exact_multiples(importer, kind, divisor):
+    written = {3.0: lambda x: roundings(x, 3.0), 0.1: lambda x: roundings(x, 0.1)}
+    written[86400.0] = lambda x: roundings(x, 86400)
+    model = Calls(lambda s, x: written[divisor](x) if kind == "written" else roundings(x, s.by))
+    model.by, x = divisor, multiples(divisor)
+    np.testing.assert_array_equal(converted(importer, model, x), original(model, x))
+
+
+@both_importers
+def test_whole_division_and_remainders_at_exact_multiples(importer):
+    def forward(s, x):
+        whole = [x.abs() // 3.0, x.abs() // s.by, (x / s.stored).floor(), (x / x[:1, 5:6]).floor()]
+        return torch.stack([*whole, x % 3.0, x % s.by, x % s.stored, (x / 7 + 1).long().float()])
+
+    model = Calls(forward, by=1.5, stored=torch.tensor(3.0))
+    x = np.concatenate([multiples(3.0), floats(np.arange(1999998, 1999974, -2)[None])])
+    np.testing.assert_array_equal(converted(importer, model, x), original(model, x))
+
+
+def test_roundings_in_place_and_after_a_branch():
+    def forward(s, x):
+        y, early = x * 1, x / s.by
+        y /= 7
+        assert x.dim() == 2
+        rows = [early[at].floor() for at in range(x.size(0))]
+        return torch.stack([y.add_(1).floor_(), x.div(7).clamp_(min=-9).long(), torch.stack(rows)])
+
+    model, x = Calls(forward, by=7.0), np.tile(multiples(7.0), (2, 1))
+    np.testing.assert_array_equal(converted("pytorch", model, x), original(model, x))
+
+
+def test_a_rounded_quotient_keeps_its_gradient():
+    def forward(_, x):
+        return (y := x / 3.0) + (y.round() - y).detach()
+
+    def program(party):
+        x = party.input("x", 0).requires_grad_()
+        ml.load(party, "m", 1)(x).sum().backward()
+        return x.grad.reveal()
+
+    result = run_program("emulated", program, [{"x": ROWS}, {"m": Calls(forward)}]).results[0]
+    assert error(result, np.full(ROWS.shape, 1 / 3)) < 1e-5
+
+
+@pytest.mark.slow
+@every_protocol
+@both_importers
+def test_roundings_and_roots_on_every_protocol(importer, setup):
+    model, x = Calls(lambda s, x: roundings(x, s.by), by=3.0), multiples(3.0)
+    np.testing.assert_array_equal(converted(importer, model, x, setup), original(model, x))
+    check_root("layer", converted(importer, rooted("layer"), FAINT, setup))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_roundings_and_roots_from_the_newer_exporter(dynamic):
+    def result(model, x):
+        sizes = ({0: "rows", 1: "columns"},) if dynamic else None
+        with warnings.catch_warnings(action="ignore"):
+            made = torch.onnx.export(
+                model, (torch.tensor(x),), dynamo=True, verbose=False, dynamic_shapes=sizes
+            )
+        return converted("as it is", made.model_proto, x)
+
+    model = Calls(lambda _, x: torch.stack([(x / 3.0).trunc(), x // 3.0, x % 3.0])).eval()
+    np.testing.assert_array_equal(result(model, x := multiples(3.0)), original(model, x))
+    for form in ("all", "layer", "uncentred", "by hand"):
+        check_root(form, result(rooted(form), FAINT))
+
+
 def test_a_formula_whose_operand_changes_is_left_alone():
     def forward(_, x):
         gate = (x := x * 1).sigmoid()

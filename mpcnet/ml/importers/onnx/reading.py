@@ -64,10 +64,11 @@ class _Model(Clear):
         draft, inputs = parsing.parse(model)
         self._source, draft.version = model, version
         simplifying.simplify(draft)
-        formulas = rewrites.fuse, rewrites.deviation
-        for rule in (*formulas, quantizing.fold, quantizing.fuse, quantizing.lower):
+        for rule in (*rewrites.rules(version), quantizing.fold, quantizing.fuse, quantizing.lower):
             draft.rewrite(rule)
         draft.prune()
+        if version > 1:
+            roles.mark_rounded(draft)
         public = roles.public_constants(draft)
         draft.rewrite(partial(roles.refine, public=public))
         for step in draft.steps:

@@ -15,6 +15,7 @@ from mpcnet.ml.importers.blueprint import Array
 from mpcnet.ml.importers.draft import Draft, Step, Stored
 from mpcnet.ml.importers.onnx.graph import MAX_CONSTANT
 from mpcnet.ml.importers.onnx.operators import OPERATORS
+from mpcnet.ml.importers.onnx.operators.elementwise import DTYPES
 from mpcnet.ml.importers.onnx.operators.scaling import fine
 from mpcnet.ml.importers.onnx.operators.table import Known, Shaped
 from mpcnet.online.party import MAX_AXES
@@ -28,9 +29,10 @@ _SATURATING |= {"ReduceLogSumExp", "ReduceMin", "Sigmoid", "Softmax", "Tanh"}
 _PASSING = {"Add", "Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Mul", "Neg", "Pad"}
 _PASSING |= {"Reshape", "Slice", "Squeeze", "Sub", "Tile", "Transpose", "Trilu", "Unsqueeze"}
 _PASSING |= {"Scale", "Where"}
+_EXACT = _PASSING | {"Abs", "Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Relu", "Split"}
 
 _KINDS: dict[forms.Kind, str] = {
-    "factor": "Div Mul OverRoot PRelu",
+    "factor": "Div ExactAtTies Mod Mul OverRoot PRelu RootOfSum",
     "matrix": "Einsum MatMul",
     "layer": "Conv ConvTranspose GRU Gemm LSTM RNN",
     "normalization": "Dequantize Sigmoid Softmax Standardize Tanh",
@@ -78,6 +80,19 @@ def public_constants(draft: Draft) -> set[str]:
         elif not np.isfinite(constant.read()).all():
             refuse(op, "an infinite constant")
     return set(needs)
+
+
+def mark_rounded(draft: Draft) -> None:
+    """Make the products and quotients that are rounded to whole numbers exact at their ties."""
+    rounded: set[str] = set()
+    for at, step in reversed(list(enumerate(draft.steps))):
+        to_whole = step.op == "Cast" and "int" in DTYPES.get(step.attributes["to"], "")
+        wanted = not rounded.isdisjoint(step.outputs)
+        if wanted and step.op in ("Div", "Mul") and not step.attributes:
+            divides = {"divides": int(step.op == "Div")}
+            draft.steps[at] = replace(step, op="ExactAtTies", attributes=divides)
+        elif to_whole or step.op in ("Ceil", "Floor", "Round") or (wanted and step.op in _EXACT):
+            rounded.update(step.inputs)
 
 
 def refine(draft: Draft, step: Step, public: set[str]) -> list[Step] | None:
@@ -150,7 +165,7 @@ def forms_of(draft: Draft, public: set[str]) -> tuple[forms.Factors, dict[str, f
         if step.op == "Gather" and operands[0].weights:  # an embedding
             origin = origin._replace(level=min(origin.level, forms.HIDDEN))
         origins |= dict.fromkeys(step.outputs, origin)
-        scales.update(step.inputs if step.op == "Mul" else ())
+        scales.update(step.inputs if step.op in ("ExactAtTies", "Mod", "Mul", "RootOfSum") else ())
     found = {}
     for name, x in secrets.items():
         is_fine = factors.is_fine(name) or (name in scales and not x.trained)

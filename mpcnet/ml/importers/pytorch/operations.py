@@ -192,6 +192,9 @@ _ELEMENTWISE: Table = {
     "clamp_max": lambda input, max: _clamp(input, None, max),
     "clamp_min": lambda input, min: _clamp(input, min),
     "erf": on_secrets(_unary(Tensor.erf)),
+    "exact_at_ties": lambda x, y, divides: shared.exact_at_ties(
+        *infinite(*_broadcast(x, y)), divides
+    ),
     "masked_fill": _masked_fill,
     "relu": on_secrets(_unary(functional.relu)),
     "rsqrt": on_secrets(_unary(Tensor.rsqrt)),
@@ -253,6 +256,8 @@ OPERATIONS: Table = {
     "norm": on_secrets(_norm),
     "outer": _outer,
     "over_root": shared.over_root,
+    "root_mean_square": _reduction(shared.root_mean_square),
+    "root_of_sum": _binary(shared.root_of_sum),
     "softmax": FUNCTIONS["F.softmax"],
     "standardize": on_secrets(shared.standardized),
     "std": _spread(np.std),

@@ -5,6 +5,7 @@ from functools import cache, reduce
 from mpcnet.ml.importers.forms import HIDDEN, NORMALIZED, RAW, Factors, Kind, Origin
 from mpcnet.ml.importers.pytorch import values
 from mpcnet.ml.importers.pytorch.graph import Part
+from mpcnet.ml.importers.pytorch.rewriting import SCALING
 from mpcnet.ml.importers.pytorch.shapes import MAKERS, MEASURES
 from mpcnet.ml.importers.pytorch.steps import Step
 
@@ -13,7 +14,7 @@ _BOUNDED = ("norm", "normalize", "sigmoid", "softmax", "standardize", "tanh")
 
 def _kind(op: str) -> Kind:
     op = op.removesuffix("_")
-    if op in ("F.prelu", "div", "mul", "outer", "over_root", "truediv"):
+    if op in (*SCALING, "F.prelu", "outer", "over_root"):
         return "factor"
     if op in ("bmm", "einsum", "matmul", "mm"):
         return "matrix"

@@ -1,9 +1,10 @@
 """What is done to a recorded graph before it becomes steps: formulas, and secret numbers.
 
-A change at a node depends only on the nodes before it, so paths that agreed still do.
+A formula or number at a node depends only on the nodes before it, so paths that agreed still do.
 """
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,42 +15,95 @@ from mpcnet.ml.importers import forms, rewrites
 from mpcnet.ml.importers.draft import Draft, Step
 from mpcnet.ml.importers.pytorch.lowering import usual
 from mpcnet.ml.importers.pytorch.operations import ARITHMETIC, WRITES, objection, signature
+from mpcnet.ml.importers.pytorch.shapes import SHAPES
+from mpcnet.ml.importers.pytorch.steps import BRANCHES
 from mpcnet.ml.importers.pytorch.symbols import Private, numbers_in, put
 
 _ALIKE = "add div erf exp log mul neg pow reciprocal rsqrt sigmoid sqrt sub tanh"
-_NAMES = {name: name.title() for name in _ALIKE.split()} | {"truediv": "Div"}
+_NAMES = {name: name.title() for name in _ALIKE.split()} | {
+    "truediv": "Div",
+    "over_root": "OverRoot",
+}
+_MOVING = ("flatten", "reshape", "squeeze", "unsqueeze", "view")
+_OF_SIZES = dict.fromkeys(("len", "numel", "shape", "size"), "Shape") | {"getitem": "Gather"}
 _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "var": "Variance"}
+_ROOTS = {"Deviation": "std", "ReduceL2": "norm", "RootMeanSquare": "root_mean_square"}
 _CASTS = ("double", "float", "half", "to", "type_as")
-_FUSED = {"Div": "truediv", "Gelu": "F.gelu", "OverRoot": "over_root", "Sigmoid": "sigmoid"}
-_FUSED |= {"Mul": "mul", "Softplus": "F.softplus", "Standardize": "standardize", "Swish": "F.silu"}
+_FUSED = {new: old for old, new in _NAMES.items()} | _ROOTS
+_FUSED |= {"Gelu": "F.gelu", "RootOfSum": "root_of_sum"}
+_FUSED |= {"Softplus": "F.softplus", "Standardize": "standardize", "Swish": "F.silu"}
+_ROUNDINGS = ("ceil", "floor", "int", "long", "round", "trunc")
+_EXACT = {
+    *SHAPES,
+    "abs",
+    "add",
+    "amax",
+    "amin",
+    "maximum",
+    "minimum",
+    "neg",
+    "relu",
+    "sub",
+    "where",
+}
+_EXACT |= {"clamp", "clamp_max", "clamp_min", "clip", "detach", "masked_fill", "setitem"}
+
+# A secret constant among their operands needs further bits.
+SCALING = ("div", "exact_at_ties", "floordiv", "mod", "mul", "root_of_sum", "truediv")
 
 # Steps that do nothing but give their result.
-PURE = {*ARITHMETIC, *_NAMES, *_REDUCTIONS, *_CASTS, "clone", "held", "over_root", "square"}
+PURE = {*ARITHMETIC, *_NAMES, *_MOVING, *_REDUCTIONS, *_CASTS, *_FUSED.values()}
+PURE |= {"clone", "held", "square"}
+
+
+def _to_whole(node: fx.Node) -> bool:
+    given = *node.args, *node.kwargs.values()
+    return any(isinstance(x, torch.dtype) and not x.is_floating_point for x in given)
 
 
 def _viewed(node: fx.Node, name_of: Callable[[Any], str]) -> Step | None:
-    """A node as the rewrites know it."""
+    """A node as the rewrites know it. One that only moves elements is kept as an attribute."""
     op, args, outputs = str(node.target).removeprefix("F."), node.args, (node.name,)
+    if node.meta["size"] and op != "sub":
+        return Step(_OF_SIZES[op], (name_of(args[0]),), outputs) if op in _OF_SIZES else None
     if op in _CASTS:
-        floats = all(not isinstance(x, torch.dtype) or x.is_floating_point for x in args)
+        floats = not _to_whole(node)
         return Step("Cast", (name_of(args[0]),), outputs, {"to": 1}) if floats else None
+    if op in _MOVING and args:
+        return Step("Reshape", (name_of(args[0]),), outputs, {"node": node})
     if op in (*_NAMES, "square") and not node.kwargs:
         inputs = tuple(map(name_of, args * (1 + (op == "square"))))
         return Step(_NAMES.get(op, "Mul"), inputs, outputs)
     if op not in _REDUCTIONS or objection(op, list(args), usual(node.kwargs)) is not None:
         return None
     given = signature(op).bind(*args, **usual(node.kwargs)).arguments
-    axes, correction = (
-        np.ravel(given.get("dim", ())),
-        given.get("correction", given.get("unbiased", 1)),
-    )
-    if axes.dtype.kind != "i" or correction not in (0, 1) or given.get("keepdim") is not True:
+    dim, keepdims = given.get("dim"), given.get("keepdim", False)
+    axes = () if dim is None else tuple(dim) if isinstance(dim, list | tuple) else (dim,)
+    correction = given.get("correction", given.get("unbiased", 1))
+    if (
+        any(type(x) is not int for x in axes)
+        or correction not in (0, 1)
+        or type(keepdims) is not bool
+    ):
         return None
-    attributes = {"axes": tuple(axes.tolist()), "correction": int(correction)}
+    attributes = {"axes": axes, "keepdims": keepdims, "correction": int(correction)}
     return Step(_REDUCTIONS[op], (name_of(given["input"]),), outputs, attributes)
 
 
-def fuse(graph: fx.Graph, scalar: Callable[[str], float | None]) -> None:
+def _become(node: fx.Node, step: Step, operands: tuple[Any, ...]) -> None:
+    """The reverse of `_viewed`."""
+    options = step.attributes
+    if original := options.get("node"):
+        target, operands, options = original.target, operands + original.args[1:], original.kwargs
+    else:
+        target = _FUSED[step.op]
+    if step.op in _ROOTS:
+        more = {"correction": options["correction"]} if step.op == "Deviation" else {}
+        options = {"dim": options["axes"], "keepdim": options["keepdims"], **more}
+    node.target, node.args, node.kwargs = target, operands, options
+
+
+def rewrite(graph: fx.Graph, rule: rewrites.Rule, scalar: Callable[[str], float | None]) -> None:
     """`scalar` gives the value of a tensor that `forward` has made of one number."""
     draft, nodes, grad = Draft({}, [], []), {x.name: x for x in graph.nodes}, True
 
@@ -60,7 +114,11 @@ def fuse(graph: fx.Graph, scalar: Callable[[str], float | None]) -> None:
         return name
 
     for node in graph.nodes:
-        if node.op == "placeholder" or node.meta["size"]:
+        if node.op == "placeholder":
+            continue
+        if node.meta["size"]:
+            if step := _viewed(node, name_of):
+                draft.note(step)
             continue
         writes = node.target in (*WRITES, "call") or node.kwargs.get("inplace")
         if writes or node.meta["grad"] != grad:  # what was computed before may have changed
@@ -72,14 +130,36 @@ def fuse(graph: fx.Graph, scalar: Callable[[str], float | None]) -> None:
             draft.constants[node.name] = draft.constants[draft.add(value)]
         elif step := _viewed(node, name_of):
             draft.note(step)
-            for new in rewrites.fuse(draft, step) or ():
+            for new in rule(draft, step) or ():
                 draft.note(new)
                 if new.outputs != step.outputs:
                     with graph.inserting_before(node):
                         nodes[new.outputs[0]] = graph.node_copy(node)
-                own = nodes[new.outputs[0]]
-                own.target, own.args = _FUSED[new.op], tuple(nodes[x] for x in new.inputs)
-                own.kwargs = new.attributes
+                _become(nodes[new.outputs[0]], new, tuple(nodes[x] for x in new.inputs))
+
+
+def mark_rounded(graph: fx.Graph, choices: list[Any], places: set[tuple[Any, ...]]) -> None:
+    """Make the products and quotients that are rounded to whole numbers exact at their ties.
+
+    `places` collects them from all paths, by their positions and the choices before them.
+    """
+    nodes, rounded = list(graph.nodes), set[fx.Node]()
+    passed = list(accumulate(x.target in BRANCHES for x in nodes))
+    for at, node in reversed(list(enumerate(nodes))):
+        op, place = (
+            str(node.target).removeprefix("F.").removesuffix("_"),
+            (at, *choices[: passed[at]]),
+        )
+        writes = node.target in WRITES and not rounded.isdisjoint(node.all_input_nodes[:1])
+        if node.meta["size"] or node.op == "placeholder":
+            continue
+        if op in ("div", "mul", "truediv") and len(node.args) == 2 and not node.kwargs:
+            if writes or node in rounded or place in places:
+                places.add(place)
+                node.target = str(node.target).replace(op, "exact_at_ties")
+                node.kwargs = {"divides": int(op != "mul")}
+        elif op in _ROUNDINGS or (op in _EXACT and (writes or node in rounded or _to_whole(node))):
+            rounded.update(node.all_input_nodes)
 
 
 def hide_numbers(graph: fx.Graph, constant: Callable[[Private, float, forms.Form], str]) -> None:
@@ -100,7 +180,7 @@ def hide_numbers(graph: fx.Graph, constant: Callable[[Private, float, forms.Form
                 factor = forms.inverted(np.array(x)) if op in ("div", "truediv") and place else None
                 if factor is not None:
                     node.target = str(node.target).replace(op, "mul")
-                scales = op in ("div", "mul", "truediv") or place == "alpha"
+                scales = op in SCALING or place == "alpha"
                 # A term of a weight alone, as `eps` is of a stored variance, may be as small.
                 scales |= op == "add" and [y.target for y in node.all_input_nodes] == ["own"]
                 value = float(x if factor is None else factor)

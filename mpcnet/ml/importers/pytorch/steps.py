@@ -29,6 +29,8 @@ MAX_STEPS = 1 << 15  # of one path
 MAX_PATHS = 64
 MAX_TRACES = 256  # of one module
 
+BRANCHES = ("branch", "size is")
+
 _FAILURES = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
 
 
@@ -136,7 +138,7 @@ class Block(Module):
         while (step := path[position]).op != "return":
             try:
                 given = values.resolve(step.args, results)
-                if step.op in ("branch", "size is"):
+                if step.op in BRANCHES:
                     choices[position] = bool(given[0]) if step.op == "branch" else _size(given[0])
                     if not (found := trace.way(step, given[0])):
                         trace, found = self._grown(trace, choices, path, args, options)

@@ -49,6 +49,7 @@ _UFUNCS |= {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": 
 # Operations whose operands may be secret as well as public.
 _ON_NUMBERS = {*ARITHMETIC, "clamp", "clamp_max", "clamp_min", "clip", "fill", "full", "full_like"}
 _ON_NUMBERS |= {"masked_fill", "new_full", "over_root", "scatter", "setitem", "where"}
+_ON_NUMBERS |= {"exact_at_ties", "root_of_sum"}
 
 
 class Private(float):

@@ -22,12 +22,21 @@ from torch import nn
 from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mpcnet.ml.importers.blueprint import UnsupportedModelError
+from mpcnet.ml.importers import rewrites
+from mpcnet.ml.importers.blueprint import VERSION, UnsupportedModelError
 from mpcnet.ml.importers.forms import Form
 from mpcnet.ml.importers.pytorch import rewriting, values
 from mpcnet.ml.importers.pytorch.lowering import encode, lower, pattern_of, rebuilt
 from mpcnet.ml.importers.pytorch.patches import patched
-from mpcnet.ml.importers.pytorch.steps import MAX_PATHS, MAX_STEPS, MAX_TRACES, Forward, Step, Trace
+from mpcnet.ml.importers.pytorch.steps import (
+    BRANCHES,
+    MAX_PATHS,
+    MAX_STEPS,
+    MAX_TRACES,
+    Forward,
+    Step,
+    Trace,
+)
 from mpcnet.ml.importers.pytorch.symbols import (
     CONTROL_FLOW,
     TRIAL_SIZES,
@@ -44,7 +53,6 @@ Problems = dict[str, str]  # each unsupported part, and the first place that has
 
 _MAX_COMBINED = 4  # optional arguments of the model whose every combination is traced
 _MAX_PATTERNS = MAX_TRACES // 2 - 8  # of one module, after which whole numbers count as sizes
-_BRANCHES = ("branch", "size is")
 _GIVING_PAIRS = ("GRU", "LSTMCell", "MultiheadAttention", "RNN")
 _VARYING = "a forward that differs from call to call, by a counter or a random Python number"
 _HOOK = "a forward hook, as from weight_norm or pruning (remove it first)"
@@ -69,6 +77,7 @@ class _Outcome:
     own: list[str] = field(default_factory=list)  # the problems in the module itself
     below: Problems = field(default_factory=dict)  # and in those that it calls
     constants: dict[tuple[Any, ...], str] = field(default_factory=dict)
+    rounded: set[tuple[Any, ...]] = field(default_factory=set)  # see `rewriting.mark_rounded`
 
 
 Later = dict[tuple[nn.Module, str, bool], list[_Run]]  # runs for calls, by module, pattern and mode
@@ -185,8 +194,7 @@ class Tracer:
         known = self._outcomes.setdefault(module, {})
         arguments = dict(sorted(arguments.items()))
         if (key := json.dumps(pattern_of(arguments)["dict"])) not in known:
-            modes = {mode: _Outcome(arguments, result=self._tensor) for mode in (True, False)}
-            known[key] = {mode: self._explore(module, x, mode, []) for mode, x in modes.items()}
+            known[key] = {mode: self._outcome(module, arguments, mode) for mode in (True, False)}
         outcome = known[key][tree.modes[module]]
         if outcome.own and type(module).__module__.startswith("torch.nn.modules") and not layer:
             details = [part for part in outcome.own if part.startswith("F.") and " with " in part]
@@ -195,6 +203,12 @@ class Tracer:
             own = dict.fromkeys(outcome.own, place)
         problems = outcome.below | {what: at or "the model" for what, at in own.items()}
         return known[key][module.training].result, problems
+
+    def _outcome(self, module: nn.Module, arguments: dict[str, Any], mode: bool) -> _Outcome:
+        outcome = self._explore(module, _Outcome(arguments, result=self._tensor), mode, [])
+        if outcome.rounded and len(outcome.runs) > 1:  # one path may round what all of them compute
+            return self._explore(module, replace(outcome, runs=[], own=[]), mode, [])
+        return outcome
 
     def _inside(self, layer: nn.Module) -> Problems:
         """One of mpcnet's layers gives each of its children one tensor."""
@@ -269,7 +283,9 @@ class Tracer:
                 outcome.own.append(f"code that cannot be traced ({fault})")
         finally:
             self._recorders.pop()
-        rewriting.fuse(recorder.graph, partial(self._scalar, outcome))
+        for rule in rewrites.rules(VERSION):
+            rewriting.rewrite(recorder.graph, rule, partial(self._scalar, outcome))
+        rewriting.mark_rounded(recorder.graph, recorder.choices, outcome.rounded)
         rewriting.hide_numbers(recorder.graph, partial(self._number, module))
         steps, problems = lower(recorder.graph)
         outcome.own += recorder.problems + problems
@@ -382,7 +398,7 @@ def _paths(outcome: _Outcome, later: list[_Run]) -> list[list[Step]]:
     slots = values.check(pattern_of(outcome.arguments), slots=True)
     places, needed = [], set()  # a step is known by its position, and by the choices before it
     for run in runs:
-        passed = itertools.accumulate((x.op in _BRANCHES for x in run.steps), initial=0)
+        passed = itertools.accumulate((x.op in BRANCHES for x in run.steps), initial=0)
         places.append(own := [(at, *run.choices[:n]) for at, n in enumerate(passed)])
         for place, step in reversed(list(zip(own, run.steps, strict=False))):
             if place in needed or step.op not in rewriting.PURE:

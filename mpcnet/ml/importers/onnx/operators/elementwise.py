@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mpcnet.ml import functional as F
+from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.onnx.operators.table import (
     Flag,
     Real,
@@ -110,12 +111,23 @@ _JOINS: dict[str, Callable[..., Any]] = {
     "Min": np.minimum,
     "Mul": np.multiply,
     "Or": np.logical_or,
+    "RootOfSum": shared.root_of_sum,
     "Sub": np.subtract,
     "Sum": np.add,
     "Xor": np.logical_xor,
 }
 for _name, _function in _JOINS.items():
     _joining(_name, _function)
+
+
+@operator("ExactAtTies", plain=True)
+def exact_at_ties(x: Value, y: Value, *, divides: Flag) -> Any:
+    broadcast(x, y)
+    return (
+        _divide(x, y)
+        if divides and _whole(x) and _whole(y)
+        else shared.exact_at_ties(x, y, divides)
+    )
 
 
 @operator("Mean")

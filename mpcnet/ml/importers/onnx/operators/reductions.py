@@ -1,6 +1,5 @@
 """Operators along axes, and sums of products."""
 
-import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -35,10 +34,6 @@ def _of_sum(before: Callable[..., Any], after: Callable[..., Any]) -> Callable[.
     return lambda x, axes, keepdims: after(before(x).sum(axes, keepdims=keepdims))
 
 
-def _root_mean_square(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Any:
-    return x.norm(2, axes, keepdims) / math.sqrt(math.prod(x.shape[axis] for axis in axes))
-
-
 _reduction("ReduceL1", _of_sum(np.abs, np.positive))
 _reduction("ReduceL2", lambda x, axes, keepdims: x.norm(2, axes, keepdims))
 _reduction("ReduceLogSum", _of_sum(np.positive, np.log))
@@ -49,7 +44,7 @@ _reduction("ReduceMin", np.min, plain=True)
 _reduction("ReduceProd", np.prod, plain=True)
 _reduction("ReduceSum", np.sum, plain=True)
 _reduction("ReduceSumSquare", _of_sum(np.square, np.positive))
-_reduction("RootMeanSquare", _root_mean_square)
+_reduction("RootMeanSquare", shared.root_mean_square)
 
 
 def _position(name: str, function: Callable[..., Any]) -> None:
