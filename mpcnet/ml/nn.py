@@ -3,20 +3,6 @@
 
 from mpcnet.ml import functional as functional
 from mpcnet.ml import utils as utils
-from mpcnet.ml.layers import (
-    activations,
-    attention,
-    basic,
-    capsules,
-    convolution,
-    dropout,
-    losses,
-    module,
-    normalization,
-    pooling,
-    recurrent,
-    replicas,
-)
 from mpcnet.ml.layers.activations import *
 from mpcnet.ml.layers.attention import *
 from mpcnet.ml.layers.basic import *
@@ -30,16 +16,4 @@ from mpcnet.ml.layers.pooling import *
 from mpcnet.ml.layers.recurrent import *
 from mpcnet.ml.layers.replicas import *
 
-__all__: list[str] = []
-__all__ += activations.__all__
-__all__ += attention.__all__
-__all__ += basic.__all__
-__all__ += capsules.__all__
-__all__ += convolution.__all__
-__all__ += dropout.__all__
-__all__ += losses.__all__
-__all__ += module.__all__
-__all__ += normalization.__all__
-__all__ += pooling.__all__
-__all__ += recurrent.__all__
-__all__ += replicas.__all__
+__all__ = [name for name, x in dict(vars()).items() if isinstance(x, type)]

@@ -68,7 +68,7 @@ class Learnt:
 
     def _tensors(self) -> dict[str, Tensor]:
         trained = {name: x for name, x in self._module.named_parameters() if x.requires_grad}
-        modules = (x for x in self._module.modules() if getattr(x, "constant_buffers", False))
+        modules = (x for x in self._module.modules() if x._constant_buffers)
         constant = {id(buffer) for module in modules for buffer in module.buffers()}
         buffers = self._module.named_buffers()
         return trained | {name: x for name, x in buffers if id(x) not in constant}

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 from mpcnet.errors import RangeError
-from mpcnet.ml.layers.module import Module, around, in_layer, secret
+from mpcnet.ml.layers.module import Module, around, in_layer, secret, watching
 from mpcnet.ml.training import mode
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
@@ -94,11 +94,8 @@ class Costs:
         if (key := id(module)) not in self._modules:
             return forward()
         self._claim(outer, [*forward.args, *forward.keywords.values()])
-        token = around.set(partial(self._call, key))
-        try:
+        with watching(partial(self._call, key)):
             result = self._run(outer, key, forward)
-        finally:
-            around.reset(token)
         results = result if isinstance(result, tuple | list) else [result]
         self._claim(key, results)
         if results and isinstance(results[0], Tensor):

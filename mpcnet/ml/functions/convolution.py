@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -165,128 +165,78 @@ def _convolve_volumes(
     return flat.reshape(*leading, depth.output, *flat.shape[1:]).swapaxes(-4, -3).copy()
 
 
-def _forward(
-    count: int,
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None,
-    stride: Sizes,
-    padding: Padding | str,
-    dilation: Sizes,
-    groups: int,
-) -> Tensor:
-    name = f"conv{count}d"
-    x, w = _operands(name, count, input, weight)
-    (groups,) = sizes("groups", groups, 1)
-    _check_channels(name, x.shape, w.shape, groups, w.shape[1] * groups)
-    steps, gaps = sizes("stride", stride, count), sizes("dilation", dilation, count)
-    sides = convolution_margins(padding, w.shape[2:], steps, gaps)
-    axes = []
-    for size, taps, step, gap, side in zip(
-        x.shape[-count:], w.shape[2:], steps, gaps, sides, strict=True
-    ):
-        if (room := size + sum(side) - gap * (taps - 1)) < 1:
-            raise ShapeError(
-                f"{name}'s kernel of {w.shape[2:]} with dilation {gaps} is larger than the input "
-                f"of shape {x.shape} with its padding"
-            )
-        axes.append(Axis(size, taps, (room - 1) // step + 1, step, gap, side[0]))
-    if count == 3:
-        return _convolve_volumes(x, w, bias, groups, *axes)
-    return _convolve(x, w, bias, IMAGE, groups, *axes)
+def _forward(count: int, name: str) -> Callable[..., Tensor]:
+    def convolve(
+        input: Operand,
+        weight: Operand,
+        bias: Operand | None = None,
+        stride: Sizes = 1,
+        padding: Padding | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """PyTorch's. The input or the weight may be public, and padding (before, after).
+
+        Along three axes, it copies the input for each slice of the kernel.
+        """
+        x, w = _operands(name, count, input, weight)
+        (groups,) = sizes("groups", groups, 1)
+        _check_channels(name, x.shape, w.shape, groups, w.shape[1] * groups)
+        steps, gaps = sizes("stride", stride, count), sizes("dilation", dilation, count)
+        sides = convolution_margins(padding, w.shape[2:], steps, gaps)
+        axes = []
+        for size, taps, step, gap, side in zip(
+            x.shape[-count:], w.shape[2:], steps, gaps, sides, strict=True
+        ):
+            if (room := size + sum(side) - gap * (taps - 1)) < 1:
+                raise ShapeError(
+                    f"{name}'s kernel of {w.shape[2:]} with dilation {gaps} is larger than the input "
+                    f"of shape {x.shape} with its padding"
+                )
+            axes.append(Axis(size, taps, (room - 1) // step + 1, step, gap, side[0]))
+        if count == 3:
+            return _convolve_volumes(x, w, bias, groups, *axes)
+        return _convolve(x, w, bias, IMAGE, groups, *axes)
+
+    convolve.__name__ = convolve.__qualname__ = name
+    return convolve
 
 
-def _transposed(
-    count: int,
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None,
-    stride: Sizes,
-    padding: Padding,
-    output_padding: Sizes,
-    groups: int,
-    dilation: Sizes,
-) -> Tensor:
-    name = f"conv_transpose{count}d"
-    x, w = _operands(name, count, input, weight)
-    (groups,) = sizes("groups", groups, 1)
-    _check_channels(name, x.shape, w.shape, groups, w.shape[0])
-    steps, gaps = sizes("stride", stride, count), sizes("dilation", dilation, count)
-    extras = sizes("output_padding", output_padding, count, 0)
-    axes = []
-    for size, taps, step, gap, side, extra in zip(
-        x.shape[-count:], w.shape[2:], steps, gaps, margins(padding, count), extras, strict=True
-    ):
-        if extra >= max(step, gap):
-            raise ShapeError(f"{name}'s output_padding must be below its stride or its dilation")
-        if (length := (size - 1) * step + gap * (taps - 1) + 1 + extra - sum(side)) < 1:
-            raise ShapeError(f"{name}'s padding {padding!r} leaves nothing of shape {x.shape}")
-        axes.append(Axis(length, taps, size, step, gap, side[0]))
-    return _convolve(x, w, bias, OUTPUT, groups, *axes)
+def _transposed(count: int, name: str) -> Callable[..., Tensor]:
+    def convolve(
+        input: Operand,
+        weight: Operand,
+        bias: Operand | None = None,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        dilation: Sizes = 1,
+    ) -> Tensor:
+        """PyTorch's. The input or the weight may be public, and padding (before, after)."""
+        x, w = _operands(name, count, input, weight)
+        (groups,) = sizes("groups", groups, 1)
+        _check_channels(name, x.shape, w.shape, groups, w.shape[0])
+        steps, gaps = sizes("stride", stride, count), sizes("dilation", dilation, count)
+        extras = sizes("output_padding", output_padding, count, 0)
+        axes = []
+        for size, taps, step, gap, side, extra in zip(
+            x.shape[-count:], w.shape[2:], steps, gaps, margins(padding, count), extras, strict=True
+        ):
+            if extra >= max(step, gap):
+                raise ShapeError(
+                    f"{name}'s output_padding must be below its stride or its dilation"
+                )
+            if (length := (size - 1) * step + gap * (taps - 1) + 1 + extra - sum(side)) < 1:
+                raise ShapeError(f"{name}'s padding {padding!r} leaves nothing of shape {x.shape}")
+            axes.append(Axis(length, taps, size, step, gap, side[0]))
+        return _convolve(x, w, bias, OUTPUT, groups, *axes)
+
+    convolve.__name__ = convolve.__qualname__ = name
+    return convolve
 
 
-def conv1d(
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    stride: Sizes = 1,
-    padding: Padding | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """As `conv2d`, along one axis."""
-    return _forward(1, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv2d(
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    stride: Sizes = 1,
-    padding: Padding | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """PyTorch's. The input or the weight may be public, and an axis's padding (before, after)."""
-    return _forward(2, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv3d(
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    stride: Sizes = 1,
-    padding: Padding | str = 0,
-    dilation: Sizes = 1,
-    groups: int = 1,
-) -> Tensor:
-    """As `conv2d`, along three axes. It copies the input for each slice of the kernel."""
-    return _forward(3, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv_transpose1d(
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """As `conv_transpose2d`, along one axis."""
-    return _transposed(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose2d(
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    stride: Sizes = 1,
-    padding: Padding = 0,
-    output_padding: Sizes = 0,
-    groups: int = 1,
-    dilation: Sizes = 1,
-) -> Tensor:
-    """PyTorch's. The input or the weight may be public, and an axis's padding (before, after)."""
-    return _transposed(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
+conv1d, conv2d, conv3d = (_forward(count, f"conv{count}d") for count in (1, 2, 3))
+conv_transpose1d, conv_transpose2d = (
+    _transposed(count, f"conv_transpose{count}d") for count in (1, 2)
+)

@@ -5,7 +5,7 @@ validates, and it holds no weight. Of a weight's values it has only the form: se
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any, Literal, NamedTuple
 
@@ -94,6 +94,8 @@ class Clear(ABC):
 
     blueprint: Blueprint
     checked: Sequence[Weight] | None = None  # the inputs that the conversion was right for
+    sample: Sequence[Array] | None = None  # the owner's own inputs to check it on
+    revised: Collection[str] = ()  # the weights that the latest `extended` put to another use
 
     @abstractmethod
     def weight(self, name: str) -> Array:

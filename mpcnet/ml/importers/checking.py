@@ -84,8 +84,10 @@ def _refusal(layer: str, inputs: Sequence[Array]) -> InputError:
     )
 
 
-def on_sample(engine: Engine, clear: Clear, build: Build, sample: Sequence[Array]) -> None:
-    """Raises if the converted model is wrong on the owner's inputs, or cannot take them."""
+def at_load(engine: Engine, clear: Clear, build: Build) -> Sequence[Weight]:
+    """Check on the owner's sample, or else on made-up inputs. Returns the types that it was on."""
+    if (sample := clear.sample) is None:
+        return on_made_up(engine, clear, build, clear.likely_inputs())
     try:
         layer = _mismatch(engine, clear, build, sample, made_up=False)
     except Exception as error:  # the original's message may hold anything
@@ -93,6 +95,7 @@ def on_sample(engine: Engine, clear: Clear, build: Build, sample: Sequence[Array
         raise InputError(f"the model does not run on its sample: {fault}") from None
     if layer:
         raise _refusal(layer, sample)
+    return [Weight(x.shape, x.dtype.name) for x in sample]
 
 
 def _made_up(random: np.random.Generator, like: Weight, draw: int) -> Array:
@@ -108,7 +111,7 @@ def _made_up(random: np.random.Generator, like: Weight, draw: int) -> Array:
 
 def on_made_up(
     engine: Engine, clear: Clear, build: Build, choices: Iterable[Sequence[Weight]]
-) -> Sequence[Weight] | None:
+) -> Sequence[Weight]:
     """Check with the first inputs' types that both models can take, and return those.
 
     One draw may hit a tie, or leave a function's domain. So a mismatch counts if a second has it,
@@ -125,4 +128,4 @@ def on_made_up(
                 layers.append(layer)
         if len(layers) > 1:
             raise _refusal(layers[1], inputs)
-    return None
+    return ()

@@ -8,7 +8,8 @@ import numpy as np
 
 from mpcnet.errors import ConfigError, RangeError
 from mpcnet.ml.importers.blueprint import Array, Clear
-from mpcnet.ml.layers.module import Module, around, in_layer
+from mpcnet.ml.layers.module import Module, in_layer, watching
+from mpcnet.ml.training import mode
 from mpcnet.online import Tensor
 from mpcnet.online.graph import no_grad
 from mpcnet.online.tensor import FLOAT
@@ -89,15 +90,8 @@ def results(module: Module, inputs: Sequence[Tensor]) -> dict[str, tuple[str, Ar
             raise in_layer(error, name, layer) from None
         return result
 
-    modes = [(layer, layer.training) for layer in module.modules()]
-    token = around.set(watch)
-    try:
-        with no_grad():
-            module.eval()(*(x.copy() for x in inputs))
-    finally:
-        around.reset(token)
-        for layer, mode in modes:
-            layer.training = mode
+    with watching(watch), mode(module, False), no_grad():
+        module(*(x.copy() for x in inputs))
     return found
 
 

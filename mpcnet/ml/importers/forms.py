@@ -1,6 +1,6 @@
-"""Weights that one fixed-point number does not hold, and that are shared as two arrays.
+"""How an owner fits a model's weights to fixed point, where rounding alone would not do.
 
-The *form* of such a weight is public:
+A weight that one number does not hold is shared as two arrays. Its *form* is public:
 
 - `fine`: a factor of values that may be large. It has twice the fractional bits. Which weights
   these are follows from the model's structure, so it tells nothing of their size.
@@ -28,6 +28,8 @@ Form = Literal["fine", "wide", "mask", "mixed"]
 Kind = Literal["factor", "matrix", "layer", "normalization", "other"]
 
 RANGE = 2.0**21 - 1  # at the default precision
+_INFINITE = 1e20  # from here on, a number is a mask wherever it is used
+_CLOSE = 1e-5
 _SMALL_MODEL, _SMALL_MATRIX = 1 << 18, 1 << 16  # weights
 
 # What is known of a value's size, from the way in which it was computed.
@@ -63,6 +65,9 @@ class Factors:
             return Origin(NORMALIZED)
         return Origin(min(level, HIDDEN) if weights and kind in ("matrix", "layer") else level)
 
+    def changed_from(self, earlier: "Factors") -> list[str]:
+        return [name for name, level in self._met.items() if earlier._met.get(name) != level]
+
     def is_fine(self, name: str) -> bool:
         shape = self._shapes[name]
         is_small = len(shape) == 2 and math.prod(shape) <= _SMALL_MATRIX
@@ -83,7 +88,7 @@ class Factors:
 
 def is_infinite(values: Any) -> Array:
     """Where a number can only mean an infinity, as `torch.finfo(x.dtype).min` does."""
-    return np.asarray((values < np.float64(-1e12)) | (values >= np.float64(1e20)))
+    return np.asarray((values < np.float64(-1e12)) | (values >= np.float64(_INFINITE)))
 
 
 def by_values(values: Array, may_be_wide: bool) -> Form | None:
@@ -150,3 +155,23 @@ def joined(first: Tensor, second: Tensor, form: Form) -> Tensor:
 @gradient(joined)
 def _joined_rule(run: Run, first: Tensor, second: Tensor, form: Form) -> Recorded:
     return run(first, second, form), [(first, lambda g: g)]
+
+
+def held(engine: Engine, values: Array, maskable: bool) -> Array:
+    """A weight with its masks within the range. If `maskable`, all that is beyond it is a mask."""
+    if values.dtype.kind != "f":
+        return values.clip(-(2**61), 2**61) if values.dtype == np.int64 and maskable else values
+    values, far = values.astype(np.float64), engine.limit * 31 / 32  # a mask is just in range
+    masks = np.abs(values) >= (far if maskable else _INFINITE)
+    return np.where(masks, np.copysign(far, values), values) if masks.any() else values
+
+
+def matched(engine: Engine, weight: Array, variance: Array, eps: float) -> Array:
+    """A normalization's weight that, with the running variance as rounded, has the true gain.
+
+    A weight whose gain is right within `_CLOSE` stays as it is.
+    """
+    unit, true = math.ldexp(1, -engine.precision), variance.astype(np.float64)
+    with np.errstate(all="ignore"):
+        ratio = np.sqrt((np.rint(true / unit) * unit + max(eps, unit**2)) / (true + eps))
+    return np.asarray(weight * np.where(np.isfinite(ratio) & (abs(ratio - 1) > _CLOSE), ratio, 1))

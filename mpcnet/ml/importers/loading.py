@@ -10,7 +10,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
@@ -76,10 +76,10 @@ def load(party: Party, name: str, owner: int, sample: str | None = None) -> Modu
             clear = read(own_input(party, name))
             if sample is not None and not party.engine.dry_run:
                 given = own_input(party, sample)
-                arrays = [np.asarray(x) for x in (given if isinstance(given, tuple) else [given])]
-                _fit(party.engine, clear)
-                checking.on_sample(party.engine, clear, _alone(clear), arrays)
-                clear.checked = [Weight(x.shape, x.dtype.name) for x in arrays]
+                clear.sample = [
+                    np.asarray(x) for x in (given if isinstance(given, tuple) else [given])
+                ]
+                clear.checked = None
             return clear
         except Error as error:
             return error
@@ -239,16 +239,19 @@ def share(
     )
 
 
-def agree(party: Party, owner: int, found: Clear | Error | None) -> Blueprint:
+def agree(
+    party: Party, owner: int, found: Clear | Error | None, shared: Collection[str] = ()
+) -> Blueprint:
     """The owner's blueprint at every party. Nothing secret moves.
 
     The owner passes what `read` gave or raised, and the others None. Unsupported parts are raised
     at every party. Any other error is raised at the owner, and a PeerError without it elsewhere.
+    Weights that are `shared` already need not be checked again.
     """
     engine, channel = party.engine, party.engine.channel
     check_owner(engine, "a model", owner)
     channel.note(f"a model of party {owner}")
-    own = channel.offload(_vet, engine, found) if isinstance(found, Clear) else found
+    own = channel.offload(_vet, engine, found, shared) if isinstance(found, Clear) else found
     message: Any = None
     if isinstance(own, str):
         message = ["blueprint", own]
@@ -278,25 +281,19 @@ def _listed(parts: list[Any]) -> list[str]:
     return shown if len(parts) <= _MAX_PARTS else [*shown[:-1], "… and more"]
 
 
-def _fit(engine: Engine, clear: Clear) -> str:
-    """The blueprint's text, once the peers are sure to accept it and every weight fits."""
-    text = encode(clear.blueprint)
-    for name, weight in decode(text).weights().items():
-        values = clear.fitted(engine, name)
-        if values.shape != weight.shape or values.dtype.kind not in "biuf":
-            raise InputError(f"weight {name!r} is not real numbers of shape {weight.shape}")
-        if fault := out_of_range(engine, values, weight.dtype):
-            raise InputError(f"weight {name!r} is {fault}: correct or rescale the model")
-    return text
-
-
-def _vet(engine: Engine, clear: Clear) -> str | Error:
-    """That text, if the conversion is right too."""
+def _vet(engine: Engine, clear: Clear, shared: Collection[str]) -> str | Error:
+    """The blueprint's text, if the peers will accept it, the weights fit and it converts right."""
     try:
-        text = _fit(engine, clear)
+        for name, weight in decode(text := encode(clear.blueprint)).weights().items():
+            if name in shared and name not in clear.revised:
+                continue
+            values = clear.fitted(engine, name)
+            if values.shape != weight.shape or values.dtype.kind not in "biuf":
+                raise InputError(f"weight {name!r} is not real numbers of shape {weight.shape}")
+            if fault := out_of_range(engine, values, weight.dtype):
+                raise InputError(f"weight {name!r} is {fault}: correct or rescale the model")
         if clear.checked is None and not engine.dry_run:
-            likely = clear.likely_inputs()
-            clear.checked = checking.on_made_up(engine, clear, _alone(clear), likely) or ()
+            clear.checked = checking.at_load(engine, clear, _alone(clear))
     except Error as error:
         return error
     return text
@@ -339,7 +336,7 @@ def fill(
                 "with `commit: true`, a model's loop cannot be traced for a new size, since the "
                 "commitment would not cover that trace: loop over a fixed number, or export to ONNX"
             )
-        take(longer := agree(party, owner, engine.channel.offload(trace, *request)))
+        take(longer := agree(party, owner, engine.channel.offload(trace, *request), tensors))
         return longer, tensors
 
     with engine.witness.admitting(name, owner, partial(encode, blueprint)):

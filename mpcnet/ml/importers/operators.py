@@ -5,10 +5,11 @@ An importer's own table only translates its format's names and arguments into th
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from mpcnet.ml import functional as F
 from mpcnet.ml.importers.forms import is_infinite
@@ -49,21 +50,29 @@ def over_root(x: Any, square: Any) -> Any:
     return x / np.sqrt(square)
 
 
-def root_mean_square(x: Any, axes: Any, keepdims: bool) -> Any:
-    length = secret(x).norm(2, axes, keepdims)
-    return length * math.sqrt(length.size / max(x.size, 1))
+def root_of_squares(x: Any, axes: Any, keepdims: bool, mean: bool = False) -> Any:
+    """The root of their sum, or of their mean."""
+    if not isinstance(x, Tensor):
+        return np.sqrt((np.mean if mean else np.sum)(x * x, axes, keepdims=keepdims))
+    length = x.norm(2, axes, keepdims)
+    return length * math.sqrt(length.size / max(x.size, 1)) if mean else length
+
+
+def root_of_sum(root: Any, term: Any) -> Any:
+    """sqrt(root² + term)."""
+    return _root_of_sum(root, term) if isinstance(root, Tensor) else np.sqrt(root * root + term)
 
 
 @operation("root of a sum")
-def root_of_sum(root: Any, term: Any) -> Any:
-    """sqrt(root² + term). Small operands are magnified, so that the square keeps its digits."""
+def _root_of_sum(root: Tensor, term: Any) -> Any:
+    """Small operands are magnified, so that the square keeps its digits."""
     small = (root < 1) & (term < 1)
     gain = 1 + (_GAIN - 1) * small
     result = np.sqrt(np.square(root * gain) + term * (gain * gain))
     return np.where(small, result / _GAIN, result)
 
 
-@gradient(root_of_sum)
+@gradient(_root_of_sum)
 def _root_of_sum_rule(run: Run, root: Any, term: Any) -> Recorded:
     y = run(root, term)
     return y, [(root, lambda g: scaled(g, root / y)), (term, lambda g: scaled(g, 0.5 / y))]
@@ -134,6 +143,18 @@ def gather(input: Any, dim: int, index: Any) -> Any:
     return np.take_along_axis(input[tuple(reach)], index, dim)
 
 
+def along_axis(input: Any, dim: int, index: Any) -> Any:
+    """A view at a place or a slice of one axis."""
+    return input[(*[slice(None)] * normalize_axis_index(dim, input.ndim), index, ...)]
+
+
+def split(x: Any, sizes: Sequence[int], axis: int) -> tuple[Any, ...]:
+    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+        raise ValueError(f"pieces of {list(sizes)} do not add up to {x.shape[axis]}")
+    pieces = zip(accumulate(sizes), sizes, strict=True)
+    return tuple(along_axis(x, axis, slice(end - size, end)) for end, size in pieces)
+
+
 def pad(x: Any, sides: Sequence[tuple[int, int]], mode: Any, value: Any = None) -> Any:
     """With NumPy's modes. A negative margin crops, before anything is added."""
     shape = allowed([max(size + a + b, 0) for size, (a, b) in zip(x.shape, sides, strict=True)])
@@ -144,6 +165,28 @@ def pad(x: Any, sides: Sequence[tuple[int, int]], mode: Any, value: Any = None) 
         return np.pad(x, margins, mode)
     whole: Any = secret(x) if isinstance(value, Tensor) else x
     return np.pad(whole, margins, constant_values=as_array(value).reshape(()))
+
+
+def interpolated(
+    x: Any, axis: int, sources: Any, a: float | None = None, width: float = 1, inside: bool = False
+) -> Any:
+    """x at these places of an axis, by a linear kernel or with `a` a cubic one, times `width` wide.
+
+    Beyond the ends, the last elements repeat, or with `inside` count for nothing.
+    """
+    size, reach = x.shape[axis], math.ceil(width * (1 if a is None else 2))
+    taps = np.floor(sources).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    d = np.abs(taps - sources) / width
+    if a is None:
+        weights = np.maximum(1 - d, 0)
+    else:
+        far = a * (((d - 5) * d + 8) * d - 4) * (d < 2)
+        weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, far)
+    weights = weights * ((taps >= 0) & (taps < size)) if inside else weights
+    matrix = np.zeros((size, len(sources)))
+    places = taps.clip(0, size - 1), np.arange(len(sources))
+    np.add.at(matrix, places, weights / weights.cumsum(0)[-1])  # summed in a fixed order
+    return np.moveaxis(np.moveaxis(x, axis, -1) @ matrix, -1, axis)
 
 
 def infinite(*operands: Any, beside: bool = False) -> list[Any]:

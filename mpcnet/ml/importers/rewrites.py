@@ -23,7 +23,7 @@ _FLOATS = (1, 10, 11, 16)  # ONNX's numbers of these types
 _ALIKE_STEPS = 3  # how far back two values are compared
 
 _MOVING = ("Expand", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-_ROOTS = {"ReduceMean": "RootMeanSquare", "ReduceSum": "ReduceL2"}
+_ROOTS = {"ReduceMean": "RootMeanSquare", "ReduceSum": "RootSumSquare"}
 
 _CUBES = [("Pow", "x", 3), ("Mul", "x", ("Mul", "x", "x"))]
 _SMALL_SQUARE = ("Mul", ("Mul", 0.044715, "x"), "x")
@@ -175,7 +175,7 @@ def _root_of(draft: Draft, variance: str, output: str, top: bool = False) -> lis
 
     Sums and means of squares count too. At the `top`, any term may be added, as `eps` is.
     """
-    if not (step := _maker(draft, variance)):
+    if not (step := draft.maker(variance)):
         return []
     if step.op == "Variance":
         return [replace(step, op="Deviation", outputs=(output,))]

@@ -3,9 +3,11 @@
 `inplace` is accepted and has no effect: the result is a new tensor, which costs nothing more.
 """
 
+from dataclasses import KW_ONLY, InitVar
+
 from mpcnet.ml.functions import activations
 from mpcnet.ml.layers import init as initial
-from mpcnet.ml.layers.module import Module
+from mpcnet.ml.layers.module import FunctionLayer, Module
 from mpcnet.online import Tensor
 
 __all__ = [
@@ -30,20 +32,13 @@ __all__ = [
 ]
 
 
-class ReLU(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.relu(input)
+class ReLU(FunctionLayer, function=activations.relu):
+    inplace: InitVar[bool] = False
 
 
-class LeakyReLU(Module):
-    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope = negative_slope
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.leaky_relu(input, self.negative_slope)
+class LeakyReLU(FunctionLayer, function=activations.leaky_relu):
+    negative_slope: float = 0.01
+    inplace: InitVar[bool] = False
 
 
 class PReLU(Module):
@@ -55,28 +50,19 @@ class PReLU(Module):
         return activations.prelu(input, self.weight)
 
 
-class ELU(Module):
-    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = alpha
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.elu(input, self.alpha)
+class ELU(FunctionLayer, function=activations.elu):
+    alpha: float = 1.0
+    inplace: InitVar[bool] = False
 
 
-class SELU(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.selu(input)
+class SELU(FunctionLayer, function=activations.selu):
+    inplace: InitVar[bool] = False
 
 
-class Hardtanh(Module):
-    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
-        self.min_val, self.max_val = min_val, max_val
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.hardtanh(input, self.min_val, self.max_val)
+class Hardtanh(FunctionLayer, function=activations.hardtanh):
+    min_val: float = -1.0
+    max_val: float = 1.0
+    inplace: InitVar[bool] = False
 
 
 class ReLU6(Hardtanh):
@@ -84,81 +70,45 @@ class ReLU6(Hardtanh):
         super().__init__(0, 6)
 
 
-class Hardsigmoid(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.hardsigmoid(input)
+class Hardsigmoid(FunctionLayer, function=activations.hardsigmoid):
+    inplace: InitVar[bool] = False
 
 
-class Hardswish(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.hardswish(input)
+class Hardswish(FunctionLayer, function=activations.hardswish):
+    inplace: InitVar[bool] = False
 
 
-class GELU(Module):
-    def __init__(self, approximate: str = "none") -> None:
-        self.approximate = approximate
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.gelu(input, self.approximate)
+class GELU(FunctionLayer, function=activations.gelu):
+    approximate: str = "none"
 
 
-class SiLU(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.silu(input)
+class SiLU(FunctionLayer, function=activations.silu):
+    inplace: InitVar[bool] = False
 
 
-class Mish(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        pass
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.mish(input)
+class Mish(FunctionLayer, function=activations.mish):
+    inplace: InitVar[bool] = False
 
 
-class GLU(Module):
-    def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.glu(input, self.dim)
+class GLU(FunctionLayer, function=activations.glu):
+    dim: int = -1
 
 
-class Tanh(Module):
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.tanh(input)
+class Tanh(FunctionLayer, function=activations.tanh):
+    pass
 
 
-class Sigmoid(Module):
-    def __init__(self, *, approximate: str = "none") -> None:
-        self.approximate = approximate
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.sigmoid(input, approximate=self.approximate)
+class Sigmoid(FunctionLayer, function=activations.sigmoid):
+    _: KW_ONLY
+    approximate: str = "none"
 
 
-class Softmax(Module):
-    def __init__(self, dim: int | None = None) -> None:
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.softmax(input, self.dim)
+class Softmax(FunctionLayer, function=activations.softmax):
+    dim: int | None = None
 
 
-class LogSoftmax(Module):
-    def __init__(self, dim: int | None = None) -> None:
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        return activations.log_softmax(input, self.dim)
+class LogSoftmax(FunctionLayer, function=activations.log_softmax):
+    dim: int | None = None
 
 
 class Square(Module):

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from mpcnet.ml.functions.linear import linear
 from mpcnet.ml.functions.rearranging import pixel_shuffle
 from mpcnet.ml.layers import init
-from mpcnet.ml.layers.module import Module
+from mpcnet.ml.layers.module import FunctionLayer, Module
 from mpcnet.online import Tensor
 
 __all__ = [
@@ -61,12 +61,8 @@ class Unflatten(Module):
         return input.reshape(*input.shape[:axis], *self.unflattened_size, *input.shape[axis + 1 :])
 
 
-class PixelShuffle(Module):
-    def __init__(self, upscale_factor: int) -> None:
-        self.upscale_factor = upscale_factor
-
-    def forward(self, input: Tensor) -> Tensor:
-        return pixel_shuffle(input, self.upscale_factor)
+class PixelShuffle(FunctionLayer, function=pixel_shuffle):
+    upscale_factor: int
 
 
 class _Ordered(Module):

@@ -4,8 +4,6 @@ A list of them is (batch, capsules, dim), and a grid (batch, capsules, height, w
 `Flatten(1, 3)` makes a grid a list. The batch axis may be left out.
 """
 
-from typing import Any
-
 import numpy as np
 
 from mpcnet.errors import ShapeError
@@ -15,23 +13,15 @@ from mpcnet.ml.functions.convolution import Padding, Sizes, conv2d, sizes
 from mpcnet.ml.functions.linear import linear
 from mpcnet.ml.layers import init
 from mpcnet.ml.layers.convolution import Conv2d
-from mpcnet.ml.layers.module import Module
+from mpcnet.ml.layers.module import FunctionLayer, Module
 from mpcnet.online import Tensor
+from mpcnet.online.dispatch import call
 
 __all__ = ["ConvCapsules", "DenseCapsules", "PrimaryCapsules", "SharedCapsules", "Squash"]
 
 
-def _moved(x: Any, source: int, destination: int) -> Tensor:
-    moved: Tensor = np.moveaxis(x, source, destination)
-    return moved
-
-
-class Squash(Module):
-    def __init__(self, dim: int = -1) -> None:
-        self.dim = dim
-
-    def forward(self, input: Tensor) -> Tensor:
-        return squash(input, self.dim)
+class Squash(FunctionLayer, function=squash):
+    dim: int = -1
 
 
 class PrimaryCapsules(Module):
@@ -53,7 +43,7 @@ class PrimaryCapsules(Module):
     def forward(self, input: Tensor) -> Tensor:
         x = self.conv(input)
         x = x.reshape(*x.shape[:-3], self.out_capsules, self.out_dim, *x.shape[-2:])
-        return squash(_moved(x, -3, -1))
+        return squash(call(np.moveaxis, x, -3, -1))
 
 
 class _Routed(Module):
@@ -138,8 +128,9 @@ class ConvCapsules(_Routed):
 
     def forward(self, input: Tensor) -> Tensor:
         self._check(input.shape, self.in_capsules, "height", "width", self.in_dim)
-        image, filters = _moved(input, -1, -3).flatten(-4, -3), self.weight.flatten(0, 2)
+        image, filters = call(np.moveaxis, input, -1, -3).flatten(-4, -3), self.weight.flatten(0, 2)
         predictions = conv2d(image, filters, None, self.stride, self.padding, 1, self.in_capsules)
-        predictions = _moved(predictions, -3, -1)
+        predictions = call(np.moveaxis, predictions, -3, -1)
         routed = self._route(predictions, (*predictions.shape[:-1], self.in_capsules))
-        return _moved(routed, -2, -4)
+        grid: Tensor = call(np.moveaxis, routed, -2, -4)
+        return grid

@@ -1,9 +1,11 @@
 """Modules and their parameters, as in `torch.nn`."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
 from mpcnet.errors import ProgramError, RangeError, ShapeError
 from mpcnet.online import Tensor
@@ -19,6 +21,16 @@ __all__ = ["Module", "Parameter"]
 around: ContextVar[Callable[["Module", "partial[Any]"], Any] | None] = ContextVar(
     "around", default=None
 )
+
+
+@contextmanager
+def watching(wrapper: Callable[["Module", "partial[Any]"], Any]) -> Iterator[None]:
+    """A block in which `around` is this wrapper."""
+    token = around.set(wrapper)
+    try:
+        yield
+    finally:
+        around.reset(token)
 
 
 def secret(values: Operand) -> Tensor:
@@ -68,6 +80,7 @@ class Module:
 
     training = True
     _buffers: tuple[str, ...] = ()
+    _constant_buffers = False  # if true, training leaves them alone, and checkpoints leave them out
 
     def forward(self, *args: Any, **options: Any) -> Any:
         raise ProgramError(f"{type(self).__name__} needs a method `forward`")
@@ -196,6 +209,28 @@ class Module:
         lines = [f"({name}): {child!r}" for name, child in self.named_children()]
         inner = "".join(f"\n{line}" for line in lines).replace("\n", "\n  ") + "\n" * bool(lines)
         return f"{type(self).__name__}({self.extra_repr()}{inner})"
+
+
+@dataclass_transform(eq_default=False)
+class FunctionLayer(Module):
+    """A function as a module: `class ELU(FunctionLayer, function=elu)`.
+
+    Its fields, as a dataclass has them, are the function's options under the same names.
+    """
+
+    _function: ClassVar[Callable[..., Tensor]]
+
+    def __init_subclass__(cls, function: Callable[..., Tensor] | None = None) -> None:
+        if function:
+            cls._function = function
+        if cls.__module__.startswith(f"{__package__}."):  # a user's subclass keeps its constructor
+            dataclass(cls, eq=False, repr=False)
+
+    def _options(self) -> dict[str, Any]:
+        return {x.name: getattr(self, x.name) for x in fields(self)}  # type: ignore[arg-type]
+
+    def forward(self, input: Tensor) -> Tensor:
+        return type(self)._function(input, **self._options())
 
 
 def _once(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

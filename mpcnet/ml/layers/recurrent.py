@@ -20,6 +20,7 @@ __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
 class _Recurrent(Module):
     """A state is a tensor, or in an LSTM the pair of the hidden state and the cell state."""
 
+    _kind = "RNN"
     nonlinearity: str
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
@@ -27,6 +28,8 @@ class _Recurrent(Module):
         (self.hidden_size,) = sizes("hidden_size", hidden_size, 1)
 
     def _mode(self) -> str:
+        if self._kind != "RNN":
+            return self._kind
         if self.nonlinearity not in ("tanh", "relu"):
             raise ProgramError(f"nonlinearity must be 'tanh' or 'relu', not {self.nonlinearity!r}")
         return f"RNN_{self.nonlinearity.upper()}"
@@ -123,13 +126,11 @@ class _Layers(_Recurrent):
 
 
 class LSTM(_Layers):
-    def _mode(self) -> str:
-        return "LSTM"
+    _kind = "LSTM"
 
 
 class GRU(_Layers):
-    def _mode(self) -> str:
-        return "GRU"
+    _kind = "GRU"
 
 
 class RNN(_Layers):
@@ -167,13 +168,11 @@ class _Cell(_Recurrent):
 
 
 class LSTMCell(_Cell):
-    def _mode(self) -> str:
-        return "LSTM"
+    _kind = "LSTM"
 
 
 class GRUCell(_Cell):
-    def _mode(self) -> str:
-        return "GRU"
+    _kind = "GRU"
 
 
 class RNNCell(_Cell):

@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch.nn import functional as F
 import mpcnet
 from mpcnet import ml
 from mpcnet.ml.importers import loading
+from mpcnet.ml.importers.blueprint import Clear
 from mpcnet.ml.importers.onnx.operators import OPERATORS
 from mpcnet.ml.importers.onnx.operators.table import Operator
 from mpcnet.ml.importers.pytorch.operations import OPERATIONS
@@ -174,6 +176,16 @@ def check_root(form, result):
 @pytest.mark.parametrize("form", ROOTS)
 def test_the_root_of_a_small_variance_keeps_its_digits(importer, form):
     check_root(form, converted(importer, rooted(form), FAINT))
+
+
+@both_importers
+def test_roots_of_squares_of_integers_and_of_public_values(importer):
+    def forward(_, x):
+        grid, lengths = torch.arange(2.0 * x.size(0)).view(-1, 2), torch.zeros(x.size(0))
+        lengths[:] = (grid * grid).sum(-1).sqrt() + (grid.var(-1) + 1e-5).sqrt()
+        return lengths + (x * x).float().mean(-1).sqrt() + (x * x).float().sum(-1).sqrt()
+
+    check(importer, Calls(forward), np.array([[1, 2], [3, 5], [0, 7]]))
 
 
 def test_the_root_of_a_variance_keeps_its_term_secret_and_has_a_gradient():
@@ -674,6 +686,25 @@ def test_bytes_that_wrap_in_the_original_are_refused(importer):
 )
 def test_zeros_and_ties_in_made_up_inputs_refuse_no_model(forward):
     check("pytorch", Calls(forward), np.array([[3, 1, 4, 5, 9, 2, 6, 8]]))
+
+
+def test_the_owner_reads_a_weight_once_to_check_it_and_once_to_share_it():
+    class Counting(Clear):
+        blueprint, reads = (inner := loading.read(nn.LayerNorm(4))).blueprint, Counter()
+
+        def weight(self, name):
+            self.reads[name] += 1
+            return self.inner.weight(name)
+
+        def reference(self, *inputs):
+            return self.inner.reference(*inputs)
+
+        def copy(self):
+            return self.inner.copy()
+
+    inputs = [{"m": Counting(), "rows": ROWS}]
+    run_program("emulated", lambda party: bool(ml.load(party, "m", 0, sample="rows")), inputs)
+    assert Counting.reads == {"weight": 2, "bias": 2}
 
 
 def test_a_model_whose_inputs_cannot_be_guessed_is_checked_when_it_is_called(monkeypatch):

@@ -37,6 +37,7 @@ def test_the_documentation_lists_every_operator():
         "OverRoot",
         "RootMeanSquare",
         "RootOfSum",
+        "RootSumSquare",
         "Quantize",
         "Scale",
         "Standardize",

@@ -16,7 +16,7 @@ from mpcnet.ml.importers.blueprint import Array
 from mpcnet.ml.importers.hub import layers
 from mpcnet.ml.importers.hub.blocks import Attention
 from mpcnet.ml.importers.hub.sentences import Normalize
-from mpcnet.ml.layers.module import around
+from mpcnet.ml.layers.module import watching
 
 
 def _linear(layer: Any, x: Array) -> Any:
@@ -104,9 +104,6 @@ def results(model: nn.Module, weight: Callable[[str], Array], *inputs: Any) -> d
             found[names[module]] = result[0] if isinstance(result, tuple) else result
         return result
 
-    token = around.set(call)
-    try:
+    with watching(call):
         model(*inputs)
-    finally:
-        around.reset(token)
     return found

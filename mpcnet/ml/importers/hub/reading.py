@@ -10,7 +10,7 @@ import numpy.typing as npt
 from mpcnet.errors import InputError
 from mpcnet.ml.generation import Decoding
 from mpcnet.ml.importers.blueprint import MAX_LABELS, Array, Clear, UnsupportedModelError
-from mpcnet.ml.importers.fitting import matched
+from mpcnet.ml.importers.forms import matched
 from mpcnet.ml.importers.hub import floats
 from mpcnet.ml.importers.hub.config_files import read_json
 from mpcnet.ml.importers.hub.configs import FAMILIES, Causal, Family, Head

@@ -76,7 +76,7 @@ class Operation(Module):
 class Network(Module):
     """Its weights are attributes under their full names, and its nodes are in `nodes`."""
 
-    constant_buffers = True
+    _constant_buffers = True
 
     def __init__(self, graph: Graph, weights: Mapping[str, Tensor]) -> None:
         self._graph, self.nodes = graph, Module()

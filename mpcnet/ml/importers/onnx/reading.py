@@ -13,7 +13,6 @@ from mpcnet.ml.importers import forms, rewrites
 from mpcnet.ml.importers.blueprint import VERSION, Array, Clear, UnsupportedModelError, Weight
 from mpcnet.ml.importers.deviation import named
 from mpcnet.ml.importers.draft import Draft, Step, Stored
-from mpcnet.ml.importers.fitting import held
 from mpcnet.ml.importers.onnx import calls, quantizing, roles
 from mpcnet.ml.importers.onnx.graph import Constant, Graph, Input, Node, Secret
 from mpcnet.ml.importers.onnx.operators import OPERATORS
@@ -146,7 +145,7 @@ class _Model(Clear):
             values = forms.parts(engine, form, name, values)[at]
         elif self._draft.version > 1:
             self._factors.check(engine, own, name, values)
-        return held(engine, values, own not in self._exposed)
+        return forms.held(engine, values, own not in self._exposed)
 
     def in_version_1(self) -> Clear:
         return _Model(self._source, 1)

@@ -9,7 +9,6 @@ import numpy as np
 
 from mpcnet.ml import functional
 from mpcnet.ml.functions.convolution import sizes
-from mpcnet.ml.functions.pooling import gather
 from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.limits import allowed
 from mpcnet.ml.importers.pytorch.shapes import Table, cast
@@ -66,11 +65,10 @@ def _interpolate(
         step = old / new if scale_factor is None or new in plain else 1 / factors[axis - 2]
         if mode == "nearest":  # PyTorch finds the places in single precision
             places = (places.astype(np.float32) * np.float32(step)).astype(int)
-            input = gather(input, axis, np.minimum(places, old - 1)[None], True)
+            input = np.take(input, np.minimum(places, old - 1), axis)
             continue
         at = places * (old - 1) / max(new - 1, 1) if align_corners else (places + 0.5) * step - 0.5
-        blend = np.maximum(1 - np.abs(np.clip(at, 0, old - 1) - np.arange(old)[:, None]), 0)
-        input = np.swapaxes(np.swapaxes(input, axis, -1) @ blend, axis, -1)
+        input = shared.interpolated(input, axis, at)
     return input
 
 

@@ -8,7 +8,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -192,8 +192,8 @@ _ELEMENTWISE: Table = {
     "clamp_max": lambda input, max: _clamp(input, None, max),
     "clamp_min": lambda input, min: _clamp(input, min),
     "erf": on_secrets(_unary(Tensor.erf)),
-    "exact_at_ties": lambda x, y, divides: shared.exact_at_ties(
-        *infinite(*_broadcast(x, y)), divides
+    "exact_at_ties": lambda x, y, divides: _binary(partial(shared.exact_at_ties, divides=divides))(
+        x, y
     ),
     "masked_fill": _masked_fill,
     "relu": on_secrets(_unary(functional.relu)),
@@ -256,7 +256,8 @@ OPERATIONS: Table = {
     "norm": on_secrets(_norm),
     "outer": _outer,
     "over_root": shared.over_root,
-    "root_mean_square": _reduction(shared.root_mean_square),
+    "root_mean_square": _reduction(partial(shared.root_of_squares, mean=True)),
+    "root_sum_square": _reduction(shared.root_of_squares),
     "root_of_sum": _binary(shared.root_of_sum),
     "softmax": FUNCTIONS["F.softmax"],
     "standardize": on_secrets(shared.standardized),

@@ -18,7 +18,6 @@ from mpcnet.errors import InputError
 from mpcnet.ml.importers import forms
 from mpcnet.ml.importers.blueprint import Array, Clear, UnsupportedModelError, Weight
 from mpcnet.ml.importers.deviation import named, numbered
-from mpcnet.ml.importers.fitting import matched
 from mpcnet.ml.importers.pytorch import origins
 from mpcnet.ml.importers.pytorch.graph import SECOND, Stored, Traced
 from mpcnet.ml.importers.pytorch.tracing import Later, Tracer
@@ -76,6 +75,7 @@ class _Model(Clear):
         self._tree, self._tracer = tree, tracer
         self._later: Later = {}
         self._stored: dict[str, Stored] = {}
+        self._factors = forms.Factors({})
 
     def extended(self, *request: Any) -> Clear:
         """A request is a module's place, a pattern of its arguments, and the choices of a call."""
@@ -85,8 +85,9 @@ class _Model(Clear):
             self._later = self._tracer.extend(self._later, module, *request[1:])
         try:
             parts = tree.parts(self._tracer.forwards(self._later))
-            self._factors = forms.Factors({name: x.shape for name, x in tree.tensors.items()})
-            used = origins.walk(parts, self._factors)
+            factors = forms.Factors({name: x.shape for name, x in tree.tensors.items()})
+            used = origins.walk(parts, factors)
+            self.revised, self._factors = factors.changed_from(self._factors), factors
             for name in used - self._stored.keys():
                 form = tree.forms.get(name) or ("fine" if self._factors.is_fine(name) else None)
                 self._stored[name] = _stored(name, tree.tensors[name], form)
@@ -106,7 +107,7 @@ class _Model(Clear):
     def fitted(self, engine: Engine, name: str) -> Array:
         values = self.weight(own := name.removesuffix(SECOND))
         if norm := self._tree.gains.get(own):
-            values = matched(engine, values, _array(norm.running_var), norm.eps)
+            values = forms.matched(engine, values, _array(norm.running_var), norm.eps)
         if form := self._stored[own].form:
             return forms.parts(engine, form, own, values)[own != name]
         self._factors.check(engine, name, name, values)

@@ -27,7 +27,8 @@ _NAMES = {name: name.title() for name in _ALIKE.split()} | {
 _MOVING = ("flatten", "reshape", "squeeze", "unsqueeze", "view")
 _OF_SIZES = dict.fromkeys(("len", "numel", "shape", "size"), "Shape") | {"getitem": "Gather"}
 _REDUCTIONS = {"mean": "ReduceMean", "sum": "ReduceSum", "var": "Variance"}
-_ROOTS = {"Deviation": "std", "ReduceL2": "norm", "RootMeanSquare": "root_mean_square"}
+_ROOTS = {"Deviation": "std", "RootMeanSquare": "root_mean_square"}
+_ROOTS |= {"RootSumSquare": "root_sum_square"}
 _CASTS = ("double", "float", "half", "to", "type_as")
 _FUSED = {new: old for old, new in _NAMES.items()} | _ROOTS
 _FUSED |= {"Gelu": "F.gelu", "RootOfSum": "root_of_sum"}
@@ -52,8 +53,8 @@ _EXACT |= {"clamp", "clamp_max", "clamp_min", "clip", "detach", "masked_fill", "
 SCALING = ("div", "exact_at_ties", "floordiv", "mod", "mul", "root_of_sum", "truediv")
 
 # Steps that do nothing but give their result.
-PURE = {*ARITHMETIC, *_NAMES, *_MOVING, *_REDUCTIONS, *_CASTS, *_FUSED.values()}
-PURE |= {"clone", "held", "square"}
+PURE = {*ARITHMETIC, *_NAMES, *_MOVING, *_REDUCTIONS, *_CASTS, *_ROOTS.values()}
+PURE |= {"clone", "held", "root_of_sum", "square"}
 
 
 def _to_whole(node: fx.Node) -> bool:
@@ -77,16 +78,15 @@ def _viewed(node: fx.Node, name_of: Callable[[Any], str]) -> Step | None:
     if op not in _REDUCTIONS or objection(op, list(args), usual(node.kwargs)) is not None:
         return None
     given = signature(op).bind(*args, **usual(node.kwargs)).arguments
-    dim, keepdims = given.get("dim"), given.get("keepdim", False)
-    axes = () if dim is None else tuple(dim) if isinstance(dim, list | tuple) else (dim,)
-    correction = given.get("correction", given.get("unbiased", 1))
-    if (
-        any(type(x) is not int for x in axes)
-        or correction not in (0, 1)
-        or type(keepdims) is not bool
-    ):
+    axes = np.ravel(given.get("dim", ())).tolist()
+    keepdims, correction = (
+        given.get("keepdim", False),
+        given.get("correction", given.get("unbiased", 1)),
+    )
+    known = all(type(x) is int for x in axes) and type(keepdims) is bool
+    if not known or correction not in (0, 1):
         return None
-    attributes = {"axes": axes, "keepdims": keepdims, "correction": int(correction)}
+    attributes = {"axes": tuple(axes), "keepdims": keepdims, "correction": int(correction)}
     return Step(_REDUCTIONS[op], (name_of(given["input"]),), outputs, attributes)
 
 

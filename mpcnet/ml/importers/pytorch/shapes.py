@@ -6,7 +6,6 @@ A result is a view wherever PyTorch's is, so that writes in place reach the same
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -90,18 +89,11 @@ def _expand(input: Any, *sizes: Any) -> Any:
     return np.broadcast_to(input, allowed(shape))
 
 
-def _along(input: Any, dim: int, index: Any) -> Any:
-    return input[(*[slice(None)] * normalize_axis_index(dim, input.ndim), index, ...)]
-
-
 def _split(tensor: Any, split_size_or_sections: Any, dim: int = 0) -> tuple[Any, ...]:
     length, sizes = tensor.shape[dim], split_size_or_sections
     if not isinstance(sizes, Sequence):
         sizes = [min(sizes, length - start) for start in range(0, length, sizes)]
-    if sum(sizes) != length:
-        raise ValueError(f"the sizes must add up to {length}")
-    pieces = zip(accumulate(sizes), sizes, strict=True)
-    return tuple(_along(tensor, dim, slice(end - size, end)) for end, size in pieces)
+    return shared.split(tensor, sizes, dim)
 
 
 def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
@@ -126,7 +118,7 @@ def _repeat_interleave(input: Any, repeats: Any, dim: int | None = None) -> Any:
 
 def _narrow(input: Any, dim: int, start: int, length: int) -> Any:
     start += input.shape[dim] if start < 0 else 0
-    return _along(input, dim, slice(start, start + length))
+    return shared.along_axis(input, dim, slice(start, start + length))
 
 
 def _index_select(input: Any, dim: int, index: Any) -> Any:
@@ -240,7 +232,7 @@ SHAPES: Table = {
     "permute": lambda input, *axes, dims=None: np.transpose(input, dims or _sizes(axes)),
     "repeat_interleave": _repeat_interleave,
     "roll": lambda input, shifts, dims=None: np.roll(input, shifts, dims),
-    "select": _along,
+    "select": shared.along_axis,
     "split": _split,
     "squeeze": _squeeze,
     "stack": _stack,

@@ -15,6 +15,7 @@ from mpcnet.ml.importers.onnx.operators.table import (
     Value,
     bounded,
     broadcast,
+    family,
     operator,
 )
 from mpcnet.online import Tensor
@@ -37,23 +38,6 @@ DTYPES = {
 }
 
 
-def _unary(functions: dict[str, Callable[..., Any]], plain: bool) -> None:
-    def register(name: str, function: Callable[..., Any]) -> None:
-        @operator(name, plain=plain)
-        def run(x: Value) -> Any:
-            return function(x)
-
-    for name, function in functions.items():
-        register(name, function)
-
-
-def _joining(name: str, function: Callable[..., Any]) -> None:
-    @operator(name, plain=True)
-    def run(x: Value, *others: Value) -> Any:
-        broadcast(x, *others)
-        return reduce(function, others, x)
-
-
 def _whole(x: Any) -> bool:
     return bool(x.dtype.kind != "f")
 
@@ -65,40 +49,34 @@ def _divide(x: Any, y: Any) -> Any:
     return abs(x) // abs(y) * np.sign(x) * np.sign(y)
 
 
-_unary(
-    {
-        "Abs": np.abs,
-        "Ceil": np.ceil,
-        "Floor": np.floor,
-        "Identity": lambda x: x,
-        "Neg": np.negative,
-        "Not": np.logical_not,
-        "Reciprocal": np.reciprocal,
-        "Round": np.rint,
-        "Sign": np.sign,
-        "Sqrt": np.sqrt,
-    },
-    plain=True,
-)
-_unary(
-    {
-        "Atan": np.arctan,
-        "Cos": np.cos,
-        "Erf": Tensor.erf,
-        "Exp": np.exp,
-        "HardSwish": lambda x: x * np.clip(x * (1 / 6) + 0.5, 0, 1),
-        "Log": np.log,
-        "Mish": F.mish,
-        "Relu": F.relu,
-        "Sigmoid": F.sigmoid,
-        "Sin": np.sin,
-        "Softplus": F.softplus,
-        "Softsign": lambda x: x / (abs(x) + 1),
-        "Tanh": F.tanh,
-    },
-    plain=False,
-)
-_JOINS: dict[str, Callable[..., Any]] = {
+_PLAIN = {
+    "Abs": np.abs,
+    "Ceil": np.ceil,
+    "Floor": np.floor,
+    "Identity": lambda x: x,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Reciprocal": np.reciprocal,
+    "Round": np.rint,
+    "Sign": np.sign,
+    "Sqrt": np.sqrt,
+}
+_ON_SECRETS = {
+    "Atan": np.arctan,
+    "Cos": np.cos,
+    "Erf": Tensor.erf,
+    "Exp": np.exp,
+    "HardSwish": lambda x: x * np.clip(x * (1 / 6) + 0.5, 0, 1),
+    "Log": np.log,
+    "Mish": F.mish,
+    "Relu": F.relu,
+    "Sigmoid": F.sigmoid,
+    "Sin": np.sin,
+    "Softplus": F.softplus,
+    "Softsign": lambda x: x / (abs(x) + 1),
+    "Tanh": F.tanh,
+}
+_JOINS = {
     "Add": np.add,
     "And": np.logical_and,
     "Div": _divide,
@@ -116,8 +94,18 @@ _JOINS: dict[str, Callable[..., Any]] = {
     "Sum": np.add,
     "Xor": np.logical_xor,
 }
-for _name, _function in _JOINS.items():
-    _joining(_name, _function)
+
+
+@family(_PLAIN, plain=True)
+@family(_ON_SECRETS)
+def unary(function: Callable[..., Any], x: Value) -> Any:
+    return function(x)
+
+
+@family(_JOINS, plain=True)
+def join(function: Callable[..., Any], x: Value, *others: Value) -> Any:
+    broadcast(x, *others)
+    return reduce(function, others, x)
 
 
 @operator("ExactAtTies", plain=True)
@@ -132,8 +120,7 @@ def exact_at_ties(x: Value, y: Value, *, divides: Flag) -> Any:
 
 @operator("Mean")
 def mean(x: Value, *others: Value) -> Any:
-    broadcast(x, *others)
-    return reduce(np.add, others, x) / (1 + len(others))
+    return join(np.add, x, *others) / (1 + len(others))
 
 
 @operator("Mod", plain=True)

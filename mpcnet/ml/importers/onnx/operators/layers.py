@@ -22,6 +22,7 @@ from mpcnet.ml.importers.onnx.operators.table import (
     along,
     bounded,
     broadcast,
+    family,
     operator,
 )
 from mpcnet.ml.layers.module import secret
@@ -113,49 +114,40 @@ def conv_transpose(
     return y if b is None else y + along(b, 1, y)
 
 
-def _pooling(name: str, functions: Sequence[Any]) -> None:
-    @operator(name)
-    def run(
-        x: Value,
-        *,
-        kernel_shape: Sizes,
-        auto_pad: AutoPad = "NOTSET",
-        ceil_mode: Flag = 0,
-        count_include_pad: Flag = 0,
-        dilations: Sizes = (),
-        pads: Margins = (),
-        storage_order: Flag = 0,
-        strides: Sizes = (),
-    ) -> Any:
-        windows = _Windows(x, kernel_shape, strides, dilations, pads)
-        shape = list(x.shape)
-        for back, length in enumerate(reversed(windows.pad(auto_pad)), 1):
-            shape[-back] = length
-            bounded([*shape, kernel_shape[-back]], x)
-        options = {"count_include_pad": bool(count_include_pad)} if name == "AveragePool" else {}
-        return functions[windows.count - 1](
-            x,
-            kernel_shape,
-            windows.strides,
-            windows.sides,
-            dilation=windows.dilations,
-            ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",
-            **options,
-        )
+@family({"AveragePool": "avg", "MaxPool": "max"})
+def pool(
+    kind: str,
+    x: Value,
+    *,
+    kernel_shape: Sizes,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
+    dilations: Sizes = (),
+    pads: Margins = (),
+    storage_order: Flag = 0,
+    strides: Sizes = (),
+) -> Any:
+    windows = _Windows(x, kernel_shape, strides, dilations, pads)
+    shape = list(x.shape)
+    for back, length in enumerate(reversed(windows.pad(auto_pad)), 1):
+        shape[-back] = length
+        bounded([*shape, kernel_shape[-back]], x)
+    options = {"count_include_pad": bool(count_include_pad)} if kind == "avg" else {}
+    return getattr(F, f"{kind}_pool{windows.count}d")(
+        x,
+        kernel_shape,
+        windows.strides,
+        windows.sides,
+        dilation=windows.dilations,
+        ceil_mode=bool(ceil_mode) and auto_pad == "NOTSET",
+        **options,
+    )
 
 
-_pooling("MaxPool", (F.max_pool1d, F.max_pool2d, F.max_pool3d))
-_pooling("AveragePool", (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d))
-
-
-@operator("GlobalAveragePool")
-def global_average(x: Value) -> Any:
-    return x.mean(tuple(range(2, x.ndim)), keepdims=True)
-
-
-@operator("GlobalMaxPool")
-def global_max(x: Value) -> Any:
-    return x.max(tuple(range(2, x.ndim)), keepdims=True)
+@family({"GlobalAveragePool": np.mean, "GlobalMaxPool": np.max})
+def global_pool(function: Any, x: Value) -> Any:
+    return function(x, tuple(range(2, x.ndim)), keepdims=True)
 
 
 @operator("Standardize")

@@ -11,7 +11,15 @@ from pydantic import Field
 
 from mpcnet.errors import ShapeError
 from mpcnet.ml.functions.recurrent import Weights, recurrent_layer
-from mpcnet.ml.importers.onnx.operators.table import Count, Flag, Known, Value, bounded, operator
+from mpcnet.ml.importers.onnx.operators.table import (
+    Count,
+    Flag,
+    Known,
+    Value,
+    bounded,
+    family,
+    operator,
+)
 
 Place = Annotated[int, Field(ge=0)]
 
@@ -50,38 +58,32 @@ def joined(sequence: Value, *, axis: int, new_axis: Flag = 0) -> Any:
     return (np.stack if new_axis else np.concatenate)(list(sequence), axis)
 
 
-def _recurrent(name: str) -> None:
-    @operator(name, results=2 + (name == "LSTM"))
-    def run(
-        x: Value,
-        w: Value,
-        r: Value,
-        b: Value = None,
-        sequence_lens: Value = None,
-        h: Value = None,
-        c: Value = None,
-        *,
-        direction: Literal["forward", "reverse", "bidirectional"] = "forward",
-        hidden_size: Count = 1,
-        input_forget: Literal[0] = 0,
-        layout: Literal[0] = 0,
-        linear_before_reset: Flag = 0,
-        activation: Literal["Tanh", "Relu"] = "Tanh",
-    ) -> Any:
-        if sequence_lens is not None:
-            raise ShapeError("it takes no sequence_lens")
-        bounded([*x.shape[:2], *w.shape[:2]], x)
-        rows = np.arange(w.shape[1]).reshape(-1, r.shape[2])[_GATES[name]].ravel()
-        biases = [] if b is None else np.split(b, 2, 1)
-        weights = [Weights(*(z[at][rows] for z in (w, r, *biases))) for at in range(len(w))]
-        mode = f"RNN_{activation.upper()}" if name == "RNN" else name
-        options = {
-            "reverse": direction == "reverse",
-            "linear_before_reset": linear_before_reset == 1,
-        }
-        y, *states = recurrent_layer(mode, x, weights, h, c, **options)
-        return y.reshape(*x.shape[:2], len(w), -1).swapaxes(1, 2), *states
-
-
-for _name in _GATES:
-    _recurrent(_name)
+@family({"GRU": "GRU", "RNN": "RNN"}, results=2)
+@family({"LSTM": "LSTM"}, results=3)
+def recurrent(
+    name: str,
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value = None,
+    sequence_lens: Value = None,
+    h: Value = None,
+    c: Value = None,
+    *,
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward",
+    hidden_size: Count = 1,
+    input_forget: Literal[0] = 0,
+    layout: Literal[0] = 0,
+    linear_before_reset: Flag = 0,
+    activation: Literal["Tanh", "Relu"] = "Tanh",
+) -> Any:
+    if sequence_lens is not None:
+        raise ShapeError("it takes no sequence_lens")
+    bounded([*x.shape[:2], *w.shape[:2]], x)
+    rows = np.arange(w.shape[1]).reshape(-1, r.shape[2])[_GATES[name]].ravel()
+    biases = [] if b is None else np.split(b, 2, 1)
+    weights = [Weights(*(z[at][rows] for z in (w, r, *biases))) for at in range(len(w))]
+    mode = f"RNN_{activation.upper()}" if name == "RNN" else name
+    reverse, early = direction == "reverse", linear_before_reset == 1
+    y, *states = recurrent_layer(mode, x, weights, h, c, reverse=reverse, linear_before_reset=early)
+    return y.reshape(*x.shape[:2], len(w), -1).swapaxes(1, 2), *states

@@ -1,6 +1,7 @@
 """Operators along axes, and sums of products."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -15,58 +16,54 @@ from mpcnet.ml.importers.onnx.operators.table import (
     Real,
     Value,
     broadcast,
+    family,
     integers,
     operator,
 )
 from mpcnet.online import Tensor
 
 
-def _reduction(name: str, function: Callable[..., Any], plain: bool = False) -> None:
-    @operator(name, plain=plain)
-    def run(
-        x: Value, axes: Known = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
-    ) -> Any:
-        chosen = tuple(integers(axes) or range(0 if noop_with_empty_axes else x.ndim))
-        return function(x, chosen, keepdims=bool(keepdims)).astype(x.dtype)
-
-
 def _of_sum(before: Callable[..., Any], after: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, axes, keepdims: after(before(x).sum(axes, keepdims=keepdims))
 
 
-_reduction("ReduceL1", _of_sum(np.abs, np.positive))
-_reduction("ReduceL2", lambda x, axes, keepdims: x.norm(2, axes, keepdims))
-_reduction("ReduceLogSum", _of_sum(np.positive, np.log))
-_reduction("ReduceLogSumExp", Tensor.logsumexp)
-_reduction("ReduceMax", np.max, plain=True)
-_reduction("ReduceMean", np.mean)
-_reduction("ReduceMin", np.min, plain=True)
-_reduction("ReduceProd", np.prod, plain=True)
-_reduction("ReduceSum", np.sum, plain=True)
-_reduction("ReduceSumSquare", _of_sum(np.square, np.positive))
-_reduction("RootMeanSquare", shared.root_mean_square)
+_PLAIN = {"ReduceMax": np.max, "ReduceMin": np.min, "ReduceProd": np.prod, "ReduceSum": np.sum}
+_ROOTS: dict[str, Any] = {  # of integers too, these are floats
+    "RootMeanSquare": partial(shared.root_of_squares, mean=True),
+    "RootSumSquare": shared.root_of_squares,
+}
+_ON_SECRETS = {
+    "ReduceL1": _of_sum(np.abs, np.positive),
+    "ReduceL2": lambda x, axes, keepdims: x.norm(2, axes, keepdims),
+    "ReduceLogSum": _of_sum(np.positive, np.log),
+    "ReduceLogSumExp": Tensor.logsumexp,
+    "ReduceMean": np.mean,
+    "ReduceSumSquare": _of_sum(np.square, np.positive),
+}
 
 
-def _position(name: str, function: Callable[..., Any]) -> None:
-    @operator(name, plain=True)
-    def run(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Any:
-        found = function(np.flip(x, axis) if select_last_index else x, axis, keepdims=keepdims == 1)
-        return x.shape[axis] - 1 - found if select_last_index else found
+@family(_PLAIN | _ROOTS, plain=True)
+@family(_ON_SECRETS)
+def reduction(
+    apply: Any, x: Value, axes: Known = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
+) -> Any:
+    chosen = tuple(integers(axes) or range(0 if noop_with_empty_axes else x.ndim))
+    result = apply(x, chosen, keepdims=bool(keepdims))
+    return result if apply in _ROOTS.values() else result.astype(x.dtype)
 
 
-_position("ArgMax", np.argmax)
-_position("ArgMin", np.argmin)
+@family({"ArgMax": np.argmax, "ArgMin": np.argmin}, plain=True)
+def position(
+    find: Any, x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
+) -> Any:
+    found = find(np.flip(x, axis) if select_last_index else x, axis, keepdims=keepdims == 1)
+    return x.shape[axis] - 1 - found if select_last_index else found
 
 
-def _softmax(name: str, function: Callable[..., Any]) -> None:
-    @operator(name)
-    def run(x: Value, *, axis: int = -1, flat: Flag = 0) -> Any:
-        """With `flat`, as before opset 13: over all the axes from this one on."""
-        return function(flatten(x, axis=axis), 1).reshape(x.shape) if flat else function(x, axis)
-
-
-_softmax("Softmax", F.softmax)
-_softmax("LogSoftmax", F.log_softmax)
+@family({"Softmax": F.softmax, "LogSoftmax": F.log_softmax})
+def softmax(function: Any, x: Value, *, axis: int = -1, flat: Flag = 0) -> Any:
+    """With `flat`, as before opset 13: over all the axes from this one on."""
+    return function(flatten(x, axis=axis), 1).reshape(x.shape) if flat else function(x, axis)
 
 
 @operator("TopK", results=2)

@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from mpcnet.errors import ShapeError
+from mpcnet.ml.importers import operators as shared
 from mpcnet.ml.importers.blueprint import Array
 from mpcnet.ml.importers.onnx.operators.table import (
     Flag,
@@ -51,24 +52,6 @@ def _nearest(sources: Array, scale: float, mode: Nearest) -> Any:
     return np.ceil(sources) if upwards else np.floor(sources)
 
 
-def _matrix(sources: Array, size: int, a: float | None, width: float, inside: bool) -> Array:
-    """The weights of a linear kernel, or with `a` a cubic one, which is stretched by `width`."""
-    reach = math.ceil(width * (1 if a is None else 2))
-    bounded([len(sources), max(size, 2 * reach)])
-    taps = np.floor(sources).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-    d = np.abs(taps - sources) / width
-    if a is None:
-        weights = np.maximum(1 - d, 0)
-    else:
-        far = a * (((d - 5) * d + 8) * d - 4) * (d < 2)
-        weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, far)
-    weights = weights * ((taps >= 0) & (taps < size)) if inside else weights
-    matrix = np.zeros((size, len(sources)))
-    places = taps.clip(0, size - 1), np.arange(len(sources))
-    np.add.at(matrix, places, weights / weights.cumsum(0)[-1])  # summed in a fixed order
-    return matrix
-
-
 @operator("Resize")
 def resize(
     x: Value,
@@ -109,6 +92,6 @@ def resize(
             x = np.take(x, picks.astype(np.int64), axis)
             continue
         a, width = cubic_coeff_a if mode == "cubic" else None, max(antialias / scale, 1)
-        matrix = _matrix(sources, size, a, width, exclude_outside == 1)
-        x = np.moveaxis(np.moveaxis(x, axis, -1) @ matrix, -1, axis)
+        bounded([length, max(size, 2 * math.ceil(width * (1 if a is None else 2)))])
+        x = shared.interpolated(x, axis, sources, a, width, exclude_outside == 1)
     return x if x.dtype == dtype else np.rint(x).astype(dtype)

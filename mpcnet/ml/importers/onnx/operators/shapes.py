@@ -77,31 +77,20 @@ def concat(x: Value, *others: Value, axis: int) -> Any:
     return np.concatenate([x, *others], axis)
 
 
-def _cut(x: Any, cuts: dict[int, slice]) -> Any:
-    index = [slice(None)] * x.ndim
-    for axis, cut in cuts.items():
-        index[axis] = cut
-    return x[tuple(index)]
-
-
 @operator("Slice", plain=True)
 def part(x: Value, starts: Known, ends: Known, axes: Known = None, steps: Known = None) -> Any:
-    count, cuts = len(integers(starts)), {}
+    count = len(integers(starts))
     lists = integers(axes) or range(count), integers(steps) or [1] * count
     for start, end, axis, step in zip(integers(starts), integers(ends), *lists, strict=True):
-        cuts[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return _cut(x, cuts)
+        x = shared.along_axis(x, axis, slice(max(start, -x.shape[axis]), end, step))
+    return x
 
 
 @operator("Split", plain=True, results=1024)
 def pieces(x: Value, split: Known = None, *, axis: int = 0, num_outputs: Count = 1) -> Any:
     length = x.shape[axis]
-    if sizes := integers(split):
-        if sum(sizes) != length or min(sizes) < 0:
-            raise ShapeError(f"pieces of {sizes} do not make up shape {x.shape}")
-    else:
-        sizes = [-(-length // num_outputs)] * min(num_outputs, 1024)
-    return tuple(np.split(x, np.cumsum(sizes[:-1], dtype=int), axis))
+    ends = np.minimum(-(-length // num_outputs) * np.arange(min(num_outputs, 1024)), length)
+    return shared.split(x, integers(split) or np.diff(ends, append=length).tolist(), axis)
 
 
 @operator("Expand", plain=True)

@@ -7,7 +7,7 @@ parameters are its attributes, and their annotations are the values that are sup
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
@@ -91,6 +91,17 @@ def operator(name: str, *, plain: bool = False, results: int = 1) -> Callable[[F
 
     def register(function: F) -> F:
         OPERATORS[name] = Operator(function, plain, results)
+        return function
+
+    return register
+
+
+def family(members: Mapping[str, Any], plain: bool = False, results: int = 1) -> Callable[[F], F]:
+    """Operators that differ only in their function's first argument, by their names."""
+
+    def register(function: F) -> F:
+        for name, member in members.items():
+            OPERATORS[name] = Operator(partial(function, member), plain, results)
         return function
 
     return register
