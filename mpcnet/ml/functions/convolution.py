@@ -190,8 +190,8 @@ def _forward(count: int, name: str) -> Callable[..., Tensor]:
         ):
             if (room := size + sum(side) - gap * (taps - 1)) < 1:
                 raise ShapeError(
-                    f"{name}'s kernel of {w.shape[2:]} with dilation {gaps} is larger than the input "
-                    f"of shape {x.shape} with its padding"
+                    f"{name}'s kernel of {w.shape[2:]} with dilation {gaps} is larger than the "
+                    f"input of shape {x.shape} with its padding"
                 )
             axes.append(Axis(size, taps, (room - 1) // step + 1, step, gap, side[0]))
         if count == 3:

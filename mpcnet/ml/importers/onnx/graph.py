@@ -26,7 +26,7 @@ MAX_NAME = 200
 
 TEXT = ("input_ids", "attention_mask", "token_type_ids")
 OPTIONAL = (*TEXT[1:], "position_ids")  # what a model of text makes up when it is not given
-OWN_NAMES = {*dir(Module), "constant_buffers", "nodes", "_graph", "_plan", "_run", "__metadata__"}
+OWN_NAMES = {*dir(Module), "nodes", "_graph", "_plan", "_run", "__metadata__"}
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME, pattern=r"^[^\p{C}]+$")]
 Size = Annotated[int, Field(ge=0, le=MAX_ELEMENTS)]

@@ -40,6 +40,7 @@ _BOOLEANS = ("eq", "ge", "gt", "le", "lt", "ne", "bool", "logical_and", "logical
 _NUMPY = np.ndarray | np.generic
 _KEPT = "a tensor that is kept in an attribute between calls or modules (pass or return it)"
 _PLAIN = int | float | str | None
+_OPERATORS = "add and floordiv matmul mod mul or pow sub truediv xor"
 _READERS = ("item", "tolist", "numpy", "__array__")
 _FIXED = {"device": torch.device("cpu"), "is_cuda": False, "is_nested": False}
 _LAYOUT = {*MEASURES, *_FIXED, "__len__", "__hash__", "nelement", "requires_grad"}
@@ -215,19 +216,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     return method
 
 
-for _name in (
-    "add",
-    "and",
-    "floordiv",
-    "matmul",
-    "mod",
-    "mul",
-    "or",
-    "pow",
-    "sub",
-    "truediv",
-    "xor",
-):
+for _name in _OPERATORS.split():
     setattr(Symbol, f"__r{_name}__", _operator(_name, True))
     setattr(Symbol, f"__i{_name}__", _operator(f"{_name}_"))
 for _name in ("ceil", "floor", "setitem"):

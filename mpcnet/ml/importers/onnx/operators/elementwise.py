@@ -18,6 +18,7 @@ from mpcnet.ml.importers.onnx.operators.table import (
     family,
     operator,
 )
+from mpcnet.ml.layers.module import secret
 from mpcnet.online import Tensor
 
 # By ONNX's numbers. The last is bfloat16.
@@ -103,6 +104,7 @@ def unary(function: Callable[..., Any], x: Value) -> Any:
 
 
 @family(_JOINS, plain=True)
+@family({"OverRoot": lambda x, square: shared.over_root(x, secret(square))})
 def join(function: Callable[..., Any], x: Value, *others: Value) -> Any:
     broadcast(x, *others)
     return reduce(function, others, x)

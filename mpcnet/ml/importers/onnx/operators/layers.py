@@ -157,12 +157,6 @@ def standardize(
     return shared.standardized(x, axes, epsilon, centred, summed=summed)
 
 
-@operator("OverRoot")
-def over_root(x: Value, square: Value) -> Any:
-    broadcast(x, square)
-    return shared.over_root(x, secret(square))
-
-
 def _from(axis: int, x: Any) -> tuple[int, ...]:
     return tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
 
