@@ -45,8 +45,9 @@ def _centres(name: str, scale: int, high: float) -> list[int]:
 def _near(rest: Fixed, name: str) -> Fixed:
     """The power of a value within ±2."""
     rest = rest.assume((2 << rest.scale) + (1 << rest.scale - SLACK))
-    found = series.power(rest, _BASES[name][1], _NEAR, INNER)
-    return found or polynomial(rest.shifted(-1), coefficients()[name], INNER)
+    if found := series.power(rest, _BASES[name][1], _NEAR, INNER):
+        return found.assume(8 << INNER)
+    return polynomial(rest.shifted(-1), coefficients()[name], INNER)
 
 
 def _segments(

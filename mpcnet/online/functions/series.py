@@ -14,7 +14,7 @@ import numpy as np
 from mpcnet.kernels.series import CELLS
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.protocols.base import Bits
+from mpcnet.online.protocols.base import WORD, Bits
 from mpcnet.online.protocols.expansions import Expansion, Exponential, Fourier
 
 SLACK = 5  # a value may lie 2⁻⁵ above its segment, so comparisons skip the bits below that
@@ -37,11 +37,11 @@ def _word(value: float, scale: int) -> np.uint64:
 
 
 def _evaluate(x: Fixed, expansion: Expansion, whole: int, scale: int) -> Fixed | None:
-    """An expansion whose values are within ±2^whole, and fill 62 bits."""
+    """An expansion whose values fill 62 bits at 2^whole. Outside its interval it gives any word."""
     if not usable(x.engine):
         return None
     share = x.engine.protocol.series(x.earliest, expansion, 62 - whole - scale)
-    return share and Fixed(x.engine, share, scale, 1 << whole + scale)
+    return share and Fixed(x.engine, share, scale, WORD)
 
 
 @lru_cache(256)
@@ -65,7 +65,9 @@ def smooth(x: Fixed, name: str, scale: int, factor: float = 1, constant: float =
 
     The result must be within the power of two that bounds f.
     """
-    return _evaluate(x, *_fourier(name, x.scale, factor, constant), scale)
+    expansion, whole = _fourier(name, x.scale, factor, constant)
+    found = _evaluate(x, expansion, whole, scale)
+    return found and found.assume(1 << whole + scale)
 
 
 class Span(NamedTuple):
@@ -96,7 +98,7 @@ def _exponential(rate: float, scale: int, span: Span) -> Exponential:
 
 
 def power(x: Fixed, rate: float, span: Span, scale: int) -> Fixed | None:
-    """2^(rate · x), which is never negative."""
+    """2^(rate · x), which is never negative, under no bound."""
     return _evaluate(x, _exponential(rate, x.scale, span), span.whole, scale)
 
 
@@ -135,8 +137,9 @@ def saturating(x: Fixed, name: str, finer: int = 0) -> Fixed | None:
         protocol.prepare(rows)
         return rows
 
+    expansion = _fourier(name, x.scale, 1, -left)
     inside: Fixed | None
-    rows, inside = engine.together(ranges, partial(smooth, x, name, scale, 1, -left))
+    rows, inside = engine.together(ranges, partial(_evaluate, x, *expansion, scale))
     if inside is None:
         return None
     bound = table["reach"] << scale

@@ -11,7 +11,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.online.guard.intervals import Interval, Test, joined
 from mpcnet.online.protocols.base import CAPACITY, Bits, Protocol, Share
 
-_OVERHEAD = 256  # words that a claim counts for, besides its shares
+OVERHEAD = 256  # words that a claim counts for, besides its shares
 
 
 class Check(Interface):
@@ -41,7 +41,7 @@ class Claim(NamedTuple):
         if self.check is None and self.failed is None:
             return 0
         bits = 0 if self.failed is None else self.failed.parts[0].size
-        return _OVERHEAD + bits + sum(math.prod(x.shape) for x in self.shares)
+        return OVERHEAD + bits + sum(math.prod(x.shape) for x in self.shares)
 
 
 class Bound(NamedTuple):

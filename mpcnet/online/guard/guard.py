@@ -23,7 +23,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.guard import intervals
-from mpcnet.online.guard.claims import Bound, Check, Claim, Sum
+from mpcnet.online.guard.claims import OVERHEAD, Bound, Check, Claim, Sum
 from mpcnet.online.guard.coins import Coins
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.guard.products import Operands
@@ -267,7 +267,8 @@ class Guard(RequiredChecks):
         if operands is not None:
             self._ranges = True
             self._narrow |= operands.check.outcome.reach == PRODUCT
-            if isinstance(z.earliest, Share):
+            size = OVERHEAD + sum(math.prod(x.shape) for x in (z, *operands.shares))
+            if isinstance(z.earliest, Share) or self._words + size > BATCH:
                 self._add(operands.claim(z))
             else:
                 self._engine.channel.post({}, {}, lambda _: self._append(operands.claim(z)))
