@@ -19,7 +19,6 @@ from mpcnet.online.fixed import CAPACITY, EDGE, Fixed, sum_together
 from mpcnet.online.functions import powers, series
 from mpcnet.online.functions.exact import combination, units
 from mpcnet.online.products import saves_a_round
-from mpcnet.online.protocols.tradeoffs import ROUND
 
 Pair = tuple[float, float]
 
@@ -28,7 +27,7 @@ _FURTHER = 6  # bits of a gradient below those
 _RATE_BITS = 14  # of the rate at which an average moves
 _SLACK = 5  # a comparison may be off by 2⁻⁵ of its threshold
 _SMALL_EPS = 2e-8
-_WIDER = 500  # further bits of a search in two steps, which saves up to four rounds
+_FEW = 1 << 14  # values, up to which a search in two steps, not three, is worth 500 more bits each
 
 # For z from 0.96 to 4 and t = z - 2.5, 1 / sqrt(z) is within 0.025% of a·q² + r₂·t² + r₁·t + r₀,
 # where q = (t² + c)(t + b) + d. That is the minimax polynomial of degree 6, in three products.
@@ -108,7 +107,7 @@ def _search(x: Fixed) -> tuple[tuple[int, int], ...]:
     """The shift and count of each step of the search. With a dealer, a few wide steps pay."""
     if not x.engine.protocol.has_dealer:
         return (16, 1), (8, 1), (4, 1), (2, 1), (1, 1)
-    return ((8, 3), (1, 7)) if _WIDER * x.shape[0] <= 4 * ROUND else ((16, 1), (4, 3), (1, 3))
+    return ((8, 3), (1, 7)) if x.shape[0] <= _FEW else ((16, 1), (4, 3), (1, 3))
 
 
 def _inverse_root(y: Fixed, factor: float) -> Fixed:

@@ -63,8 +63,8 @@ def narrow(
     if engine.nearest:
         z = x.like(engine.protocol.bilinear(operation, x.share, y.share), exact, 0)
     else:
-        product = engine.protocol.bilinear_early(operation, x.share, y.share, outcome.shift)
-        z = x.like_product(product, exact - outcome.shift, 0)
+        early = engine.protocol.bilinear_early(operation, x.share, y.share, outcome.shift)
+        z = x.like_product(early, exact - outcome.shift, 0)
     operands = engine.monitor.operands(operation, x, y, outcome)
     return finished(z, exact, outcome, operands).rescale(scale)
 

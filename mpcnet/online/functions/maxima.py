@@ -19,7 +19,7 @@ from mpcnet.preproc.gates import MAX_INPUTS
 @lru_cache(4096)
 def _steps(count: int, size: int, planes: int, rows: int) -> tuple[int, tuple[int, ...]]:
     """The least cost in bits of `size` tournaments among `count` values, and its groups' sizes."""
-    options = [(0, ())] if count == 1 else list[tuple[int, tuple[int, ...]]]()
+    options: list[tuple[int, tuple[int, ...]]] = [(0, ())] if count == 1 else []
     for ways in range(2, min(count, MAX_INPUTS + 1) + 1):
         groups, rivals = -(-count // ways), ways - 1
         selections = rivals * (66 + 64 * rows + (ways > 2) * (rivals + 2**rivals)) + 128 * rows

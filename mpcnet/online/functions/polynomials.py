@@ -63,16 +63,14 @@ def scaled_smooth(
     bound = math.ceil(x.bound * largest * 1.001)
     inner = min(INNER, (PRODUCT // max(bound, 1)).bit_length() - 1)
     scaled_bound = math.ceil(math.ldexp(bound, scale - x.scale))
-    values: Fixed
-    signed: Fixed
     values, signed = x.engine.together(
         partial(smooth, t, name, inner if inner >= _LEAST else INNER, factor),
         lambda: x if negative is None else x.negate_where(negative),
     )
     if inner >= _LEAST:
-        return signed.product(values, scale, bound=scaled_bound)
+        return Fixed.product(signed, values, scale, bound=scaled_bound)
     values = values.assume(math.ceil(math.ldexp(largest * 1.001, INNER)))
-    return signed.wide_product(values, scale, bound=scaled_bound + 4)
+    return Fixed.wide_product(signed, values, scale, bound=scaled_bound + 4)
 
 
 def enlarged(

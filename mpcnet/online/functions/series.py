@@ -41,7 +41,7 @@ def _evaluate(x: Fixed, expansion: Expansion, whole: int, scale: int) -> Fixed |
     if not usable(x.engine):
         return None
     share = x.engine.protocol.series(x.earliest, expansion, 62 - whole - scale)
-    return share and Fixed(x.engine, share, scale, WORD)
+    return None if share is None else Fixed(x.engine, share, scale, WORD)
 
 
 @lru_cache(256)
@@ -112,9 +112,8 @@ def power_from(x: Fixed, least: int, rate: float, span: Span, scale: int) -> Fix
         protocol.prepare(rows := protocol.invert(x.below((least,), x.scale - SLACK)))
         return rows
 
-    found: Fixed | None
     rows, found = engine.together(reached, partial(power, x, rate, span, scale))
-    return found and found.select(rows)
+    return None if found is None else Fixed.select(found, rows)
 
 
 def saturating(x: Fixed, name: str, finer: int = 0) -> Fixed | None:
@@ -138,13 +137,12 @@ def saturating(x: Fixed, name: str, finer: int = 0) -> Fixed | None:
         return rows
 
     expansion = _fourier(name, x.scale, 1, -left)
-    inside: Fixed | None
     rows, inside = engine.together(ranges, partial(_evaluate, x, *expansion, scale))
     if inside is None:
         return None
     bound = table["reach"] << scale
     if right == left:
-        return inside.select(rows).assume(bound)
+        return Fixed.select(inside, rows).assume(bound)
     if right is None:
         tail, bound = x.share, max(x.bound, bound)
     else:

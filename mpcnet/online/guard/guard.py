@@ -267,7 +267,7 @@ class Guard(RequiredChecks):
         if operands is not None:
             self._ranges = True
             self._narrow |= operands.check.outcome.reach == PRODUCT
-            size = OVERHEAD + sum(math.prod(x.shape) for x in (z, *operands.shares))
+            size = OVERHEAD + math.prod(z.shape) + sum(math.prod(x.shape) for x in operands.shares)
             if isinstance(z.earliest, Share) or self._words + size > BATCH:
                 self._add(operands.claim(z))
             else:

@@ -157,7 +157,7 @@ class Masking(Protocol):
         (masks,) = item.masks
         (opened,) = self._open_masked(kind.masks(), [planes.reshape(masks.shape) ^ masks])
         layer = gates.conjunction(kind.inputs)
-        return layer.evaluate(opened, masks, *item.derived(), _NO_PLANES, self._first)
+        return layer.evaluate(opened, masks, item.derived()[0], _NO_PLANES, self._first)
 
     def regroup(self, x: Bits, rows: int, shape: Shape) -> Bits:
         if self._holds:
@@ -185,7 +185,8 @@ class Masking(Protocol):
         ):
             hidden = rows[layer.opened]
             hidden ^= mask
-            rows = layer.evaluate(*self._open_masked([part], [hidden]), mask, own, rows, first)
+            (opened,) = self._open_masked([part], [hidden])
+            rows = layer.evaluate(opened, mask, own, rows, first)
         return rows.reshape(shape)
 
     def _digits(self, x: Share, low: int, high: int, offsets: Words) -> tuple[Words, Words, Words]:
