@@ -14,7 +14,7 @@ import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml.glm.scales import COEFFICIENT
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import Fixed, sum_together
 
 ROOT = 18  # the scale of an inverse root
 
@@ -81,15 +81,20 @@ def _applied(factor: Fixed, halves: Fixed) -> Fixed:
     return _halves(both[:, 0].shifted(-_COARSE), both[:, 1].shifted(-_EXACT))
 
 
-def solve(matrix: Fixed, vector: Fixed, least: float) -> Fixed:
-    """matrix⁻¹ · vector within 1%, for a result with a length of at most 384.
-
-    Eigenvalues are inverted down to `least` times the trace, or as far as rounding allows.
-    """
-    engine, size = matrix.engine, matrix.shape[0]
+def shrinking(matrix: Fixed) -> Fixed:
+    """The power of two that brings the matrix's trace to where `solve` begins."""
     trace = matrix.rearrange(np.diagonal).sum((0,))
     edges = [math.ldexp(0.99 * _LARGEST, e) for e in _TRACES[:-1]]
-    (factor,) = trace.by_interval(edges, ([math.ldexp(1, -e) for e in _TRACES], _TRACES[-1]))
+    return trace.by_interval(edges, ([math.ldexp(1, -e) for e in _TRACES], _TRACES[-1]))[0]
+
+
+def solve(matrix: Fixed, factor: Fixed, vector: Fixed, least: float) -> Fixed:
+    """matrix⁻¹ · vector within 1%, for a result with a length of at most 384.
+
+    `factor` is the matrix's `shrinking`. Eigenvalues are inverted down to `least` times the trace,
+    or as far as rounding allows.
+    """
+    engine, size = matrix.engine, matrix.shape[0]
     scaled, vector = engine.together(
         partial(matrix.product, factor, _MATRIX), partial(vector.product, factor, _EXACT)
     )
@@ -104,8 +109,9 @@ def solve(matrix: Fixed, vector: Fixed, least: float) -> Fixed:
         scaled = _symmetric(scaled)
     halves = _applied(last.factor(scaled), halves)
     coarse = halves[:, 0].shifted(-_COARSE).within(1 << _COARSE + 10)
-    whole = coarse + halves[:, 1].shifted(-_EXACT).assume(4 << _EXACT - _COARSE)
-    return whole.reshape((size,)).rescale(COEFFICIENT + 2).times(1 / level, COEFFICIENT)
+    rest = halves[:, 1].shifted(-_EXACT).assume(4 << _EXACT - _COARSE)
+    terms = (partial(x.times, 1 / level, COEFFICIENT) for x in (coarse, rest))
+    return sum_together(engine, terms).reshape((size,))
 
 
 def inverse_root(matrix: Fixed, largest: float) -> Fixed:

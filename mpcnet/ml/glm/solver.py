@@ -273,22 +273,30 @@ class Solver:
         outputs = self._problem.shape[0]
         if outputs > 1:
             hessian = arranged(hessian.within(2 << CURVATURE), outputs)
-        size, extended = self._engine.together(
-            lambda: gradient.negate_where(gradient.negative()).sum((0,), True),
-            partial(self._extended, gradient),
+
+        def damped() -> tuple[Fixed, Fixed]:
+            negative, short, penalty = self._engine.together(
+                gradient.negative,
+                partial(gradient.shifted(1 - _LONGEST.bit_length()).rescale, CURVATURE),
+                partial(self._state["penalty"].rescale, CURVATURE),
+            )
+            size = short.negate_where(negative).sum((0,), True).within(1 << CURVATURE + 2)
+            diagonal = penalty.rearrange(lambda part: np.tile(part, outputs)) + size
+            matrix = self._with_diagonal(hessian, diagonal, terms)
+            return matrix, inverses.shrinking(matrix)
+
+        (matrix, factor), extended = self._engine.together(
+            damped, partial(self._extended, gradient)
         )
-        diagonal = self._state["penalty"].rearrange(lambda part: np.tile(part, outputs))
-        diagonal += size.within(1 << GRADIENT + 10).shifted(1 - _LONGEST.bit_length())
-        matrix = self._with_diagonal(hessian, diagonal.rescale(CURVATURE), terms)
         known = self._penalty is None and "factors" not in self._state
-        return inverses.solve(matrix, extended, self._problem.flattest * known)
+        return inverses.solve(matrix, factor, extended, self._problem.flattest * known)
 
     def _extended(self, gradient: Fixed) -> Fixed:
         """The gradient, lengthened if the last step was whole and fell short."""
         state = self._state
-        slope = self._slope(gradient.times(8) - state["gradient"])
+        slope = partial(self._slope, gradient.times(8) - state["gradient"])
         short, more = self._engine.together(
-            slope.negative, lambda: gradient.product(state["whole"]).times(_EXTENSION)
+            lambda: slope().negative(), lambda: gradient.product(state["whole"]).times(_EXTENSION)
         )
         total: Fixed = gradient + more[:, None].select(short)[:, 0]
         return total

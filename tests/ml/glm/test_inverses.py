@@ -30,7 +30,10 @@ def test_a_system_is_solved_in_every_direction(setup, size, factor):
     matrix, basis = matrix_of(factor * np.geomspace(1, 2e-5, size))
     solution = basis.sum(1) * 10
     found = computed(
-        setup, lambda a, b: inverses.solve(a, b, 0), (matrix, 40), (matrix @ solution / 8, 36)
+        setup,
+        lambda a, b: inverses.solve(a, inverses.shrinking(a), b, 0),
+        (matrix, 40),
+        (matrix @ solution / 8, 36),
     )
     np.testing.assert_allclose(8 * found @ basis, 10, rtol=0.012)
 
