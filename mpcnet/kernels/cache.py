@@ -27,6 +27,7 @@ import numpy as np
 from numba.core import config
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.misc.appdirs import user_cache_dir
 
@@ -45,7 +46,8 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """The compiled function from the first folder that has it whole, or None."""
-        context.refresh()
+        # `context.refresh()`, which numba's cache calls here, imports the whole compiler and SciPy.
+        rtsys.initialize(context)
         for folder in self._folders():
             with suppress(Exception):
                 name, key = self._identify(signature, context.codegen())
