@@ -26,7 +26,8 @@ class Costs:
     """A block in which `layers` adds up this party's cost of each layer, forward and backward.
 
     A module is charged for what it does outside its submodules. Layers that run side by side each
-    count the rounds that they share, and divide the time and bytes evenly.
+    count the rounds that they share, and divide the time and bytes evenly. The last round of
+    a matrix product may be taken, and paid for, by the layer that uses its result.
     """
 
     def __init__(self, model: Module) -> None:
@@ -90,6 +91,12 @@ class Costs:
         finally:
             self._switch(key, outer)
 
+    def _ended(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function, and take the round that its last product may still lack."""
+        result = function(*args)
+        self._channel.drain()
+        return result
+
     def _call(self, outer: int | None, module: Module, forward: Any) -> Any:
         if (key := id(module)) not in self._modules:
             return forward()
@@ -104,7 +111,7 @@ class Costs:
 
     def _claim(self, key: int | None, values: Iterable[Any]) -> None:
         """Charge to a layer the backward pass of every uncharged node that led to these values."""
-        charged: Any = partial(partial, self._run, None, key) if key else lambda function: function
+        charged: Any = partial(partial, self._run, None, key, self._ended) if key else lambda function: function
         stack = [x.node for x in values if isinstance(x, Tensor) and x.node]
         seen: set[Node] = set()
         while stack:
@@ -149,6 +156,8 @@ def summary(model: Module, input: Operand, *others: Any) -> Summary:
     with mode(model, False), no_grad(), Costs(model) as costs:
         meter = Meter(x.engine.channel)
         model(x, *others)
+        if last := [*costs._shapes][-2:]:  # the model itself ends after its last layer
+            costs._run(None, last[0], x.engine.channel.drain)
         spent = meter.read()
 
     def row(key: int, spent: dict[str, float]) -> dict[str, Any]:

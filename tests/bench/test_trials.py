@@ -12,15 +12,17 @@ from mpcnet.bench import cases, figures, programs, trials
 from mpcnet.bench.trials import Script, Trial, inputs_of
 from mpcnet.online import Tensor
 
+CLOSING = 9  # rounds of the guard's last check, where there are claims
+
 # workload: shape of x, number of weights, MB at most, rounds at most
 LIMITS = {
-    "multiply": ((1_000_000,), 1_000_000, 40, 2),
-    "relu": ((1_000_000,), 0, 90, 10),
-    "matmul": ((512, 512), 512 * 512, 9, 12),
-    "logistic": ((10_240, 100), 101, 19, 2400),
-    "mlp": ((1280, 784), 118_282, 160, 1500),
-    "lenet": ((128, 1, 28, 28), 431_080, 400, 250),
-    "bert-layer": ((128, 768), 7_087_872, 500, 300),
+    "multiply": ((1_000_000,), 1_000_000, 40, 1),
+    "relu": ((1_000_000,), 0, 60, 4),
+    "matmul": ((512, 512), 512 * 512, 9, 2 + CLOSING),
+    "logistic": ((10_240, 100), 101, 8, 560 + CLOSING),
+    "mlp": ((1280, 784), 118_282, 130, 400 + CLOSING),
+    "lenet": ((128, 1, 28, 28), 431_080, 280, 80 + CLOSING),
+    "bert-layer": ((128, 768), 7_087_872, 180, 90 + CLOSING),
 }
 
 

@@ -47,7 +47,8 @@ def test_activations(run, name, options, units, extra):
     x = x[np.abs(x - 1.2) > 0.01]  # where the threshold of softplus makes a jump
     result = run.check(both(name, **options), x, units=units, extra=extra)
     if name == "gelu":
-        beyond = (np.abs(x) > 4.1) | (x == 0)
+        assert np.abs(result[x == 0]).max() <= run.unit
+        beyond = np.abs(x) > 4.1
         np.testing.assert_array_equal(result[beyond], np.maximum(x[beyond], 0))
     if name == "softplus":
         assert result.min() == 0

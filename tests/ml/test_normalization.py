@@ -155,10 +155,10 @@ def test_folding(setup, build, shape):
 
 
 def test_cost():
-    rounds, size = cost("replicated", lambda x: F.layer_norm(x, [768]), normal(16, 768))
-    assert rounds <= 44
-    assert size / (16 * 768) <= 60
-    fewer, less = cost("replicated", lambda x: F.rms_norm(x, [768]), normal(16, 768))
+    rounds, size = cost("replicated", lambda x: F.layer_norm(x, [768]), normal(32, 768))
+    assert rounds <= 19
+    assert size / (32 * 768) <= 66
+    fewer, less = cost("replicated", lambda x: F.rms_norm(x, [768]), normal(32, 768))
     assert fewer < rounds
     assert less <= size
 

@@ -146,7 +146,7 @@ def test_the_cost_of_a_step():
         return party.phases
 
     phases = run_program("replicated", second_step).results
-    for name, rounds, size in [("sgd", 1, 19), ("adam", 45, 620)]:
+    for name, rounds, size in [("sgd", 1, 19), ("adam", 15, 660)]:
         assert phases[0][f"second {name}"]["rounds"] <= rounds
         assert sum(own[f"second {name}"]["bytes_sent"] for own in phases) / 6400 <= size
 

@@ -104,7 +104,7 @@ def test_the_backward_pass_compares_nothing():
 
     x = normal(4, 8, 8)
     forward, whole = (cost("replicated", lambda x, b=b: step(x, b), x)[0] for b in (False, True))
-    assert whole - forward == 4  # a selection for each axis
+    assert whole - forward == 2  # a selection for each axis, by a condition that is open
 
 
 @pytest.mark.parametrize(

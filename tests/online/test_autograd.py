@@ -104,8 +104,8 @@ def test_the_backward_pass_reuses_comparisons_and_shares_rounds():
 
         return cost("replicated", function, *[normal(4, 4)] * (branches + 1))[0]
 
-    assert rounds(1, False) == 2 + 7
-    assert rounds(1, True) == rounds(5, True) == 2 + 7 + 2 + 2
+    assert rounds(1, False) == 1 + 3  # the truncation shares the comparison's round
+    assert rounds(1, True) == rounds(5, True) == 1 + 3 + 1 + 2
 
 
 def test_a_graph_is_freed_by_its_backward_pass():

@@ -80,8 +80,8 @@ def test_integers_are_exact_up_to_the_capacity(setup):
 
 def test_a_tighter_bound_makes_a_comparison_cheaper():
     small, large = (np.zeros(6400, dtype) for dtype in (np.int8, np.int64))
-    assert cost("replicated", lambda x: x < 0, small)[0] == 4
-    assert cost("replicated", lambda x: x < 0, large)[0] == 7
+    assert cost("replicated", lambda x: x < 0, small)[0] == 2
+    assert cost("replicated", lambda x: x < 0, large)[0] == 4
 
 
 @pytest.mark.parametrize("operand", [np.nan, [1, np.nan]])

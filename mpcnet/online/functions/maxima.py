@@ -65,7 +65,7 @@ def _winner(rows: Fixed, bound: int) -> Fixed:
     count, *shape = rows.shape[1:]
     steps: tuple[int, ...] = (2,) * (count - 1).bit_length()
     if rows.engine.protocol.has_dealer:
-        steps = _steps(count, math.prod(shape), (2 * bound).bit_length() + 1, rows.shape[0])[1]
+        steps = _steps(count, math.prod(shape), max(bound, 1).bit_length() + 2, rows.shape[0])[1]
     for ways in steps:
         kept = slice(-1, None) if ways >= rows.shape[1] else slice(None)
         rows = _pairs(rows, bound, kept) if ways == 2 else _groups(rows, bound, kept, ways)

@@ -153,7 +153,7 @@ def chain(x):
     return x
 
 
-@pytest.mark.parametrize(("setup", "closing"), [("replicated", 10), ("additive2", 10)])
+@pytest.mark.parametrize(("setup", "closing"), [("replicated", 7), ("additive2", 7)])
 def test_claims_add_no_round_to_an_operation_and_few_at_the_end(setup, closing):
     def settled(x):
         chain(x).engine.monitor.settle()

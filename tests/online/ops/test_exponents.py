@@ -183,9 +183,18 @@ def test_nearest_is_the_same_everywhere():
 
 
 @pytest.mark.parametrize(
-    ("function", "rounds", "size"), [(np.exp, 15, 520), (np.log, 22, 720), (np.sqrt, 24, 750)]
+    ("function", "count", "rounds", "size"),
+    [
+        (np.exp, 6400, 8, 400),
+        (np.log, 6400, 7, 820),
+        (np.sqrt, 6400, 8, 860),
+        (np.reciprocal, 6400, 8, 1120),
+        (np.log, 12800, 16, 690),
+        (np.sqrt, 12800, 18, 720),
+    ],
 )
-def test_cost(function, rounds, size):
-    taken, sent = cost("replicated", function, np.ones(6400))
+def test_cost(function, count, rounds, size):
+    """Few values take the fewest rounds, and many the fewest bytes."""
+    taken, sent = cost("replicated", function, np.ones(count))
     assert taken <= rounds
-    assert sent <= size * 6400
+    assert sent <= size * count

@@ -85,9 +85,10 @@ def test_topk_of_any_length():
 def test_rounds(setup, count):
     x, depth = np.ones((3, count)), math.ceil(math.log2(count))
     step = cost(setup, np.maximum, x, x)[0]
-    assert step <= 8
-    for function in (np.max, np.argmax, lambda x, axis: x.topk(1, axis)):
-        assert cost(setup, lambda x, f=function: f(x, axis=1), x)[0] == depth * step
+    assert step == 3
+    assert cost(setup, lambda x: x.topk(1, 1), x)[0] == depth * step
+    for function in (np.max, np.argmax):
+        assert cost(setup, lambda x, f=function: f(x, axis=1), x)[0] == {2: 3, 13: 7, 64: 8}[count]
     for function in (np.sort, np.argsort):
         assert cost(setup, function, x)[0] == depth * (depth + 1) // 2 * step
 
