@@ -2,16 +2,23 @@
 
 Two steps are alike if the batch, the modules' attributes and the optimizers' states are alike in
 all that is public. State that is kept anywhere else must not change what a step costs.
+
+Small batches are shared, and predicted, several at a time, since their time is that of their
+rounds. How many follows from the public sizes of the batches before them.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import math
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
+from itertools import accumulate, islice, pairwise
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from mpcnet.ml.layers.module import Module, secret
+from mpcnet.ml.layers.module import Module, around, secret, watching
 from mpcnet.ml.optim import Optimizer
 from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
@@ -22,6 +29,10 @@ T = TypeVar("T")
 Rows = npt.NDArray[np.intp]
 
 _STATE = Tensor, int, float, str
+
+BATCHES_AT_ONCE = 8
+_SHARED_AT_ONCE = 1 << 20  # values of the batches that are shared ahead of their steps
+_COMPUTED_AT_ONCE = 1 << 21  # values in all layers of the batches that are predicted together
 
 
 class GradientWorkers(Protocol):
@@ -41,6 +52,63 @@ def pattern(table: Any, rows: Rows) -> Hashable:
     if isinstance(table, Tensor):
         return None if table.pending else (len(rows), outline(table.fixed))
     return table.pattern(rows) if hasattr(table, "pattern") else None
+
+
+def split(x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Consecutive parts of x, with so many rows each."""
+    if len(sizes) == 1:
+        return [x]
+    return [Tensor(x.fixed[start:end], x.dtype) for start, end in pairwise([0, *accumulate(sizes)])]
+
+
+def _fitting(values: float, most: int) -> int:
+    """How many batches of so many values each are taken at once."""
+    return int(min(max(most // max(values, 1), 1), BATCHES_AT_ONCE))
+
+
+def overlapped(
+    function: Callable[[Tensor], Tensor], batches: Sequence[Tensor], size: int
+) -> tuple[list[Tensor], int]:
+    """The function of each batch, in shared rounds, and how many of `size` rows to give it next."""
+    values: float = sum(x.size for x in batches)
+
+    def watch(outer: Any, module: Module, forward: "partial[Any]") -> Any:
+        """Count a module's values. `outer` is the wrapper that would have made this call."""
+        nonlocal values
+
+        def inside(*arguments: Any, **options: Any) -> Any:
+            with watching(partial(watch, around.get())):
+                return forward.func(*arguments, **options)
+
+        call = partial(inside, *forward.args, **forward.keywords)
+        with watching(outer):
+            result = outer(module, call) if outer else call()
+        values += _values(module, forward.args, result)
+        return result
+
+    def compute(batch: Tensor) -> Tensor:
+        result = function(batch)
+        _ = result.precise  # a pending result takes its rounds here, beside the others
+        return result
+
+    with watching(partial(watch, around.get())):
+        results = batches[0].engine.together(*(partial(compute, x) for x in batches))
+    return results, _fitting(values * size / sum(map(len, batches)), _COMPUTED_AT_ONCE)
+
+
+def _values(module: Module, arguments: Sequence[Any], result: Any) -> float:
+    """The values that a call holds outside its submodules: results, weights and one-hot ids.
+
+    A class of the user's own, or one traced from PyTorch, may hold any number, and may keep them in
+    its attributes. So its batches run one at a time.
+    """
+    home, name = type(module).__module__, type(module).__name__
+    if not (home.startswith("mpcnet.") and hasattr(sys.modules[home], name)):
+        return math.inf
+    results = result if isinstance(result, tuple | list) else [result]
+    ids = sum(x.size for x in arguments[:1] if isinstance(x, Tensor))
+    own = sum(x.size for x in (*results, *vars(module).values()) if isinstance(x, Tensor))
+    return own + ids * getattr(module, "num_embeddings", 0)
 
 
 def _tensor(x: Tensor) -> Hashable:
@@ -75,18 +143,36 @@ class Steps:
         self._tables, self._optimizers = tables, optimizers
         self._modules = [*model.modules(), *(loss.modules() if isinstance(loss, Module) else ())]
         self._fetching, self._stepping = self._engine.loop(), self._engine.loop()
+        self._ready: deque[Sequence[Tensor]] = deque()
+        self._ahead = 0  # batches that are shared with the one that is due
 
-    def run(self, rows: Rows, step: Callable[..., T]) -> T:
-        """`step` of these rows of each table, as tensors."""
+    def take(self, rows: Rows, later: Iterable[Rows]) -> Sequence[Tensor]:
+        """These rows of each table. The next calls must ask for the `later` ones, in order."""
+        if not self._ready:
+            self._ready += self.fetch([rows, *islice(later, self._ahead)])
+            if self._patterns(rows) and not all(isinstance(x, Tensor) for x in self._tables):
+                values = sum(x.size for x in self._ready[0])
+                self._ahead = _fitting(values, _SHARED_AT_ONCE) - 1
+        return self._ready.popleft()
+
+    def fetch(self, batches: Sequence[Rows]) -> list[Sequence[Tensor]]:
+        """Each batch's rows of each table. A table of the user's own gets one batch at a time."""
+        rows = np.concatenate(batches)
+        if len(batches) > 1 and not self._patterns(rows):
+            return [self.fetch([each])[0] for each in batches]
         fetched = self._fetching.turn(partial(self._patterns, rows), partial(self._fetch, rows))
+        return list(zip(*(split(x, [*map(len, batches)]) for x in fetched), strict=True))
+
+    def run(self, batch: Sequence[Tensor], step: Callable[..., T]) -> T:
+        """`step` of these tensors."""
 
         def on_copies() -> T:
             """Run the step on copies, so that no cached opening outlives the step."""
-            return step(*(Tensor(x.fixed.rearrange(np.asarray), x.dtype) for x in fetched))
+            return step(*(Tensor(x.fixed.rearrange(np.asarray), x.dtype) for x in batch))
 
-        return self.turn(fetched, on_copies)
+        return self.turn(batch, on_copies)
 
-    def turn(self, batch: list[Tensor], step: Callable[[], T]) -> T:
+    def turn(self, batch: Sequence[Tensor], step: Callable[[], T]) -> T:
         """Run a step on a batch that has already been fetched."""
         return self._stepping.turn(partial(self._outline, batch), step, self._skip)
 
@@ -101,7 +187,7 @@ class Steps:
         with no_grad():
             return self._engine.together(*(partial(rows_of, table) for table in self._tables))
 
-    def _outline(self, batch: list[Tensor]) -> Hashable:
+    def _outline(self, batch: Sequence[Tensor]) -> Hashable:
         if not all(isinstance(each, Optimizer) for each in self._optimizers):
             return None
         return (

@@ -6,6 +6,7 @@ caller asks for that. Nothing of a batch outlives its step.
 
 import hashlib
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -105,11 +106,15 @@ def _column(outputs: Tensor, targets: Tensor) -> Tensor:
 
 def _outputs(model: Module, batch_size: int, x: Any, *others: Any) -> list[Tensor]:
     """The model's outputs for all rows, and the other tables as tensors."""
-    tables, results = _tables(x, *others), []
-    batches = steps.Steps(model, tables)
+    tables, size = _tables(x, *others), whole("batch_size", batch_size)
+    batches, waiting = steps.Steps(model, tables), batches_of(np.arange(len(tables[0])), size)
+    results: list[Sequence[Tensor]] = []
+    count = 1
     with mode(model, False), no_grad():
-        for rows in batches_of(np.arange(len(tables[0])), whole("batch_size", batch_size)):
-            results.append(batches.run(rows, lambda batch, *rest: [model(batch), *rest]))
+        while group := waiting[len(results) : len(results) + count]:
+            inputs, *rest = zip(*batches.fetch(group), strict=True)
+            found, count = batches.run(inputs, lambda *each: steps.overlapped(model, each, size))
+            results += zip(found, *rest, strict=True)
         outputs, *columns = zip(*results, strict=True)
         joined = call(np.concatenate, outputs, int(isinstance(model, Replicas)))
         return [joined, *(call(np.concatenate, column) for column in columns)]
@@ -261,6 +266,7 @@ class Epochs:
         if max_steps is not None:
             self.total = min(self._planned, whole("max_steps", max_steps, 0))
         self._checkpoint: Callable[[], None] = lambda: None
+        self.later: deque[Rows] = deque()  # the epoch's batches after the one that is running
 
     def resume(self, checkpoints: resuming.Checkpoints, state: resuming.Whole) -> None:
         """Load the last checkpoint, and keep new ones. `state` must restore `history` too."""
@@ -285,9 +291,10 @@ class Epochs:
         while history.steps < total and not history.stopped:
             first = history.epochs * self._per_epoch
             batches = batches_of(order(history.epochs), self._batch_size)
-            for rows in batches[history.steps - first : total - first]:
+            self.later = deque(batches[history.steps - first : total - first])
+            while self.later:
                 self._checkpoint()
-                step(rows)
+                step(self.later.popleft())
                 history.steps += 1
                 if progress:
                     progress(history.steps, total)
@@ -390,7 +397,7 @@ def fit(
 
     def learn(rows: Rows) -> None:
         if workers is None:
-            losses = batches.run(rows, step)
+            losses = batches.run(batches.take(rows, loop.later), step)
         else:
             batch = workers.fetch(x, y, rows)
             losses = batches.turn(batch, partial(step_on, workers, batch))

@@ -14,7 +14,6 @@ from mpcnet.commitments import ledger
 from mpcnet.commitments.backends import data_source
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
-from mpcnet.data.batches import Joint
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import Own
 from mpcnet.ml import scaling
@@ -25,7 +24,7 @@ from mpcnet.models.fitting import Fitted
 from mpcnet.models.imported.description import Imported
 from mpcnet.models.predictions import Predictor, open_probabilities
 from mpcnet.models.saved_model import Saved, Trained
-from mpcnet.online import Party
+from mpcnet.online import Party, Tensor
 
 
 class Built(NamedTuple):
@@ -128,13 +127,12 @@ class ModelKind:
                 book.facts["classes"] = [*description.classes] if description.classes else None
             unit = model.label_scaling and scaling.label_unit(model.label_scaling)
         columns = partial(predictions_file.usual, description.classes)
-        size, predict = description.rows_at_once, partial(_predict, model, unit)
-        return Predictor(model.module, source.own, features, size, predict, columns)
+        size, opening = description.rows_at_once, partial(_open, model, unit)
+        return Predictor(model.module, source.own, features, size, model.module, opening, columns)
 
 
-def _predict(model: Trained, unit: scaling.Unit | None, batch: Joint, to: list[int]) -> Any:
+def _open(model: Trained, unit: scaling.Unit | None, outputs: Tensor, to: list[int]) -> Any:
     """Each class's probability, or the raw measurement, at the recipients."""
-    outputs = model.module(batch[:])
     if model.label_scaling is not None:
         raw = scaling.blurred(outputs.fixed + model.label_scaling.center)
         return clear_model.open_scaled(raw, unit, to, "predictions")

@@ -13,7 +13,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.data.batches import Joint
 from mpcnet.data.own_data import Own
 from mpcnet.ml import functional as F
-from mpcnet.ml import nn
+from mpcnet.ml import nn, steps
 from mpcnet.ml.resuming import State, require
 from mpcnet.ml.summary import Costs
 from mpcnet.models import predictions_file
@@ -23,6 +23,7 @@ from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.parallel.predicting import spread
 from mpcnet.models.parallel.work import Work
 from mpcnet.online import Party, Tensor
+from mpcnet.online.dispatch import call
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,9 +34,11 @@ class Predictor:
     own: Own | None  # the rows that are used
     features: Joint
     rows_at_once: int
-    open: Callable[[Joint, list[int]], Any]  # a batch's predictions, at the parties listed
+    compute: Callable[[Tensor], Tensor]  # a batch's secret outputs
+    open: Callable[[Tensor, list[int]], Any]  # the predictions for outputs, at the parties listed
     columns: Callable[[np.ndarray], Iterable[list[str]]]  # of the file, from all that was opened
     report: dict[str, Any] = field(default_factory=dict)
+    overlaps: bool = True  # whether batches may run together, as they do unless they open anything
 
 
 def open_probabilities(logits: Tensor, to: list[int]) -> Any:
@@ -93,18 +96,19 @@ def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> O
     context.observer.stage("predicting")
     with party.phase("predict"), Costs(predictor.module) as costs:
         group = context.workers
-        work = group and Work(group, predictor.module, predictor.open)
+        predict = partial(_predict, predictor.compute, predictor.open, size)
+        work, at_once = group and Work(group, predictor.module, predict), 1
         while results.steps < len(batches):
             pace.reach(results.steps, results.news)
+            end = results.steps + at_once * (group.count if group else 1)
+            batch, to, count = _joined(batches[results.steps : end])
             if work:
-                ahead = batches[results.steps : results.steps + work.group.count]
-                batch, to, count = _joined(ahead)
                 party.engine.monitor.settle()
-                results.add(*spread(work, loop, batch, to), steps=count)
+                found = spread(work, loop, batch, to)
             else:
-                batch, to = batches[results.steps]
-                step = partial(predictor.open, batch, to)
-                results.add(loop.turn(partial(_pattern, batch, to), step))
+                found = [loop.turn(partial(_pattern, batch, to), partial(predict, batch, to))]
+            results.add(*(values for values, _ in found), steps=count)
+            at_once = found[0][1] if predictor.overlaps else 1
             context.observer.progress(results.steps, len(batches), "predicting")
         if work:
             work.charge(costs)
@@ -119,6 +123,19 @@ def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> O
         return Outcome({}, report)
     text = written(job, predictor.own, values, predictor.columns)
     return Outcome({"predictions.csv": text}, report)
+
+
+def _predict(
+    compute: Callable[[Tensor], Tensor],
+    open: Callable[[Tensor, list[int]], Any],
+    size: int,
+    rows: Joint,
+    to: list[int],
+) -> tuple[Any, int]:
+    """The predictions for some batches of this size, and how many batches to take next."""
+    sizes = [min(size, len(rows) - at) for at in range(0, len(rows), size)]
+    outputs, count = steps.overlapped(compute, steps.split(rows[:], sizes), size)
+    return open(call(np.concatenate, outputs) if outputs[1:] else outputs[0], to), count
 
 
 def written(
@@ -155,7 +172,7 @@ def id_columns(job: Job, own: Own) -> list[list[str]]:
 def _joined(batches: list[tuple[Joint, list[int]]]) -> tuple[Joint, list[int], int]:
     """As one, the first batches that have the same recipients; those recipients; and how many.
 
-    A checkpoint counts the batches of one worker, so a run can go on with any number of them.
+    A checkpoint counts single batches, so a run can go on with any number of workers.
     """
     first, to = batches[0]
     rows = [batch.rows for batch, _ in takewhile(lambda each: each[1] == to, batches)]

@@ -149,44 +149,43 @@ def _predictor(
     report: dict[str, Any],
 ) -> Predictor:
     size = job.predict.batch_size or model.rows_at_once
+    predictor = partial(Predictor, module, own, features, size, report=report)
     if model.gives == "tokens":
-        write = partial(_write, module, job.predict, job.reveal.stopping)
-        return Predictor(module, own, features, size, write, partial(_continuations, model), report)
+        stop = job.reveal.stopping
+        write = partial(_write, module, job.predict, stop)
+        return predictor(write, _reveal, partial(_continuations, model), overlaps=not stop)
     if model.gives in spans.KINDS:
-        choose, columns = partial(_choose, module, model.gives), partial(_spans, model, own)
-        return Predictor(module, own, features, size, choose, columns, report)
+        choose = partial(_choose, module, model.gives)
+        return predictor(choose, _reveal, partial(_spans, model, own))
     meaning = Meaning(gives=model.gives, labels=model.labels, asked=job.predict.output)
     if book := ledger.of(party):
         book.state("meaning", meaning.model_dump(mode="json"))
-    predict = partial(_predict, job, meaning, module)
-    return Predictor(module, own, features, size, predict, meaning.columns, report)
-
-
-def _predict(
-    job: Job, meaning: Meaning, module: ImportedModule, batch: Joint, to: list[int]
-) -> Any:
     if meaning.output(()) == "embedding":
-        return module.embed(batch[:]).reveal(to, name="predictions")
-    outputs = module(batch[:])
+        return predictor(module.embed, _reveal, meaning.columns)
+    return predictor(module, partial(_open, job, meaning), meaning.columns)
+
+
+def _reveal(outputs: Tensor, to: list[int]) -> Any:
+    return outputs.reveal(to, name="predictions")
+
+
+def _open(job: Job, meaning: Meaning, outputs: Tensor, to: list[int]) -> Any:
     output = meaning.output(outputs.shape[1:])
     if output == "probabilities":
         if outputs.ndim > 2:
             problem = f"the model gives shape {outputs.shape[1:]}, not a logit for each class"
-            batch.engine.fail_together(job.error(("predict", "output"), f"{problem}; remove this"))
+            error = job.error(("predict", "output"), f"{problem}; remove this")
+            outputs.engine.fail_together(error)
         return open_probabilities(outputs, to)
-    return (F.sigmoid(outputs) if output == "multi_label" else outputs).reveal(
-        to, name="predictions"
-    )
+    return _reveal(F.sigmoid(outputs) if output == "multi_label" else outputs, to)
 
 
-def _choose(module: ImportedModule, gives: str, batch: Joint, to: list[int]) -> Any:
+def _choose(module: ImportedModule, gives: str, tokens: Tensor) -> Any:
     """The labels or the answer, chosen in secret. No logit is opened."""
-    outputs, marks = module.model(*module.arguments(tokens := batch[:])), module.marks(tokens)
+    outputs, marks = module.model(*module.arguments(tokens)), module.marks(tokens)
     if gives == "entities":
-        chosen = spans.choose_labels(outputs.logits, marks)
-    else:
-        chosen = spans.choose_answer(outputs.start_logits, outputs.end_logits, marks)
-    return chosen.reveal(to, name="predictions")
+        return spans.choose_labels(outputs.logits, marks)
+    return spans.choose_answer(outputs.start_logits, outputs.end_logits, marks)
 
 
 def _spans(model: Imported, own: Own | None, values: np.ndarray) -> Iterator[list[str]]:
@@ -197,15 +196,13 @@ def _spans(model: Imported, own: Own | None, values: np.ndarray) -> Iterator[lis
     return spans.answers(model.tokenizer, model.shape[-1], own.features, values)
 
 
-def _write(
-    module: ImportedModule, settings: Predict, stop: bool, batch: Joint, to: list[int]
-) -> Any:
+def _write(module: ImportedModule, settings: Predict, stop: bool, batch: Tensor) -> Any:
     """The new tokens alone: the prompt is never opened."""
-    ids, mask, _ = module.arguments(batch[:])
+    ids, mask, _ = module.arguments(batch)
     model: Any = module.model
     count = settings.max_new_tokens
     written = model.generate(ids, mask, count, temperature=settings.temperature, stop=stop)
-    return written[:, -count:].reveal(to, name="predictions")
+    return written[:, -count:]
 
 
 def _continuations(model: Imported, values: np.ndarray) -> Iterator[list[str]]:
