@@ -7,7 +7,7 @@ from unicodedata import normalize
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from mpcnet.config.ids import join
-from mpcnet.config.yaml_file import Fault, PartyId, Section, one_of
+from mpcnet.config.yaml_file import ONE_OR_MORE, Fault, PartyId, Section, each_once, one_of
 
 MAX_AUDITED = 100_000  # predictions in one audit
 MAX_COALITIONS = 1 << 16
@@ -27,16 +27,6 @@ _KEYS = {
 _USUAL_SAMPLES = {"kernel_shap": 1024, "robustness": 1000}
 
 
-def _listed(given: object) -> list[object]:
-    return given if isinstance(given, list) else [given]
-
-
-def _once(items: tuple[object, ...]) -> tuple[object, ...]:
-    if len(set(items)) < len(items):
-        raise ValueError("has an entry twice; list each once")
-    return items
-
-
 def _whole(given: object, largest: int) -> int | None:
     text = str(given).strip()
     fits = text.isdecimal() and len(text) < 20 and 1 <= int(text) <= largest
@@ -46,10 +36,10 @@ def _whole(given: object, largest: int) -> int | None:
 def _rows(given: object) -> object:
     if str(given).strip().lower() == "all":
         return "all"
-    rows = tuple(_whole(x, 1 << 36) for x in _listed(given))
+    rows = tuple(_whole(x, 1 << 36) for x in (given if isinstance(given, list) else [given]))
     if not rows or None in rows:
         raise ValueError("must be all, or numbers of rows from 1 on, as in [1, 7]")
-    return _once(rows)
+    return each_once(rows)
 
 
 def _background(given: object) -> str | int:
@@ -73,9 +63,7 @@ Id = Annotated[
     BeforeValidator(_joined),
     AfterValidator(lambda x: normalize("NFC", x)),
 ]
-Ids = Annotated[
-    tuple[Id, ...], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_once)
-]
+Ids = Annotated[tuple[Id, ...], ONE_OR_MORE, Field(min_length=1), AfterValidator(each_once)]
 
 
 class Audit(Section):
@@ -130,10 +118,8 @@ class Audit(Section):
             if self.sigma is None:
                 raise Fault(("sigma",), "is missing; give the noise's deviation, such as 0.25")
             if self.budget < (least := int(-math.log2(1 - self.confidence)) + 1):
-                problem = (
-                    f"are too few to certify anything at this confidence; take {least} or more"
-                )
-                raise Fault(("samples",), problem)
+                problem = "are too few to certify anything at this confidence"
+                raise Fault(("samples",), f"{problem}; take {least} or more")
         return self
 
     def terms(self, first_owner: int) -> dict[str, object]:

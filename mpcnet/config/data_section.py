@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from mpcnet.config import class_names
-from mpcnet.config.column_names import canonical
-from mpcnet.config.sections import MAX_TOKENS, ONE_OR_MORE, ColumnName, PartyIds
-from mpcnet.config.yaml_file import Fault, Section, one_of
+from mpcnet.config.column_names import ColumnName, canonical
+from mpcnet.config.sections import MAX_TOKENS, PartyIds
+from mpcnet.config.yaml_file import ONE_OR_MORE, Fault, Section, each_once, one_of
 
 USUAL_TOKENS = 128
 MAX_ID_COLUMNS = 16
@@ -19,8 +19,7 @@ Unseen = Literal["refuse", "ignore"]
 
 
 def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
-    if len(set(map(class_names.key, classes))) < len(classes):
-        raise ValueError("names a class twice, letter case aside; list each once")
+    each_once(tuple(map(class_names.key, classes)), "names a class twice, letter case aside")
     return classes
 
 

@@ -29,7 +29,6 @@ Range = Literal["normal", "wide"]
 Rounding = Literal["probabilistic", "nearest"]
 
 _SECTIONS = ("data", "model", "train", "predict", "metrics", "top_k", "audit", "reveal")
-_EMULATED = "protects nothing, so it is not set in a job (try `mpcnet local --emulate`)"
 
 
 class Program(Section):
@@ -43,7 +42,7 @@ class Program(Section):
 class Job(Document):
     """A job. `program` is set exactly when the task is program, and `data` otherwise."""
 
-    protocol: Annotated[str, one_of(FOR_JOBS, {EMULATED: _EMULATED}), choices_in(FOR_JOBS)]
+    protocol: Annotated[str, one_of(FOR_JOBS), choices_in(FOR_JOBS)]
     """The protocol, which decides how many parties there are and whom they trust."""
     preprocessing: Annotated[Preprocessing, one_of(Preprocessing)] | None = None
     """Where correlated randomness comes from. `additive` requires it."""
@@ -143,6 +142,14 @@ class Job(Document):
         steps = -(-rows // self.train.batch_size)
         return max(self.train.epochs, -(-LEAST_STEPS // steps) * self.automatic)
 
+    @field_validator("protocol", mode="before")
+    @classmethod
+    def _protects(cls, given: object) -> object:
+        if str(given).strip().lower() == EMULATED:
+            problem = "protects nothing, so it is not set in a job (try `mpcnet local --emulate`)"
+            raise ValueError(f"{EMULATED} {problem}; use {' or '.join(FOR_JOBS)}")
+        return given
+
     @field_validator("commit", mode="before")
     @classmethod
     def _implied(cls, given: object, info: ValidationInfo) -> object:
@@ -190,7 +197,7 @@ class Job(Document):
         return self
 
     @model_validator(mode="after")
-    def _can_split(self) -> Self:
+    def _can_use_workers(self) -> Self:
         reason = self.task_spec.one_worker
         if not self.protocol_spec.shares:
             reason = f"workers compute on shares, and {self.protocol} has none"

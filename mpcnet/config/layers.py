@@ -75,13 +75,9 @@ def _validate(model: type[Layer], settings: dict[str, Any], axes: int) -> Layer:
     return layer
 
 
-def _parse_all(given: object) -> object:
-    return given if isinstance(given, list) else [given]
-
-
 Layers = Annotated[
     tuple[Annotated[SerializeAsAny[Layer], BeforeValidator(_parse)], ...],
-    BeforeValidator(_parse_all),
+    BeforeValidator(lambda given: given if isinstance(given, list) else [given]),
     Field(min_length=1, max_length=MAX_LAYERS),
 ]
 

@@ -13,8 +13,12 @@ class KindSpec:
 
     code: str | None  # None for a kind that stands for whatever model.shares holds
     labels: Literal["classes", "measurements"] | None = None  # if it takes only one of the two
+    keys: tuple[str, ...] = ()  # its own keys of `model`; kinds that do not list one refuse it
+    train_keys: tuple[str, ...] | None = None  # those that it follows beside `seed`, unless all
     convex: bool = False  # whether Newton's method can solve it
+    penalized: bool = False  # whether Newton's method adds the L2 penalty by default
     imported: bool = False  # whether an owner brings the whole model, with its way to read examples
+    split: bool = False  # whether each owner has layers of its own
     saved: bool = False  # whether a prediction may name this kind to run a saved model
 
     @property
@@ -22,11 +26,20 @@ class KindSpec:
         return self.code is not None
 
 
+_LINEAR = "mpcnet.models.linear:Linear"
+
 MODEL_KINDS = {
-    "logistic": KindSpec("mpcnet.models.linear:Linear", "classes", convex=True),
-    "linear": KindSpec("mpcnet.models.linear:Linear", "measurements", convex=True),
-    "network": KindSpec("mpcnet.models.network:Network"),
-    "imported": KindSpec("mpcnet.models.imported.kind:ImportedKind", imported=True),
-    "trained": KindSpec(None, saved=True),
-    "split": KindSpec("mpcnet.models.split.on_shares:SplitNetwork", saved=True),
+    "logistic": KindSpec(_LINEAR, "classes", convex=True, penalized=True),
+    "linear": KindSpec(_LINEAR, "measurements", convex=True),
+    "network": KindSpec("mpcnet.models.network:Network", keys=("layers",)),
+    "imported": KindSpec(
+        "mpcnet.models.imported.kind:ImportedKind", keys=("head", "freeze"), imported=True
+    ),
+    "trained": KindSpec(None, keys=("receipt",), saved=True),
+    "split": KindSpec(
+        "mpcnet.models.split.on_shares:SplitNetwork",
+        keys=("bottom", "bottoms", "interactive", "top"),
+        split=True,
+        saved=True,
+    ),
 }

@@ -125,6 +125,9 @@ class Entry(Section):
             raise ValueError("must be one line of printable text")
         return name
 
+    def __str__(self) -> str:
+        return f"party {self.id} ({self.name})"
+
 
 class Cluster(Section):
     """Where this party's workers run, if not on its own machine."""
@@ -192,20 +195,15 @@ class PartyFile(Document):
         for index, entry in enumerate(parties):
             for other in parties[:index]:
                 if entry.id == other.id:
-                    raise Fault(
-                        (index, "id"),
-                        f"{other.name} and {entry.name} both claim id {entry.id}; "
-                        "give each party its own",
-                    )
+                    problem = f"{other.name} and {entry.name} both claim id {entry.id}"
+                    raise Fault((index, "id"), f"{problem}; give each party its own")
                 for key in ("address", "certificate"):
                     if getattr(entry, key) == getattr(other, key):
                         raise Fault((index, key), _shared(key, other, entry))
         for index, entry in enumerate(parties):
             if entry.id >= len(parties):
-                raise Fault(
-                    (index, "id"),
-                    f"the ids of {len(parties)} parties must be 0 to {len(parties) - 1}",
-                )
+                problem = f"the ids of {len(parties)} parties must be 0 to {len(parties) - 1}"
+                raise Fault((index, "id"), problem)
         return tuple(sorted(parties, key=lambda entry: entry.id))
 
     @model_validator(mode="after")
@@ -221,7 +219,7 @@ class PartyFile(Document):
             try:
                 certificate = read_certificate(entry.certificate)
             except ConfigError as error:
-                raise self.error(("parties",), f"{_title(entry)}: {error}") from None
+                raise self.error(("parties",), f"{entry}: {error}") from None
             if certificate in holders:
                 raise self.error(("parties",), _shared("certificate", holders[certificate], entry))
             holders[certificate] = entry
@@ -242,16 +240,10 @@ def load_party(path: Path, party: int) -> PartyFile:
     """Reads the file of party `party`. Any fault is a ConfigError."""
     file = yaml_file.load(path, PartyFile)
     if file.id != party:
-        raise file.error(
-            ("id",),
-            f"this is the file of party {file.id}, not of party {party}; check --id and --config",
-        )
+        problem = f"this is the file of party {file.id}, not of party {party}"
+        raise file.error(("id",), f"{problem}; check --id and --config")
     return file
 
 
-def _title(entry: Entry) -> str:
-    return f"party {entry.id} ({entry.name})"
-
-
 def _shared(what: str, first: Entry, second: Entry) -> str:
-    return f"{_title(first)} and {_title(second)} have the same {what}; each needs its own"
+    return f"{first} and {second} have the same {what}; each needs its own"

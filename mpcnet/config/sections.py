@@ -6,10 +6,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
+from mpcnet.config.column_names import ColumnName
 from mpcnet.config.layers import MAX_LAYERS, Layers, walk
 from mpcnet.config.model_kinds import MODEL_KINDS, KindSpec
 from mpcnet.config.split_section import Networks, by_party
-from mpcnet.config.yaml_file import Fault, PartyId, Section, choices_in, one_of
+from mpcnet.config.yaml_file import (
+    ONE_OR_MORE,
+    Fault,
+    PartyId,
+    Section,
+    choices_in,
+    each_once,
+    one_of,
+)
 
 MAX_RATES = 64
 MAX_TOKENS = 8192
@@ -25,22 +34,13 @@ Decay = Literal["step", "exponential", "cosine"]
 Metric = Literal["accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse"]
 
 
-def _as_set(items: tuple[Any, ...]) -> tuple[Any, ...]:
-    if len(set(items)) < len(items):
-        raise ValueError("has an entry twice; list each once")
-    return tuple(sorted(items))
+def _as_set(items: tuple[Any, ...], problem: str = "has an entry twice") -> tuple[Any, ...]:
+    return tuple(sorted(each_once(items, problem)))
 
 
-def _parties(ids: tuple[int, ...]) -> tuple[int, ...]:
-    if len(set(ids)) < len(ids):
-        raise ValueError("names a party twice; list each once")
-    return tuple(sorted(ids))
+_PARTY_SET = AfterValidator(partial(_as_set, problem="names a party twice"))
 
-
-ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
-
-PartyIds = Annotated[tuple[PartyId, ...], ONE_OR_MORE, AfterValidator(_parties)]
-ColumnName = Annotated[str, Field(min_length=1, max_length=1000)]
+PartyIds = Annotated[tuple[PartyId, ...], ONE_OR_MORE, _PARTY_SET]
 Prefixes = Annotated[
     tuple[ColumnName, ...], ONE_OR_MORE, Field(max_length=1000), AfterValidator(_as_set)
 ]
@@ -66,17 +66,9 @@ def _digest(given: str) -> str:
 
 
 Digest = Annotated[str, AfterValidator(_digest)]
+_Digests = Annotated[dict[str, Digest], AfterValidator(lambda pins: dict(sorted(pins.items())))]
 # By party and input: the commitment that it must bring.
-Pins = Annotated[
-    dict[
-        PartyId,
-        Annotated[
-            dict[str, Digest],
-            AfterValidator(lambda pins: dict(sorted(pins.items()))),
-        ],
-    ],
-    BeforeValidator(partial(by_party, "{0: {train: DIGEST}}")),
-]
+Pins = Annotated[dict[PartyId, _Digests], by_party("{0: {train: DIGEST}}")]
 
 
 class Model(Networks):
@@ -109,25 +101,20 @@ class Model(Networks):
     @property
     def penalized(self) -> bool:
         """Whether Newton's method would add the penalty."""
-        return self.penalty == "l2" or (self.penalty is None and self.kind == "logistic")
+        return self.penalty == "l2" or (self.penalty is None and self.spec.penalized)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.kind == "network" and self.layers is None:
-            raise Fault(
-                ("layers",), "is missing; list them, as in [{linear: 16}, relu, {linear: 1}]"
-            )
-        if self.kind != "network" and self.layers is not None:
-            raise Fault(("layers",), "needs `kind: network`; set that or remove this key")
-        if self.kind == "trained" and self.owner is not None:
+        for name, other in MODEL_KINDS.items():
+            for key in sorted(self.model_fields_set & {*other.keys} - {*self.spec.keys}):
+                raise Fault((key,), f"needs `kind: {name}`; set that or remove this key")
+        if "layers" in self.spec.keys and self.layers is None:
+            problem = "is missing; list them, as in [{linear: 16}, relu, {linear: 1}]"
+            raise Fault(("layers",), problem)
+        if not self.spec.trainable and self.owner is not None:
             raise Fault(("owner",), "has no use with `kind: trained`, where each party has shares")
-        if self.kind != "trained" and self.receipt is not None:
-            raise Fault(("receipt",), "needs `kind: trained`; set that or remove this key")
         if self.imported and self.owner is None:
             raise Fault(("owner",), "is missing; give the id of the party that has the model")
-        for key in ("head", "freeze"):
-            if not self.imported and key in self.model_fields_set:
-                raise Fault((key,), "needs `kind: imported`; set that or remove this key")
         for key in ("penalty", "C"):
             if not self.spec.convex and getattr(self, key) is not None:
                 raise Fault((key,), "needs `kind: logistic` or `linear`; use train.weight_decay")

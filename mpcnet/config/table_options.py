@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from mpcnet.config.column_names import canonical
-from mpcnet.config.yaml_file import Fault, Section, one_of
+from mpcnet.config.column_names import ColumnName, canonical
+from mpcnet.config.yaml_file import ONE_OR_MORE, Fault, Section, one_of
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls")
 PARQUET = (".parquet", ".pq")
@@ -18,10 +18,7 @@ TABLES = (".csv", ".tsv", *WORKBOOKS, *PARQUET)
 
 _NO_TABLES = (".npy", ".npz", ".gz", ".onnx", ".safetensors", ".shares")
 
-Name = Annotated[str, Field(min_length=1, max_length=1000)]
-Names = Annotated[
-    tuple[Name, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
-]
+Names = Annotated[tuple[ColumnName, ...], ONE_OR_MORE]
 Mark = Literal["point", "comma"]
 
 
@@ -44,7 +41,7 @@ class Reading(Section):
     """Columns that are features, although they look like ids."""
     columns: Names = ()
     """The names of all columns of a file that has no header."""
-    rename: dict[Name, Name] = Field(default_factory=dict)
+    rename: dict[ColumnName, ColumnName] = Field(default_factory=dict)
     """A mapping from this file's column names to the job's, as in `{cust_no: customer}`."""
     dates: str | None = Field(default=None, max_length=100)
     """The format of dates, in the codes of `strftime`, as in `"%d/%m/%Y"`."""

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from mpcnet.config.yaml_file import Fault, Key
+from mpcnet.config.yaml_file import Fault
 
 if TYPE_CHECKING:
     from mpcnet.config.data_section import Data
@@ -11,64 +11,46 @@ if TYPE_CHECKING:
 
 def check_training(job: "Job", data: "Data") -> None:
     train, reveal, metrics = job.train, job.reveal, set(job.metrics or ())
-    kind = job.model.spec
-    wrong = metrics - {"loss", "rmse"} if job.measured else metrics & {"rmse"}
+    kind, name = job.model.spec, f"`kind: {job.model.kind}`"
     labels = "measurements" if job.measured else "classes"
-    rules: list[tuple[object, Key, str]] = [
-        (not kind.trainable, ("model", "kind"), f"{job.model.kind} needs `task: predict`"),
-        (
-            kind.labels not in (None, labels),
-            ("train", "loss"),
-            f"is for {labels}, and `kind: {job.model.kind}` is not; change one of the two",
-        ),
-        (job.measured and data.classes, ("data", "classes"), f"has no use with {labels}"),
-        (job.measured and train.balanced, ("train", "balanced"), f"has no use with {labels}"),
-        (
-            wrong,
-            ("metrics",),
-            f"{min(wrong, default='')} does not apply to {labels}; remove it",
-        ),
-        (
-            metrics and not reveal.metrics,
-            ("metrics",),
-            "needs reveal.metrics; name who gets them",
-        ),
-        (
-            "top_k" in job.model_fields_set and "top_k_accuracy" not in metrics,
-            ("top_k",),
-            "needs top_k_accuracy among `metrics`; add that or remove this key",
-        ),
-        (
-            train.stops and not reveal.stopping,
+    if not kind.trainable:
+        raise Fault(("model", "kind"), f"{job.model.kind} needs `task: predict`")
+    if kind.train_keys is not None:
+        for key in sorted(train.model_fields_set - {"seed", *kind.train_keys}):
+            raise Fault(("train", key), f"has no use with {name}; remove it")
+    if kind.labels not in (None, labels):
+        raise Fault(("train", "loss"), f"is for {labels}, and {name} is not; change one of the two")
+    if job.measured and data.classes:
+        raise Fault(("data", "classes"), f"has no use with {labels}")
+    if job.measured and train.balanced:
+        raise Fault(("train", "balanced"), f"has no use with {labels}")
+    if wrong := metrics - {"loss", "rmse"} if job.measured else metrics & {"rmse"}:
+        raise Fault(("metrics",), f"{min(wrong)} does not apply to {labels}; remove it")
+    if metrics and not reveal.metrics:
+        raise Fault(("metrics",), "needs reveal.metrics; name who gets them")
+    if "top_k" in job.model_fields_set and "top_k_accuracy" not in metrics:
+        raise Fault(("top_k",), "needs top_k_accuracy among `metrics`; add that or remove this key")
+    if train.stops and not reveal.stopping:
+        raise Fault(
             ("train", "stop_below" if train.stop_below else "stop_on_divergence"),
             "shows every party whether the loss passed a threshold, after each epoch; allow "
             "that with `stopping: true` under `reveal`",
-        ),
-        (
-            reveal.stopping and not train.stops,
-            ("reveal", "stopping"),
-            "has no use without train.stop_below or train.stop_on_divergence; remove it",
-        ),
-        (
-            reveal.learning_rate and not train.sweeps,
-            ("reveal", "learning_rate"),
-            "has no use unless train.learning_rate is a list; remove it",
-        ),
-    ]
-    if other := job.minibatch_key:
+        )
+    if reveal.stopping and not train.stops:
+        problem = "has no use without train.stop_below or train.stop_on_divergence; remove it"
+        raise Fault(("reveal", "stopping"), problem)
+    if reveal.learning_rate and not train.sweeps:
+        problem = "has no use unless train.learning_rate is a list; remove it"
+        raise Fault(("reveal", "learning_rate"), problem)
+    for_newton = {
+        ("train", "optimizer"): train.optimizer == "newton",
+        ("train", "max_iter"): train.max_iter,
+        ("model", "penalty"): job.model.penalty,
+        ("model", "C"): job.model.C,
+    }
+    if (other := job.minibatch_key) and (given := next(filter(for_newton.get, for_newton), None)):
         problem = f"is for Newton's method, and {'.'.join(map(str, other))} asks for minibatches"
-        rules += [
-            (given, key, f"{problem}; keep one of the two")
-            for given, key in (
-                (train.optimizer == "newton", ("train", "optimizer")),
-                (train.max_iter, ("train", "max_iter")),
-                (job.model.penalty, ("model", "penalty")),
-                (job.model.C, ("model", "C")),
-            )
-        ]
-    for broken, key, problem in rules:
-        if broken:
-            raise Fault(key, problem)
+        raise Fault(given, f"{problem}; keep one of the two")
 
 
 def check_predicting(job: "Job", data: "Data") -> None:

@@ -9,6 +9,7 @@ import difflib
 import re
 import typing
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -70,10 +71,6 @@ class Fault(ValueError):
         self.key = key
 
 
-class _Unavailable(ValueError):
-    """A word that is known but cannot be chosen."""
-
-
 class Section(BaseModel):
     """A mapping with fixed keys. A key that is left without a value counts as absent."""
 
@@ -91,16 +88,9 @@ class Section(BaseModel):
         if not isinstance(given, dict):
             return validate(given)
         known = list(cls.model_fields)
-        values = {key: given[key] for key in known if given.get(key) is not None}
-        unknown = next((key for key in given if key not in known), None)
-        if unknown is None:
-            return validate(values)
-        try:
-            validate(values)
-        except ValidationError as invalid:  # an unavailable choice explains the keys it brings
-            if any(_is_unavailable(details) for details in invalid.errors()):
-                raise
-        raise Fault((unknown,), f"unknown key; {suggest(unknown, known)}")
+        for key in (key for key in given if key not in known):
+            raise Fault((key,), f"unknown key; {suggest(key, known)}")
+        return validate({key: value for key, value in given.items() if value is not None})
 
 
 class Document(Section):
@@ -118,19 +108,14 @@ class Document(Section):
         return _error(self._path, self._lines, key, problem)
 
 
-def one_of(choices: Any, unavailable: Mapping[str, str] | None = None) -> BeforeValidator:
-    """Matches a word of a `Literal` or a table, in any letter case.
-
-    `unavailable` words get their own reason.
-    """
+def one_of(choices: Any) -> BeforeValidator:
+    """Matches a word of a `Literal` or a table, in any letter case."""
     words = typing.get_args(choices) or choices
 
     def match(given: object) -> str:
         if not isinstance(given, str):
             raise ValueError(f"must be one of {', '.join(words)}")
         word = given.strip().lower()
-        if unavailable and word in unavailable:
-            raise _Unavailable(f"{word} {unavailable[word]}; use {' or '.join(words)}")
         if word not in words:
             raise ValueError(f"unknown value; {suggest(word, [*words])}")
         return word
@@ -141,6 +126,12 @@ def one_of(choices: Any, unavailable: Mapping[str, str] | None = None) -> Before
 def choices_in(table: Collection[str]) -> Any:
     """Gives a field's JSON schema the names in a table, as a `Literal` would."""
     return Field(json_schema_extra=lambda schema: schema.update(enum=[*table]))
+
+
+def each_once(items: tuple[Any, ...], problem: str = "has an entry twice") -> tuple[Any, ...]:
+    if len(set(items)) < len(items):
+        raise ValueError(f"{problem}; list each once")
+    return items
 
 
 def resolve(given: object, info: ValidationInfo) -> Path:
@@ -155,6 +146,7 @@ def resolve(given: object, info: ValidationInfo) -> Path:
         raise ValueError("starts with ~ but names no home folder; write the path in full") from None
 
 
+ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 LocalPath = Annotated[Path, BeforeValidator(resolve)]
 PartyId = Annotated[int, Field(ge=0, le=9999)]
 
@@ -168,8 +160,7 @@ def load(path: Path, model: type[D]) -> D:
     try:
         document = model.model_validate(values, context={"folder": path.absolute().parent})
     except ValidationError as invalid:
-        first = max(invalid.errors(), key=_is_unavailable)
-        raise _error(path, tree.lines, *_explain(first)) from None
+        raise _error(path, tree.lines, *_explain(invalid.errors()[0])) from None
     document._path, document._lines = path, tree.lines
     return document
 
@@ -195,6 +186,7 @@ class _Tree:
         self.path = path
         self.lines: dict[Key, int] = {}
         self.count = 0
+        self._error = partial(_error, path, self.lines)
 
     def read(self) -> dict[str, object]:
         try:
@@ -254,9 +246,6 @@ class _Tree:
             values[name.value] = self._convert(value, inner)
         return values
 
-    def _error(self, key: Key, problem: str) -> ConfigError:
-        return _error(self.path, self.lines, key, problem)
-
     def _odd_space(self, node: yaml.Node) -> ConfigError:
         """YAML reads an unusual space as a letter, which breaks a key or an indentation."""
         return ConfigError(
@@ -284,10 +273,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     near = difflib.get_close_matches(word.lower()[:100], known, n=1)
     return f"did you mean {near[0]}?" if near else f"choose from {', '.join(known)}"
-
-
-def _is_unavailable(details: ErrorDetails) -> bool:
-    return isinstance(details.get("ctx", {}).get("error"), _Unavailable)
 
 
 def _explain(details: ErrorDetails) -> tuple[Key, str]:

@@ -6,6 +6,7 @@ import pytest
 from support.settings import JOB, PARTY, write
 
 from mpcnet.config.job_file import load_job
+from mpcnet.config.model_kinds import MODEL_KINDS, KindSpec
 from mpcnet.config.party_file import load_party
 from mpcnet.errors import ConfigError
 
@@ -325,3 +326,11 @@ def test_a_job_that_does_not_fit_the_party(load, tmp_path, job, party, message):
 def test_a_job_that_fits(load, tmp_path, job, party):
     party = load_party(write(tmp_path / "party.yaml", party), int(party[4]))
     assert load(job).check(party) is None
+
+
+def test_a_kind_refuses_the_keys_of_train_that_it_does_not_follow(load, monkeypatch):
+    monkeypatch.setitem(MODEL_KINDS, "toy", KindSpec("toy:Toy", train_keys=("balanced",)))
+    toy = JOB + "model: {kind: toy}\n"
+    assert load(toy + "train: {balanced: true, seed: 3}").train.seed == 3
+    with pytest.raises(ConfigError, match=r"train\.epochs: has no use with `kind: toy`; remove it"):
+        load(toy + "train: {balanced: true, epochs: 3}")
