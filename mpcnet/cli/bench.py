@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mpcnet.cli.display import complain, say
-from mpcnet.cli.flags import PARTIES_HELP, described
+from mpcnet.cli.flags import JOB, Json, Parties, described, option, party_file
 from mpcnet.config.protocols import DEFAULT, FOR_PROGRAMS
 from mpcnet.errors import ConfigError, Error, IntegrityError
 from mpcnet.observer import Observer
@@ -41,39 +41,28 @@ def bench(
         ),
     ] = None,
     protocol: Annotated[
-        list[str] | None,
-        typer.Option(metavar="P", help=f"{described(FOR_PROGRAMS)}. Repeats."),
+        list[str] | None, option("P", f"{described(FOR_PROGRAMS)}. Repeats.")
     ] = None,
     preprocessing: Annotated[
-        str | None, typer.Option(metavar="S", help="For additive: dealer (the default) or ot.")
+        str | None, option("S", "For additive: dealer (the default) or ot.")
     ] = None,
-    parties: Annotated[
-        int | None,
-        typer.Option(metavar="N", help=PARTIES_HELP),
-    ] = None,
+    parties: Parties = None,
     network: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="LINK", help="loopback (the default), lan, wan, or as in 80ms,50mbit. Repeats."
-        ),
+        option("LINK", "loopback (the default), lan, wan, or as in 80ms,50mbit. Repeats."),
     ] = None,
-    repeat: Annotated[int, typer.Option(metavar="K", help="Timed runs, after a warm-up.")] = 5,
-    scale: Annotated[float, typer.Option(metavar="X", help="X times the values or rows.")] = 1,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")
-    ] = None,
+    repeat: Annotated[int, option("K", "Timed runs, after a warm-up.")] = 5,
+    scale: Annotated[float, option("X", "X times the values or rows.")] = 1,
+    as_json: Json = False,
+    plot: Annotated[Path | None, option("FILE", "Draw the results: .png, .svg or .pdf.")] = None,
     party: Annotated[
-        int | None,
-        typer.Option("--id", metavar="N", min=0, help="Be this party of a run across hosts."),
+        int | None, option("N", "Be this party of a run across hosts.", "--id", min=0)
     ] = None,
     config: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="With --id: the party file.  [default: partyN.yaml]"),
+        Path | None, option("FILE", "With --id: the party file.  [default: partyN.yaml]")
     ] = None,
     job: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="With --id: the job file.  [default: job.yaml]"),
+        Path | None, option("FILE", "With --id: the job file.  [default: job.yaml]")
     ] = None,
 ) -> None:
     """Measure workloads on synthetic data, and check their results."""
@@ -100,7 +89,7 @@ def bench(
             network=network,
         )
         links = [figures.HOSTS]
-        files = config or Path(f"party{party}.yaml"), job or Path("job.yaml")
+        files = party_file(party, config), job or JOB
         observer = _Failures() if as_json else _Lines()
         measured = runs.across_hosts(suite, party, *files, observer, check_plot)
     if measured.left_out and not as_json:

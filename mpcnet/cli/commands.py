@@ -2,27 +2,28 @@
 
 import contextlib
 import itertools
+import json
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from mpcnet.cli import flags
 from mpcnet.cli.bench import bench
-from mpcnet.cli.check import check
-from mpcnet.cli.commit import commit
 from mpcnet.cli.display import Display, say
-from mpcnet.cli.flags import PARTIES_HELP, Config, Id, JobFile, Logging, NoStock, Restart, described
-from mpcnet.cli.offline import offline, summarize_stocks
+from mpcnet.cli.flags import JOB, Config, Id, JobFile, Logging, option, party_file
+from mpcnet.cli.log import printable
 from mpcnet.cli.plan import plan
-from mpcnet.cli.summary import summarize
+from mpcnet.cli.summary import summarize, summarize_stores
 from mpcnet.cli.verify import verify
 from mpcnet.config.protocols import DEFAULT, FOR_JOBS, PROTOCOLS
 from mpcnet.errors import ConfigError, OutputError
 from mpcnet.version import VERSION
 
-_NO_DEALER = "The dealer is not needed: the other parties have a stock of material to run from."
-_PROTOCOLS = f"{described(FOR_JOBS)}."
+_NO_DEALER = "The dealer is not needed: the other parties run from their preprocessing stores."
+_PROTOCOLS = f"{flags.described(FOR_JOBS)}."
 
 # Typer's own tracebacks can show local variables, and those can hold secrets.
 app = typer.Typer(
@@ -52,9 +53,7 @@ def options(
 
 @app.command()
 def demo(
-    protocol: Annotated[
-        str, typer.Option(metavar="P", help=_PROTOCOLS, show_default=False)
-    ] = DEFAULT,
+    protocol: Annotated[str, option("P", _PROTOCOLS, show_default=False)] = DEFAULT,
 ) -> None:
     """Train on a real table, with a process for each party, in a fresh folder."""
     from mpcnet.runtime.template import write_study
@@ -85,22 +84,10 @@ def demo(
 @app.command()
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write the study.")],
-    parties: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N",
-            help=PARTIES_HELP,
-        ),
-    ] = None,
-    protocol: Annotated[
-        str | None,
-        typer.Option(metavar="P", help=_PROTOCOLS),
-    ] = None,
+    parties: flags.Parties = None,
+    protocol: Annotated[str | None, option("P", _PROTOCOLS)] = None,
     preprocessing: Annotated[
-        str | None,
-        typer.Option(
-            metavar="S", help="For additive: dealer (the default; it adds a party) or ot."
-        ),
+        str | None, option("S", "For additive: dealer (the default; it adds a party) or ot.")
     ] = None,
 ) -> None:
     """Write a working study, commented as the template for a real one."""
@@ -122,8 +109,7 @@ def init(
 def keygen(
     party: Id,
     config: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write to the paths in this party file, not to certs/."),
+        Path | None, option("FILE", "Write to the paths in this party file, not to certs/.")
     ] = None,
     job: Annotated[Path | None, typer.Option(hidden=True)] = None,  # keys depend on no job
 ) -> None:
@@ -146,34 +132,32 @@ def keygen(
 def one_party(
     party: Id,
     config: Config = None,
-    job: JobFile = Path("job.yaml"),
-    no_stock: NoStock = False,
-    restart: Restart = False,
+    job: JobFile = JOB,
+    no_stock: flags.NoStock = False,
+    restart: flags.Restart = False,
     log: Logging = None,
 ) -> None:
     """Run one party. The parties may start in any order."""
     from mpcnet.runtime.runner import run_party
 
     with Display(party, log) as display:
-        config = config or Path(f"party{party}.yaml")
+        config = party_file(party, config)
         finished = run_party(party, config, job, display, use_stock=not no_stock, restart=restart)
         display.done([_NO_DEALER] if finished is None else summarize({f"party {party}": finished}))
 
 
 @app.command()
 def local(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")] = Path(),
-    network: Annotated[
-        str, typer.Option(metavar="LINK", help="loopback, lan, wan, or a link such as 80ms,50mbit.")
-    ] = "loopback",
+    folder: flags.Study = Path(),
+    network: flags.Network = "loopback",
     emulate: Annotated[
         bool, typer.Option("--emulate", help="Run the same arithmetic without cryptography.")
     ] = False,
     offline: Annotated[
-        bool, typer.Option("--offline", help="Only make and store the material, for a later run.")
+        bool, typer.Option("--offline", help="Only fill the preprocessing stores, for a later run.")
     ] = False,
-    no_stock: NoStock = False,
-    restart: Restart = False,
+    no_stock: flags.NoStock = False,
+    restart: flags.Restart = False,
     log: Logging = None,
 ) -> None:
     """Run every party of a study as its own process on this machine."""
@@ -182,9 +166,9 @@ def local(
     with Display(None, log) as display:
         if offline and (emulate or no_stock):
             other = "--emulate" if emulate else "--no-stock"
-            raise ConfigError(f"--offline makes a stock, and {other} uses none; give one of them")
+            raise ConfigError(f"--offline fills a store, and {other} uses none; give one of them")
         if offline:
-            display.done(summarize_stocks(offline_study(folder, display, network=network)))
+            display.done(summarize_stores(offline_study(folder, display, network=network)))
             return
         finished = run_study(
             folder,
@@ -197,11 +181,78 @@ def local(
         display.done(summarize(finished))
 
 
-app.command()(check)
-app.command()(offline)
+@app.command()
+def check(
+    party: Id,
+    config: Config = None,
+    job: JobFile = JOB,
+    wait: Annotated[
+        int | None,
+        option(
+            "SECONDS",
+            "How long to wait for absent peers.  [default: the party file's timeout]",
+            min=0,
+            max=1_000_000,
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        option(
+            "SOURCE",
+            "The model's name, or a folder with its tokenizer, to measure this party's texts.",
+        ),
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Check this party's files, data and certificates, and its links to the peers."""
+    from mpcnet.runtime.check.checking import check_party
+    from mpcnet.runtime.check.report import Report
+
+    out = sys.stdout
+
+    def show(level: str, subject: str, text: str) -> None:
+        if not as_json:
+            say(printable(f"{level:8} {subject}: {text}"), out)
+
+    report = Report(party, show)
+    with contextlib.redirect_stdout(sys.stderr):  # what a program's file prints as it loads
+        check_party(party, party_file(party, config), job, wait, report, model)
+    say(json.dumps(report.document(), indent=2) if as_json else report.tally())
+    if error := report.worst():
+        raise error
+
+
+@app.command()
+def offline(party: Id, config: Config = None, job: JobFile = JOB, log: Logging = None) -> None:
+    """Fill the job's preprocessing store, for a later `party`. Every party runs it."""
+    from mpcnet.runtime.offline import offline_party
+
+    with Display(party, log) as display:
+        filled = offline_party(party, party_file(party, config), job, display)
+        display.done(summarize_stores({} if filled is None else {f"party {party}": filled}))
+
+
 app.command()(plan)
 app.command()(bench)
-app.command()(commit)
+
+
+@app.command()
+def commit(party: Id, config: Config = None, job: JobFile = JOB) -> None:
+    """Commit to this party's inputs without showing them. It needs no peer."""
+    from mpcnet.tasks.committing import commit_party
+
+    with Display() as display:
+        made = commit_party(party, party_file(party, config), job, display)
+    for each in made:
+        verb = "Committed to" if each.new else "Unchanged since its commitment:"
+        say(f"{verb} input {each.name!r}, {each.values:,} values. Public: {each.path}")
+    say(f"Back up {made[0].path.parent}, and keep its .opening files private.")
+    say("To hold this party to these commitments, add to the job of every party:")
+    say(f"commitments:\n  {party}:")
+    for each in made:
+        say(f"    {each.key}: {each.digest}")
+
+
 app.command()(verify)
 
 

@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,24 +14,33 @@ class LogFormat(enum.StrEnum):
     JSON = "json"
 
 
-Id = Annotated[int, typer.Option("--id", metavar="N", min=0, help="This party's id.")]
-Config = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="The party file.  [default: partyN.yaml]")
-]
-JobFile = Annotated[Path, typer.Option(metavar="FILE", help="The job file.")]
-NoStock = Annotated[
-    bool, typer.Option("--no-stock", help="Make material on the fly, and leave any stock unused.")
-]
-Restart = Annotated[bool, typer.Option("--restart", help="Start over, and not from a checkpoint.")]
-Logging = Annotated[
-    LogFormat | None,
-    typer.Option("--log", help="Log lines of this kind.  [default: text; a bar on a terminal]"),
-]
-
-_EXACT = "; ".join(f"{name}: {spec.parties}" for name, spec in PROTOCOLS.items() if spec.parties)
-PARTIES_HELP = f"How many parties compute.  [default: 2; {_EXACT}]"
+def option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, **settings)
 
 
 def described(protocols: list[str]) -> str:
     """The protocols' names for a help text."""
     return listed([name + " (the default)" * (name == DEFAULT) for name in protocols])
+
+
+def party_file(party: int, config: Path | None) -> Path:
+    return config or Path(f"party{party}.yaml")
+
+
+JOB = Path("job.yaml")
+_EXACT = "; ".join(f"{name}: {spec.parties}" for name, spec in PROTOCOLS.items() if spec.parties)
+_ON_THE_FLY = "Make correlated randomness on the fly, and leave any preprocessing store unused."
+
+Id = Annotated[int, option("N", "This party's id.", "--id", min=0)]
+Config = Annotated[Path | None, option("FILE", "The party file.  [default: partyN.yaml]")]
+JobFile = Annotated[Path, option("FILE", "The job file.")]
+Study = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
+Network = Annotated[str, option("LINK", "loopback, lan, wan, or a link such as 80ms,50mbit.")]
+Parties = Annotated[int | None, option("N", f"How many parties compute.  [default: 2; {_EXACT}]")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
+NoStock = Annotated[bool, typer.Option("--no-stock", help=_ON_THE_FLY)]
+Restart = Annotated[bool, typer.Option("--restart", help="Start over, and not from a checkpoint.")]
+Logging = Annotated[
+    LogFormat | None,
+    typer.Option("--log", help="Log lines of this kind.  [default: text; a bar on a terminal]"),
+]

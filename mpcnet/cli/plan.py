@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from mpcnet.cli.display import say
+from mpcnet.cli.flags import Json, Network, Study, option
 from mpcnet.errors import ConfigError
 
 Texts = list[str] | None
@@ -16,30 +15,22 @@ Texts = list[str] | None
 _ESTIMATES = "Time and memory are estimates, for a core for each process, and leave out start-up."
 
 
-def _each(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
-
-
 def plan(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")] = Path(),
-    network: Annotated[
-        str, typer.Option(metavar="LINK", help="loopback, lan, wan, or a link such as 80ms,50mbit.")
-    ] = "loopback",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    folder: Study = Path(),
+    network: Network = "loopback",
+    as_json: Json = False,
     workers: Annotated[
-        list[int] | None, _each("K", "Try so many workers; repeat to compare.")
+        list[int] | None, option("K", "Try so many workers; repeat to compare.")
     ] = None,
-    rows: Annotated[Texts, _each("[OWNER=]N", "Rows to train on or to predict.")] = None,
-    test_rows: Annotated[Texts, _each("[OWNER=]N", "Rows of the input `test`.")] = None,
-    columns: Annotated[Texts, _each("[OWNER=]N", "Feature columns, without id and label.")] = None,
-    shape: Annotated[Texts, _each("[OWNER=]SHAPE", "An example, such as 1x28x28:uint8.")] = None,
-    classes: Annotated[
-        int | None, typer.Option(metavar="N", min=2, max=1000, help="The number of classes.")
-    ] = None,
-    labels: Annotated[int | None, _each("OWNER", "The owner that has the labels.")] = None,
-    model: Annotated[str | None, _each("SOURCE", "A model like the imported one.")] = None,
+    rows: Annotated[Texts, option("[OWNER=]N", "Rows to train on or to predict.")] = None,
+    test_rows: Annotated[Texts, option("[OWNER=]N", "Rows of the input `test`.")] = None,
+    columns: Annotated[Texts, option("[OWNER=]N", "Feature columns, without id and label.")] = None,
+    shape: Annotated[Texts, option("[OWNER=]SHAPE", "An example, such as 1x28x28:uint8.")] = None,
+    classes: Annotated[int | None, option("N", "The number of classes.", min=2, max=1000)] = None,
+    labels: Annotated[int | None, option("OWNER", "The owner that has the labels.")] = None,
+    model: Annotated[str | None, option("SOURCE", "A model like the imported one.")] = None,
     inputs: Annotated[
-        Texts, _each("[PARTY:]NAME=SHAPE", "A program's input, such as x=1000x30.", "--input")
+        Texts, option("[PARTY:]NAME=SHAPE", "A program's input, such as x=1000x30.", "--input")
     ] = None,
 ) -> None:
     """Say what a job will send, use, take and reveal, with no peer running.
@@ -109,10 +100,10 @@ def _compared(plans: Sequence[dict[str, Any]]) -> Iterator[str]:
 def _lines(plan: dict[str, Any]) -> Iterator[str]:
     yield _title(plan, *["workers"] * (plan["workers"] > 1))
     yield from _one_course(plan)
-    stock = plan["stock"]
+    store = plan["stock"]
     runs = {"a run": plan}
-    if stock:
-        runs = {"a run with no stock": plan, "offline": stock["offline"], "online": stock["online"]}
+    if store:
+        runs = {"a run with no store": plan, "offline": store["offline"], "online": store["online"]}
     yield from _table(
         ("", "sent", "rounds", f"time on {plan['network']}"),
         *(
@@ -121,11 +112,11 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
         ),
     )
     yield from _parties(plan)
-    if material := plan["material"]:
-        rows = ((name, f"{x['items']:,}", f"{x['values']:,}") for name, x in material.items())
-        yield from _table(("material", "items", "values"), *rows)
-    elif not stock:
-        yield "\nThis protocol needs no material, and so no `mpcnet offline`."
+    if kinds := plan["material"]:
+        rows = ((name, f"{x['items']:,}", f"{x['values']:,}") for name, x in kinds.items())
+        yield from _table(("correlated randomness", "items", "values"), *rows)
+    elif not store:
+        yield "\nThis protocol needs no preprocessing, and so no `mpcnet offline`."
     yield from _texts(plan)
     learnt = plan["learnt"]
     yield from _listed("Whom you trust", learnt["trust"])
@@ -142,18 +133,18 @@ def _texts(plan: dict[str, Any]) -> Iterator[str]:
 def _parties(plan: dict[str, Any]) -> Iterator[str]:
     """A row for each party, and under it one for each of its processes if it has workers."""
     columns = {"sends": "bytes_sent", "CPU": "cpu_seconds", "memory": "memory_bytes"}
-    if stock := plan["stock"]:
+    if store := plan["stock"]:
         columns |= {
             "sends offline": "offline_bytes_sent",
             "sends online": "online_bytes_sent",
-            "stock on disk": "disk_bytes",
+            "store on disk": "disk_bytes",
         }
     rows = [["", *columns]]
     for place, party in enumerate(plan["parties"]):
         names = [f"party {party['id']} ({party['name']})"]
         if party["lanes"]:
             names += ["  main", *(f"  worker {worker}" for worker in range(plan["workers"]))]
-        entries = (party, stock["parties"][place] if stock else party)
+        entries = (party, store["parties"][place] if store else party)
         for name, own, more in zip(
             names, *([x, x["main"], *x["lanes"]] for x in entries), strict=False
         ):

@@ -1,11 +1,12 @@
 """What a command says when its run is done."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mpcnet.cli.display import short
 
 if TYPE_CHECKING:
+    from mpcnet.runtime.offline import OfflineResult
     from mpcnet.runtime.runner import Finished
 
 _UNDEFINED = {
@@ -25,10 +26,10 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
         f"({first['protocol']}, {first['rounds']:,} rounds, "
         f"{sum(report['bytes_sent'] for report in reports) / 1e6:,.2f} MB sent)."
     )
-    if (material := first.get("material")) and material["source"] == "stock":
-        odd = material["made_on_the_fly"]
+    if (randomness := first.get("material")) and randomness["source"] == "stock":
+        odd = randomness["made_on_the_fly"]
         yield (
-            f"Drew {material['drawn']:,} items from the stock, which is now spent"
+            f"Drew {randomness['drawn']:,} items from the preprocessing store, which is now spent"
             + (f", and made {odd:,} of other shapes on the fly." if odd else ".")
         )
     if "lanes" in first:
@@ -61,6 +62,27 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
         yield f"{name} wrote to {short(finished.folder)}: {', '.join(finished.files)}"
         if finished.earlier:
             yield f"  its last run moved to {short(finished.earlier)}"
+
+
+def summarize_stores(parties: Mapping[str, "OfflineResult"]) -> Iterator[str]:
+    """What was made, and where each store is. No entries mean that the job needs none."""
+    if not parties:
+        yield "This job's protocol needs no preprocessing, so there is nothing to make or store."
+        return
+    stores = parties.values()
+    if made := max(store.made for store in stores):
+        yield (
+            f"Made {made:,} items in {max(store.seconds for store in stores):.2f} s "
+            f"({sum(store.bytes_sent for store in stores) / 1e6:,.2f} MB sent)."
+        )
+    else:
+        yield "The preprocessing store is full: there was nothing to make."
+    for name, store in parties.items():
+        if store.folder is None:
+            yield f"{name} keeps nothing, and may be switched off for the run."
+        else:
+            size = f"{store.count:,} items, {store.disk_bytes / 1e6:,.2f} MB"
+            yield f"{name} has its preprocessing store in {short(store.folder)}: {size}"
 
 
 def _workers(reports: list[dict[str, Any]]) -> Iterator[str]:

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from mpcnet.cli.display import say
-from mpcnet.cli.flags import Config
+from mpcnet.cli.flags import JOB, Config, Json, option, party_file
+from mpcnet.cli.log import printable
 from mpcnet.errors import ConfigError
 
 _RUNS = {"train": "a training", "predict": "a prediction", "audit": "an audit"}
@@ -21,44 +22,39 @@ def verify(
     ],
     roster: Annotated[
         list[Path] | None,
-        typer.Option(
-            metavar="PATH",
-            help="Who must have signed: a party file, a certificate, or a folder of certificates. "
+        option(
+            "PATH",
+            "Who must have signed: a party file, a certificate, or a folder of certificates. "
             "May be repeated.",
         ),
     ] = None,
     job: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The job that must have run.  [with --id: job.yaml]"),
+        Path | None, option("FILE", "The job that must have run.  [with --id: job.yaml]")
     ] = None,
     given: Annotated[
         list[Path] | None,
-        typer.Option(
-            "--with",
-            metavar="PATH",
-            help="A linked receipt, an opening, a folder of those, or a commitment that must have "
+        option(
+            "PATH",
+            "A linked receipt, an opening, a folder of those, or a commitment that must have "
             "been used. May be repeated.",
+            "--with",
         ),
     ] = None,
-    model: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Check a revealed model.safetensors.")
-    ] = None,
-    predictions: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Check a predictions.csv.")
-    ] = None,
+    model: Annotated[Path | None, option("FILE", "Check a revealed model.safetensors.")] = None,
+    predictions: Annotated[Path | None, option("FILE", "Check a predictions.csv.")] = None,
     party: Annotated[
-        int | None, typer.Option("--id", metavar="N", min=0, help="Check this party's own inputs.")
+        int | None, option("N", "Check this party's own inputs.", "--id", min=0)
     ] = None,
     config: Config = None,
     inputs: Annotated[
         list[str] | None,
-        typer.Option(
+        option(
+            "NAME=FILE",
+            "With --id, check this file in place of the party file's. May be repeated.",
             "--input",
-            metavar="NAME=FILE",
-            help="With --id, check this file in place of the party file's. May be repeated.",
         ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Check a receipt, and files against it. No party need be running."""
     from mpcnet.tasks.verify.verifying import Request, examine
@@ -71,7 +67,7 @@ def verify(
     if len(others) < len(inputs or ()):
         raise ConfigError("write each --input once, as NAME=FILE, such as train=old/clinic.csv")
     if party is not None:
-        config, job = config or Path(f"party{party}.yaml"), job or Path("job.yaml")
+        config, job = party_file(party, config), job or JOB
     request = Request(roster or [], job, given or [], model, predictions, party, config, others)
     findings = examine(receipt, request)
     say(json.dumps(findings, indent=2) if as_json else "\n".join(_lines(findings)))
@@ -79,11 +75,11 @@ def verify(
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
     if found["task"] is None:
-        yield f"{_inert(found['file'])} is intact. It is an owner's commitment to an input."
+        yield f"{printable(found['file'])} is intact. It is an owner's commitment to an input."
     else:
-        run = _RUNS.get(found["task"], f"a {_inert(found['task'])}")
-        protocol = _inert(found["protocol"])
-        yield f"{_inert(found['file'])} is intact. It is the receipt of {run} under {protocol}."
+        run = _RUNS.get(found["task"], f"a {printable(found['task'])}")
+        protocol = printable(found["protocol"])
+        yield f"{printable(found['file'])} is intact. It is the receipt of {run} under {protocol}."
         yield f"Its digest is {found['digest']}."
     if found["protocol"] == "emulated":
         yield "This run was EMULATED: it protected nothing, and every party saw all the data."
@@ -91,8 +87,8 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
     yield from _section("Inputs", _commitments(found["inputs"], found))
     yield from _section("Results", _commitments(found["outputs"], found))
     yield from _section("Links", _links(found))
-    yield from _section("Checked", map(_inert, found["checked"]))
-    yield from _section("Not checked", map(_inert, found["unchecked"]))
+    yield from _section("Checked", map(printable, found["checked"]))
+    yield from _section("Not checked", map(printable, found["unchecked"]))
 
 
 def _section(title: str, lines: Iterator[str]) -> Iterator[str]:
@@ -105,11 +101,11 @@ def _signers(roster: list[dict[str, Any]]) -> Iterator[str]:
         if party["signed"]:
             yield from [_party(party), f"  {party['fingerprint']}"]
         else:
-            yield f"not by {_party(party)}, which as the dealer only made random material"
+            yield f"not by {_party(party)}, which as the dealer only made correlated randomness"
 
 
 def _party(party: dict[str, Any]) -> str:
-    return f"party {party['id']}" + (f" ({_inert(party['name'])})" if party["name"] else "")
+    return f"party {party['id']}" + (f" ({printable(party['name'])})" if party["name"] else "")
 
 
 def _commitments(records: list[dict[str, Any]], found: dict[str, Any]) -> Iterator[str]:
@@ -121,11 +117,11 @@ def _commitments(records: list[dict[str, Any]], found: dict[str, Any]) -> Iterat
         elif record["to"]:
             whose = f", opened to {', '.join(names[party] for party in record['to'])}"
         shapes = [
-            f"{_inert(name)[:60]} {'×'.join(map(str, shape)) or 1}"
+            f"{printable(name)[:60]} {'×'.join(map(str, shape)) or 1}"
             for name, shape in list(record["shapes"].items())[:_SHOWN]
         ]
         more = f", and {rest:,} more" if (rest := len(record["shapes"]) - len(shapes)) else ""
-        yield f"{_inert(record['name'])}{whose}"
+        yield f"{printable(record['name'])}{whose}"
         yield f"  {record['digest']}"
         yield f"  {record['values']:,} values: {', '.join(shapes)}{more}"
 
@@ -140,8 +136,3 @@ def _links(found: dict[str, Any]) -> Iterator[str]:
                 yield f"  {line}" if line.startswith(" ") else f"  its input {line}"
             for party in (party for party in renewed if party["signed"]):
                 yield from [f"  then signed by {_party(party)}", f"    {party['fingerprint']}"]
-
-
-def _inert(text: str) -> str:
-    """Make text from a receipt safe to print on one line."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

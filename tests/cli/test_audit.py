@@ -1,4 +1,4 @@
-"""An audit in real processes, from a stock of material."""
+"""An audit in real processes, from a preprocessing store."""
 
 import csv
 
@@ -16,7 +16,7 @@ def name_inputs(study, *names):
 
 
 @pytest.mark.slow
-def test_one_audit_after_another_from_a_stock(tmp_path):
+def test_one_audit_after_another_from_a_store(tmp_path):
     with Study(tmp_path, "additive", 2, "dealer") as study:
         study.edit("job.yaml", commit=True, train={"epochs": 1})
         assert study.local().status == 0

@@ -444,7 +444,7 @@ def test_no_check_disturbs_a_party_that_waits_or_runs(study):
         assert np.load(run.result().folder / "result.npz")["arr_0"] == pytest.approx([9], abs=1e-4)
 
 
-def test_a_stock_is_checked_and_not_used_and_needs_no_dealer(dealt, monkeypatch):
+def test_a_store_is_checked_and_not_used_and_needs_no_dealer(dealt, monkeypatch):
     dealt.use_program("def main(party): (party.input('x', 0) ** 2).reveal()")
     np.save(dealt.folder / "x.npy", [3.0])
     dealt.edit("party0.yaml", inputs={"x": "x.npy"})

@@ -1,4 +1,4 @@
-"""`mpcnet offline`, and runs from its stock."""
+"""`mpcnet offline`, and runs from its preprocessing store."""
 
 import json
 import os
@@ -32,7 +32,7 @@ PROGRAM = """
 
     def main(party):
         if party.id == 0:
-            party.inputs["x"] /= 2  # a rehearsal must not do this to the real input
+            party.inputs["x"] /= 2  # a dry run must not do this to the real input
         y = x = party.input("x", 0)
         for _ in range({steps}):
             y = np.maximum(y @ x, -0.5) / 2 + x
@@ -76,19 +76,19 @@ def test_offline_and_then_party_with_no_dealer(tmp_path, source):
         for ended in map(finish, [first, study.party(1)]):
             assert (ended.status, ended.err) == (0, "")
             assert ended.out.count("computed") == 1
-            assert "items from the stock, which is now spent." in ended.out
+            assert "items from the preprocessing store, which is now spent." in ended.out
         check_result(study)
-        material = study.report(0)["material"]
-        assert material == study.report(1)["material"]
-        assert (material["source"], material["made_on_the_fly"]) == ("stock", 0)
-        assert material["drawn"] == material["stocked"] > 0
+        used = study.report(0)["material"]
+        assert used == study.report(1)["material"]
+        assert (used["source"], used["made_on_the_fly"]) == ("stock", 0)
+        assert used["drawn"] == used["stocked"] > 0
 
 
-def test_replicated_needs_no_stock(study):
+def test_replicated_needs_no_store(study):
     assert offline_party(0, study.folder / "party0.yaml", study.folder / "job.yaml", None) is None
     ended = study.local("--offline")
     assert (ended.status, ended.err) == (0, "")
-    assert "needs no material" in ended.out
+    assert "needs no preprocessing" in ended.out
     assert study.written() == []
 
 
@@ -114,23 +114,23 @@ class Threads(Observer):
 
 
 @pytest.fixture
-def unstocked(dealt, monkeypatch):
-    monkeypatch.setattr(sys, "stdout", sys.stdout)  # rehearsals in threads would mix it up
+def in_threads(dealt, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", sys.stdout)  # dry runs in threads would mix it up
     monkeypatch.setattr(runner, "PATIENCE", 0.2)
     return Threads(dealt)
 
 
 @pytest.fixture
-def threads(dealt, unstocked):
-    """For a study with a full stock."""
+def threads(dealt, in_threads):
+    """For a study with a full store."""
     prepare(dealt)
-    assert unstocked(offline_party, [0, 1, 2])[0].made
-    return unstocked
+    assert in_threads(offline_party, [0, 1, 2])[0].made
+    return in_threads
 
 
-def test_a_stock_serves_one_run_and_the_next_needs_the_dealer(dealt, threads):
+def test_a_store_serves_one_run_and_the_next_needs_the_dealer(dealt, threads):
     states = [(store(dealt, party) / "stock.state").read_bytes() for party in (0, 1)]
-    assert [stocked.made for stocked in threads(offline_party, [0, 1, 2])] == [0] * 3
+    assert [result.made for result in threads(offline_party, [0, 1, 2])] == [0] * 3
     for options in ({"emulate": True}, {"use_stock": False}):
         threads(runner.run_party, [0, 1, 2], **options)
         check_result(dealt)
@@ -148,25 +148,25 @@ def test_a_stock_serves_one_run_and_the_next_needs_the_dealer(dealt, threads):
         assert "is spent (0 of its" in str(error)
 
 
-def test_a_stock_at_one_party_alone_is_named_by_all(dealt, threads):
+def test_a_store_at_one_party_alone_is_named_by_all(dealt, threads):
     shutil.rmtree(store(dealt, 1))
     for error in threads(runner.run_party, [0, 1]):
         assert type(error) is DisagreementError
         assert "(clinic) has a stock of material, and party 1 (lab) has none" in str(error)
 
 
-def test_a_longer_job_finds_the_stock_short_and_a_shorter_one_runs(dealt, threads):
+def test_a_longer_job_finds_the_store_short_and_a_shorter_one_runs(dealt, threads):
     prepare(dealt, 3)
     for error in threads(runner.run_party, [0, 1]):
         assert type(error) is ConfigError
         assert "is short, as it was made for another job" in str(error)
     prepare(dealt, 1)
-    dealt.edit("job.yaml", guard=False)  # whose material depends on the number of steps
+    dealt.edit("job.yaml", guard=False)  # whose randomness depends on the number of steps
     threads(runner.run_party, [0, 1])
     check_result(dealt, 1)
 
 
-def test_a_stock_of_another_release_is_used_where_it_fits(dealt, threads, monkeypatch):
+def test_a_store_of_another_release_is_used_where_it_fits(dealt, threads, monkeypatch):
     prepare(dealt, 3)
     monkeypatch.setattr(held_store, "VERSION", "0.9.0")
     with quick_base_transfers():
@@ -184,7 +184,7 @@ def test_damage_is_an_integrity_error_at_its_party(dealt, threads):
     assert str(peer) == "party 1 (lab) stopped because an integrity check failed"
 
 
-def test_a_stock_is_bound_to_the_jobs_parameters_and_the_certificates(dealt, threads):
+def test_a_store_is_bound_to_the_jobs_parameters_and_the_certificates(dealt, threads):
     dealt.edit("job.yaml", precision=16)
     (error,) = threads(runner.run_party, [0])
     assert "was made with `precision: 20`, and the job has `precision: 16`" in str(error)
@@ -196,7 +196,7 @@ def test_a_stock_is_bound_to_the_jobs_parameters_and_the_certificates(dealt, thr
     assert "was made for other parties or certificates; run `mpcnet offline`" in str(error)
 
 
-def test_a_copy_of_a_whole_study_does_not_run_from_the_same_stock(dealt, threads, tmp_path):
+def test_a_copy_of_a_whole_study_does_not_run_from_the_same_store(dealt, threads, tmp_path):
     dealt.folder = shutil.copytree(dealt.folder, tmp_path / "second experiment")
     for party, error in enumerate(threads(runner.run_party, [0, 1])):
         assert type(error) is ConfigError
@@ -221,7 +221,7 @@ def test_a_state_folder_within_the_study_is_refused(dealt, threads, monkeypatch)
     assert "lies within" in str(error)
 
 
-def test_a_stock_needs_a_state_folder_and_a_run_without_one_does_not(dealt, threads, state_folder):
+def test_a_store_needs_a_state_folder_and_a_run_without_one_does_not(dealt, threads, state_folder):
     shutil.rmtree(state_folder)
     state_folder.touch()  # not even root can make a folder in it
     for function in (runner.run_party, offline_party):
@@ -233,15 +233,15 @@ def test_a_stock_needs_a_state_folder_and_a_run_without_one_does_not(dealt, thre
     assert read_state(store(dealt, 0)).used == 0
 
 
-def test_a_store_that_is_the_output_is_not_kept_out_of_backups(dealt, unstocked):
+def test_a_store_that_is_the_output_is_not_kept_out_of_backups(dealt, in_threads):
     prepare(dealt).edit("party0.yaml", store="out/party0")
-    unstocked(offline_party, [0, 1, 2])
+    in_threads(offline_party, [0, 1, 2])
     assert list(dealt.folder.rglob("CACHEDIR.TAG")) == [store(dealt, 1) / "CACHEDIR.TAG"]
 
 
-def test_a_store_that_cannot_be_looked_at_is_explained(dealt, unstocked):
+def test_a_store_that_cannot_be_looked_at_is_explained(dealt, in_threads):
     prepare(dealt).edit("party0.yaml", store="x" * 300)
-    (error,) = unstocked(runner.run_party, [0])
+    (error,) = in_threads(runner.run_party, [0])
     assert type(error) is ConfigError
     assert "File name too long" in str(error)
 
@@ -254,15 +254,15 @@ def test_a_second_process_is_refused_the_store(dealt, threads):
 
 
 @pytest.mark.slow
-def test_training_that_stops_early_needs_nothing_but_the_stock(dealt, unstocked):
+def test_training_that_stops_early_needs_nothing_but_the_store(dealt, in_threads):
     dealt.edit(
         "job.yaml",
         model={"kind": "network", "layers": [{"linear": 140}, "relu", {"linear": 1}]},
         train={"epochs": 4, "batch_size": 160, "learning_rate": 0.01, "stop_below": 0.3},
         reveal={"metrics": [0], "stopping": True},
     )
-    unstocked(offline_party, [0, 1, 2])
-    report = unstocked(runner.run_party, [0, 1])[0].report
+    in_threads(offline_party, [0, 1, 2])
+    report = in_threads(runner.run_party, [0, 1])[0].report
     assert report["stopped"] == "low loss"
     assert report["metrics"]["accuracy"] > 0.9
     assert report["material"]["drawn"] < 0.8 * report["material"]["stocked"]
@@ -271,11 +271,11 @@ def test_training_that_stops_early_needs_nothing_but_the_stock(dealt, unstocked)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["dealer", "ot"])
-def test_a_study_is_stocked_and_trained_on_one_machine(tmp_path, source):
+def test_a_study_is_preprocessed_and_trained_on_one_machine(tmp_path, source):
     assert mpcnet("init", ".", "--preprocessing", source, cwd=tmp_path).status == 0
     assert "Made " in mpcnet("local", "--offline", cwd=tmp_path).out
     ended = mpcnet("local", cwd=tmp_path)
-    assert "from the stock, which is now spent." in ended.out
+    assert "from the preprocessing store, which is now spent." in ended.out
     assert float(ended.out.split("holdout accuracy: ")[1].split()[0]) > 0.95
     assert not (tmp_path / "out/party2/report.json").exists()
 
@@ -317,12 +317,12 @@ class Killer:
             assert set(statuses) == {0} or all("is retired" in error for error in errors), errors
         return set(statuses) == {0}
 
-    def stock(self, kill=False):
+    def fill(self, kill=False):
         (self.study.folder / "program.py").write_text(dedent(BLOCKS.format(13)))
         return self.attempt("offline", self.study.count, kill)
 
     def run(self, kill=False):
-        """A job that the stock holds four times, so that a run goes on from what others left."""
+        """A job that the store holds four times, so that a run goes on from what others left."""
         (self.study.folder / "program.py").write_text(dedent(BLOCKS.format(3)))
         done = self.attempt("party", 2, kill)
         y = -X
@@ -361,23 +361,23 @@ class Killer:
 def test_kills_at_random_moments_give_no_reuse_and_no_wrong_result(tmp_path, source):
     """At least 25 kills for each source, or MPCNET_KILLS, while one party puts back backups."""
     with prepare(Study(tmp_path, "additive", 2, source)) as study:
-        study.edit("job.yaml", guard=False)  # whose material depends on the number of steps
+        study.edit("job.yaml", guard=False)  # whose randomness depends on the number of steps
         killer = Killer(study, random.Random(source))
-        assert killer.stock()
+        assert killer.fill()
         assert killer.run()
         drawn = study.report(0)["material"]["drawn"]
         while killer.kills.total() < int(os.environ.get("MPCNET_KILLS", 25)):
             careless = killer.dice.randrange(2)
-            killer.stock(kill=True)
+            killer.fill(kill=True)
             restore = killer.back_up(careless)
-            killer.stock(kill=True)
+            killer.fill(kill=True)
             restore()
-            assert killer.stock()
+            assert killer.fill()
             restore = killer.back_up(careless)
             for kill in (True, True, False):
                 if all(read_state(store(study, party)).spent for party in (0, 1)):
                     break
-                killer.seen["runs from a used stock"] += killer.run(kill) and not kill
+                killer.seen["runs from a used store"] += killer.run(kill) and not kill
                 restore()
     for party in (0, 1):
         masks = (tmp_path / f"{party}.masks").read_text().split()

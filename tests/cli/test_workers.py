@@ -1,4 +1,4 @@
-"""Real parties with real lanes, which are killed, frozen and stopped."""
+"""Real parties with real workers, which are killed, frozen and stopped."""
 
 import contextlib
 import csv
@@ -16,7 +16,7 @@ import pytest
 import safetensors.numpy
 from support.processes import Study, alive, finish, wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lanes are found through /proc")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are found through /proc")
 
 TRAIN = {"epochs": 3, "batch_size": 64, "learning_rate": 0.05, "checkpoint_every": 2}
 SETUPS = [("replicated",), ("additive", None, "dealer"), ("additive", None, "ot"), ("fantastic4",)]
@@ -30,8 +30,8 @@ def descendants(pid):
                 yield from descendants(child)
 
 
-def lanes_of(*processes):
-    """The ids of the living workers below these processes, by party and lane."""
+def workers_of(*processes):
+    """The ids of the living workers below these processes, by party and worker."""
     found = {}
     for pid in (pid for process in processes for pid in descendants(process.pid)):
         with contextlib.suppress(OSError, IndexError):
@@ -41,7 +41,7 @@ def lanes_of(*processes):
     return found
 
 
-def laned(folder, *setup, **train):
+def with_workers(folder, *setup, **train):
     study = Study(folder, *setup)
     study.edit("job.yaml", workers=2, train=TRAIN | train)
     return study
@@ -80,20 +80,20 @@ def with_one_worker(study, result):
 
 @pytest.mark.slow
 def test_local_outlives_a_killed_lane_of_the_dealer(tmp_path):
-    with laned(tmp_path, "additive", None, "dealer", epochs=2) as study:
+    with with_workers(tmp_path, "additive", None, "dealer", epochs=2) as study:
         study.edit_parties(lane_ports="9200-9201", cluster={"ray": "127.0.0.1:9"})  # both unused
         local = study.start("local")
         await_checkpoint(study, local)
-        lanes = lanes_of(local)
-        os.kill(lanes[2, 1], signal.SIGKILL)
+        workers = workers_of(local)
+        os.kill(workers[2, 1], signal.SIGKILL)
         out = succeed(local)
     assert "worker 1 of party 2 (dealer) was lost: it was ended by signal 9" in out
     assert "2 workers at each party took" in out
     assert "this was attempt 2" in out
     assert study.report(0)["resumed_from"] >= 2
     assert trained(study)[1] > 0.9
-    assert len(lanes) == 6
-    assert not any(map(alive, lanes.values()))
+    assert len(workers) == 6
+    assert not any(map(alive, workers.values()))
 
 
 @pytest.mark.slow
@@ -106,10 +106,10 @@ def test_local_outlives_a_killed_lane_of_the_dealer(tmp_path):
     ],
 )
 def test_a_party_that_ends_is_named_and_leaves_no_lane(tmp_path, number, status, phrase):
-    with laned(tmp_path, epochs=1000) as study:
+    with with_workers(tmp_path, epochs=1000) as study:
         parties = study.parties()
         await_checkpoint(study, *parties)
-        lanes, began = lanes_of(*parties), time.monotonic()
+        workers, began = workers_of(*parties), time.monotonic()
         parties[1].send_signal(number)
         for peer in parties[::2]:
             assert f"party 1 (lab) {phrase}" in peer.stderr.readline()
@@ -117,13 +117,13 @@ def test_a_party_that_ends_is_named_and_leaves_no_lane(tmp_path, number, status,
         ended = list(map(finish, parties))
     assert [each.status for each in ended] == [3, status, 3]
     assert not any("Trying again" in each.out for each in ended)
-    wait_until(lambda: not any(map(alive, lanes.values())))
+    wait_until(lambda: not any(map(alive, workers.values())))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_no_lane_outlives_local(tmp_path, number):
-    with laned(tmp_path, epochs=1000) as study:
+    with with_workers(tmp_path, epochs=1000) as study:
         local = study.start("local")
         await_checkpoint(study, local)
         family = list(descendants(local.pid))
@@ -135,12 +135,12 @@ def test_no_lane_outlives_local(tmp_path, number):
 
 @pytest.mark.slow
 def test_a_frozen_lane_is_timed_out_and_the_receipt_verifies(tmp_path):
-    with laned(tmp_path) as study:
+    with with_workers(tmp_path) as study:
         study.edit("job.yaml", commit=True)
         study.edit_parties(timeout=15)
         local = study.start("local", "--network", "lan")
         await_checkpoint(study, local)
-        os.kill(frozen := lanes_of(local)[1, 0], signal.SIGSTOP)
+        os.kill(frozen := workers_of(local)[1, 0], signal.SIGSTOP)
         assert "worker 0 of party 1 (lab) was lost" in succeed(local)
         assert not alive(frozen)
         assert study.report(0)["attempts"] == 2
@@ -157,7 +157,7 @@ def predicted(study):
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS, ids=lambda setup: setup[-1])
 def test_two_workers_train_and_predict_as_one_does(tmp_path, setup):
-    with laned(tmp_path, *setup) as study:
+    with with_workers(tmp_path, *setup) as study:
         expected = with_one_worker(study, trained)
         succeed(study.start("local"))
         assert_trained_as(study, *expected)
@@ -181,7 +181,7 @@ def test_kills_of_random_lanes_at_random_moments_lose_nothing(tmp_path, setup):
     """Nine for each protocol, three to a run, each after one of the lines that party 0 prints."""
     dice, seen, worst = random.Random(setup[0]), Counter(), 0
     moments = {"loading kernels": 2, "starting 2 workers": 0.3, "computing": 3, "evaluating": 0.2}
-    with laned(tmp_path, *setup, epochs=6) as study:
+    with with_workers(tmp_path, *setup, epochs=6) as study:
         weights, accuracy = with_one_worker(study, trained)
         while seen.total() < 9:
             parties, kills = study.parties(), 0
@@ -191,7 +191,7 @@ def test_kills_of_random_lanes_at_random_moments_lose_nothing(tmp_path, setup):
                     break
                 time.sleep(dice.uniform(0, moments[moment]))
                 with contextlib.suppress(IndexError, ProcessLookupError):
-                    os.kill(dice.choice(sorted(lanes_of(*parties).values())), signal.SIGKILL)
+                    os.kill(dice.choice(sorted(workers_of(*parties).values())), signal.SIGKILL)
                 if not any("Trying again" in line for line in parties[0].stdout):
                     break  # it came too late
                 kills += 1
