@@ -19,14 +19,11 @@ from mpcnet.commitments.ledger import CheckedInput
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.commitments.records import Plain, digest_of
 from mpcnet.commitments.standardizing import AT_ONCE
-from mpcnet.config.job_file import Job
 from mpcnet.data import alignment
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.own_data import Layout, Own, Rows
 from mpcnet.data.source import DataSource
-from mpcnet.errors import IntegrityError, PeerIntegrityError
-from mpcnet.observer import Observer
-from mpcnet.online import Party
+from mpcnet.errors import IntegrityError
 from mpcnet.online.fixed import Fixed
 
 _PLACES_AT_ONCE = 1 << 21  # in a public message
@@ -62,29 +59,22 @@ def other_than_zero(x: Fixed) -> Fixed:
     return count
 
 
+@dataclass(eq=False, repr=False)
 class Admission(DataSource):
     """The constructor shares each owner's examples, and checks them against its commitment.
 
     An audit gives the receipt of the `earlier` run whose examples it prepares again.
     """
 
-    def __init__(
-        self,
-        party: Party,
-        job: Job,
-        own: Own | None,
-        observer: Observer,
-        *,
-        imported: bool = False,
-        coding: Mapping[str, Fixed] | None = None,
-        earlier: Receipt | None = None,
-    ) -> None:
-        super().__init__(party, job, own, observer, imported=imported, coding=coding)
-        book = ledger.of(party)
+    earlier: Receipt | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        party, book = self.party, ledger.of(self.party)
         assert book is not None
-        self.ledger, self._earlier = book, earlier.statement if earlier else None
+        self.ledger, self._earlier = book, self.earlier.statement if self.earlier else None
         self._wanted = [x.record for x in self._earlier.inputs] if self._earlier else []
-        held = self.admit(job.task, self.data.owners, self._make)
+        held = self.admit(self.job.task, self.data.owners, self._make)
         self._salt = held[party.id].salt if party.id in held else None
         self.parts = {
             owner: CommittedArrays(self._about(owner, x), x.values) for owner, x in held.items()
@@ -107,8 +97,7 @@ class Admission(DataSource):
         return self.coding.get(FILLS, self.coding.get(f"fills.{owner}"))
 
     def refuse(self, owner: int, deed: str) -> NoReturn:
-        who = self.engine.channel.members[owner]
-        self.engine.fail_together(PeerIntegrityError(f"{who} {deed}; nothing was released", owner))
+        self.ledger.refuse(owner, deed)
 
     def make_room(self, values: int, owner: int) -> None:
         purpose = f"holding the examples of party {owner} as shares"

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mpcnet.commitments.ledger import Ledger, SigningLedger
+from mpcnet.commitments.ledger import Ledger
 from mpcnet.commitments.owner import Owner
+from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Own
@@ -31,15 +32,14 @@ def data_source(
     Committed examples are shared and checked at once, and must be those of an `earlier` run if its
     receipt is given.
     """
-    dry_run = party.engine.dry_run
+    dry_run, known = party.engine.dry_run, dict(coding or {})
     if not job.commit:
-        held = ShapeOnlyHeld if dry_run else OwnerHeld
-        return held(party, job, own, observer, imported=imported, coding=coding)
+        return (ShapeOnlyHeld if dry_run else OwnerHeld)(party, job, own, observer, imported, known)
     from mpcnet.commitments.dry_run import ShapeOnlyCommitted
     from mpcnet.commitments.examples import Committed
 
     kind = ShapeOnlyCommitted if dry_run else Committed
-    return kind(party, job, own, observer, imported=imported, coding=coding, earlier=earlier)
+    return kind(party, job, own, observer, imported, known, earlier)
 
 
 def open_ledger(
@@ -49,6 +49,5 @@ def open_ledger(
     if party.engine.dry_run:
         from mpcnet.commitments.dry_run import DryLedger, DryProver
 
-        return DryLedger(DryProver(party.engine), job, observer, carried)
-    assert owner is not None
-    return SigningLedger(party.engine, job, owner, observer, carried)
+        return DryLedger(DryProver(party.engine), job, None, observer, carried)
+    return Ledger(Prover(party.engine), job, owner, observer, carried)

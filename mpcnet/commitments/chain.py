@@ -59,10 +59,7 @@ class Chain:
 
 
 def read(path: Path) -> Receipt | Commitment:
-    with arrays.reading(path):
-        arrays.check_file(path)
-        with path.open("rb") as file:
-            return receipts.decode_either(file.read(receipts.MAX_BYTES + 1), path)
+    return receipts.decode_either(arrays.read_bytes(path, receipts.MAX_BYTES + 1), path)
 
 
 def follow(first: Found, given: Sequence[Path], store: Path | None) -> tuple[Chain, list[str]]:

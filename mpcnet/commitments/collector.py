@@ -1,6 +1,5 @@
 """A program's input or a model, as the words in which it is shared."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,8 +10,11 @@ from mpcnet.online.protocols.base import zeros
 from mpcnet.online.witness import Witness
 
 
-class Collector(Witness, ABC):
-    """The arrays of one input are numbered in the order in which they are shared."""
+class Collector(Witness):
+    """The arrays of one input are numbered in the order in which they are shared.
+
+    This class keeps the last input as `plain`, and a ledger checks it against its commitment.
+    """
 
     _shared: list[tuple[Fixed, Words | None]] | None = None
 
@@ -36,6 +38,6 @@ class Collector(Witness, ABC):
         if self._shared is not None:
             self._shared.append((x, words))
 
-    @abstractmethod
     def collected(self, name: str, owner: int, shares: list[Fixed], plain: Plain) -> None:
         """An input has been shared. `plain` has its values at the owner, and zeros elsewhere."""
+        self.plain = plain

@@ -27,7 +27,7 @@ from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.witness import Opened
 
 _PRODUCTS_PER_TERM = 16_000  # multiply-adds that take as long as a term of 64 bits in the group
-_NO_DIGEST, _NO_SEED = "0" * 64, bytes(32)
+_NO_DIGEST, _NO_POINTS, _NO_SEED = "0" * 64, digest_of(b""), bytes(32)
 
 
 class DryProver(Prover):
@@ -103,7 +103,7 @@ class DryLedger(Ledger):
         self, name: str, make: Make, digest: str | None
     ) -> tuple[SignedRecord, Opening, Plain]:
         plain = make(pedersen.salt(_NO_SEED))
-        record = pedersen.record_of(name, self.engine.channel.id, plain, _NO_DIGEST, _NO_DIGEST)
+        record = pedersen.record_of(name, self.engine.channel.id, plain, _NO_DIGEST, _NO_POINTS)
         signed = SignedRecord(record=record, signature=2 * _NO_DIGEST)
         return signed, self._opening_of(record), plain
 

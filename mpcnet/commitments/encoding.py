@@ -102,9 +102,8 @@ class About(Strict):
 
 
 def describe(job: Job, own: Own, imported: bool) -> About:
-    assert job.data is not None
     layout, names = own.layout, _names(job, own)
-    shared = job.data.split == "rows" and not job.pretrained and names
+    shared = job.data_section.split == "rows" and not job.pretrained and names
     return About(
         form=layout.form,
         train_rows=layout.train_rows,
@@ -114,7 +113,7 @@ def describe(job: Job, own: Own, imported: bool) -> About:
         names=digest_of_names(names) if shared else None,
         labels=("measurements" if job.measured else "classes") if layout.labelled else None,
         gaps=bool(names) and _rule(job, own) == "mean",
-        ids=job.data.matches,
+        ids=job.data_section.matches,
         imported=imported,
     )
 
@@ -222,15 +221,13 @@ def fixed_point(values: np.ndarray, item: Item) -> np.ndarray:
 
 def _names(job: Job, own: Own) -> list[str]:
     """A table's columns in the committed order, which for a trained model is that of training."""
-    assert job.data is not None
     if own.coding is not None and own.columns:
         return [own.columns[at] for at in places(own.coding.names, own.columns)]
-    return in_order(own.columns) if job.data.split == "rows" else own.columns
+    return in_order(own.columns) if job.data_section.split == "rows" else own.columns
 
 
 def _rule(job: Job, own: Own) -> coding.Missing:
-    assert job.data is not None
-    return own.coding.missing if own.coding else job.data.missing
+    return own.coding.missing if own.coding else job.data_section.missing
 
 
 def _typical(column: Floats) -> float:

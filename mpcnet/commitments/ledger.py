@@ -5,7 +5,6 @@ Invariants:
 - All that the ledger keeps but its openings is public, and the same at every party.
 """
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +24,6 @@ from mpcnet.errors import IntegrityError, PeerIntegrityError
 from mpcnet.kernels.jit import Words
 from mpcnet.observer import Observer
 from mpcnet.online import Party
-from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.meter import Meter
 from mpcnet.online.witness import Opened
@@ -61,18 +59,24 @@ def of(party: Party) -> "Ledger | None":
 class Ledger(Collector):
     """The commitments of one run. Its `facts` and `links` go in the receipt.
 
+    `owner` has this party's key and its stored commitments, unless this is a `dry_run.DryLedger`.
     `carried` is what the run's checkpoints save beside its state.
     """
 
     def __init__(
-        self, prover: Prover, job: Job, observer: Observer, carried: dict[str, Any]
+        self,
+        prover: Prover,
+        job: Job,
+        owner: Owner | None,
+        observer: Observer,
+        carried: dict[str, Any],
     ) -> None:
-        self.prover, self.job = prover, job
+        self.prover, self.job, self.owner = prover, job, owner
         self.engine = engine = prover.engine
         self.opened: list[Opened] = []
         self.inputs: dict[str, SignedRecord] = {}  # by owner and name
         self.facts: dict[str, JsonValue] = {}
-        self.links: dict[str, str] = {}
+        self.links: dict[receipts.Link, str] = {}
         self.training: Receipt | None = None
         # The model that this run has trained, and its header's digest
         self.model: tuple[Mapping[str, Fixed], str] | None = None
@@ -125,7 +129,7 @@ class Ledger(Collector):
         claim = self._claims(name, [owner], lambda _: plain, {})[owner]
         record = claim.signed.record
         if (record.items, record.about) != (plain.items, plain.about):
-            self._refuse(owner, f"has committed to an input {name!r} of another form")
+            self.refuse(owner, f"has committed to an input {name!r} of another form")
         self._check(claim, shares)
 
     def _claims(
@@ -146,29 +150,27 @@ class Ledger(Collector):
             signed = self._parse(name, owner, said[owner])
             self._authenticate(signed, wanted.get(owner))
             record, mine = signed.record, opening if owner == me else None
-            points = self._points(record, mine.points if mine else b"")
+            size = POINT_BYTES * sum(pedersen.block_counts(record.items, record.width))
+            points = self.prover.broadcast([owner], mine.points if mine else b"", size)[owner]
+            if digest_of(points) != record.points:
+                self.refuse(owner, f"sent other points than its commitment to {name!r} has")
             behind = (plain, mine.seeds[me]) if mine else (None, None)
             claims[owner] = _Claim(signed, points, *behind)
         return claims
-
-    def _points(self, record: Record, own: bytes) -> bytes:
-        """The points of a commitment, as its owner broadcasts them."""
-        size = POINT_BYTES * sum(pedersen.block_counts(record.items, record.width))
-        return self.prover.broadcast(record.holders, own, size)[record.holders[0]]
 
     def _parse(self, name: str, owner: int, text: object) -> SignedRecord:
         try:
             signed = SignedRecord.model_validate_json(text if isinstance(text, str) else "")
         except ValidationError:
-            self._refuse(owner, f"sent no valid commitment to its input {name!r}")
+            self.refuse(owner, f"sent no valid commitment to its input {name!r}")
         record = signed.record
         if (record.what, record.holders) != (name, (owner,)):
-            self._refuse(owner, f"sent a commitment to something other than its input {name!r}")
+            self.refuse(owner, f"sent a commitment to something other than its input {name!r}")
         if (
             sum(item.size for item in record.items) > MAX_VALUES
             or sum(pedersen.block_counts(record.items, record.width)) > MAX_BLOCKS
         ):
-            self._refuse(owner, f"has committed to over the limit of {MAX_VALUES:,} values")
+            self.refuse(owner, f"has committed to over the limit of {MAX_VALUES:,} values")
         return signed
 
     def _check(self, claim: _Claim, shares: Sequence[Fixed]) -> None:
@@ -178,15 +180,14 @@ class Ledger(Collector):
             own = [x.integers for x in claim.plain.arrays.values()], claim.seed
         what = f"whether input {record.what!r} of party {owner} is what was committed"
         if not self.prover.holds(record, claim.points, shares, own, what):
-            self._refuse(
-                owner, f"has shared an input {record.what!r} that is not what it committed"
-            )
+            self.refuse(owner, f"has shared an input {record.what!r} that is not what it committed")
         self.inputs[key := f"{owner} {record.what}"] = claim.signed
         self._digests[key] = record.digest
         self._unused.discard((owner, record.what))
         self.loaded = self.meter.read()
 
-    def _refuse(self, owner: int, deed: str) -> NoReturn:
+    def refuse(self, owner: int, deed: str) -> NoReturn:
+        """All parties stop, and blame this owner."""
         who = self.engine.channel.members[owner]
         self.engine.fail_together(PeerIntegrityError(f"{who} {deed}; nothing was released", owner))
 
@@ -255,79 +256,49 @@ class Ledger(Collector):
         """Every reveal of the run, in order."""
         return self.opened
 
-    @abstractmethod
     def keep(self, receipt: Receipt) -> None:
         """Store a receipt that this run builds on."""
+        self._owner.store.keep_receipt(receipt)
 
-    @abstractmethod
     def sign(self, run: str, made: Sequence[Opening]) -> Receipt | None:
         """The run's receipt, which all parties sign, with the commitments that it has `made`."""
+        channel = self.engine.channel
+        statement = receipts.Statement(
+            task=self.job.task,
+            run=run,
+            protocol=self.engine.protocol.name,
+            job=self.job.terms(),
+            roster=receipts.roster_of(channel.members),
+            signers=channel.group,
+            inputs=tuple(self.inputs.values()),
+            outputs=tuple(opening.record for opening in made),
+            facts=self.facts,
+            links=self.links,
+        )
+        return receipts.sign_together(channel, statement, self._owner.signer)
 
-    @abstractmethod
+    @property
+    def _owner(self) -> Owner:
+        assert self.owner is not None
+        return self.owner
+
     def _own(
         self, name: str, make: Make, digest: str | None
     ) -> tuple[SignedRecord, Opening, Plain]:
         """This party's input, under the commitment with that digest if one is given."""
-
-    @abstractmethod
-    def _opening_of(self, record: Record) -> Opening:
-        """This party's opening of an earlier run's result."""
-
-    @abstractmethod
-    def _authenticate(self, signed: SignedRecord, digest: str | None) -> None:
-        """All parties stop unless the owner has signed it, and it is the one that is expected."""
-
-
-class SigningLedger(Ledger):
-    """The ledger of a real run. `owner` has this party's key and its stored commitments."""
-
-    def __init__(
-        self, engine: Engine, job: Job, owner: Owner, observer: Observer, carried: dict[str, Any]
-    ) -> None:
-        super().__init__(Prover(engine), job, observer, carried)
-        self._owner = owner
-
-    def keep(self, receipt: Receipt) -> None:
-        self._owner.store.keep_receipt(receipt)
-
-    def sign(self, run: str, made: Sequence[Opening]) -> Receipt:
-        channel = self.engine.channel
-        statement = receipts.Statement.model_validate(
-            {
-                "task": self.job.task,
-                "run": run,
-                "protocol": self.engine.protocol.name,
-                "job": self.job.terms(),
-                "roster": receipts.roster_of(channel.members),
-                "signers": channel.group,
-                "inputs": tuple(self.inputs.values()),
-                "outputs": [opening.record for opening in made],
-                "facts": self.facts,
-                "links": self.links,
-            }
-        )
-        return receipts.sign_together(channel, statement, self._owner.signer)
-
-    def _own(
-        self, name: str, make: Make, digest: str | None
-    ) -> tuple[SignedRecord, Opening, Plain]:
         opening, plain = self._owner.bring(name, make, digest, self._observer)
         return self._owner.sign(opening.record), opening, plain
 
     def _opening_of(self, record: Record) -> Opening:
+        """This party's opening of an earlier run's result."""
         return self._owner.store.own_opening(record.digest, self._owner.id, f"the {record.what}")
 
     def _authenticate(self, signed: SignedRecord, digest: str | None) -> None:
+        """All parties stop unless the owner has signed it, and it is the one that is expected."""
         name, (owner,) = signed.record.what, signed.record.holders
         if not signed.signed_by(self.engine.channel.members[owner].certificate):
-            self._refuse(owner, f"has not signed its commitment to {name!r}")
+            self.refuse(owner, f"has not signed its commitment to {name!r}")
         pin = self.job.commitments.get(owner, {}).get(name)
         if {digest, pin} - {None, signed.record.digest}:
             whose = "the job pins" if pin else "it brought before"
-            self._refuse(owner, f"has brought another commitment to {name!r} than {whose}")
-
-    def _points(self, record: Record, own: bytes) -> bytes:
-        if digest_of(points := super()._points(record, own)) != record.points:
-            problem = f"sent other points than its commitment to {record.what!r} has"
-            self._refuse(record.holders[0], problem)
-        return points
+            self.refuse(owner, f"has brought another commitment to {name!r} than {whose}")

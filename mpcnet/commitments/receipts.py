@@ -33,6 +33,7 @@ MAX_PARTIES = 64
 Id = Annotated[int, Field(ge=0, lt=MAX_PARTIES)]
 Signature = Annotated[str, Field(max_length=4096)]
 Certificate = Annotated[str, Field(max_length=1 << 16)]  # DER, in base64
+Link = Literal["training", "prediction"]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -47,28 +48,26 @@ class SignedRecord(Strict):
         return verifies(certificate, COMMITMENT, message, self.signature)
 
 
-class Commitment(SignedRecord):
+class _Certified(Strict):
+    certificate: Certificate
+
+    @property
+    def der(self) -> bytes:
+        return _der(self.certificate)
+
+
+class Commitment(SignedRecord, _Certified):
     """A signed record as a file of its own."""
 
     format: str = COMMITMENT
     version: int = FORMAT_VERSION
-    certificate: Certificate
-
-    @property
-    def der(self) -> bytes:
-        return _der(self.certificate)
 
 
-class Listed(Strict):
+class Listed(_Certified):
     """A party of the roster. Addresses are left out: they vary by viewpoint."""
 
     id: Id
     name: Name
-    certificate: Certificate
-
-    @property
-    def der(self) -> bytes:
-        return _der(self.certificate)
 
     def __str__(self) -> str:
         return f"party {self.id} ({self.name})" if self.name else f"party {self.id}"
@@ -89,7 +88,7 @@ class Statement(Strict):
     inputs: tuple[SignedRecord, ...]
     outputs: tuple[Record, ...]
     facts: dict[str, JsonValue]
-    links: dict[Literal["training", "prediction"], Digest]
+    links: dict[Link, Digest]
 
     @property
     def digest(self) -> str:
@@ -165,8 +164,7 @@ def sign_together(channel: "Channel", statement: Statement, signer: Signer) -> R
 
 
 def encode_commitment(signed: SignedRecord, certificate: bytes) -> bytes:
-    fields = {"record": signed.record, "signature": signed.signature}
-    commitment = Commitment.model_validate({**fields, "certificate": _base64(certificate)})
+    commitment = Commitment(**dict(signed), certificate=_base64(certificate))
     return _spell(commitment.model_dump(mode="json"))
 
 

@@ -39,7 +39,8 @@ def commit(
     own = {} if first else prover.summand(seed, items)
     for item, x in zip(items, values.values(), strict=True):
         drawn = _sum(engine, holders[1:], item, own)
-        rest = protocol.open(protocol.linear(np.subtract, _flat(engine, x), drawn), holders[:1])
+        flat = protocol.linear(np.ravel, x.share)
+        rest = protocol.open(protocol.linear(np.subtract, flat, drawn), holders[:1])
         if rest is not None:
             own[item.name] = rest.reshape(item.shape)
 
@@ -68,10 +69,6 @@ def commit(
 
 def _spoilt(what: str) -> IntegrityError:
     return IntegrityError(f"a party gave a false part of the commitment to the {what}")
-
-
-def _flat(engine: Engine, x: Fixed) -> Share:
-    return engine.protocol.linear(np.ravel, x.share)
 
 
 def _sum(engine: Engine, holders: Sequence[int], item: Item, own: Mapping[str, Words]) -> Share:

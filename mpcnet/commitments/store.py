@@ -9,14 +9,13 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated
 from urllib.parse import quote
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from mpcnet.commitments import receipts
-from mpcnet.commitments.records import Opening, Record, Strict, digest_of
+from mpcnet.commitments.records import Digest, Opening, Record, Strict, digest_of
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import arrays
 from mpcnet.data.atomic import replacing
@@ -25,7 +24,7 @@ from mpcnet.errors import InputError, IntegrityError, OutputError
 
 OPENING = Format("mpcnet.opening", 1, "opening", "restore it from a backup")
 
-Seed = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+Seed = Digest  # 32 bytes in hex
 
 _LONGEST_NAME = 100
 
@@ -84,13 +83,7 @@ def decode_opening(data: bytes, source: object) -> Opening:
 
 
 def read_opening(path: Path) -> Opening:
-    return decode_opening(_read(path), path)
-
-
-def _read(path: Path) -> bytes:
-    with arrays.reading(path):
-        arrays.check_file(path)
-        return path.read_bytes()
+    return decode_opening(arrays.read_bytes(path), path)
 
 
 class Store:
@@ -125,13 +118,13 @@ class Store:
 
     def receipt(self, digest: str) -> bytes | None:
         path = self.folder / f"{digest}.receipt.json"
-        return _read(path) if os.path.lexists(path) else None
+        return arrays.read_bytes(path) if os.path.lexists(path) else None
 
     def standing(self, name: str) -> Record | None:
         """The commitment that `mpcnet commit` last made to an input."""
         if not os.path.lexists(path := self.standing_path(name)):
             return None
-        return receipts.decode_commitment(_read(path), path).record
+        return receipts.decode_commitment(arrays.read_bytes(path), path).record
 
     def standing_path(self, name: str) -> Path:
         """The file of that commitment. Upper case is escaped, as some file systems ignore it."""

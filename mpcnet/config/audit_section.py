@@ -103,6 +103,10 @@ class Audit(Section):
     def reads_training(self) -> bool:
         return self.kind != "robustness"
 
+    @property
+    def reads_labels(self) -> bool:
+        return self.kind == "knn_shapley"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for key in sorted(self.model_fields_set - {*_COMMON, *_KEYS[self.kind]}):

@@ -78,6 +78,17 @@ class Job(Document):
     reveal: Reveal = Field(default_factory=Reveal)
 
     @property
+    def data_section(self) -> Data:
+        """The section `data`, for the code of a task that must have it."""
+        assert self.data is not None
+        return self.data
+
+    @property
+    def audit_section(self) -> Audit:
+        assert self.audit is not None
+        return self.audit
+
+    @property
     def protocol_spec(self) -> ProtocolSpec:
         return PROTOCOLS[self.protocol]
 
@@ -197,7 +208,7 @@ class Job(Document):
         return self
 
     @model_validator(mode="after")
-    def _can_use_workers(self) -> Self:
+    def _can_split(self) -> Self:
         reason = self.task_spec.one_worker
         if not self.protocol_spec.shares:
             reason = f"workers compute on shares, and {self.protocol} has none"

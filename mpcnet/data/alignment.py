@@ -70,8 +70,7 @@ def require_rows(party: Party, job: Job, blocks: list[tuple[int, int]]) -> None:
 
 def most_matches(job: Job, layouts: dict[int, Layout]) -> int:
     """The most rows that the owners' first tables can have in common."""
-    assert job.data is not None
-    room = (job.data.max_rows or 2 * MAX_IDS) - min(x.test_rows for x in layouts.values())
+    room = (job.data_section.max_rows or 2 * MAX_IDS) - min(x.test_rows for x in layouts.values())
     return min(max(room, 1), *(x.train_rows for x in layouts.values()))
 
 
@@ -91,20 +90,18 @@ def divide(layout: Layout, holdout: float | None, seed: int, block: int) -> tupl
 
 def fits_joint_means(job: Job) -> bool:
     """Whether the job fills a missing number with a secret mean over all owners' training rows."""
-    assert job.data is not None
-    return job.trains and (job.data.split, job.data.missing) == ("rows", "mean")
+    return job.trains and (job.data_section.split, job.data_section.missing) == ("rows", "mean")
 
 
 def exchange_layouts(party: Party, job: Job, own: Own | None) -> dict[int, Layout]:
     """Every owner publishes the layout of its examples."""
-    assert job.data is not None
     public = None
     if own is not None:
         categories = own.layout.categories
         if len(names.entitled(job, party.engine.channel)) < len(party.engine.channel.group):
             categories = {column: names.numbered(each) for column, each in categories.items()}
         public = own.layout.model_dump() | {"categories": categories}
-    layouts = gather(party, job.data.owners, public, Layout, "layout")
+    layouts = gather(party, job.data_section.owners, public, Layout, "layout")
     for owner, layout in layouts.items():
         if layout.rows * (math.prod(layout.shape) + 1) > MAX_VALUES:
             who = party.engine.channel.members[owner]
@@ -121,17 +118,15 @@ def require_fit(party: Party, job: Job, layouts: dict[int, Layout], unmatched: b
 
 def example_shape(job: Job, layouts: dict[int, Layout]) -> tuple[int, ...]:
     """The shape of one joint example."""
-    assert job.data is not None
     shapes = [layout.shape for layout in layouts.values() if layout.width]
-    width = shapes[0][0] if job.data.split == "rows" else sum(shape[0] for shape in shapes)
+    width = shapes[0][0] if job.data_section.split == "rows" else sum(shape[0] for shape in shapes)
     return width, *shapes[0][1:]
 
 
 def _misfit(
     job: Job, layouts: dict[int, Layout], names: dict[int, str], unmatched: bool
 ) -> Error | None:
-    assert job.data is not None
-    data, ((first, model), *others) = job.data, layouts.items()
+    data, ((first, model), *others) = job.data_section, layouts.items()
     labelled = [names[owner] for owner, layout in layouts.items() if layout.labelled]
     if job.trains and not labelled:
         if data.label is None:

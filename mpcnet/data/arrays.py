@@ -98,6 +98,14 @@ def read_numpy(path: Path) -> dict[str, np.ndarray]:
         ) from None
 
 
+def read_bytes(path: Path, limit: int = -1) -> bytes:
+    """The content of a regular file, or its first `limit` bytes."""
+    with reading(path):
+        check_file(path)
+        with path.open("rb") as file:
+            return file.read(limit)
+
+
 def check_file(path: Path) -> None:
     """Refuses a folder, a pipe, and a file that is too large for the limit or the memory."""
     status = path.stat()

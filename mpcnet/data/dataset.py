@@ -32,8 +32,7 @@ class Dataset:
 
 def public_coding(job: Job, data: Dataset) -> Coding | None:
     """What all parties know of the coding of tables that are split by rows: all but the means."""
-    assert job.data is not None
-    layout = data.layouts[job.data.owners[0]]
+    layout, missing = data.layouts[job.data_section.owners[0]], job.data_section.missing
     if not layout.columns:
         return None
-    return Coding.of(layout.columns, layout.categories, job.data.missing, FILLS in data.coding)
+    return Coding.of(layout.columns, layout.categories, missing, FILLS in data.coding)

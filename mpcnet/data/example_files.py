@@ -1,74 +1,132 @@
-"""One file or folder of an owner's examples: a table, arrays, texts or images."""
+"""Reads an owner's files of examples: tables, arrays, texts or folders of images."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from mpcnet.config.data_section import Data
+from mpcnet.config.column_names import canonical
 from mpcnet.config.job_file import Job
+from mpcnet.config.party_file import PartyFile
 from mpcnet.config.table_options import Reading
 from mpcnet.data import images
+from mpcnet.data.coding import Coding, Missing
 from mpcnet.data.faults import Faults
+from mpcnet.data.file_contents import File, Form
 from mpcnet.errors import InputError
 from mpcnet.ml.importers.hub.pictures import list_images
-
-# A table's features are standardized, pixels are divided by 255, and other values stay as they are.
-# An imported model takes a table as it is, and also texts and images, prepared as it says.
-Form = Literal["table", "pixels", "values", "text", "images"]
+from mpcnet.ml.scaling import REACH
 
 LARGEST = 1e15  # as in a table
+
 _BRIGHT = 32  # pixels of 0 to 255 have a value above this, and scaled ones have none
+_LATEST_DAY = 25_569  # in 2040; a spreadsheet's serial number of a day after 1970 is larger
 
 
-@dataclass(frozen=True, repr=False)
-class File:
-    path: Path
-    form: Form
-    columns: list[str]
-    features: np.ndarray
-    ids: list[str] | None
-    labels: np.ndarray | None
-    where: Callable[[int], str]  # the place of a row's label
-    place: Callable[[int], str]  # that of the row
-    spellings: dict[str, list[str]] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)
-    dates: list[str] = field(default_factory=list)
+class ExampleReader:
+    """Reads one owner's inputs in turn, and adds to `faults` those that it can read past.
+
+    A table's columns are read as those of the table before it, or of a trained model's `coding`.
+    """
+
+    def __init__(
+        self, job: Job, label: str | None, imported: bool, coding: Coding | None, faults: Faults
+    ) -> None:
+        self._job, self._data, self._label = job, job.data_section, label
+        self._imported, self._faults = imported, faults
+        self._gaps = _rule(job, coding) != "refuse"
+        self._limit = 2.0 ** (61 - 2 * job.precision) - 1 if imported else REACH
+        columns = coding.columns if coding else []
+        self._kinds: dict[str, Collection[str] | None]
+        self._kinds = {canonical(x.name): x.categories for x in columns}
+        self._unread = [x.name for x in columns if x.empty]
+        self._dates = [x.name for x in columns if x.dates]
+
+    def read(self, party_file: PartyFile, name: str) -> File:
+        """An input with its labels, which are left out unless the job trains."""
+        path, reading = party_file.inputs[name], party_file.reading(name)
+        if self._imported and self._data.text is not None:
+            from mpcnet.data.tables.texts import read_texts
+
+            file = read_texts(path, self._data, self._label, self._job.measured, reading)
+        elif self._imported and path.is_dir():
+            file = _read_folder(path, self._job.trains)
+        else:
+            arrays = images.holds_arrays(path)
+            file = self._read_arrays(path) if arrays else self._read_table(path, reading)
+        if self._imported and file.columns and not self._faults:
+            fill = 0 if isinstance(self._data.missing, str) else self._data.missing
+            values = np.nan_to_num(file.features, nan=fill) if self._gaps else file.features
+            check_range(values, self._limit, file.place)
+        self._check_dates(file)
+        self._dates = file.dates
+        self._kinds = {canonical(column): file.spellings.get(column) for column in file.columns}
+        if labels := party_file.inputs.get(f"{name}_labels"):
+            file = _with_labels(file, images.read_labels(labels), labels)
+        return file if self._job.trains else replace(file, labels=None)
+
+    def _read_table(self, path: Path, reading: Reading) -> File:
+        from mpcnet.data.tables.reader import read_table  # only owners of tables import Polars
+
+        data, gaps = self._data, self._gaps
+        # Predictions that have no ids are told apart by their position too.
+        by_position = data.by_position or (not self._job.trains and not data.id and gaps)
+        return read_table(
+            path,
+            id_column=data.id,
+            label=self._label,
+            measured=self._job.measured,
+            reading=reading,
+            kinds=None if self._imported else self._kinds,
+            gaps=gaps,
+            empty_rows="skip" if not by_position else "keep" if gaps else "refuse",
+            unmatched=data.by_position and data.match is None,
+            unread=self._unread,
+            faults=self._faults,
+        )
+
+    def _read_arrays(self, path: Path) -> File:
+        if self._data.id is not None:
+            raise InputError(f"{path} holds arrays, which have no ids; remove data.id from the job")
+        values, labels = images.read_examples(path, self._label)
+        form: Form = "table" if values.ndim == 2 else "values"
+        file = File(path, "pixels" if values.dtype == np.uint8 else form, values)
+        if file.form == "table":
+            values = values.astype(np.float64)
+            file = replace(file, features=values, columns=[f"x{j}" for j in range(values.shape[1])])
+            checked = np.where(np.isnan(values), 0, values) if self._gaps else values
+            check_range(checked, LARGEST, file.place)
+        elif file.form == "values":
+            check_range(values, self._limit, file.place)
+            if values.min() >= 0 and _BRIGHT < values.max() <= 255:
+                file.notices.append(
+                    f"{path} has values of type {values.dtype.name} within 0 to 255, which are "
+                    "taken as they are; if they are pixels, save them as uint8, or divide them "
+                    "by 255"
+                )
+        return file if labels is None else _with_labels(file, labels, path)
+
+    def _check_dates(self, file: File) -> None:
+        """A column that held dates in training may have days from 1970, but no other numbers."""
+        numbers = set(map(canonical, self._dates)) - set(map(canonical, file.dates))
+        for at, name in enumerate(file.columns):
+            if canonical(name) in numbers and (far := file.features[:, at] > _LATEST_DAY).any():
+                self._faults.add(
+                    f"{file.place(int(far.argmax()))}, column {name!r}: a number stands where "
+                    "training had dates; save the column as dates, or state `dates` for this input"
+                )
 
 
-@dataclass(frozen=True, repr=False)
-class Asked:
-    """How a file is to be read. The last four are as `read_table` takes them."""
-
-    job: Job
-    label: str | None
-    reading: Reading
-    kinds: dict[str, Collection[str] | None] | None
-    gaps: bool
-    unread: list[str]
-    faults: Faults
-
-
-def read_for_imported(path: Path, asked: Asked) -> File:
-    job, label = asked.job, asked.label
-    assert job.data is not None
-    if job.data.text is not None:
-        from mpcnet.data.tables.texts import read_texts
-
-        table = read_texts(path, job.data, label, job.measured, asked.reading)
-        places = _rows_of(path, table.lines, label)
-        return File(path, "text", [], table.texts, table.ids, table.labels, *places)
-    if path.is_dir():
-        return _read_folder(path, job.trains)
-    limit = 2.0 ** (61 - 2 * job.precision) - 1
-    file = read_file(path, asked, limit)
-    if file.columns and not asked.faults:
-        fill = 0 if isinstance(job.data.missing, str) else job.data.missing
-        values = np.nan_to_num(file.features, nan=fill) if asked.gaps else file.features
-        check_range(values, limit, file.place)
-    return file
+def _rule(job: Job, coding: Coding | None) -> Missing:
+    """The rule for missing values. A trained model brings its own."""
+    rule, key = job.data_section.missing, ("data", "missing")
+    if coding is not None and rule not in ("refuse", coding.missing):
+        problem = f"the model was trained with {coding.missing}, and keeps it; remove this"
+        raise job.error(key, problem)
+    if coding is None and rule == "mean" and job.predicts:
+        raise job.error(key, "there are no training rows to take a mean of; give a number")
+    return rule if coding is None else coding.missing
 
 
 def _read_folder(path: Path, training: bool) -> File:
@@ -79,79 +137,7 @@ def _read_folder(path: Path, training: bool) -> File:
         raise InputError(f"{loose[0]} has no label; move it to the subfolder of its class")
     names = [x.relative_to(path).as_posix().encode(errors="replace").decode() for x in paths]
     labels = None if loose else np.array([name.partition("/")[0] for name in names])
-
-    def place(row: int) -> str:
-        return str(paths[row])
-
-    return File(path, "images", [], np.array(paths, object)[:, None], names, labels, place, place)
-
-
-def _rows_of(
-    path: Path, lines: np.ndarray, label: str | None
-) -> tuple[Callable[[int], str], Callable[[int], str]]:
-    def place(row: int) -> str:
-        return f"{path}, row {lines[row]}"
-
-    return lambda row: f"{place(row)}, column {label!r}", place
-
-
-def read_file(path: Path, asked: Asked, reach: float) -> File:
-    data, label = asked.job.data, asked.label
-    assert data is not None
-    if images.holds_arrays(path):
-        return _read_arrays(path, data, label, reach, asked.gaps)
-    from mpcnet.data.tables.reader import (
-        read_table,  # only owners of tables pay for importing the reader
-    )
-
-    # Predictions that have no ids are told apart by their position too.
-    by_position = data.by_position or (not asked.job.trains and not data.id and asked.gaps)
-    table = read_table(
-        path,
-        id_column=data.id,
-        label=label,
-        measured=asked.job.measured,
-        reading=asked.reading,
-        kinds=asked.kinds,
-        gaps=asked.gaps,
-        empty_rows="skip" if not by_position else "keep" if asked.gaps else "refuse",
-        unmatched=data.by_position and data.match is None,
-        unread=asked.unread,
-        faults=asked.faults,
-    )
-    places = _rows_of(path, table.lines, label)
-    return File(
-        path,
-        "table",
-        table.columns,
-        table.features,
-        table.ids,
-        table.labels,
-        *places,
-        table.spellings,
-        table.notices,
-        table.dates,
-    )
-
-
-def _read_arrays(path: Path, data: Data, label: str | None, reach: float, gaps: bool) -> File:
-    if data.id is not None:
-        raise InputError(f"{path} holds arrays, which have no ids; remove data.id from the job")
-    values, labels = images.read_examples(path, label)
-    form: Form = "pixels" if values.dtype == np.uint8 else "table" if values.ndim == 2 else "values"
-    columns = []
-    if form == "table":
-        values, columns = values.astype(np.float64), [f"x{j}" for j in range(values.shape[1])]
-    file = File(path, form, columns, values, None, None, str, lambda row: f"{path}, index {row}")
-    if form != "pixels":
-        checked = np.where(np.isnan(values), 0, values) if gaps and columns else values
-        check_range(checked, LARGEST if columns else reach, file.place)
-    if form == "values" and values.min() >= 0 and _BRIGHT < values.max() <= 255:
-        file.notices.append(
-            f"{path} has values of type {values.dtype.name} within 0 to 255, which are taken as "
-            "they are; if they are pixels, save them as uint8, or divide them by 255"
-        )
-    return file if labels is None else with_labels(file, labels, path)
+    return File(path, "images", np.array(paths, object)[:, None], names, labels)
 
 
 def check_range(values: np.ndarray, limit: float, where: Callable[[int], str]) -> None:
@@ -164,7 +150,7 @@ def check_range(values: np.ndarray, limit: float, where: Callable[[int], str]) -
         )
 
 
-def with_labels(file: File, labels: np.ndarray, path: Path) -> File:
+def _with_labels(file: File, labels: np.ndarray, path: Path) -> File:
     if file.labels is not None:
         raise InputError(f"{file.path} has labels, and so has {path}; keep one of the two")
     if len(labels) != len(file.features):
@@ -172,4 +158,4 @@ def with_labels(file: File, labels: np.ndarray, path: Path) -> File:
             f"{path} has {len(labels):,} labels for the {len(file.features):,} examples of "
             f"{file.path}; give one label for each"
         )
-    return replace(file, labels=labels, where=lambda row: f"{path}, index {row}")
+    return replace(file, labels=labels, label_source=path)

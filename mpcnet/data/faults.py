@@ -1,6 +1,5 @@
 """Collects the faults of an owner's file, so that one error lists them together."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -13,12 +12,6 @@ MAX_LISTED = 20
 _ROWS_SHOWN = 4
 
 
-@dataclass
-class _Rows:
-    first: list[int]
-    count: int = 0
-
-
 class Faults:
     """As a context manager, it raises one InputError with a line for each fault, if there is any.
 
@@ -27,7 +20,8 @@ class Faults:
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._cells: dict[tuple[str, str, str], _Rows] = {}
+        # By file, column and problem: the first rows that have it, and the count of all.
+        self._cells: dict[tuple[str, str, str], tuple[list[int], int]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._lines or self._cells)
@@ -49,9 +43,9 @@ class Faults:
     def add_rows(self, file: str, rows: npt.ArrayLike, column: str, problem: str) -> None:
         """Notes a problem of these rows, if there are any. `column` follows the row's number."""
         if len(numbers := np.atleast_1d(rows)):
-            found = self._cells.setdefault((file, column, problem), _Rows([]))
-            found.first = [*found.first, *numbers[:_ROWS_SHOWN].tolist()][:_ROWS_SHOWN]
-            found.count += len(numbers)
+            first, count = self._cells.get(key := (file, column, problem), ([], 0))
+            first = [*first, *numbers[:_ROWS_SHOWN].tolist()][:_ROWS_SHOWN]
+            self._cells[key] = first, count + len(numbers)
 
     def forget(self, column: str) -> None:
         """Drops the faults of a column's rows."""
@@ -63,11 +57,9 @@ class Faults:
     def lines(self) -> list[str]:
         """The faults that have no row, and then the others by their first row."""
         lines = list(self._lines)
-        for (file, column, problem), rows in sorted(
-            self._cells.items(), key=lambda x: x[1].first[0]
-        ):
-            first, *others = rows.first
-            more = rows.count - len(rows.first)
+        in_order = sorted(self._cells.items(), key=lambda entry: entry[1][0][0])
+        for (file, column, problem), ((first, *others), count) in in_order:
+            more = count - 1 - len(others)
             listed = ", ".join(map(str, others)) + f" and {more:,} more" * bool(more)
             also = f" (also in row{'s' * (len(others) > 1)} {listed})" * bool(others)
             lines.append(f"{file}, row {first}{column}: {problem}{also}")

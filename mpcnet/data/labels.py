@@ -6,19 +6,14 @@ measurement, an id or a slip is refused here, at its owner, first. No message qu
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
-from mpcnet.config.class_names import (
-    MAX_CHARACTERS,
-    MAX_CLASSES,
-    PAIRS,
-    as_number,
-    key,
-)
+from mpcnet.config.class_names import MAX_CHARACTERS, MAX_CLASSES, PAIRS, as_number, key
 from mpcnet.config.column_names import canonical
 from mpcnet.data.coding import MARKS
 from mpcnet.data.faults import Faults
@@ -41,6 +36,19 @@ def ordered(labels: Iterable[str]) -> list[str]:
         )
     keys = sorted(spellings, key=lambda k: (as_number(k) is None, as_number(k) or 0, k))
     return [spellings[k] for k in keys]
+
+
+def places_by_key(classes: Sequence[str]) -> dict[str, int]:
+    """For an imported model's classes, the place of every key that a label may have.
+
+    A name that two classes have is neither's. A number is a place, unless the names are numbers.
+    """
+    keys = list(map(key, classes))
+    times = Counter(keys)
+    places = {name: at for at, name in enumerate(keys) if times[name] == 1}
+    if all(name == str(at) or not name.isdecimal() for at, name in enumerate(keys)):
+        places |= {str(at): at for at in range(len(keys))}
+    return places
 
 
 @dataclass(frozen=True, repr=False)

@@ -80,21 +80,14 @@ def match(
 
     An owner gives its distinct `ids`. Any other party learns the count alone.
     """
-    schedule = _Schedule(sizes)
-    rounds, names, found = schedule.rounds(), [id.encode() for id in ids], list[int]()
+    schedule, names, found = _Schedule(sizes), [id.encode() for id in ids], list[int]()
+    side = _Side(channel, schedule, progress)
     channel.note("matching")
-
-    def turn(send: Mapping[int, bytes | Bytes]) -> dict[int, Bytes]:
-        return _turn(channel, next(rounds), send)
-
-    def step(done: int) -> None:
-        progress(done, schedule.steps)
-
     if channel.id == schedule.asker:
-        found = _ask(channel, schedule, names, turn, step)
+        found = side.ask(names)
     elif channel.id in schedule.answerers:
-        _answer(channel, schedule, names, turn, step)
-    for _ in rounds:  # a party without ids only keeps count
+        side.answer(names)
+    for _ in side.rounds:  # a party without ids only keeps count
         channel.exchange({}, {})
 
     count = channel.publish(len(found))[schedule.asker]
@@ -125,9 +118,6 @@ def count_cost(channel: PlannedChannel, sizes: Mapping[int, int], count: int) ->
     channel.record_round(schedule.result(count))
 
 
-_Turn = Callable[[Mapping[int, bytes | Bytes]], dict[int, Bytes]]
-
-
 def _turn(
     channel: Channel, messages: Mapping[Way, int], send: Mapping[int, bytes | Bytes]
 ) -> dict[int, Bytes]:
@@ -139,56 +129,56 @@ def _turn(
     return {sender: buffers[0] for sender, buffers in arrived.items()}
 
 
-def _ask(
-    channel: Channel,
-    schedule: _Schedule,
-    names: list[bytes],
-    turn: _Turn,
-    done: Callable[[int], None],
-) -> list[int]:
-    order = list(range(len(names)))
-    random.SystemRandom().shuffle(order)
-    names, blind = [names[place] for place in order], groups.new_scalar()
-    unblind = points.inverse(blind)
-    outputs: dict[int, list[Bytes]] = {answerer: [] for answerer in schedule.answerers}
-    turn({})
-    for step in range(schedule.steps):
-        asked = channel.offload(
-            _raised, blind, [names[x] for x in schedule.chunk(channel.id, step)]
-        )
-        answered = [names[x] for x in schedule.chunk(channel.id, step - 1)]
-        for answerer, answers in turn(dict.fromkeys(outputs, b"".join(asked))).items():
-            raised = _multiplied(channel, unblind, answerer, answers)
-            outputs[answerer].append(_outputs(answered, raised))
-        done(step + 1)
-    sums = np.zeros((len(names), VALUE_BYTES), np.uint8)
-    for answerer, table in turn({}).items():
-        sums ^= channel.offload(_look_up, table, outputs[answerer])
-    return [order[place] for place in np.flatnonzero(~sums.any(1))]
+class _Side:
+    """One party's way through the schedule's rounds."""
 
+    def __init__(
+        self, channel: Channel, schedule: _Schedule, progress: Callable[[int, int], None]
+    ) -> None:
+        self._channel, self._schedule, self._progress = channel, schedule, progress
+        self.rounds = schedule.rounds()
 
-def _answer(
-    channel: Channel,
-    schedule: _Schedule,
-    names: list[bytes],
-    turn: _Turn,
-    done: Callable[[int], None],
-) -> None:
-    key, asker, outputs = groups.new_scalar(), schedule.asker, []
-    given = {other: os.urandom(_SEED_BYTES) for other in schedule.answerers if other > channel.id}
-    seeds = [*given.values(), *(seed.tobytes() for seed in turn(given).values())]
-    asked: dict[int, Bytes] = {}
-    for step in range(schedule.steps):
-        own = [names[x] for x in schedule.chunk(channel.id, step)]
-        outputs.append(_outputs(own, channel.offload(_raised, key, own)))
-        for seed in seeds:
-            shares = (blake3(name, key=seed).digest(VALUE_BYTES) for name in own)
-            outputs[-1][:, KEY_BYTES:] ^= _rows(shares, VALUE_BYTES)
-        answers = _multiplied(channel, key, asker, asked[asker]) if asked else []
-        asked = turn({asker: b"".join(answers)})
-        done(step + 1)
-    keys, values = np.hsplit(np.concatenate(outputs), [KEY_BYTES])
-    turn({asker: channel.offload(bands.encode, keys, values)})
+    def ask(self, names: list[bytes]) -> list[int]:
+        channel, schedule, order = self._channel, self._schedule, list(range(len(names)))
+        random.SystemRandom().shuffle(order)
+        names, blind = [names[place] for place in order], groups.new_scalar()
+        unblind = points.inverse(blind)
+        outputs: dict[int, list[Bytes]] = {answerer: [] for answerer in schedule.answerers}
+        self._turn({})
+        for step in range(schedule.steps):
+            asked = b"".join(channel.offload(_raised, blind, self._chunk(names, step)))
+            for answerer, answers in self._turn(dict.fromkeys(outputs, asked)).items():
+                raised = _multiplied(channel, unblind, answerer, answers)
+                outputs[answerer].append(_outputs(self._chunk(names, step - 1), raised))
+            self._progress(step + 1, schedule.steps)
+        sums = np.zeros((len(names), VALUE_BYTES), np.uint8)
+        for answerer, table in self._turn({}).items():
+            sums ^= channel.offload(_look_up, table, outputs[answerer])
+        return [order[place] for place in np.flatnonzero(~sums.any(1))]
+
+    def answer(self, names: list[bytes]) -> None:
+        channel, schedule = self._channel, self._schedule
+        key, asker, outputs = groups.new_scalar(), schedule.asker, []
+        given = {x: os.urandom(_SEED_BYTES) for x in schedule.answerers if x > channel.id}
+        seeds = [*given.values(), *(seed.tobytes() for seed in self._turn(given).values())]
+        asked: dict[int, Bytes] = {}
+        for step in range(schedule.steps):
+            own = self._chunk(names, step)
+            outputs.append(_outputs(own, channel.offload(_raised, key, own)))
+            for seed in seeds:
+                shares = (blake3(name, key=seed).digest(VALUE_BYTES) for name in own)
+                outputs[-1][:, KEY_BYTES:] ^= _rows(shares, VALUE_BYTES)
+            answers = _multiplied(channel, key, asker, asked[asker]) if asked else []
+            asked = self._turn({asker: b"".join(answers)})
+            self._progress(step + 1, schedule.steps)
+        keys, values = np.hsplit(np.concatenate(outputs), [KEY_BYTES])
+        self._turn({asker: channel.offload(bands.encode, keys, values)})
+
+    def _chunk(self, names: list[bytes], step: int) -> list[bytes]:
+        return [names[place] for place in self._schedule.chunk(self._channel.id, step)]
+
+    def _turn(self, send: Mapping[int, bytes | Bytes]) -> dict[int, Bytes]:
+        return _turn(self._channel, next(self.rounds), send)
 
 
 def _raised(scalar: bytes, names: list[bytes]) -> list[bytes]:

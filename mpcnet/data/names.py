@@ -17,9 +17,8 @@ T = TypeVar("T")
 
 def entitled(job: Job, channel: Channel) -> list[int]:
     """With `commit: true` every party gets the receipt, which names the classes."""
-    assert job.data is not None
     recipients = (x for _, given in job.reveal if isinstance(given, tuple) for x in given)
-    parties = {*job.data.owners, job.model.owner, *recipients}
+    parties = {*job.data_section.owners, job.model.owner, *recipients}
     return [party for party in channel.group if job.commit or party in parties]
 
 

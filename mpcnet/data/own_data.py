@@ -1,6 +1,6 @@
 """An owner's own examples, read and checked before any peer is met."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
@@ -15,18 +15,11 @@ from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import images
-from mpcnet.data.coding import Coding, Missing
-from mpcnet.data.example_files import (
-    LARGEST,
-    Asked,
-    File,
-    check_range,
-    read_file,
-    read_for_imported,
-    with_labels,
-)
-from mpcnet.data.example_files import Form as Form
+from mpcnet.data.coding import Coding
+from mpcnet.data.example_files import LARGEST, ExampleReader, check_range
 from mpcnet.data.faults import Faults
+from mpcnet.data.file_contents import File
+from mpcnet.data.file_contents import Form as Form
 from mpcnet.data.labels import Labels
 from mpcnet.errors import InputError
 from mpcnet.ml.scaling import REACH, Floats
@@ -37,8 +30,6 @@ Count = Annotated[int, Field(ge=0)]
 Classes = Annotated[
     list[Annotated[str, Field(max_length=4 * MAX_CHARACTERS)]], Field(max_length=MAX_CLASSES)
 ]
-
-_LATEST_DAY = 25_569  # in 2040; a spreadsheet's serial number of a day after 1970 is larger
 
 
 class Layout(BaseModel):
@@ -100,53 +91,23 @@ def read(
     fixed point, and labels are yet to be checked against the model's. A table must have the
     columns of a trained model's `coding`.
     """
+    names = ("train", "test") if job.trains else ("predict",)
     with Faults() as faults:
-        files = _files(job, party_file, label, imported, coding, faults)
+        reader, files = ExampleReader(job, label, imported, coding, faults), []
+        for name in filter(party_file.inputs.__contains__, names):
+            if not faults:  # a `test` table is read like `train`, so only if that has no fault
+                files.append(reader.read(party_file, name))
         return _joined(job, files, imported, coding, bool(faults))
-
-
-def _files(
-    job: Job,
-    party_file: PartyFile,
-    label: str | None,
-    imported: bool,
-    coding: Coding | None,
-    faults: Faults,
-) -> list[File]:
-    """Read the files. A `test` table is read like `train`, so only if that has no fault."""
-    inputs, files, training = party_file.inputs, list[File](), job.trains
-    gaps = _rule(job, coding) != "refuse"
-    kinds: dict[str, Collection[str] | None]
-    kinds = {canonical(x.name): x.categories for x in coding.columns} if coding else {}
-    unread = [column.name for column in coding.columns if column.empty] if coding else []
-    dates = [column.name for column in coding.columns if column.dates] if coding else []
-    for name in filter(inputs.__contains__, ("train", "test") if training else ("predict",)):
-        reading = party_file.reading(name)
-        asked = Asked(job, label, reading, None if imported else kinds, gaps, unread, faults)
-        if imported:
-            file = read_for_imported(inputs[name], asked)
-        else:
-            file = read_file(inputs[name], asked, REACH)
-        _check_dates(file, dates, faults)
-        dates = file.dates
-        kinds = {canonical(column): file.spellings.get(column) for column in file.columns}
-        if path := inputs.get(f"{name}_labels"):
-            file = with_labels(file, images.read_labels(path), path)
-        files.append(file if training else replace(file, labels=None))
-        if faults:
-            break
-    return files
 
 
 def _joined(
     job: Job, files: list[File], imported: bool, coding: Coding | None, faulty: bool
 ) -> Own:
-    data, training = job.data, job.trains
-    assert data is not None
-    first, by_id = files[0], data.id is not None and data.split == "columns"
+    data, first = job.data_section, files[0]
+    by_id = data.id is not None and data.split == "columns"
     if coding is not None and first.form == "table":
         _check_columns(first, coding.names)
-    for file in files if training else ():
+    for file in files if job.trains else ():
         _check_labelled(first, file, data)
     orders = [
         np.array(sorted(range(len(f.ids)), key=f.ids.__getitem__))
@@ -175,23 +136,10 @@ def _joined(
     def place(row: int) -> str:
         return places[0](order[row]) if row < count else places[1](order[row] - count)
 
-    own = Own(first.path, layout, first.columns, features, labels, ids or None, orders[0], place)
     notices = tuple(notice for file in files for notice in file.notices)
+    own = Own(first.path, layout, first.columns, features, labels, ids or None, orders[0], place)
     own = replace(own, spellings=spellings, dates=first.dates, notices=notices)
     return replace(own, coding=coding, listed=first.ids)
-
-
-def _rule(job: Job, coding: Coding | None) -> Missing:
-    """The rule for missing values. A trained model brings its own."""
-    assert job.data is not None
-    rule, key = job.data.missing, ("data", "missing")
-    if coding is not None and rule not in ("refuse", coding.missing):
-        raise job.error(
-            key, f"the model was trained with {coding.missing}, and keeps it; remove this"
-        )
-    if coding is None and rule == "mean" and job.predicts:
-        raise job.error(key, "there are no training rows to take a mean of; give a number")
-    return rule if coding is None else coding.missing
 
 
 def _check_columns(file: File, columns: list[str]) -> None:
@@ -206,17 +154,6 @@ def _check_columns(file: File, columns: list[str]) -> None:
                 f"{file.path} has a column {name!r} that the model was not trained on; remove it, "
                 "list it under `ignore` for this input, or name it as data.id if it identifies the "
                 "rows"
-            )
-
-
-def _check_dates(file: File, trained: list[str], faults: Faults) -> None:
-    """A column that held dates in training may have days from 1970, but no other numbers."""
-    numbers = set(map(canonical, trained)) - set(map(canonical, file.dates))
-    for at, name in enumerate(file.columns):
-        if canonical(name) in numbers and (far := file.features[:, at] > _LATEST_DAY).any():
-            faults.add(
-                f"{file.place(int(far.argmax()))}, column {name!r}: a number stands where training "
-                "had dates; save the column as dates, or state `dates` for this input"
             )
 
 
@@ -290,26 +227,26 @@ def _labels(
     files: list[File], order: Rows, job: Job, imported: bool, faulty: bool
 ) -> Labels | Floats:
     """The files' labels. If the files are `faulty`, a label that is NaN is already reported."""
-    assert job.data is not None
     count = len(files[0].features)
 
     def where(row: int) -> str:
-        return files[0].where(row) if row < count else files[1].where(row - count)
+        return files[0].label_place(row) if row < count else files[1].label_place(row - count)
 
     columns = [file.labels for file in files if file.labels is not None]
     if not job.measured:
         texts = [str(label) for column in columns for label in column.tolist()]
-        labels = Labels.of(texts, list(set(texts)) if imported else job.data.classes, where)
-        alone = job.data.split == "columns" or len(job.data.owners) == 1
-        if alone and not imported and job.data.classes is None and len(files) > 1:
+        labels = Labels.of(texts, list(set(texts)) if imported else job.data_section.classes, where)
+        alone = job.data_section.split == "columns" or len(job.data_section.owners) == 1
+        if alone and not imported and job.data_section.classes is None and len(files) > 1:
             trained = labels.first(count)
             labels.check_among(trained.pair() or trained.names, where)
-        if job.data.matches:
+        if job.data_section.matches:
             return labels.take(order)
         return Labels(labels.names, labels.codes[order])
     for file, column in zip(files, columns, strict=True):
         if column.dtype.kind == "U":
-            raise InputError(f"{file.where(0)}: the label is text, and the job predicts a number")
+            place = file.label_place(0)
+            raise InputError(f"{place}: the label is text, and the job predicts a number")
     values: Floats = np.concatenate(columns).astype(np.float64)[:, None]
     check_range(np.nan_to_num(values) if faulty else values, REACH if imported else LARGEST, where)
     return values[order]

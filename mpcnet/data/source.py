@@ -8,7 +8,7 @@ become shares: `owner_held.OwnerHeld` shares each batch when it is needed, and
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class Partition(NamedTuple):
     held_out: Rows
 
 
+@dataclass(eq=False, repr=False)
 class DataSource(ABC):
     """One party's side of the joint examples. All parties call the same methods in the same order.
 
@@ -44,22 +45,16 @@ class DataSource(ABC):
     secret part of the tables' coding, which a trained model brings and training fills in.
     """
 
-    layouts: dict[int, Layout]
+    party: Party
+    job: Job
+    own: Own | None
+    observer: Observer
+    imported: bool  # whether the examples are for an imported model
+    coding: dict[str, Fixed]
+    layouts: dict[int, Layout] = field(init=False)
 
-    def __init__(
-        self,
-        party: Party,
-        job: Job,
-        own: Own | None,
-        observer: Observer,
-        *,
-        imported: bool = False,
-        coding: Mapping[str, Fixed] | None = None,
-    ) -> None:
-        assert job.data is not None
-        self.party, self.engine, self.job, self.data = party, party.engine, job, job.data
-        self.observer, self.imported, self.coding = observer, imported, dict(coding or {})
-        self.read = self.own = own
+    def __post_init__(self) -> None:
+        self.engine, self.data, self.read = self.party.engine, self.job.data_section, self.own
 
     def for_training(self) -> Dataset:
         """The examples for a model that the job describes. Tables are standardized."""

@@ -37,16 +37,16 @@ def union(
     channel: Channel, owners: Sequence[int], texts: Collection[str], limit: int
 ) -> list[str] | None:
     """The sorted union. Only the owners call it. None if it has more than `limit` texts."""
-    joint, found = _Joint(channel, owners), list[str]()
+    key, found = JointKey(channel, owners), list[str]()
     own = {_digits(text.encode()): text.encode() for text in texts}
     slots = list(_DIGITS)
     while slots:
         depth, held = len(slots[0]), defaultdict(list)
         for digits, text in own.items():
             held[digits[:depth]].append(text)
-        crowded = joint.crowded([held[slot] for slot in slots])
+        crowded = key.crowded([held[slot] for slot in slots])
         calm = [held[slot] for slot, many in zip(slots, crowded, strict=True) if not many]
-        found += joint.read([mine[0] if mine else None for mine in calm])
+        found += key.read([mine[0] if mine else None for mine in calm])
         if len(found) + 2 * sum(crowded) > limit or depth == 64:
             return None
         slots = [x + d for x, many in zip(slots, crowded, strict=True) if many for d in _DIGITS]
@@ -58,7 +58,7 @@ def _digits(text: bytes) -> str:
     return "".join(_DIGITS[byte >> shift & 3] for byte in digest for shift in (0, 2, 4, 6))
 
 
-class _Joint:
+class JointKey:
     """The owners' key, and what they do under it."""
 
     def __init__(self, channel: Channel, owners: Sequence[int]) -> None:
@@ -84,7 +84,7 @@ class _Joint:
         last = self._last([point if mine else None for point, mine in marks])
         differences = self._pairs(self._owners, difference, list(zip(last, held, strict=True)))
         # Scrambled by all, so that no owner can find its own part in a sum that is not zero.
-        opened = self._decrypted(self._pairs(self._owners, _scrambled, differences))
+        opened = self.decrypted(self._pairs(self._owners, _scrambled, differences))
         return [point != IDENTITY for point in opened]
 
     def read(self, held: list[bytes | None]) -> list[str]:
@@ -94,7 +94,7 @@ class _Joint:
             if not open_slots:
                 break
             pieces = [_piece(held[slot], start) for slot in open_slots]
-            for slot, point in zip(open_slots, self._decrypted(self._last(pieces)), strict=True):
+            for slot, point in zip(open_slots, self.decrypted(self._last(pieces)), strict=True):
                 if point != IDENTITY:
                     texts[slot] = texts.get(slot, b"") + points.carried(point)
             open_slots = [slot for slot, text in texts.items() if _END not in text]
@@ -120,7 +120,7 @@ class _Joint:
         scalar = groups.new_scalar()
         return groups.generate(scalar), groups.add(groups.multiply(scalar, self._key), point)
 
-    def _decrypted(self, pairs: list[_Pair]) -> list[bytes]:
+    def decrypted(self, pairs: list[_Pair]) -> list[bytes]:
         masks = self._sums(self._owners, lambda x: [groups.multiply(self._secret, x[0])], pairs, 1)
         return [groups.subtract(pair[1], mask) for pair, mask in zip(pairs, masks, strict=True)]
 

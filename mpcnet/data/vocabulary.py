@@ -27,13 +27,11 @@ def agree_on_categories(
     party: Party, job: Job, own: Own | None, public: Layout, mine: dict[str, list[str]]
 ) -> dict[str, list[str]]:
     """At an owner: the categories of each column, for tables that are split by rows."""
-    assert job.data is not None
     if not (public.categories or hides_column_kinds(job)):
         return mine
     united = own and _united(party, job, own, public, mine)
-    if not all(
-        gather(party, job.data.owners, united is not None, bool, "word of the union").values()
-    ):
+    owners = job.data_section.owners
+    if not all(gather(party, owners, united is not None, bool, "word of the union").values()):
         problem = f"between them the owners have over {coding.MAX_FEATURES:,} categories"
         party.engine.fail_together(ConfigError(f"{problem}; group some"))
     return united or {}
@@ -64,8 +62,7 @@ def _united(
 def _union(party: Party, job: Job, texts: list[str], limit: int) -> list[str] | None:
     from mpcnet.data.union import union
 
-    assert job.data is not None
-    return union(party.engine.channel, job.data.owners, texts, limit)
+    return union(party.engine.channel, job.data_section.owners, texts, limit)
 
 
 def with_category_names(
@@ -92,7 +89,7 @@ def agree_on_classes(
 
     A party that is not entitled to the names gets numbers, and with `numbered` all parties do.
     """
-    channel = party.engine.channel
+    channel, first = party.engine.channel, senders[0]
     found: list[str] | None = []
     if trained is not None:
         pair, spelt = trained.pair(), labels.ordered(trained.names)
@@ -105,7 +102,7 @@ def agree_on_classes(
             found = names.numbered(pair or spelt) if numbered else pair or spelt
     classes = labels.ordered(found or ())
     size = class_names.MAX_CLASSES + 1 if found is None else len(classes)
-    count = gather(party, senders, size, int, "number of classes")[senders[0]]
+    count = gather(party, senders, size, int, "number of classes")[first]
     if not 2 <= count <= class_names.MAX_CLASSES:
         amount = f"over {class_names.MAX_CLASSES:,}" if count > class_names.MAX_CLASSES else count
         party.engine.fail_together(
@@ -116,14 +113,10 @@ def agree_on_classes(
         )
     to = names.entitled(job, channel)
     if len(to) == len(channel.group):  # so that a malicious owner must tell all the same
-        told = gather(
-            party, senders[:1], classes if party.id == senders[0] else None, Classes, "classes"
-        )
-        classes = told[senders[0]]
+        mine = classes if party.id == first else None
+        classes = gather(party, [first], mine, Classes, "classes")[first]
     else:
-        classes = names.send_names(channel, senders[0], to, classes, Classes) or names.numbered(
-            count
-        )
+        classes = names.send_names(channel, first, to, classes, Classes) or names.numbered(count)
     if len(classes := labels.ordered(classes)) != count:
-        raise PeerError(f"{channel.members[senders[0]]} sent no valid classes", senders[0])
+        raise PeerError(f"{channel.members[first]} sent no valid classes", first)
     return classes

@@ -18,23 +18,23 @@ from mpcnet.models.clear_model import Weights
 from mpcnet.models.imported.description import Brought, Found
 from mpcnet.online import Party
 from mpcnet.online.alone import alone
-from mpcnet.online.fixed import Fixed
 
 
-def of_examples(job: Job, own: Own | None, imported: bool) -> dict[str, Make]:
-    """What encodes an owner's examples, once it is given a salt."""
-    if own is None:
-        return {}
-    return {job.task: lambda salt: encoding.encode(job, own, salt, imported)}
+def of_owner(
+    job: Job, own: Own | None, model: Weights | Brought | None, *, imported: bool, quickly: bool
+) -> dict[str, Make]:
+    """What encodes an owner's examples and its model, once it is given a salt.
 
-
-def of_model(job: Job, model: Weights | Brought | None, *, quickly: bool) -> dict[str, Make]:
-    """What encodes an owner's model. `quickly` omits an imported one, which may need fetching."""
+    `quickly` omits an imported model, which may need fetching.
+    """
+    makers: dict[str, Make] = {}
+    if own is not None:
+        makers[job.task] = lambda salt: encoding.encode(job, own, salt, imported)
     if isinstance(model, Weights):
-        return {"model": lambda _: clear_model.plain(model, job.precision)}
-    if model is None or quickly:
-        return {}
-    return {"model": of_named(job, "model", model.clear if isinstance(model, Found) else model)}
+        makers["model"] = lambda _: clear_model.plain(model, job.precision)
+    elif model is not None and not quickly:
+        makers["model"] = of_named(job, "model", model.clear if isinstance(model, Found) else model)
+    return makers
 
 
 def of_named(job: Job, name: str, source: object, bound: float | None = None) -> Make:
@@ -46,11 +46,6 @@ def in_version_1(make: Make) -> Make:
     """For an imported model, what makes it with a blueprint of that version."""
     imported = isinstance(make, partial) and not isinstance(make.args[2], np.ndarray)
     return partial(make, first=True) if imported else make  # type: ignore[call-arg]
-
-
-class _PlainCollector(Collector):
-    def collected(self, name: str, owner: int, shares: list[Fixed], plain: Plain) -> None:
-        self.plain = plain
 
 
 def _shared(
@@ -70,7 +65,7 @@ def _shared(
 
     def share() -> Plain:
         party = Party(alone(), "emulated", {name: source}, precision=job.precision)
-        party.engine.witness = catcher = _PlainCollector()
+        party.engine.witness = collector = Collector()
         if isinstance(source, np.ndarray):
             try:
                 party.input(name, 0, bound)
@@ -80,6 +75,6 @@ def _shared(
                 raise InputError(f"{error}. {BOUND_ADVICE}") from None
         else:
             loading.load(party, name, 0)
-        return catcher.plain
+        return collector.plain
 
     return copy_context().run(share)  # so that the current engine stays what it was

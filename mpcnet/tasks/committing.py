@@ -15,7 +15,7 @@ from mpcnet.tasks.loading import task_of
 
 
 @dataclass(frozen=True)
-class Committed:
+class InputCommitment:
     """An input's commitment, which is `new` unless the input is as it was."""
 
     name: str
@@ -30,7 +30,9 @@ class Committed:
         return self.name if re.fullmatch(r"[A-Za-z_]\w*", self.name) else json.dumps(self.name)
 
 
-def commit_party(party: int, config: Path, job_path: Path, observer: Observer) -> list[Committed]:
+def commit_party(
+    party: int, config: Path, job_path: Path, observer: Observer
+) -> list[InputCommitment]:
     """Commit to each input of the party. One that has changed keeps its earlier opening too."""
     file, job = load_party(config, party), load_job(job_path)
     if not job.protocol_spec.shares:
@@ -59,7 +61,9 @@ def commit_party(party: int, config: Path, job_path: Path, observer: Observer) -
             opening, _ = owner.commit(name, make, observer)
         record = opening.record
         owner.store.stand(name, receipts.encode_commitment(owner.sign(record), owner.certificate))
-        made.append(Committed(name, record.digest, sum(x.size for x in record.items), path, new))
+        made.append(
+            InputCommitment(name, record.digest, sum(x.size for x in record.items), path, new)
+        )
     if not job.commit:
         observer.notice(f"{job.path} lacks `commit: true`, without which no run checks commitments")
     return made

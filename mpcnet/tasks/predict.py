@@ -18,7 +18,7 @@ from mpcnet.models.description import Description
 from mpcnet.models.registry import kind_named, kind_of
 from mpcnet.models.saved_model import Header, Saved
 from mpcnet.online import Party
-from mpcnet.tasks import committed_inputs
+from mpcnet.tasks.committed_inputs import of_owner
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,19 +31,17 @@ class Inputs:
 
 def load(job: Job, party_file: PartyFile) -> Inputs:
     """Read this party's model and examples, and check them against each other."""
-    assert job.data is not None
     party, paths, own = party_file.id, party_file.inputs, None
     if not job.pretrained:
         kind = kind_of(job)
-        if party in job.data.owners:
-            own = own_data.read(job, party_file, job.data.label, imported=True)
+        if party in job.data_section.owners:
+            own = own_data.read(job, party_file, job.data_section.label, imported=True)
         return Inputs(None, own, kind.read(party_file) if party == job.model.owner else None)
     saved = saved_model.read(paths["model"], job, party)
     header, job = saved.header, as_trained(job, saved.header)
-    assert job.data is not None
     if not header.imported:
-        _check_job(job, job.data, header)
-    if party not in job.data.owners:
+        _check_job(job, job.data_section, header)
+    if party not in job.data_section.owners:
         return Inputs(saved, None)
     read = partial(_read, job, party_file)
     if not header.has_names and header.coding and header.coding.categories():
@@ -53,8 +51,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
 
 def _read(job: Job, party_file: PartyFile, header: Header) -> Own:
     """An owner's examples for a trained model."""
-    assert job.data is not None
-    label, imported = job.data.label or header.label, header.imported
+    label, imported = job.data_section.label or header.label, header.imported
     own = own_data.read(job, party_file, label, imported, header.own_coding())
     if isinstance(header.model, Description):
         owners = [x for x in header.owners if header.split == "rows" or x.id == party_file.id]
@@ -64,10 +61,10 @@ def _read(job: Job, party_file: PartyFile, header: Header) -> Own:
 
 def as_trained(job: Job, header: Header) -> Job:
     """The job with the split of training, where a single owner has left it open."""
-    assert job.data is not None
-    if "split" in job.data.model_fields_set or header.imported:
+    data = job.data_section
+    if "split" in data.model_fields_set or header.imported:
         return job
-    return job.model_copy(update={"data": job.data.model_copy(update={"split": header.split})})
+    return job.model_copy(update={"data": data.model_copy(update={"split": header.split})})
 
 
 def _check_job(job: Job, data: Data, header: Header) -> None:
@@ -86,8 +83,7 @@ def _check_job(job: Job, data: Data, header: Header) -> None:
 def makers(job: Job, party_file: PartyFile, inputs: Inputs | None = None) -> dict[str, Make]:
     loaded = inputs or load(job, party_file)
     imported = loaded.saved is None or loaded.saved.header.imported
-    found = committed_inputs.of_examples(job, loaded.own, imported)
-    return found | committed_inputs.of_model(job, loaded.brought, quickly=inputs is not None)
+    return of_owner(job, loaded.own, loaded.brought, imported=imported, quickly=bool(inputs))
 
 
 def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:

@@ -19,7 +19,7 @@ from mpcnet.models.parallel import predicting
 from mpcnet.models.registry import kind_of
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
-from mpcnet.tasks import committed_inputs
+from mpcnet.tasks.committed_inputs import of_owner
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,28 +30,25 @@ class Inputs:
 
 def load(job: Job, party_file: PartyFile) -> Inputs:
     """Read and check this party's files. It needs no peer."""
-    assert job.data is not None
     kind, own = kind_of(job), None
-    if party_file.id in job.data.owners:
-        own = own_data.read(job, party_file, job.data.label, job.model.imported)
+    if party_file.id in job.data_section.owners:
+        own = own_data.read(job, party_file, job.data_section.label, job.model.imported)
     return Inputs(own, kind.read(party_file) if party_file.id == job.model.owner else None)
 
 
 def makers(job: Job, party_file: PartyFile, inputs: Inputs | None = None) -> dict[str, Make]:
-    loaded = inputs or load(job, party_file)
-    examples = committed_inputs.of_examples(job, loaded.own, job.model.imported)
-    return examples | committed_inputs.of_model(job, loaded.brought, quickly=inputs is not None)
+    loaded, imported, quickly = inputs or load(job, party_file), job.model.imported, bool(inputs)
+    return of_owner(job, loaded.own, loaded.brought, imported=imported, quickly=quickly)
 
 
 def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
-    assert job.data is not None
     kind = kind_of(job)
     try:
         model, data, own, entries = kind.build(party, job, inputs.own, inputs.brought, context)
         names = metric_names(job, data.classes)
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
-    known = job.data.classes or party.id in entitled(job, party.engine.channel)
+    known = job.data_section.classes or party.id in entitled(job, party.engine.channel)
     classes = {"classes": data.classes if known else None, "class_count": len(data.classes or ())}
     fitted = kind.fit(party, job, model, data, context)
     report = {"rows": len(data.features), **classes, **entries, **fitted.report}
@@ -71,15 +68,11 @@ def _evaluate(
     fitted: fitting.Fitted,
     context: RunContext,
 ) -> dict[str, Any]:
-    assert job.data is not None
     rows, source, to = data.training, "train", job.reveal.metrics
     if len(data.held_out):
-        rows, source = data.held_out, "test" if job.data.holdout is None else "holdout"
-    targets, features, size = (
-        data.labels[rows],
-        data.features.part(rows),
-        model.architecture.rows_at_once,
-    )
+        rows, source = data.held_out, "test" if job.data_section.holdout is None else "holdout"
+    targets, features = data.labels[rows], data.features.part(rows)
+    size = model.architecture.rows_at_once
     outputs = predicting.outputs(model.module, features, size, context.workers)
     values = reported(_scores(job, model, outputs, targets, names, problem_of(data.classes)))
     report = {"metrics": values, "metrics_on": source} if values else {}

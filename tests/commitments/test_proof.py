@@ -35,7 +35,7 @@ def changed(place, amount):
     return ARRAYS | {"table": table}
 
 
-def verdicts(setup, opening, shared, proved):
+def verdicts(setup, opening, shared, proved, prover=Prover):
     """Party 1 shares some arrays, and answers the proof from others. They hold any words."""
 
     def program(party):
@@ -45,7 +45,7 @@ def verdicts(setup, opening, shared, proved):
             for x in shared.values()
         ]
         own = (list(proved.values()), opening.seeds[1]) if mine else None
-        return Prover(party.engine).holds(opening.record, opening.points, shares, own, "the check")
+        return prover(party.engine).holds(opening.record, opening.points, shares, own, "the check")
 
     return set(run_program(setup, program, guard=False).results[: SETUPS[setup][1]])
 
@@ -161,11 +161,18 @@ def test_no_huge_number_or_fraction_in_the_field_passes_for_a_word(monkeypatch, 
     assert verdicts("emulated", opening, {"x": words}, {"x": words}) == {False}
 
 
-def test_an_answer_is_masked_by_far_more_than_a_sum(opening, monkeypatch):
-    answers, decode = [], proof._decode
-    monkeypatch.setattr(proof, "_decode", lambda *x: answers.append(decode(*x)) or answers[-1])
-    verdicts("emulated", opening, ARRAYS, ARRAYS)
-    bits = np.unpackbits(answers[0].limbs().copy().view(np.uint8), -1, bitorder="little")
+def test_an_answer_is_masked_by_far_more_than_a_sum(opening):
+    heard = []
+
+    class Listening(Prover):
+        def broadcast(self, *arguments):
+            heard.append(arrived := super().broadcast(*arguments))
+            return arrived
+
+    verdicts("emulated", opening, ARRAYS, ARRAYS, Listening)
+    answer = max((each[1] for each in heard), key=len)
+    sums = np.frombuffer(answer, np.uint8, 64 * opening.record.width * 24).reshape(64, -1, 24)
+    bits = np.unpackbits(sums, -1, bitorder="little")
     assert np.abs(bits.mean((0, 1))[:160] - 0.5).max() < 0.1
 
 

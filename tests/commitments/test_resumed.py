@@ -60,7 +60,7 @@ def refused(study, problem):
 
 def test_an_owner_is_held_to_its_commitment(study, monkeypatch):
     """It hides the change from its checkpoints, and commits anew."""
-    monkeypatch.setattr(binding, "_digest", lambda *_: "")
+    monkeypatch.setattr(binding.Binding, "misfit", lambda *_: None)
     study.crash(3)
     write(study.folder / "table1", {"c": X[:, 2], "d": -X[:, 3]})
     bound = Owner.bound

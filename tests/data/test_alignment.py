@@ -176,7 +176,7 @@ def overlap_in_part(study):
 
 
 @pytest.mark.slow
-def test_a_stock_for_the_most_rows_serves_a_partial_overlap(tmp_path):
+def test_a_store_for_the_most_rows_serves_a_partial_overlap(tmp_path):
     with Study(tmp_path, "additive", 2, "dealer") as study:
         common = overlap_in_part(study)
         study.edit("job.yaml", train={"epochs": 2, "batch_size": 32, "learning_rate": 0.05})

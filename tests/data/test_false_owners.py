@@ -33,15 +33,15 @@ def caught(lies=True):
 
 
 def share_instead(monkeypatch, liar, change):
-    """Party `liar` shares `change(values, scale)` in place of each part of its scaling."""
-    honest = scaling._input
+    """Party `liar` shares `change(values, scale)` in place of each of its arrays."""
+    honest = Fixed.input
 
-    def shared(engine, owner, shape, values, scale, largest):
+    def shared(engine, owner, shape, values, scale, bound):
         if owner == liar == engine.channel.id:
             values = change(np.array(values), scale)
-        return honest(engine, owner, shape, values, scale, largest)
+        return honest(engine, owner, shape, values, scale, bound)
 
-    monkeypatch.setattr(scaling, "_input", shared)
+    monkeypatch.setattr(Fixed, "input", staticmethod(shared))
 
 
 @pytest.mark.parametrize(

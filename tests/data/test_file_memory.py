@@ -96,9 +96,8 @@ def test_all_formats_pass_the_same_guard(tmp_path, monkeypatch, ending):
         read_input(path)
 
 
-def test_a_long_parquet_file_is_whole_across_its_slices(tmp_path, monkeypatch):
-    monkeypatch.setattr("mpcnet.data.tables.table_file._SLICE_CELLS", 1)
-    values = np.random.default_rng(0).normal(size=(9000, 2))
+def test_a_long_parquet_file_is_whole_across_its_slices(tmp_path):
+    values = np.random.default_rng(0).normal(size=(250_100, 2))  # a slice has 500,000 cells
     pl.DataFrame(values, ["a", "b"]).write_parquet(tmp_path / "t.parquet")
     assert np.array_equal(read_input(tmp_path / "t.parquet"), values)
 

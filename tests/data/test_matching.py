@@ -17,13 +17,16 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(matching, "CHUNK", 16)
 
 
-def run(lists, progress=lambda done, total: None):
-    """A list for each party, or None for one without a table."""
+def run(lists, progress=lambda done, total: None, change_first=lambda channel: None):
+    """A list for each party, or None for one without a table. Party 0's channel may be changed."""
     sizes = {party: len(ids) for party, ids in enumerate(lists) if ids is not None}
-    return run_in_memory(
-        [lambda channel: matching.match(channel, sizes, lists[channel.id] or (), progress)]
-        * len(lists)
-    )
+
+    def program(channel):
+        if channel.id == 0:
+            change_first(channel)
+        return matching.match(channel, sizes, lists[channel.id] or (), progress)
+
+    return run_in_memory([program] * len(lists))
 
 
 def drawn(*sizes):
@@ -67,10 +70,20 @@ def test_only_the_names_of_common_ids_are_the_same_in_two_runs():
     assert first & second == {matching._short(id.encode()) for id in common}
 
 
-def test_the_asker_cannot_tell_an_id_that_some_have_from_one_that_none_has(monkeypatch):
-    seen, look_up = [], matching._look_up
-    monkeypatch.setattr(matching, "_look_up", lambda *x: seen.append(look_up(*x)) or seen[-1])
-    run([["all", "first", "second", "none"], [*"vwx", "all", "first"], [*"xyz", "all", "second"]])
+def test_the_asker_cannot_tell_an_id_that_some_have_from_one_that_none_has():
+    seen = []  # what the asker looks up in each table
+
+    def watch(channel):
+        def offload(function, *arguments):
+            if isinstance(result := function(*arguments), np.ndarray):
+                seen.append(result)
+            return result
+
+        channel.offload = offload
+
+    others = [*"vwx", "all", "first"], [*"xyz", "all", "second"]
+    run([["all", "first", "second", "none"], *others], change_first=watch)
+    assert len(seen) == 2
     values = [value.tobytes() for table in seen for value in table]
     assert bytes(16) not in values
     assert len(set(values)) == 7  # the two shares of the common id alone are alike
@@ -87,10 +100,13 @@ def test_the_asker_shuffles_its_ids(monkeypatch):
 
 
 @pytest.mark.parametrize("bad", [bytes(32), b"\xff" * 32, (1).to_bytes(32, "little")])
-def test_a_point_outside_the_group_is_its_senders_fault(monkeypatch, bad):
-    monkeypatch.setattr(matching, "_raised", lambda scalar, names: [bad] * len(names))
+def test_a_point_outside_the_group_is_its_senders_fault(bad):
+    def lie(channel):
+        exchange, point = channel.exchange, [np.frombuffer(bad, np.uint8)]
+        channel.exchange = lambda send, sizes: exchange(dict.fromkeys(send, point), sizes)
+
     with pytest.raises(PeerError, match=r"party 0.* sent no valid point") as caught:
-        run([["a"], ["a", "b"]])
+        run([["a"], ["a", "b"]], change_first=lie)
     assert caught.value.party == 0
 
 

@@ -28,9 +28,9 @@ def test_the_owners_get_the_union_and_no_other_party_hears_anything(sets):
 
 
 def test_what_is_sent_and_decrypted_follows_from_the_union_alone(monkeypatch):
-    opened, decrypted = [], unions._Joint._decrypted
+    opened, decrypted = [], unions.JointKey.decrypted
     monkeypatch.setattr(
-        unions._Joint, "_decrypted", lambda *x: opened.append(decrypted(*x)) or opened[-1]
+        unions.JointKey, "decrypted", lambda *x: opened.append(decrypted(*x)) or opened[-1]
     )
     texts, views = ["north", "south", "east", "west", "up"], []
     for sets in ([texts, []], [texts, texts], [texts[:2], texts[2:]]):

@@ -13,7 +13,7 @@ from support.resuming import Small
 from support.split import run_split, with_models
 
 from mpcnet.ml import scaling
-from mpcnet.net import Channel
+from mpcnet.net import Channel, control
 
 # Where a message is heard that may differ, though not in its length.
 # docs/design/security.md has the list.
@@ -44,23 +44,25 @@ def _place(frame):
 @pytest.fixture
 def heard(monkeypatch):
     """What runs a job, and gives for each party the place, sender and content of all it heard."""
-    log, unpack = defaultdict(list), Channel._unpack
+    log, publish, receive = defaultdict(list), Channel.publish, Channel.receive_public
 
-    def listening(channel, peer, message):
-        frame = sys._getframe(1)
+    def note(channel, values):
+        frame = sys._getframe(2)
         while _RELAYS.intersection(_place(frame)):
             frame = frame.f_back
         random = RANDOM.intersection(_place(frame))
-        if peer != channel.id:
+        for peer in values.keys() - {channel.id}:
+            message = control.pack(values[peer])
             log[channel.id].append((_place(frame)[1], peer, len(message) if random else message))
-        return unpack(channel, peer, message)
+        return values
 
     def run(job, *arguments):
         log.clear()
         job(*arguments)
         return dict(log)
 
-    monkeypatch.setattr(Channel, "_unpack", listening)
+    monkeypatch.setattr(Channel, "publish", lambda me, value: note(me, publish(me, value)))
+    monkeypatch.setattr(Channel, "receive_public", lambda me, x: note(me, {x: receive(me, x)})[x])
     return run
 
 

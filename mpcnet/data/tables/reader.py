@@ -7,7 +7,7 @@ import difflib
 import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +16,10 @@ import polars as pl
 from mpcnet.config.column_names import canonical
 from mpcnet.config.table_options import Reading
 from mpcnet.data.faults import Faults
+from mpcnet.data.file_contents import File
 from mpcnet.data.tables import id_columns, notation, totals
 from mpcnet.data.tables.categories import Categories, column_kinds
-from mpcnet.data.tables.cells import LIMIT, STATE, Numbers, Unnamed
+from mpcnet.data.tables.cells import STATE, Numbers, Unnamed
 from mpcnet.data.tables.dates import Dates
 from mpcnet.data.tables.header import find_table
 from mpcnet.data.tables.notation import Kind
@@ -26,41 +27,12 @@ from mpcnet.data.tables.sheet import Block, EmptyRows, Sheet, any_filled
 from mpcnet.data.tables.table_file import TableFile
 from mpcnet.errors import InputError
 
-__all__ = [
-    "LIMIT",
-    "Kinds",
-    "Table",
-    "apply_reading",
-    "canonical",
-    "named_places",
-    "read_table",
-    "take_id_columns",
-]
-
 # By a column's canonical name, the categories that it had in training, or None for numbers.
 Kinds = Mapping[str, Collection[str] | None]
 
 _SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
 _TOTALS = "seems to hold totals or averages; remove it, or move it among the others if it is data"
 _SHOWN = 20  # columns in a notice
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Table:
-    """A table with at least one row. It may have no feature."""
-
-    path: Path
-    columns: list[str]  # the features' names, as in the file or under `rename`
-    features: np.ndarray  # float64: a number within ±LIMIT, a place among `spellings`, or NaN
-    spellings: dict[str, list[str]]  # of the columns that hold categories
-    dates: list[str]  # the columns that held dates
-    ids: list[str] | None  # trimmed, in NFC, and distinct
-    labels: np.ndarray | None  # trimmed texts as objects, or float64 if they are measurements
-    lines: np.ndarray  # each row's number in a spreadsheet
-    notices: list[str]  # what the owner should know of how it was read
-
-    def __repr__(self) -> str:
-        return f"<Table {self.path}: {len(self.lines)} rows, {len(self.columns)} features>"
 
 
 def read_table(
@@ -76,7 +48,7 @@ def read_table(
     unmatched: bool = False,
     unread: Collection[str] = (),
     faults: Faults | None = None,
-) -> Table:
+) -> File:
     """It must have the columns of the id, if one is named; it may lack `label`.
 
     Labels are texts, unless they are `measured`. A column that is not among `kinds` is as `reading`
@@ -117,7 +89,7 @@ class _Reader:
         gaps: bool,
     ) -> None:
         self._sheet, self._unnamed, reading = sheet, Unnamed(sheet), sheet.file.reading
-        self._names = reading.renamed(sheet.names)
+        self._names, self._label = reading.renamed(sheet.names), label
         places = named_places(sheet, self._unnamed.columns)
         id_at = take_id_columns(sheet, places, id_names)
         label_at = None if label is None else places.pop(canonical(label), None)
@@ -174,7 +146,7 @@ class _Reader:
         self._rows.append(block.rows)
         self._last = block
 
-    def result(self, unmatched: bool) -> tuple[Table, int | None]:
+    def result(self, unmatched: bool) -> tuple[File, int | None]:
         """The table, and the number of a row of totals that it must be read again without."""
         sheet, lines, matrix = self._sheet, np.concatenate(self._rows), self._numbers.matrix()
         ids = {at: pl.concat(parts) for at, parts in self._ids.items()}
@@ -187,8 +159,10 @@ class _Reader:
             features = np.column_stack([features, *others.values()])
             features = features.take(np.argsort([*self._numeric, *others]), 1)
         labels = np.concatenate(self._labels) if self._labels else None
-        table = Table(
+        table = File(
             path=sheet.path,
+            form="table",
+            label_source=self._label,
             columns=[self._names[at] for at in self._places],
             features=features,
             spellings={self._names[at]: spellings for at, (spellings, _) in worded.items()},

@@ -35,7 +35,7 @@ EMPTY_ROW = (
     "fill them in, set data.missing in the job, or delete the row if it is nobody's"
 )
 
-_BLOCK_CHARACTERS = 8_000_000
+BLOCK_CHARACTERS = 8_000_000
 _BLOCK_CELLS = 4_000_000
 _TEXT_MEMORY, _CELL_MEMORY = 20, 48  # bytes for each character and cell, while a block is parsed
 _SPARE_COLUMNS = 2  # room for separators that trail a row
@@ -188,7 +188,7 @@ def pieces(source: TableFile, file: TextIO, most_lines: int) -> Iterator[str]:
         for line in itertools.islice(lines, most_lines):
             piece.append(line)
             size += len(line)
-            if size > _BLOCK_CHARACTERS:
+            if size > BLOCK_CHARACTERS:
                 break
         if not piece:
             return

@@ -8,7 +8,6 @@ import csv
 import io
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -19,6 +18,7 @@ from mpcnet.config.column_names import canonical
 from mpcnet.config.data_section import Data
 from mpcnet.config.table_options import Reading
 from mpcnet.data import file_memory
+from mpcnet.data.file_contents import File
 from mpcnet.data.tables import header, id_columns, reader
 from mpcnet.data.tables import sheet as sheets
 from mpcnet.data.tables.cells import Numbers
@@ -29,23 +29,13 @@ from mpcnet.errors import InputError
 _NONE = "\x1f"  # the separator of a table with one column
 
 
-@dataclass(frozen=True, repr=False)
-class Texts:
-    texts: np.ndarray  # rows × text columns, as objects
-    ids: list[str] | None
-    labels: np.ndarray | None
-    lines: np.ndarray
-
-
 def read_texts(
     path: Path, data: Data, label: str | None, measured: bool, reading: Reading | None = None
-) -> Texts:
+) -> File:
     """Texts stay as they are. Where owners split the columns, one may have the labels alone."""
     assert data.text is not None
-    wanted, source = (
-        list(data.text),
-        TableFile(path, reading, (*data.text, *data.id_columns, label)),
-    )
+    wanted = list(data.text)
+    source = TableFile(path, reading, (*wanted, *data.id_columns, label))
     with source.open() as file:
         head = "".join(itertools.islice(_lines(source, file), sheets.MAX_TITLE_ROWS + 1))
     found = _header(source, head, wanted)
@@ -64,7 +54,7 @@ def read_texts(
 
 def _read(
     sheet: Sheet, spaced: bool, wanted: list[str], data: Data, label: str | None, measured: bool
-) -> Texts:
+) -> File:
     used = {canonical(name) for name in (*wanted, *data.id_columns, label) if name}
     names = sheet.file.reading.renamed(sheet.names)
     unused = [at for at, name in enumerate(names) if canonical(name) not in used]
@@ -93,9 +83,8 @@ def _read(
         labels = numbers.matrix()[:, 0]
     texts = np.array([cells[column] for column in columns], object).reshape(-1, len(lines)).T
     parts = {at: trimmed(at) for at in id_at}
-    return Texts(
-        texts, id_columns.checked_ids(sheet, parts, lines) if parts else None, labels, lines
-    )
+    ids = id_columns.checked_ids(sheet, parts, lines) if parts else None
+    return File(sheet.path, "text", texts, ids, labels, label, lines)
 
 
 def _lines(source: TableFile, file: TextIO) -> Iterator[str]:

@@ -9,6 +9,7 @@ from mpcnet.config.audit_section import MAX_PLAYERS
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment
+from mpcnet.data.names import send_names
 from mpcnet.data.own_data import Form, Rows
 from mpcnet.errors import PeerError
 from mpcnet.ml import nn, scaling
@@ -31,26 +32,26 @@ Player = tuple[int | None, str]  # its owner, if it has one, and its name
 
 def check(job: Job, evidence: Evidence) -> None:
     """An imported model's examples are checked in `answer`, once they are prepared."""
-    if isinstance(model := evidence.architecture, Description):
-        _check_patches(job, model.form, _shape(evidence.saved.header))
+    evidence.require_real_inputs("kernel_shap")
+    header = evidence.saved.header
+    if isinstance(header.model, Description):
+        _check_patches(job, header.model.form, _shape(header))
 
 
 def _check_patches(job: Job, form: Form, shape: Shape) -> None:
-    assert job.audit is not None
     if form != "table":
-        _check_count(job, math.prod(_grid(shape, job.audit.patch)), "patches")
-    elif job.audit.patch != 1:
+        _check_count(job, math.prod(_grid(shape, job.audit_section.patch)), "patches")
+    elif job.audit_section.patch != 1:
         raise Fault(("audit", "patch"), "is for images, and the model takes a table; remove it")
 
 
 def _check_count(job: Job, count: int, what: str) -> None:
-    assert job.audit is not None
     if count > MAX_PLAYERS:
         problem = f"{count:,} {what} are over the limit of {MAX_PLAYERS} for kernel_shap"
         if what == "patches":
             raise Fault(("audit", "patch"), f"{problem}; give a patch a longer side, such as 4")
         raise Fault(("audit", "kind"), f"{problem}; choose another kind")
-    if job.audit.budget < (least := coalitions.least_budget(count)):
+    if job.audit_section.budget < (least := coalitions.least_budget(count)):
         raise Fault(("audit", "samples"), f"{count} {what} need {least} or more; raise it")
 
 
@@ -85,20 +86,15 @@ def _columns(case: Case) -> tuple[Rows, list[Player]]:
     channel, players = case.party.engine.channel, list[Player]()
     coding = own.coding if own else case.header.own_coding()
     for owner in dict.fromkeys(owner for owner, _ in places):
-        numbers = [number for whose, number in places if whose == owner]
-        names: object = []
+        numbers, names = [number for whose, number in places if whose == owner], None
         if owner in (None, channel.id):
             assert coding is not None
             names = [coding.columns[number].name for number in numbers]
-            for recipient in (x for x in case.to if owner not in (None, x)):
-                channel.send_public(recipient, names)
-        elif channel.id in case.to:
-            assert owner is not None
-            names = channel.receive_public(owner)
-            if not isinstance(names, list) or [type(x) for x in names] != [str] * len(numbers):
+        if owner is not None:
+            names = send_names(channel, owner, case.to, names, list[str])
+            if names is not None and len(names) != len(numbers):
                 raise PeerError(f"{channel.members[owner]} sent no valid column names", owner)
-        assert isinstance(names, list)
-        players += [(owner, name) for name in names]
+        players += [(owner, name) for name in names or ()]
     return np.array([places[column] for column in origins]), players
 
 
@@ -121,12 +117,8 @@ def _score(module: nn.Module, chosen: Tensor | None, rows: Tensor) -> Tensor:
 
 
 def answer(case: Case) -> Answering | None:
-    audit, architecture, model, source = (
-        case.audit,
-        case.model.architecture,
-        case.model,
-        case.source,
-    )
+    audit, model, source = case.audit, case.model, case.source
+    architecture = model.architecture
     table, shape = source.form == "table", alignment.example_shape(source.job, source.layouts)
     _check_patches(case.job, source.form, shape)
     groups, players = _columns(case) if table else _patches(shape, audit.patch)

@@ -23,7 +23,6 @@ class Case:
 
     party: Party
     job: Job
-    audit: Audit
     observer: Observer
     header: Header
     model: Trained
@@ -32,8 +31,12 @@ class Case:
     classes: Tensor | None  # their committed classes, unless the model gives measurements
     named: dict[str, list[str]]  # the examples' rows and ids, as far as this party knows them
     background: Joint | None  # the training rows, if the audit reads them
-    training: Dataset | None  # those with their labels, unless the model was imported
+    training: Dataset | None  # those with their labels, if the audit reads those too
     own_training: Own | None
+
+    @property
+    def audit(self) -> Audit:
+        return self.job.audit_section
 
     @property
     def to(self) -> tuple[int, ...]:

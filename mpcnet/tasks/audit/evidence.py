@@ -15,11 +15,11 @@ from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.sections import Kind, Loss, Model, PartyIds, Reveal, Train
 from mpcnet.config.tasks import TASKS
+from mpcnet.config.yaml_file import Fault
 from mpcnet.data import arrays, own_data
 from mpcnet.data.own_data import Own
 from mpcnet.errors import InputError, IntegrityError
 from mpcnet.models import saved_model
-from mpcnet.models.description import Description
 from mpcnet.models.imported.description import Imported
 from mpcnet.models.saved_model import Saved
 from mpcnet.tasks import predict
@@ -53,11 +53,6 @@ class Earlier:
     job: Job
     own: Own | None
 
-    @property
-    def data(self) -> Data:
-        assert self.job.data is not None
-        return self.job.data
-
 
 @dataclass(frozen=True, repr=False)
 class Evidence:
@@ -66,10 +61,23 @@ class Evidence:
     training: Earlier | None  # if the audit reads the training rows
 
     @property
-    def architecture(self) -> Description | Imported:
-        model = self.saved.header.model
-        assert isinstance(model, Description | Imported)
-        return model
+    def imported(self) -> Imported | None:
+        """The model's description, if an owner brought the model."""
+        return model if isinstance(model := self.saved.header.model, Imported) else None
+
+    def require_classes(self, kind: str) -> None:
+        if self.saved.header.model.classes is None:
+            problem = f"{kind} needs classes, and the model gives measurements; use kernel_shap"
+            raise Fault(("audit", "kind"), problem)
+
+    def require_real_inputs(self, kind: str) -> None:
+        if (model := self.imported) and (model.tokenizer or model.takes_integers):
+            raise Fault(
+                ("audit", "kind"),
+                f"{self.saved.path} holds a model that takes "
+                f"{'text' if model.tokenizer else 'integers'}, and {kind} mixes or perturbs real "
+                "numbers; use knn_shapley, or audit a model of tables or images",
+            )
 
     def nbytes(self) -> int:
         runs = filter(None, (self.prediction, self.training))
@@ -77,7 +85,6 @@ class Evidence:
 
 
 def read(job: Job, file: PartyFile) -> Evidence:
-    assert job.audit is not None
     saved = saved_model.read(file.inputs["model"], job, file.id)
     trained, receipt = saved_model.commitment(saved)[0], _prediction_receipt(file)
     if receipt.statement.links.get("training") != trained.digest:
@@ -88,7 +95,7 @@ def read(job: Job, file: PartyFile) -> Evidence:
         )
     predicting = predict.as_trained(_predicting(job, receipt), saved.header)
     prediction = Earlier(receipt, predicting, predict.load(predicting, file).own)
-    training = _training(job, file, trained) if job.audit.reads_training else None
+    training = _training(job, file, trained) if job.audit_section.reads_training else None
     return Evidence(saved, prediction, training)
 
 
@@ -102,19 +109,14 @@ def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
         for record in (each.record for each in run.receipt.statement.inputs):
             if (record.what, record.holders) == (name, (file.id,)):
                 opening = owner.store.own_opening(record.digest, file.id, f"input {name!r}")
-                make = partial(
-                    encoding.encode, run.job, own, imported=evidence.saved.header.imported
-                )
+                make = partial(encoding.encode, run.job, own, imported=bool(evidence.imported))
                 owner.checked(name, opening, make)
 
 
 def _prediction_receipt(file: PartyFile) -> Receipt:
     """The prediction's receipt. An audit's receipt, which replaces it in `output`, leads to it."""
     path = file.inputs["receipt"]
-    with arrays.reading(path):
-        arrays.check_file(path)
-        with path.open("rb") as opened:
-            receipt = receipts.decode(opened.read(receipts.MAX_BYTES + 1), path)
+    receipt = receipts.decode(arrays.read_bytes(path, receipts.MAX_BYTES + 1), path)
     if digest := receipt.statement.links.get("prediction"):
         store = Store.of(file)
         if kept := store.receipt(digest):
@@ -140,9 +142,9 @@ def _predicting(job: Job, receipt: Receipt) -> Job:
 
 def _training(job: Job, file: PartyFile, receipt: Receipt) -> Earlier:
     terms = _Terms.of(receipt)
-    data = Data(**{k: x for k, x in terms.data.items() if k not in ("max_tokens", "truncate")})
+    idle = () if terms.data.get("text") else ("max_tokens", "truncate")
+    data = Data(**{key: x for key, x in terms.data.items() if key not in idle}).repeated()
     model, train = Model.model_construct(kind=terms.kind), Train(seed=terms.seed, loss=terms.loss)
-    data = data.repeated()
     update = {"task": "train", "data": data, "model": model, "train": train, "reveal": Reveal()}
     job, party = job.model_copy(update={**update, "audit": None}), f"party {file.id}"
     if file.id not in data.owners:

@@ -6,7 +6,6 @@ from functools import cache, partial
 import numpy as np
 
 from mpcnet.config.job_file import Job
-from mpcnet.config.yaml_file import Fault
 from mpcnet.models import predictions_file
 from mpcnet.tasks.audit import selection, smoothing
 from mpcnet.tasks.audit.case import Answer, Answering, Case
@@ -22,9 +21,8 @@ _UNITS = {
 
 
 def check(job: Job, evidence: Evidence) -> None:
-    if evidence.architecture.classes is None:
-        problem = "robustness needs classes, and the model gives measurements; use kernel_shap"
-        raise Fault(("audit", "kind"), problem)
+    evidence.require_real_inputs("robustness")
+    evidence.require_classes("robustness")
 
 
 def answer(case: Case) -> Answering | None:
@@ -68,8 +66,7 @@ def _worded(case: Case, sigma: float, kept: list[int]) -> Answer:
     unit = "in the values' own unit" if raw else f"in {_UNITS[form]}"
     lines = [f"  {name}: {note}" for name, note in zip(names[:5], notes, strict=False)]
     if len(kept) > 1:
-        lines.insert(
-            0, f"  {len(kept) - radii.count(None):,} of {len(kept):,} are certified; least:"
-        )
+        certified = len(kept) - radii.count(None)
+        lines.insert(0, f"  {certified:,} of {len(kept):,} are certified; least:")
     bars = Bars(title + some, f"radius, {unit}", names, [radii[at] or 0 for at in order], notes)
     return Answer(table, [bars], [f"{title}, {unit}:", *lines])

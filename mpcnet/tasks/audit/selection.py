@@ -8,28 +8,22 @@ from functools import partial
 import numpy as np
 
 from mpcnet.commitments.admission import Admission
-from mpcnet.config.audit_section import MAX_AUDITED, Audit
+from mpcnet.config.audit_section import MAX_AUDITED
 from mpcnet.config.job_file import Job
 from mpcnet.data.own_data import Own, Rows
 from mpcnet.errors import PeerError
 from mpcnet.models import predictions_file
 
 
-def _audit(job: Job) -> Audit:
-    assert job.audit is not None
-    return job.audit
-
-
 def owner_of(job: Job) -> int:
     """Whose table the job's rows and ids refer to."""
-    assert job.data is not None
-    owner = _audit(job).owner
-    return job.data.owners[0] if owner is None else owner
+    owner = job.audit_section.owner
+    return job.data_section.owners[0] if owner is None else owner
 
 
 def find(job: Job, own: Own) -> Rows:
     """The places of the audited rows among those that the owner has in use."""
-    audit = _audit(job)
+    audit = job.audit_section
     if audit.rows == "all":
         return np.arange(len(own.order))
     key, asked = ("ids", audit.ids) if audit.ids else ("rows", audit.rows or ())
@@ -54,7 +48,7 @@ def find(job: Job, own: Own) -> Rows:
 
 def agree(job: Job, source: Admission, count: int) -> Rows:
     """The places of the audited rows among the owner's `count`, as the owner names them."""
-    engine, audit, owner = source.engine, _audit(job), owner_of(job)
+    engine, audit, owner = source.engine, job.audit_section, owner_of(job)
     if audit.rows == "all":
         if count > MAX_AUDITED:
             problem = f"{count:,} predictions are over the limit of {MAX_AUDITED:,}; list some"
@@ -75,7 +69,7 @@ def agree(job: Job, source: Admission, count: int) -> Rows:
 
 def _check(job: Job, admission: Admission, places: Rows) -> None:
     """Check the owner's rows against the job, unless only the owner knows their order or ids."""
-    audit, data, fine = _audit(job), admission.data, True
+    audit, data, fine = job.audit_section, admission.data, True
     if audit.ids and data.matches:
         what = "whether an audited row has another id than the job names"
         fine = admission.have_ids(places, audit.ids, what)
@@ -85,17 +79,16 @@ def _check(job: Job, admission: Admission, places: Rows) -> None:
         admission.refuse(owner_of(job), "has named other rows to audit than the job does")
 
 
-def names(job: Job, party: int, own: Own | None, places: Rows) -> dict[str, list[str]]:
+def names(job: Job, source: Admission, places: Rows) -> dict[str, list[str]]:
     """The audited rows' numbers in the owner's table, and their ids, where a party knows them."""
-    assert job.data is not None
-    audit, columns = _audit(job), {}
-    same_rows = party == owner_of(job) or job.data.split == "columns"
+    audit, party, own, columns = job.audit_section, source.party.id, source.own, {}
+    same_rows = party == owner_of(job) or source.data.split == "columns"
     ids = own.ids[0] if own is not None and own.ids and same_rows else None
     if isinstance(audit.rows, tuple):
         columns["row"] = list(map(str, audit.rows))
     elif own is not None and party == owner_of(job):
         columns["row"] = [str(row + 1) for row in own.order[places]]
-    elif job.data.id is None or job.data.split == "rows":
+    elif source.data.id is None or source.data.split == "rows":
         columns["row"] = [str(place + 1) for place in places]
     if audit.ids or ids:
         columns["id"] = [ids[place] for place in places] if ids else list(audit.ids or ())

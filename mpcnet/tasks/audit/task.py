@@ -18,12 +18,12 @@ from mpcnet.config.party_file import PartyFile
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment
 from mpcnet.data.batches import Joint
+from mpcnet.data.labels import places_by_key
 from mpcnet.data.own_data import Rows
 from mpcnet.errors import ConfigError, PeerIntegrityError
 from mpcnet.models import predictions, predictions_file, saved_model
 from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.imported import feeding
-from mpcnet.models.imported.description import Imported
 from mpcnet.models.registry import kind_named
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
@@ -44,18 +44,16 @@ def load(job: Job, party_file: PartyFile) -> Evidence:
 
 
 def _read(job: Job, file: PartyFile) -> Evidence:
-    assert job.audit is not None
     inputs, owner = evidence.read(job, file), selection.owner_of(job)
-    data, got = inputs.prediction.data, set(inputs.prediction.job.reveal.predictions)
+    data, got = inputs.prediction.job.data_section, set(inputs.prediction.job.reveal.predictions)
     try:
-        _check_model(inputs)
-        _KINDS[job.audit.kind].check(job, inputs)
+        _KINDS[job.audit_section.kind].check(job, inputs)
     except Fault as fault:
         raise job.error(fault.key, str(fault)) from None
     if data.split == "rows" and owner not in got and got <= set(data.owners):
         problem = f"the rows of party {owner} were not predicted; name the owner of some that were"
         raise job.error(("audit", "owner"), problem)
-    unnamed = job.audit.rows == "all" and job.audit.kind != "knn_shapley"
+    unnamed = job.audit_section.rows == "all" and job.audit_section.kind != "knn_shapley"
     blind = set(job.reveal.audit) - set(data.owners)
     if unnamed and blind and data.id and data.split == "columns":
         problem = f"party {min(blind)} has no ids to tell the predictions by; list the rows"
@@ -65,26 +63,14 @@ def _read(job: Job, file: PartyFile) -> Evidence:
     return inputs
 
 
-def _check_model(inputs: Evidence) -> None:
-    model = inputs.architecture
-    if isinstance(model, Imported) and (model.tokenizer or model.takes_integers):
-        taken = "text" if model.tokenizer else "integers"
-        problem = (
-            f"{inputs.saved.path} holds a model that takes {taken}, and an audit mixes or "
-            "perturbs real numbers; audit a model of tables or images"
-        )
-        raise Fault(("audit", "kind"), problem)
-
-
 def stand_ins(
     job: Job, group: Sequence[int], files: Mapping[int, PartyFile]
 ) -> dict[int, Evidence]:
     """Every party's inputs for a plan, from the party files that are on this machine."""
     here = (x for x in group if x in files and all(map(Path.exists, files[x].inputs.values())))
     read = {party: _read(job, files[party]) for party in here}
-    assert job.data is not None
-    first, owners = next(iter(read.values()), None), set(job.data.owners)
-    owners |= set(first.training.data.owners if first and first.training else ())
+    first, owners = next(iter(read.values()), None), set(job.data_section.owners)
+    owners |= set(first.training.job.data_section.owners if first and first.training else ())
     if first is None or not owners <= read.keys():
         raise ConfigError(
             f"cannot plan, as the inputs of party {min(owners - read.keys())} are not on this "
@@ -105,7 +91,6 @@ def _as_helper(inputs: Evidence, party: int) -> Evidence:
 
 
 def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcome:
-    assert job.audit is not None
     observer, draws = context.observer, chart.available()
     if party.id in job.reveal.audit and not draws:
         observer.notice(
@@ -115,10 +100,13 @@ def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcom
     observer.stage("auditing")
     try:
         with party.phase("audit"):
-            answering = _KINDS[job.audit.kind].answer(case)
+            answering = _KINDS[job.audit_section.kind].answer(case)
     except Fault as fault:
         party.engine.fail_together(job.error(fault.key, str(fault)))
-    entry: dict[str, Any] = {"kind": job.audit.kind, "prediction": inputs.prediction.receipt.digest}
+    entry: dict[str, Any] = {
+        "kind": job.audit_section.kind,
+        "prediction": inputs.prediction.receipt.digest,
+    }
     files = {}
     if answering and context.outputs:
         answer = party.engine.channel.offload(answering)
@@ -131,74 +119,61 @@ def run(party: Party, job: Job, inputs: Evidence, context: RunContext) -> Outcom
 
 def _open_case(party: Party, job: Job, inputs: Evidence, observer: Observer) -> Case:
     """Share the model, the examples and the predictions, each checked against its commitment."""
-    book, prediction, architecture = ledger.of(party), inputs.prediction, inputs.architecture
+    book, prediction, header = ledger.of(party), inputs.prediction, inputs.saved.header
     assert book is not None
-    assert job.audit is not None
     saved_model.check_together(party, inputs.saved)
-    model = kind_named(architecture.kind).load(party, inputs.saved)
+    model = kind_named(header.model.kind).load(party, inputs.saved)
     _link(party, book, prediction)
-    if isinstance(architecture, Imported):
-        source, joint = _fed(party, prediction, architecture, observer, model.coding)
-        model = replace(model, architecture=architecture.model_copy(update={"shape": joint.shape}))
-    else:
-        source = _source(party, prediction, observer, model.coding)
-        joint = source.for_model(architecture.shape, model.scaling)
-    block = _rows_of(joint, selection.owner_of(job))
+    source, joint = _examples(party, inputs, prediction, observer, model.coding)
+    if joint is None:
+        joint = source.for_model(header.model.shape, model.scaling)
+    model = replace(model, architecture=header.model.model_copy(update={"shape": joint.shape}))
+    block, classes = _rows_of(joint, selection.owner_of(job)), header.model.classes
     places = selection.agree(job, source, len(block))
-    book.facts["audited"] = {
-        "rows": len(places),
-        "positions": digest_of(canonical(places.tolist())),
-    }
-    chosen = _recall(source, prediction, joint, block[places], architecture.classes is not None)
+    positions = digest_of(canonical(places.tolist()))
+    book.facts["audited"] = {"rows": len(places), "positions": positions}
+    chosen = _recall(source, prediction, joint, block[places], classes is not None)
     background = data = own = None
-    if (training := inputs.training) is not None and isinstance(architecture, Imported):
-        trained, fed = _fed(party, training, architecture, observer, None)
-        background = fed.part(trained.partition.training)
-    elif training is not None:
-        trained = _source(party, training, observer, None)
-        data, own = trained.for_training(), trained.own
-        trained.require_as_earlier(data.classes == architecture.classes, "names other classes")
-        data = replace(data, features=replace(data.features, shape=architecture.shape))
-        background = data.features.part(data.training)
-    named = selection.names(
-        job.model_copy(update={"data": prediction.data}), party.id, source.own, places
-    )
+    if inputs.training is not None:
+        trained, features = _examples(party, inputs, inputs.training, observer, None)
+        if features is None:
+            data = trained.for_training()
+            trained.require_as_earlier(data.classes == classes, "names other classes")
+            data = replace(data, features=(features := replace(data.features, shape=joint.shape)))
+        elif classes and job.audit_section.reads_labels:
+            data = trained.dataset(features, classes, places_by_key(classes))
+        background, own = features.part(trained.partition.training), trained.own
     return Case(
         party=party,
         job=job,
-        audit=job.audit,
         observer=observer,
-        header=inputs.saved.header,
+        header=header,
         model=model,
         examples=joint.part(block[places]),
         classes=chosen,
         source=source,
-        named=named,
+        named=selection.names(job, source, places),
         background=background,
         training=data,
         own_training=own,
     )
 
 
-def _source(
-    party: Party, run: Earlier, observer: Observer, coding: Mapping[str, Fixed] | None
-) -> Committed:
-    source = data_source(party, run.job, run.own, observer, coding=coding, earlier=run.receipt)
-    assert isinstance(source, Committed)
-    return source
-
-
-def _fed(
+def _examples(
     party: Party,
+    inputs: Evidence,
     run: Earlier,
-    model: Imported,
     observer: Observer,
     coding: Mapping[str, Fixed] | None,
-) -> tuple[Committed, Joint]:
-    """An earlier run's examples, as the imported model took them."""
-    _, joint, source = feeding.feed(party, run.job, model, run.own, observer, coding, run.receipt)
+) -> tuple[Committed, Joint | None]:
+    """The source of an earlier run's examples, and the features if the model prepares them."""
+    job, own, features = run.job, run.own, None
+    if model := inputs.imported:
+        _, features, source = feeding.feed(party, job, model, own, observer, coding, run.receipt)
+    else:
+        source = data_source(party, job, own, observer, coding=coding, earlier=run.receipt)
     assert isinstance(source, Committed)
-    return source, joint
+    return source, features
 
 
 def _link(party: Party, book: Ledger, prediction: Earlier) -> None:

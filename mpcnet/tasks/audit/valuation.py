@@ -14,9 +14,11 @@ from mpcnet.config.yaml_file import Fault
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import Rows
 from mpcnet.ml import nn
+from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.ml.scaling import Floats
 from mpcnet.models import predictions_file
 from mpcnet.models.clear_model import open_scaled
+from mpcnet.models.imported.running import ImportedModule
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.tasks.audit import knn_shapley
@@ -24,8 +26,8 @@ from mpcnet.tasks.audit.case import Answer, Answering, Case
 from mpcnet.tasks.audit.chart import MOST_BARS, Bars
 from mpcnet.tasks.audit.evidence import Evidence
 
-_SORTED_AT_ONCE = 1 << 20  # pairs of a training row and a prediction, unless one has more
-_MEASURED_AT_ONCE = 1 << 16  # such pairs
+SORTED_AT_ONCE = 1 << 20  # pairs of a training row and a prediction, unless one has more
+MEASURED_AT_ONCE = 1 << 16  # such pairs
 
 
 class _Block(NamedTuple):
@@ -37,19 +39,17 @@ class _Block(NamedTuple):
 
 
 def check(job: Job, evidence: Evidence) -> None:
-    assert job.audit is not None
     assert evidence.training is not None
-    data = evidence.training.data
-    if evidence.saved.header.imported:
+    data, model = evidence.training.job.data_section, evidence.imported
+    if model and not (model.added_head or isinstance(model.blueprint, Pretrained)):
         problem = (
             "knn_shapley compares rows at the model's last layer, which is not known for an "
-            "imported model; use kernel_shap or robustness"
+            "imported model that is an ONNX graph with its own head; train it with `head: new`, "
+            "or use kernel_shap or robustness"
         )
         raise Fault(("audit", "kind"), problem)
-    if evidence.architecture.classes is None:
-        problem = "knn_shapley needs classes, and the model gives measurements; use kernel_shap"
-        raise Fault(("audit", "kind"), problem)
-    if data.split == "columns" and job.audit.detail != "rows":
+    evidence.require_classes("knn_shapley")
+    if data.split == "columns" and job.audit_section.detail != "rows":
         raise Fault(
             ("audit", "detail"),
             "the model was trained with `split: columns`, where each row is all owners', so there "
@@ -59,7 +59,7 @@ def check(job: Job, evidence: Evidence) -> None:
     if blind and data.split == "columns" and data.id:
         problem = f"party {min(blind)} has no ids to tell the training rows by; remove it here"
         raise Fault(("reveal", "audit"), problem)
-    if job.audit.detail == "own_rows" and blind == set(job.reveal.audit):
+    if job.audit_section.detail == "own_rows" and blind == set(job.reveal.audit):
         raise Fault(("audit", "detail"), "no party in reveal.audit has training rows; remove this")
 
 
@@ -70,6 +70,8 @@ def _layers(module: nn.Module) -> list[nn.Module]:
 
 def _representation(module: nn.Module) -> Callable[[Tensor], Tensor]:
     """What the model's last layer with a matrix of weights takes in."""
+    if isinstance(module, ImportedModule):
+        return _without_last_layer(module)
     layers = _layers(module)
     last = max(
         (at for at, x in enumerate(layers) if any(each.ndim > 1 for each in x.parameters())),
@@ -79,14 +81,25 @@ def _representation(module: nn.Module) -> Callable[[Tensor], Tensor]:
     return lambda rows: trunk(rows).reshape(len(rows), -1)
 
 
+def _without_last_layer(module: ImportedModule) -> Callable[[Tensor], Tensor]:
+    """A classifier from transformers is changed in place. Its last linear layer runs last."""
+    if module.head is not None:
+        return module.embed
+    layers = dict(module.model.named_modules())
+    *_, last = (name for name, layer in layers.items() if isinstance(layer, nn.Linear))
+    parent, _, name = last.rpartition(".")
+    layers[parent].add_module(name, nn.Identity())
+    return module
+
+
 def _values(case: Case, data: Dataset) -> Fixed:
     """Each training row's value, as a mean over the predictions."""
     assert case.classes is not None
     represent, most = _representation(case.model.module), case.model.architecture.rows_at_once
     features, labels = data.features.part(data.training), data.labels.part(data.training)
     count, among = len(features), len(case.examples)
-    width = min(max(_SORTED_AT_ONCE // count, 1), most, among)
-    height = min(max(_MEASURED_AT_ONCE // width, 1), most)
+    width = min(max(SORTED_AT_ONCE // count, 1), most, among)
+    height = min(max(MEASURED_AT_ONCE // width, 1), most)
     passes, blocks = range(0, among, width), range(0, count, height)
     tick = case.counter(len(passes) * (len(blocks) + knn_shapley.steps(count)))
 

@@ -129,9 +129,7 @@ def check_predictions(
     wrong = f"{path} does not hold the predictions that {found.name} has a commitment to"
     if not found.statement.facts.keys() & {"classes", "meaning"}:
         raise ConfigError(f"--predictions does not cover written text, as that of {found.name}")
-    with arrays.reading(path):
-        arrays.check_file(path)
-        data = path.read_bytes()
+    data = arrays.read_bytes(path)
     try:
         header, *rows = filter(None, csv.reader(io.StringIO(data.decode("utf-8-sig"), "")))
     except (ValueError, csv.Error):
@@ -199,7 +197,6 @@ def _as_predicted(
     """The table without ids and in the run's order. None unless its rows are the owner's."""
     own = predict.load(_repeated(job), file).own
     assert own is not None
-    assert job.data is not None
     if len(rows) != len(own.order):
         return None
     if own.listed:
@@ -209,7 +206,7 @@ def _as_predicted(
             return None
         header, rows = header[width:], [row[width:] for row in rows]
     rows = [rows[place] for place in own.order]
-    if not job.data.matches:
+    if not job.data_section.matches:
         return [header, *rows]
     record = _brought(found, file.id)[0]
     seed = _own_opening(chain, record).seeds[file.id]

@@ -19,7 +19,7 @@ def read(tmp_path):
 
 
 def test_words_are_categories_across_blocks_and_keep_their_place(read, monkeypatch):
-    monkeypatch.setattr(sheet, "_BLOCK_CHARACTERS", 20)
+    monkeypatch.setattr(sheet, "BLOCK_CHARACTERS", 20)
     table = read(["red", "None", "", "Type 2", " red ", "N/A", "T1"], gaps=True)
     assert table.spellings == {"c": ["red", "None", "Type 2", "T1"]}
     np.testing.assert_equal(table.features[:, 0], [0, 1, np.nan, 2, 0, np.nan, 3])

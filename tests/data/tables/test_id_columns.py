@@ -219,7 +219,7 @@ def test_by_position_a_row_of_empty_cells_is_a_person(tmp_path):
     ],
 )
 def test_blank_lines_are_told_from_empty_rows(tmp_path, monkeypatch, characters, content, lines):
-    monkeypatch.setattr(sheet, "_BLOCK_CHARACTERS", characters)
+    monkeypatch.setattr(sheet, "BLOCK_CHARACTERS", characters)
     path = write(tmp_path / "t.csv", content)
     table = read_table(path, id_column=None, label=None, gaps=True, empty_rows="keep")
     assert table.lines.tolist() == lines
@@ -245,7 +245,7 @@ def test_texts_follow_the_same_rules(tmp_path):
     with pytest.raises(InputError, match=r"column 'id': .*data\.match"):
         texts(b"id,text\n7,good\n9,bad\n")
     table = texts(b"id,text\n7,good\n,\n\n9,bad\n,\n", match="position")
-    assert table.texts[:, 0].tolist() == ["good", "", "bad"]
+    assert table.features[:, 0].tolist() == ["good", "", "bad"]
     stated = Reading(columns=["site", "nr", "body"], rename={"nr": "no", "body": "text"})
     table = texts(b"a\t1\tgood, very\nb\t1\tbad\n", stated, id=["site", "no"])
-    assert (table.ids, table.texts[0, 0]) == (["a|1", "b|1"], "good, very")
+    assert (table.ids, table.features[0, 0]) == (["a|1", "b|1"], "good, very")

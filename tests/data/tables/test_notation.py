@@ -24,7 +24,7 @@ def read(tmp_path):
 
 @pytest.fixture(params=[1, 10**6], ids=["a block for each row", "one block"])
 def column(request, read, monkeypatch):
-    monkeypatch.setattr(sheet, "_BLOCK_CHARACTERS", request.param)
+    monkeypatch.setattr(sheet, "BLOCK_CHARACTERS", request.param)
 
     def column(cells, separator=",", **stated):
         rows = (f'p{n}{separator}"{cell}"\n' for n, cell in enumerate(cells))

@@ -252,7 +252,8 @@ def test_an_xls_file_is_read_unless_it_would_fill_the_memory(tmp_path):
 def test_a_file_beyond_the_free_memory_is_refused(tmp_path, monkeypatch, name):
     (tmp_path / name).write_text("1,2")
     monkeypatch.setattr(memory, "available", lambda: 0)
-    monkeypatch.setattr(memory, "_credit", 0)
+    with pytest.raises(OutOfMemoryError):  # after which the free memory is looked at again
+        memory.require(1 << 62, "too much")
     with pytest.raises(OutOfMemoryError, match=f"reading .*{name} needs about"):
         read_input(tmp_path / name)
 
@@ -270,7 +271,7 @@ def test_programs_and_texts_take_the_same_formats(tmp_path):
         read_input(tmp_path / "m.parquet")
     frame().select("town").write_parquet(tmp_path / "t.parquet")
     for path in (tmp_path / "t.parquet", workbook(tmp_path / "t.xlsx", a=[["Towns"], *ROWS])):
-        texts = read_texts(path, Data(owners=[0], text="town"), None, False).texts
+        texts = read_texts(path, Data(owners=[0], text="town"), None, False).features
         assert texts[:, 0].tolist() == [row[3] for row in ROWS[1:]]
 
 

@@ -8,8 +8,10 @@ import traceback
 import numpy as np
 import pytest
 
+from mpcnet.config.column_names import canonical
 from mpcnet.data.tables import sheet, table_file
-from mpcnet.data.tables.reader import LIMIT, canonical, read_table
+from mpcnet.data.tables.cells import LIMIT
+from mpcnet.data.tables.reader import read_table
 from mpcnet.errors import InputError
 
 CLEAN = "id,y,income,rate\n007,1,52000.5,0.001\n7,0,1234,-0.25\nJosé,1,900,1.125\n"
@@ -233,7 +235,7 @@ def test_repr_shows_no_value(read):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_tables_survive_any_cut_into_blocks(read, monkeypatch, seed):
     pick = random.Random(seed)
-    monkeypatch.setattr(sheet, "_BLOCK_CHARACTERS", pick.choice([1, 60, 400, 10**6]))
+    monkeypatch.setattr(sheet, "BLOCK_CHARACTERS", pick.choice([1, 60, 400, 10**6]))
     separator, mark = pick.choice(",;\t"), pick.choice(".,")
     values = np.random.default_rng(seed).normal(size=(20, 3)) * [1e-6, 1, 1e9]
     ids = ["a" + "".join(pick.choices(',;\t"\n x', k=3)) + str(n) for n in range(20)]

@@ -31,13 +31,13 @@ def read(folder, content, measured=False, **data):
 )
 def test_every_spelling_gives_the_same_table(tmp_path, content):
     table = read(tmp_path, content, measured=True, id="id")
-    assert table.texts[:, 0].tolist() == TEXTS
+    assert table.features[:, 0].tolist() == TEXTS
     assert (table.ids, table.labels.tolist()) == (["1", "2"], [2, 0.5])
 
 
 def test_with_one_column_each_line_is_a_text(tmp_path):
     table = read(tmp_path, 'text\nyes, 1; no\n\n"two\nlines"\n""\n text, "too" \n1.5\n')
-    assert table.texts[:, 0].tolist() == ["yes, 1; no", "two\nlines", "", ' text, "too" ', "1.5"]
+    assert table.features[:, 0].tolist() == ["yes, 1; no", "two\nlines", "", ' text, "too" ', "1.5"]
     assert table.lines.tolist() == [2, 4, 5, 6, 7]
 
 

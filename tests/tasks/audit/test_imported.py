@@ -9,9 +9,9 @@ import torch
 from scipy import special, stats
 from support import hub
 from support.committed import run_committed, run_study, write_study
-from support.imported import draw, onnx_file, pixels
-from support.jobs import columns_of
-from support.shapley import exact_values, mixed_worth
+from support.imported import draw, onnx_file, pixels, tokens
+from support.jobs import columns_of, predictions
+from support.shapley import exact_values, knn_values, mixed_worth
 
 from mpcnet.errors import ConfigError, IntegrityError
 from mpcnet.ml.training import shuffled
@@ -25,6 +25,7 @@ X, W = RANDOM.normal(1, 2, (14, 3)), RANDOM.normal(size=(3, 2)) / 2
 # At this rate the weights stay what the file has, so the file is the reference.
 STILL = {"optimizer": "sgd", "learning_rate": 1e-6, "epochs": 1, "batch_size": 12}
 SHAP = {"kind": "kernel_shap", "rows": 2, "background": 3}
+KNN = {"kind": "knn_shapley", "rows": "all", "detail": "rows", "neighbours": 2}
 SMOOTH = {"kind": "robustness", "rows": 2, "sigma": 2, "samples": 2000}
 
 
@@ -36,19 +37,22 @@ def no_drawing(monkeypatch):
 class Tuned:
     """Party 1's model, trained on `tables` and then run on `new`."""
 
-    def __init__(self, folder, model, tables, new, data=(), setup="emulated", **predicting):
+    def __init__(
+        self, folder, model, tables, new, data=(), setup="emulated", head="keep", **predicting
+    ):
         self.folder, self.setup, self.tables = folder, setup, tables
         self.data = {"owners": list(range(len(tables))), **dict(data)}
         inputs = [{"train": x} for x in tables] + [{}] * (2 - len(tables))
         inputs[1] = inputs[1] | {"model": model}
         label = {"label": "y"} if isinstance(tables[0], dict) else {}
-        job = {"model": {"kind": "imported", "owner": 1}, "train": STILL}
+        job = {"model": {"kind": "imported", "owner": 1, "head": head}, "train": STILL}
         trained = run_committed(folder, setup, inputs, task="train", data=self.data | label, **job)
         self.inputs = [{"model": x.files["model.shares"]} for x in trained.results]
         for own, examples in zip(self.inputs, new, strict=False):
             own["predict"] = examples
         job = {"data": self.data, "model": {"kind": "trained"}, "reveal": {"predictions": [0]}}
         predicted = run_committed(folder, setup, self.inputs, task="predict", **job, **predicting)
+        self.predicted = predictions(predicted.results[0])["prediction"]
         for own, result in zip(self.inputs, predicted.results, strict=True):
             own["receipt"] = result.files["receipt.json"]
 
@@ -121,6 +125,13 @@ def test_what_an_imported_model_cannot_answer_and_other_training_rows(table):
         table.audit(SHAP, [table.tables[0], columns_of(X + 1, [1, 2], slice(12))])
 
 
+def test_knn_shapley_of_a_graph_under_a_new_head(tmp_path):
+    study = on_columns(tmp_path, W, head="new")
+    classes = np.array(study.predicted, int)
+    expected = knn_values(X[:12] @ W, np.arange(12) % 2, X[12:] @ W, classes, 2)
+    assert np.double(study.audit(KNN)["value"]) == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.slow
 def test_a_single_logit_on_shares_and_the_plan(tmp_path):
     normal = W[:, 1] - W[:, 0]
@@ -171,12 +182,42 @@ def test_a_vision_transformer_on_folders_of_images(tmp_path):
     assert study.audit(SMOOTH | {"sigma": 0.001, "samples": 12})["kept"] == ["12"]
 
 
+def last_inputs(model, inputs):
+    """What transformers' last linear layer takes in, and the predicted classes."""
+    *_, last = (x for x in model.modules() if isinstance(x, torch.nn.Linear))
+    seen = []
+    with torch.no_grad(), last.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+        classes = model(**inputs).logits.argmax(1)
+    return seen[0].numpy(), classes.numpy()
+
+
 @pytest.mark.slow
-def test_a_model_of_texts_is_refused(tmp_path):
-    hub.save(tmp_path / "m", "bert", num_hidden_layers=1)
-    texts = {"review": ["very good", "bad plot"], "y": [0, 1]}
-    study = Tuned(tmp_path, tmp_path / "m", [texts], [texts], {"text": "review", "max_tokens": 6})
-    with pytest.raises(
-        ConfigError, match="takes text, and an audit mixes or perturbs real numbers"
-    ):
-        study.audit(SMOOTH)
+@pytest.mark.parametrize("family", ["vit", "resnet"])
+def test_knn_shapley_of_a_classifier_of_images(tmp_path, family):
+    model = hub.save(tmp_path / "m", family)
+    old = draw(tmp_path / "old", [f"{at // 2}/{at}.png" for at in range(6)])
+    new = draw(tmp_path / "new", ["e.png", "f.png"], 1)
+    study = Tuned(tmp_path, tmp_path / "m", [tmp_path / "old"], [tmp_path / "new"])
+    model.train()(**pixels(tmp_path / "m", old))  # the one step moves batch norm's statistics
+    x, classes = last_inputs(model.eval(), pixels(tmp_path / "m", [*old, *new]))
+    expected = knn_values(x[:6], np.arange(6) // 2, x[6:], classes[6:], 2)
+    assert np.double(study.audit(KNN)["value"]) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_a_model_of_texts_answers_knn_shapley_alone(tmp_path, family):
+    model = hub.save(tmp_path / "m", family, num_hidden_layers=1)
+    reviews = ["very good", "bad plot", "good", "very bad", "the plot", "bad", "good plot", "very"]
+    labels = np.arange(6) % 3  # some are given by the model's names, and some by their places
+    spelt = [hub.LABELS[x] if at < 3 else str(x) for at, x in enumerate(labels)]
+    old, new = {"review": reviews[:6], "y": spelt}, {"review": reviews[6:]}
+    data = {"text": "review", "max_tokens": 14}
+    study = Tuned(tmp_path, tmp_path / "m", [old], [new], data, "replicated")
+    x, classes = last_inputs(model, tokens(tmp_path / "m", reviews))
+    expected = knn_values(x[:6], labels, x[6:], classes[6:], 2)
+    assert np.double(study.audit(KNN)["value"]) == pytest.approx(expected, abs=1e-4)
+    assert plan_study(tmp_path, Link(), Sizes())["revealed"] == study.result.revealed
+    for audit in (SMOOTH, SHAP):
+        with pytest.raises(ConfigError, match=r"takes text, and \w+ mixes or perturbs real"):
+            study.audit(audit)
