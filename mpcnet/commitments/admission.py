@@ -99,7 +99,7 @@ class Admission(DataSource):
     def refuse(self, owner: int, deed: str) -> NoReturn:
         self.ledger.refuse(owner, deed)
 
-    def make_room(self, values: int, owner: int) -> None:
+    def require_memory(self, values: int, owner: int) -> None:
         purpose = f"holding the examples of party {owner} as shares"
         self.engine.protocol.require_memory(_SHARE_BYTES * values, purpose)
 

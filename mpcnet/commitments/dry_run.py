@@ -20,7 +20,6 @@ from mpcnet.kernels.jit import Words
 from mpcnet.kernels.subsets import SUBSETS
 from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
 from mpcnet.online.protocols.base import zeros
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.blanks import blank
@@ -44,15 +43,8 @@ class DryProver(Prover):
         self._channel.record_round({(a, b): size for a in senders for b in receivers if a != b})
         return dict.fromkeys(senders, b"")
 
-    def holds(
-        self,
-        record: Record,
-        points: bytes,
-        shares: Sequence[Fixed],
-        own: tuple[Sequence[np.ndarray], bytes] | None,
-        what: str,
-    ) -> bool:
-        return super().holds(record, points, shares, None, what)
+    def _new_mask(self, width: int) -> None:
+        """Without a mask, a holder computes no answer either."""
 
     def _checked_sums(
         self,

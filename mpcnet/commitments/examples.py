@@ -180,7 +180,7 @@ class Committed(Admission):
             return Plain({item.name: Array(integers, item.scale, item.top)})
 
         for owner, item in items.items():
-            self.make_room(item.size, owner)
+            self.require_memory(item.size, owner)
         held = self.admit(f"prepared {self.job.task}", list(items), make)
         for owner, item in items.items():
             if held[owner].record.items != (item,):

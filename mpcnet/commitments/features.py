@@ -168,7 +168,7 @@ def one_hot(admission: Admission, owner: int, training: Rows | None) -> dict[int
 def table(admission: Admission, owner: int, training: Rows | None) -> Table:
     """An owner's encoded table. If `training` rows are given, gaps get this owner's means."""
     part, layout = admission.parts[owner], admission.layouts[owner]
-    admission.make_room(layout.rows * layout.width * _COPIES, owner)
+    admission.require_memory(layout.rows * layout.width * _COPIES, owner)
     flags = one_hot(admission, owner, training)
     numeric = {place: at for at, place in enumerate(part.about.numeric)}
     joint_means, coded = admission.fits_joint_means, sum(x.shape[1] for x in flags.values())

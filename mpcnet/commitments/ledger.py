@@ -186,10 +186,12 @@ class Ledger(Collector):
         self._unused.discard((owner, record.what))
         self.loaded = self.meter.read()
 
-    def refuse(self, owner: int, deed: str) -> NoReturn:
+    def refuse(self, owner: int, problem: str) -> NoReturn:
         """All parties stop, and blame this owner."""
         who = self.engine.channel.members[owner]
-        self.engine.fail_together(PeerIntegrityError(f"{who} {deed}; nothing was released", owner))
+        self.engine.fail_together(
+            PeerIntegrityError(f"{who} {problem}; nothing was released", owner)
+        )
 
     def check_model(
         self, training: Receipt, opening: Opening, values: Mapping[str, Fixed], header: str

@@ -59,7 +59,7 @@ class Prover(Broadcaster):
         self.count_terms(record.holders, 2 * SUBSETS * width)
         self.count_terms(engine.channel.group, 16 * blocks + 32 * width)
 
-        mask = offload(_mask, width) if own else None
+        mask = self._new_mask(width) if own else None
         low = mask.limbs()[..., 0].copy() if mask else None
         masked = engine.together(
             *(partial(protocol.input, x, shape, low if x == me else None) for x in record.holders)
@@ -91,6 +91,9 @@ class Prover(Broadcaster):
         given = (x.share for x in shares)
         gaps = protocol.linear(differences, protocol.constant(published), *masked, *given)
         return protocol.copies_agree(gaps) and not _any_set(engine, gaps, what)
+
+    def _new_mask(self, width: int) -> Sums | None:
+        return self.engine.channel.offload(_mask, width)
 
     def _checked_sums(
         self,

@@ -70,8 +70,8 @@ def require_rows(party: Party, job: Job, blocks: list[tuple[int, int]]) -> None:
 
 def most_matches(job: Job, layouts: dict[int, Layout]) -> int:
     """The most rows that the owners' first tables can have in common."""
-    room = (job.data_section.max_rows or 2 * MAX_IDS) - min(x.test_rows for x in layouts.values())
-    return min(max(room, 1), *(x.train_rows for x in layouts.values()))
+    limit = (job.data_section.max_rows or 2 * MAX_IDS) - min(x.test_rows for x in layouts.values())
+    return min(max(limit, 1), *(x.train_rows for x in layouts.values()))
 
 
 def held_out(rows: int, holdout: float | None) -> int:

@@ -57,10 +57,10 @@ def empty(own: Own, rows: Rows | slice) -> list[str]:
     return [x for at, x in enumerate(own.columns) if np.isnan(own.features[rows, at]).all()]
 
 
-def check_kinds(own: Own, worded: list[str]) -> None:
+def check_kinds(own: Own, categorical: list[str]) -> None:
     """A column that holds categories at any owner must hold them here too, or be empty."""
     fine = {*own.spellings, *empty(own, slice(None))}
-    for name in (own.columns[at] for at in places(worded, own.columns)):
+    for name in (own.columns[at] for at in places(categorical, own.columns)):
         if name not in fine:
             raise InputError(
                 f"{own.path}: the column {name!r} holds numbers here and categories at another "
@@ -91,9 +91,9 @@ def _new_in_test(own: Own, used: Coding) -> list[str]:
 
 def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
     """Notices that tell the owner how its table is encoded."""
-    worded = [f"{x.name[:60]!r} ({len(x.categories)})" for x in used.columns if x.categories]
-    if worded and own.coding is None:
-        yield f"{own.path} has columns of categories: {_listed(worded)}"
+    categorical = [f"{x.name[:60]!r} ({len(x.categories)})" for x in used.columns if x.categories]
+    if categorical and own.coding is None:
+        yield f"{own.path} has columns of categories: {_listed(categorical)}"
     if own.layout.test_rows and (names := _new_in_test(own, used)):
         yield (
             f"the `test` table has categories that no training row has, in {_listed(names)}; "

@@ -43,9 +43,9 @@ def _united(
     """At an owner: all owners' categories by column, unless they are too many."""
     columns = list(public.categories)
     if hides_column_kinds(job):
-        worded = [str(at) for at in places(list(own.spellings), public.columns)]
-        worded = _union(party, job, worded, len(public.columns)) or []
-        columns = [name for at, name in enumerate(public.columns) if str(at) in worded]
+        categorical = [str(at) for at in places(list(own.spellings), public.columns)]
+        categorical = _union(party, job, categorical, len(public.columns)) or []
+        columns = [name for at, name in enumerate(public.columns) if str(at) in categorical]
         own_rows.check_kinds(own, columns)
     numbers = {canonical(name): str(number) for number, name in enumerate(columns)}
     texts = [f"{numbers[canonical(name)]} {x}" for name, some in mine.items() for x in some]

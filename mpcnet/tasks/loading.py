@@ -70,9 +70,9 @@ def bind(job: Job, inputs: Any, owner: "Owner | None" = None) -> Run:
 
     if not job.commit:
         return run
-    from mpcnet.tasks import sealing
+    from mpcnet.tasks import committed_run
 
-    return partial(sealing.run, run, job, owner)
+    return partial(committed_run.run, run, job, owner)
 
 
 def _checked_owner(job: Job, own: PartyFile, inputs: Any) -> "Owner":

@@ -119,19 +119,19 @@ class _Reader:
         self._judged = [at for name, at in places.items() if name not in settled]
         self._dates = {at: Dates(sheet, at, gaps) for at, x in found.items() if x == Kind.DATE}
         judged = set(self._judged)
-        self._worded = {
+        self._categorical = {
             at: Categories(sheet, at, name in listed, gaps, known.get(name))
             for name, at in places.items()
             if name in listed or (kinds is not None and at in judged and found[at] == Kind.WORD)
         }
         self._numeric = [
-            at for at in self._places if at not in self._worded and at not in self._dates
+            at for at in self._places if at not in self._categorical and at not in self._dates
         ]
 
     def _add(self, block: Block) -> None:
         self._unnamed.add(block)
         self._numbers.add(block)
-        for categories in self._worded.values():
+        for categories in self._categorical.values():
             categories.add(block)
         for dates in self._dates.values():
             dates.add(block)
@@ -150,9 +150,9 @@ class _Reader:
         """The table, and the number of a row of totals that it must be read again without."""
         sheet, lines, matrix = self._sheet, np.concatenate(self._rows), self._numbers.matrix()
         ids = {at: pl.concat(parts) for at, parts in self._ids.items()}
-        worded = {at: column.result() for at, column in self._worded.items()}
+        categorical = {at: column.result() for at, column in self._categorical.items()}
         others = {at: x.result() for at, x in self._dates.items()}
-        others |= {at: codes for at, (_, codes) in worded.items()}
+        others |= {at: codes for at, (_, codes) in categorical.items()}
         features = matrix[:, : len(self._numeric)]
         self._check_look_alikes(features, unmatched)
         if others:
@@ -165,14 +165,16 @@ class _Reader:
             label_source=self._label,
             columns=[self._names[at] for at in self._places],
             features=features,
-            spellings={self._names[at]: spellings for at, (spellings, _) in worded.items()},
+            spellings={self._names[at]: spellings for at, (spellings, _) in categorical.items()},
             dates=[self._names[at] for at in self._dates],
             ids=id_columns.checked_ids(sheet, ids, lines) if ids else None,
             labels=matrix[:, -1] if self._measured else labels,
             lines=lines,
-            notices=self._notices(ids, [at for at, (x, _) in worded.items() if "NA" in x]),
+            notices=self._notices(ids, [at for at, (x, _) in categorical.items() if "NA" in x]),
         )
-        return table, self._check_ends(matrix, lines, ids, [x for _, x in worded.values()], labels)
+        return table, self._check_ends(
+            matrix, lines, ids, [x for _, x in categorical.values()], labels
+        )
 
     def _check_look_alikes(self, numbers: np.ndarray, unmatched: bool) -> None:
         sheet, places = self._sheet, {at: place for place, at in enumerate(self._numeric)}
@@ -207,12 +209,14 @@ class _Reader:
         if total and total.certain and not sheet.total_row:
             return int(lines[total.row])
         last = self._last.cells.row(-1)
-        single = [at for at, x in zip(self._worded, codes, strict=True) if (x == x[-1]).sum() == 1]
+        single = [
+            at for at, x in zip(self._categorical, codes, strict=True) if (x == x[-1]).sum() == 1
+        ]
         named = [at for at in (*ids, *single) if canonical(last[at]).rstrip(":") in _SUMMARIES]
         is_note = (
             (" " in last[0] or not re.search(r"\w", last[0]))
             and notation.kinds(pl.Series(last[:1]))[0] == Kind.WORD
-            and (0 in single or 0 not in self._worded)
+            and (0 in single or 0 not in self._categorical)
         )
         if named:  # it may sum up other rows than these
             sheet.note(lines[-1], named[0], f"the last row {_TOTALS}")

@@ -120,7 +120,7 @@ class TableFile:
                 f"{MAX_CONVERTED_CELLS:,} cells for its format (CSV may have more)"
             )
 
-    def _make_room(self, cells: int, text: int) -> None:
+    def _require_memory(self, cells: int, text: int) -> None:
         if text > MAX_CONVERTED_TEXT:
             raise self._too_large(f"{MAX_CONVERTED_TEXT >> 30} GiB of text, unpacked")
         cell_bytes, copies = _PARQUET_MEMORY if self.headed else _WORKBOOK_MEMORY
@@ -148,15 +148,15 @@ class TableFile:
                         f"{self.path}, column {name[:60]!r}: holds neither numbers nor text; "
                         "convert it, or list it under `ignore` for this input"
                     )
-            self._make_room(cells, 0)
+            self._require_memory(cells, 0)
             if any(kind in (pl.String, pl.Categorical, pl.Enum) for kind in schema.values()):
-                self._make_room(cells, self._tried("parquet", content, MAX_CONVERTED_TEXT))
+                self._require_memory(cells, self._tried("parquet", content, MAX_CONVERTED_TEXT))
             read = frame.with_columns(pl.lit(0).alias(name) for name in odd).collect()
             columns = [column for column in read if column.name != _INDEX]
             self.decimal_columns = {at for at, x in enumerate(columns) if x.dtype.is_decimal()}
             rows = max(_SLICE_CELLS // max(len(columns), 1), _SLICE_ROWS)
             for start in range(0, max(read.height, 1), rows):
-                self._make_room(2 * min(rows * len(columns), cells), 0)
+                self._require_memory(2 * min(rows * len(columns), cells), 0)
                 yield pl.DataFrame(_as_text(column.slice(start, rows)) for column in columns)
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
             raise InputError(f"{self.path} is damaged or no Parquet file; save it again") from None
@@ -166,7 +166,7 @@ class TableFile:
 
         try:
             if content.startswith(_XLS):
-                self._make_room(0, self._tried("xls", content, MAX_WORKBOOK_BYTES))
+                self._require_memory(0, self._tried("xls", content, MAX_WORKBOOK_BYTES))
             else:
                 self._check_extents(content)
             book = fastexcel.read_excel(content)
@@ -203,7 +203,7 @@ class TableFile:
                     "cells; delete any stray value out there, or save the table as CSV"
                 )
             self._check_size(sheet.rows * sheet.columns)
-        self._make_room(sum(x.rows * x.columns for x in sheets), sum(x.text for x in sheets))
+        self._require_memory(sum(x.rows * x.columns for x in sheets), sum(x.text for x in sheets))
 
     def _sheet(self, book: "ExcelReader") -> str:
         """The stated sheet, or the only visible one that has an expected name, or else any cell."""

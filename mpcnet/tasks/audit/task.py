@@ -28,12 +28,12 @@ from mpcnet.models.registry import kind_named
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed
-from mpcnet.tasks.audit import attribution, chart, evidence, robustness, selection, valuation
+from mpcnet.tasks.audit import chart, evidence, kernel_shap, knn_shapley, robustness, selection
 from mpcnet.tasks.audit.case import Case
 from mpcnet.tasks.audit.classes import likeliest
 from mpcnet.tasks.audit.evidence import Earlier, Evidence
 
-_KINDS = {"kernel_shap": attribution, "knn_shapley": valuation, "robustness": robustness}
+_KINDS = {"kernel_shap": kernel_shap, "knn_shapley": knn_shapley, "robustness": robustness}
 
 
 def load(job: Job, party_file: PartyFile) -> Evidence:

@@ -11,10 +11,10 @@ def valued(setup, points, labels, queries, classes, neighbours, **options):
     def run(points, labels, queries, classes):
         ticks = []
         blocks = (
-            knn_shapley.keys(points[at : at + 700], labels[at : at + 700], queries, classes)
+            knn_shapley.sort_keys(points[at : at + 700], labels[at : at + 700], queries, classes)
             for at in range(0, len(points), 700)
         )
-        values = knn_shapley.values(blocks, neighbours, len(queries), lambda: ticks.append(1))
+        values = knn_shapley.row_values(blocks, neighbours, len(queries), lambda: ticks.append(1))
         assert len(ticks) == knn_shapley.steps(len(points))
         return Tensor(values)
 

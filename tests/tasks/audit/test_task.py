@@ -26,7 +26,7 @@ from mpcnet.net import Link
 from mpcnet.observer import Observer
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
-from mpcnet.tasks.audit import chart, selection, task, valuation
+from mpcnet.tasks.audit import chart, knn_shapley, selection, task
 
 NETWORK = {"kind": "network", "layers": [{"linear": 6}, "relu", {"linear": 3}], "owner": 0}
 PLANTED = [3, 20, 41, 55]
@@ -238,8 +238,8 @@ def test_a_column_of_categories_is_one_player_and_names_reach_only_recipients(pe
 
 def test_knn_shapley_ranks_planted_rows_lowest_and_sums_by_owner(clusters, tmp_path, monkeypatch):
     if monkeypatch:  # three passes over several blocks
-        monkeypatch.setattr(valuation, "SORTED_AT_ONCE", 5 * 66)
-        monkeypatch.setattr(valuation, "MEASURED_AT_ONCE", 5 * 40)
+        monkeypatch.setattr(knn_shapley, "SORTED_AT_ONCE", 5 * 66)
+        monkeypatch.setattr(knn_shapley, "MEASURED_AT_ONCE", 5 * 40)
     audit = {"kind": "knn_shapley", "owner": 1, "rows": "all", "detail": "rows"}
     result = clusters.audit(tmp_path, audit)[0]
     x, got = clusters.x, table(result)

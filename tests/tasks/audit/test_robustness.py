@@ -4,7 +4,7 @@ from scipy import stats
 from support.runs import every_protocol, run_program
 
 from mpcnet.online import Tensor
-from mpcnet.tasks.audit import smoothing
+from mpcnet.tasks.audit import robustness
 
 
 @every_protocol
@@ -17,7 +17,7 @@ def test_the_count_follows_the_distance_from_a_linear_boundary(setup, outputs):
 
     def program(party):
         x, w, classes = (party.input(name, 0) for name in inputs)
-        smoother = smoothing.Smoother(party, lambda rows: rows @ w + bias, 0.5, 1500, 800)
+        smoother = robustness.Smoother(party, lambda rows: rows @ w + bias, 0.5, 1500, 800)
         return [Tensor(smoother.count(x, classes[at], lambda: None)).reveal() for at in (0, 1)]
 
     counts, chance = run_program(setup, program, [inputs]).results[0], stats.norm.cdf(0.4 / 0.5)
@@ -31,10 +31,10 @@ def test_the_count_follows_the_distance_from_a_linear_boundary(setup, outputs):
 )
 def test_the_bound_is_clopper_and_pearsons(kept, samples, confidence):
     expected = stats.beta.ppf(1 - confidence, kept, samples - kept + 1)
-    assert smoothing.lower_bound(kept, samples, confidence) == pytest.approx(expected, abs=1e-9)
+    assert robustness.lower_bound(kept, samples, confidence) == pytest.approx(expected, abs=1e-9)
 
 
 def test_a_radius_needs_a_bound_above_a_half():
-    assert smoothing.lower_bound(0, 100, 0.999) == 0
-    assert smoothing.radius(0.5, 2) is None
-    assert smoothing.radius(0.9, 2) == pytest.approx(2 * stats.norm.ppf(0.9))
+    assert robustness.lower_bound(0, 100, 0.999) == 0
+    assert robustness.radius(0.5, 2) is None
+    assert robustness.radius(0.9, 2) == pytest.approx(2 * stats.norm.ppf(0.9))
