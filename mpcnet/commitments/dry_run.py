@@ -20,14 +20,13 @@ from mpcnet.kernels.jit import Words
 from mpcnet.kernels.subsets import SUBSETS
 from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
 from mpcnet.online.protocols.base import zeros
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.witness import Opened
 
 _PRODUCTS_PER_TERM = 16_000  # multiply-adds that take as long as a term of 64 bits in the group
-_NO_DIGEST, _NO_SEED = "0" * 64, bytes(32)
+_NO_DIGEST, _NO_POINTS, _NO_SEED = "0" * 64, digest_of(b""), bytes(32)
 
 
 class DryProver(Prover):
@@ -44,15 +43,8 @@ class DryProver(Prover):
         self._channel.record_round({(a, b): size for a in senders for b in receivers if a != b})
         return dict.fromkeys(senders, b"")
 
-    def holds(
-        self,
-        record: Record,
-        points: bytes,
-        shares: Sequence[Fixed],
-        own: tuple[Sequence[np.ndarray], bytes] | None,
-        what: str,
-    ) -> bool:
-        return super().holds(record, points, shares, None, what)
+    def _new_mask(self, width: int) -> None:
+        """Without a mask, a holder computes no answer either."""
 
     def _checked_sums(
         self,
@@ -103,7 +95,7 @@ class DryLedger(Ledger):
         self, name: str, make: Make, digest: str | None
     ) -> tuple[SignedRecord, Opening, Plain]:
         plain = make(pedersen.salt(_NO_SEED))
-        record = pedersen.record_of(name, self.engine.channel.id, plain, _NO_DIGEST, _NO_DIGEST)
+        record = pedersen.record_of(name, self.engine.channel.id, plain, _NO_DIGEST, _NO_POINTS)
         signed = SignedRecord(record=record, signature=2 * _NO_DIGEST)
         return signed, self._opening_of(record), plain
 
