@@ -142,7 +142,7 @@ def one_party(
 
     with Display(party, log) as display:
         config = party_file(party, config)
-        finished = run_party(party, config, job, display, use_stock=not no_stock, restart=restart)
+        finished = run_party(party, config, job, display, use_store=not no_stock, restart=restart)
         display.done([_NO_DEALER] if finished is None else summarize({f"party {party}": finished}))
 
 
@@ -175,7 +175,7 @@ def local(
             display,
             network=network,
             emulate=emulate,
-            use_stock=not no_stock,
+            use_store=not no_stock,
             restart=restart,
         )
         display.done(summarize(finished))

@@ -8,7 +8,7 @@ from mpcnet.commitments.owner import Owner
 from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.config.job_file import Job
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.data.owner_held import OwnerHeld
 from mpcnet.data.shape_only import ShapeOnlyHeld
 from mpcnet.data.source import DataSource
@@ -20,7 +20,7 @@ from mpcnet.online.fixed import Fixed
 def data_source(
     party: Party,
     job: Job,
-    own: Own | None,
+    own: OwnExamples | None,
     observer: Observer,
     *,
     imported: bool = False,

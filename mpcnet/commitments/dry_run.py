@@ -14,7 +14,7 @@ from mpcnet.commitments.receipts import Receipt, SignedRecord, Statement
 from mpcnet.commitments.records import Array, Item, Opening, Plain, Record, digest_of
 from mpcnet.commitments.signatures import length
 from mpcnet.data.batches import OwnerValues
-from mpcnet.data.own_data import Own, Rows
+from mpcnet.data.own_data import OwnExamples, Rows
 from mpcnet.data.shape_only import ShapeOnly
 from mpcnet.kernels.jit import Words
 from mpcnet.kernels.subsets import SUBSETS
@@ -137,7 +137,7 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
         )
         return places
 
-    def find_rows(self, find: Callable[[Own], Rows], count: int) -> Rows:
+    def find_rows(self, find: Callable[[OwnExamples], Rows], count: int) -> Rows:
         if not self.data.matches:
             return super().find_rows(find, count)
         return np.arange(count) % self.layouts[self.party.id].rows

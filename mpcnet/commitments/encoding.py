@@ -31,7 +31,7 @@ from mpcnet.config import class_names, column_names
 from mpcnet.config.job_file import Job
 from mpcnet.data import arrays, coding
 from mpcnet.data.labels import Labels
-from mpcnet.data.own_data import Count, Form, Own, Rows, places
+from mpcnet.data.own_data import Count, Form, OwnExamples, Rows, places
 from mpcnet.ml.scaling import REACH, Floats
 from mpcnet.online.fixed import Integers
 
@@ -101,7 +101,7 @@ class About(Strict):
         return tuple(found)
 
 
-def describe(job: Job, own: Own, imported: bool) -> About:
+def describe(job: Job, own: OwnExamples, imported: bool) -> About:
     layout, names = own.layout, _names(job, own)
     shared = job.data_section.split == "rows" and not job.pretrained and names
     return About(
@@ -118,7 +118,7 @@ def describe(job: Job, own: Own, imported: bool) -> About:
     )
 
 
-def encode(job: Job, own: Own, salt: bytes, imported: bool) -> Plain:
+def encode(job: Job, own: OwnExamples, salt: bytes, imported: bool) -> Plain:
     """Encode examples from `own_data.read`. The result does not depend on the file's format."""
     about, names = describe(job, own, imported), _names(job, own)
     items = {item.name: item for item in about.items(job.precision)}
@@ -180,7 +180,7 @@ def encode(job: Job, own: Own, salt: bytes, imported: bool) -> Plain:
     )
 
 
-def row_order(own: Own, salt: bytes) -> Rows:
+def row_order(own: OwnExamples, salt: bytes) -> Rows:
     """For each committed row of a table that is matched, its place among the rows as read."""
     assert own.ids is not None
     keyed = [_words(ids, 1, salt + bytes([file]))[:, 0] for file, ids in enumerate(own.ids)]
@@ -219,14 +219,14 @@ def fixed_point(values: np.ndarray, item: Item) -> np.ndarray:
     return integers
 
 
-def _names(job: Job, own: Own) -> list[str]:
+def _names(job: Job, own: OwnExamples) -> list[str]:
     """A table's columns in the committed order, which for a trained model is that of training."""
     if own.coding is not None and own.columns:
         return [own.columns[at] for at in places(own.coding.names, own.columns)]
     return in_order(own.columns) if job.data_section.split == "rows" else own.columns
 
 
-def _rule(job: Job, own: Own) -> coding.Missing:
+def _rule(job: Job, own: OwnExamples) -> coding.Missing:
     return own.coding.missing if own.coding else job.data_section.missing
 
 

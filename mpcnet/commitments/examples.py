@@ -11,12 +11,12 @@ from functools import partial
 import numpy as np
 
 from mpcnet.commitments import encoding, features, standardizing
-from mpcnet.commitments.admission import Admission, is_zero
+from mpcnet.commitments.checked_source import CheckedSource, is_zero
 from mpcnet.commitments.records import Array, Item, Plain
 from mpcnet.commitments.standardizing import Columns
 from mpcnet.config import class_names
 from mpcnet.data import alignment
-from mpcnet.data.batches import Joint, OwnerValues, joined
+from mpcnet.data.batches import JointRows, OwnerValues, joined
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.own_data import Rows
 from mpcnet.ml.scaling import REACH, Scaling, joint_mean
@@ -28,7 +28,7 @@ _WHOLE_FACTOR = 16  # the precision from which a whole factor divides by 255 to 
 _PREPARED_AT_ONCE = 64  # examples
 
 
-class Committed(Admission):
+class Committed(CheckedSource):
     """For a table, `origins` has each feature's owner and the number of its column there.
 
     The owner is None for a column that all have. `for_model` and `unscaled` set it.
@@ -36,7 +36,7 @@ class Committed(Admission):
 
     origins: Sequence[tuple[int | None, int]] = ()
 
-    def _fit(self, joint: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
+    def _fit(self, joint: JointRows, standardize: bool) -> tuple[JointRows, Scaling | None]:
         if not standardize:
             return joint, None
         training = self.partition.by_owner
@@ -57,7 +57,9 @@ class Committed(Admission):
         places = places or {class_names.key(name): place for place, name in enumerate(classes)}
         return self._label_sources([features.classes_of(self, x, places) for x in self.labelled])
 
-    def _measurements(self, blank: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
+    def _measurements(
+        self, blank: JointRows, standardize: bool
+    ) -> tuple[JointRows, Scaling | None]:
         parts, scaling = [self.parts[owner] for owner in self.labelled], None
         if standardize:
             tables = [features.floating(part, "labels", None) for part in parts]
@@ -73,7 +75,7 @@ class Committed(Admission):
             for owner, x in zip(self.labelled, values, strict=True)
         }
 
-    def _standardized(self, joint: Joint) -> tuple[Joint, Scaling]:
+    def _standardized(self, joint: JointRows) -> tuple[JointRows, Scaling]:
         training = self.partition.by_owner
         made = [features.table(self, owner, training[owner]) for owner in joint.sources]
         tables, gaps = [x.columns for x in made], [x.gaps for x in made if x.gaps is not None]
@@ -91,7 +93,7 @@ class Committed(Admission):
                 self.coding[f"fills.{owner}"] = means[0 if by_columns else at, None, side]
         return _holding(joint, picks), scaling
 
-    def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> Joint:
+    def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> JointRows:
         joint = self.arrange()
         if np.prod(joint.shape) != np.prod(shape) or (self.form == "table") != (saved is not None):
             problem = "or another owner has committed to examples that fit no such model"
@@ -121,7 +123,7 @@ class Committed(Admission):
             fills = Fixed.public(self.engine, np.zeros((1, values.shape[1])), values.scale)
         return standardizing.filled(values, gaps, fills)
 
-    def unscaled(self, arranged: Joint) -> Joint:
+    def unscaled(self, arranged: JointRows) -> JointRows:
         """The committed values, each at the scale of its source."""
         if self.form in ("text", "images"):
             return _holding(arranged, self._prepared(arranged))
@@ -162,7 +164,7 @@ class Committed(Admission):
         self.coding[f"fills.{owner}"] = means[:, order]
         return values[:, order].__getitem__
 
-    def _prepared(self, joint: Joint) -> dict[int, Pick]:
+    def _prepared(self, joint: JointRows) -> dict[int, Pick]:
         """Tokens and resized images are made by their owner, which commits to them in the run."""
         items = {
             owner: Item(
@@ -195,7 +197,7 @@ class Committed(Admission):
         return np.concatenate([encoding.fixed_point(source.take(x), item) for x in batches])
 
 
-def _holding(joint: Joint, picks: Mapping[int, Pick]) -> Joint:
+def _holding(joint: JointRows, picks: Mapping[int, Pick]) -> JointRows:
     sources = {x: replace(source, take=None, held=picks[x]) for x, source in joint.sources.items()}
     return replace(joint, sources=sources, fills=None)
 

@@ -13,7 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcnet.commitments import encoding, standardizing
-from mpcnet.commitments.admission import Admission, CommittedArrays, is_zero, other_than_zero
+from mpcnet.commitments.checked_source import (
+    CheckedSource,
+    CommittedArrays,
+    is_zero,
+    other_than_zero,
+)
 from mpcnet.commitments.encoding import HASH_TOP, SCALE
 from mpcnet.commitments.records import Array, Plain
 from mpcnet.commitments.standardizing import AT_ONCE, FINEST, Columns
@@ -47,29 +52,29 @@ def _equal(cells: Fixed, hashes: Fixed) -> Iterator[Fixed]:
         yield is_zero(cells[start : start + step, None] - hashes)
 
 
-def classes_of(admission: Admission, owner: int, classes: Mapping[str, int]) -> Fixed:
+def classes_of(source: CheckedSource, owner: int, classes: Mapping[str, int]) -> Fixed:
     """Each row's class. `classes` has the place of every key that a label may have."""
-    cells, weights = admission.parts[owner].rows("labels"), np.array([*classes.values()])
+    cells, weights = source.parts[owner].rows("labels"), np.array([*classes.values()])
     found = [
         hot.times(weights).sum((1,)).stack(hot.sum((1,)))
-        for hot in _equal(cells, _public_hashes(admission.engine, list(classes)))
+        for hot in _equal(cells, _public_hashes(source.engine, list(classes)))
     ]
     both = joined(found)
     faults = other_than_zero(both[1].plus(-1).assume(len(classes)))
-    if admission.fails(faults, f"whether a committed label of party {owner} is of no class"):
-        admission.refuse(owner, "has committed to a label that is none of the classes")
+    if source.fails(faults, f"whether a committed label of party {owner} is of no class"):
+        source.refuse(owner, "has committed to a label that is none of the classes")
     return both[0].assume(int(weights.max()))
 
 
-def agree_on_categories(admission: Admission) -> None:
+def agree_on_categories(source: CheckedSource) -> None:
     """Put the hashes of the training's categories in the coding."""
-    engine, own, first = admission.engine, admission.own, admission.data.owners[0]
-    layout = admission.layouts[first]
-    if admission.data.split == "rows":
+    engine, own, first = source.engine, source.own, source.data.owners[0]
+    layout = source.layouts[first]
+    if source.data.split == "rows":
         for place, name in enumerate(layout.columns):
             if name in layout.categories:
                 hashes = _public_hashes(engine, list(map(coding.key, layout.categories[name])))
-                admission.coding[f"{admission.prefix(first)}{place}"] = hashes
+                source.coding[f"{source.prefix(first)}{place}"] = hashes
         return
 
     def make(_: bytes) -> Plain:
@@ -80,13 +85,13 @@ def agree_on_categories(admission: Admission) -> None:
             {k: Array(encoding.hashes(map(coding.key, x)), 0, HASH_TOP) for k, x in listed.items()}
         )
 
-    owners = [owner for owner, part in admission.parts.items() if part.about.worded]
-    for owner, held in admission.admit("categories", owners, make).items() if owners else ():
-        for place in admission.parts[owner].about.worded:
+    owners = [owner for owner, part in source.parts.items() if part.about.worded]
+    for owner, held in source.admit("categories", owners, make).items() if owners else ():
+        for place in source.parts[owner].about.worded:
             hashes = held.values.get(str(place)) or _public_hashes(engine, [])
             if (len(hashes.shape), hashes.scale, hashes.bound) != (1, 0, HASH_TOP):
-                admission.refuse(owner, "has committed to no valid categories")
-            admission.coding[f"{admission.prefix(owner)}{place}"] = hashes
+                source.refuse(owner, "has committed to no valid categories")
+            source.coding[f"{source.prefix(owner)}{place}"] = hashes
 
 
 def numbers(
@@ -118,37 +123,37 @@ def floating(
     return Columns(values, part.arrays[f"{name}.exponents"], ends)
 
 
-def committed_places(admission: Admission, owner: int) -> list[int]:
+def committed_places(source: CheckedSource, owner: int) -> list[int]:
     """For each of an owner's columns, in the model's order, its place among those committed."""
-    about, names = admission.parts[owner].about, admission.layouts[owner].columns
-    if admission.data.split == "columns" or admission.job.pretrained:
+    about, names = source.parts[owner].about, source.layouts[owner].columns
+    if source.data.split == "columns" or source.job.pretrained:
         return list(range(about.shape[0]))
     if about.names is None or len(names) != about.shape[0]:
-        admission.refuse(owner, "has declared other columns than it committed to")
+        source.refuse(owner, "has declared other columns than it committed to")
     found: list[int] = places(names, encoding.in_order(names)).tolist()
     return found
 
 
-def one_hot(admission: Admission, owner: int, training: Rows | None) -> dict[int, Fixed]:
+def one_hot(source: CheckedSource, owner: int, training: Rows | None) -> dict[int, Fixed]:
     """The features of each column of categories. A `training` cell must have one, or be empty.
 
     An owner that has no value at all in such a column may have committed it as numbers.
     """
-    part, known = admission.parts[owner], admission.categories(owner)
+    part, known = source.parts[owner], source.categories(owner)
     worded = {place: at for at, place in enumerate(part.about.worded)}
-    order = committed_places(admission, owner)
+    order = committed_places(source, owner)
     columns = {column: worded[place] for column, place in enumerate(order) if place in worded}
     blank = sorted(known.keys() - columns.keys())
     width = len(order) - len(known) + sum(hashes.shape[0] for hashes in known.values())
     if (
         columns.keys() - known.keys()
-        or (blank and not (admission.fits_joint_means and part.about.gaps))
-        or width != admission.layouts[owner].width
+        or (blank and not (source.fits_joint_means and part.about.gaps))
+        or width != source.layouts[owner].width
     ):
-        admission.refuse(owner, "has declared other columns than it committed to")
+        source.refuse(owner, "has declared other columns than it committed to")
     if not known:
         return {}
-    engine, flags = admission.engine, {}
+    engine, flags = source.engine, {}
     cells, empty = part.rows("categories") if columns else None, Fixed.public(engine, [0], 0)
     for column, at in columns.items():
         assert cells is not None
@@ -160,29 +165,29 @@ def one_hot(admission: Admission, owner: int, training: Rows | None) -> dict[int
     flags = dict(sorted(flags.items()))
     if training is not None:
         faults = other_than_zero(joined([x.sum((1,))[training].plus(-1) for x in flags.values()]))
-        if admission.fails(faults, f"whether a committed category of party {owner} has no feature"):
-            admission.refuse(owner, "has listed other categories than its committed rows have")
+        if source.fails(faults, f"whether a committed category of party {owner} has no feature"):
+            source.refuse(owner, "has listed other categories than its committed rows have")
     return {column: x[:, :-1] for column, x in flags.items()}
 
 
-def table(admission: Admission, owner: int, training: Rows | None) -> Table:
+def table(source: CheckedSource, owner: int, training: Rows | None) -> Table:
     """An owner's encoded table. If `training` rows are given, gaps get this owner's means."""
-    part, layout = admission.parts[owner], admission.layouts[owner]
-    admission.require_memory(layout.rows * layout.width * _COPIES, owner)
-    flags = one_hot(admission, owner, training)
+    part, layout = source.parts[owner], source.layouts[owner]
+    source.require_memory(layout.rows * layout.width * _COPIES, owner)
+    flags = one_hot(source, owner, training)
     numeric = {place: at for at, place in enumerate(part.about.numeric)}
-    joint_means, coded = admission.fits_joint_means, sum(x.shape[1] for x in flags.values())
+    joint_means, coded = source.fits_joint_means, sum(x.shape[1] for x in flags.values())
     kinds = [floating(part, "numbers", training, joint_means)] if numeric else []
     kinds += [_of_flags(joined([*flags.values()]))] if coded else []
     picks, origins, after = list[int](), list[int](), count(len(numeric))
-    for column, place in enumerate(committed_places(admission, owner)):
+    for column, place in enumerate(committed_places(source, owner)):
         picks += islice(after, flags[column].shape[1]) if column in flags else [numeric[place]]
         origins += [column] * (len(picks) - len(origins))
     arranged, gaps = partial(_arranged, np.array(picks, np.intp)), None
     if (training is None or joint_means) and "gaps" in part.arrays:
         gaps = arranged(part.rows("gaps").rearrange(lambda x: np.pad(x, ((0, 0), (0, coded)))))
     elif joint_means:
-        gaps = Fixed.public(admission.engine, np.zeros((layout.rows, layout.width), int), 0)
+        gaps = Fixed.public(source.engine, np.zeros((layout.rows, layout.width), int), 0)
     columns = Columns(*(arranged(joined(each)) for each in zip(*kinds, strict=True)))
     return Table(columns, gaps, origins)
 
@@ -198,9 +203,9 @@ def _of_flags(flags: Fixed) -> Columns:
     return Columns(flags.rescale(SCALE), exponents, Fixed.from_bits(engine, ends).rescale(SCALE))
 
 
-def check_spreads(admission: Admission, training: Rows) -> None:
+def check_spreads(source: CheckedSource, training: Rows) -> None:
     """An owner stops if an outlier would cost its training rows their precision."""
-    read, own = admission.read, admission.own
+    read, own = source.read, source.own
     if read is None or own is None:
         return
     found: list[tuple[str, Floats, Floats]] = []
@@ -212,7 +217,7 @@ def check_spreads(admission: Admission, training: Rows) -> None:
             if name not in read.spellings
         ]
     if isinstance(own.labels, np.ndarray) and isinstance(read.labels, np.ndarray):
-        found.append((admission.data.label or "", own.labels, read.labels))
+        found.append((source.data.label or "", own.labels, read.labels))
     for name, used, cells in found:
         (spread,) = Moments.of(used, training).without_constants().spread
         sizes = np.abs(np.nan_to_num(cells)).ravel()

@@ -24,7 +24,7 @@ from mpcnet.net import Endpoint, Member
 from mpcnet.net.identity import read_certificate
 
 MAX_PARTIES = 64
-LANE_PORTS = range(1024, 65536)  # on which a worker may listen
+WORKER_PORTS = range(1024, 65536)  # on which a worker may listen
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:]+)):(?P<port>[0-9]{1,9})")
 _PORTS = re.compile(r"\s*([0-9]{1,9})\s*[-–]\s*([0-9]{1,9})\s*")
@@ -80,8 +80,8 @@ def _parse_ports(given: object) -> range:
     if match is None:
         raise ValueError('must be a first and a last port, such as "9200-9215"')
     first, last = map(int, match.groups())
-    if not LANE_PORTS[0] <= first <= last <= LANE_PORTS[-1]:
-        raise ValueError(f"must ascend, and lie between {LANE_PORTS[0]} and {LANE_PORTS[-1]}")
+    if not WORKER_PORTS[0] <= first <= last <= WORKER_PORTS[-1]:
+        raise ValueError(f"must ascend, and lie between {WORKER_PORTS[0]} and {WORKER_PORTS[-1]}")
     return range(first, last + 1)
 
 

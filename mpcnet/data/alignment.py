@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from mpcnet.config.job_file import Job
 from mpcnet.data import names
-from mpcnet.data.own_data import Layout, Own, Rows, describe, missing
+from mpcnet.data.own_data import Layout, OwnExamples, Rows, describe, missing
 from mpcnet.errors import ConfigError, DisagreementError, Error, PeerError
 from mpcnet.ml.training import shuffled
 from mpcnet.online import Party
@@ -93,7 +93,7 @@ def fits_joint_means(job: Job) -> bool:
     return job.trains and (job.data_section.split, job.data_section.missing) == ("rows", "mean")
 
 
-def exchange_layouts(party: Party, job: Job, own: Own | None) -> dict[int, Layout]:
+def exchange_layouts(party: Party, job: Job, own: OwnExamples | None) -> dict[int, Layout]:
     """Every owner publishes the layout of its examples."""
     public = None
     if own is not None:

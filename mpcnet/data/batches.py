@@ -37,7 +37,7 @@ class OwnerValues:
 
 
 @dataclass(frozen=True, repr=False)
-class Joint:
+class JointRows:
     """`joint[rows]` shares those rows afresh, all owners in one round, and gives a tensor.
 
     With `starts`, each owner has the rows from its start to the next; without, each has some
@@ -60,7 +60,7 @@ class Joint:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def part(self, rows: Any) -> "Joint":
+    def part(self, rows: Any) -> "JointRows":
         """A selection of the rows. Nothing is shared yet."""
         return replace(self, rows=self.rows[rows])
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mpcnet.config.job_file import Job
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.data.coding import Coding
 from mpcnet.data.own_data import Form, Layout, Rows
 from mpcnet.ml.scaling import Scaling
@@ -17,8 +17,8 @@ FILLS = "fills"  # in a secret coding: one row with the joint means, as the modu
 class Dataset:
     """The joint examples. Which rows are for training and which are held out is public."""
 
-    features: Joint
-    labels: Joint  # each row's place among the classes, or its standardized measurement
+    features: JointRows
+    labels: JointRows  # each row's place among the classes, or its standardized measurement
     training: Rows
     held_out: Rows
     layouts: dict[int, Layout]

@@ -55,7 +55,7 @@ class Layout(BaseModel):
 
 
 @dataclass(frozen=True, repr=False)
-class Own:
+class OwnExamples:
     """An owner's rows in the clear: those of `train` and then of `test`, or those of `predict`.
 
     As read, a table has a cell for each column: a number, a place among `spellings`, or NaN.
@@ -84,7 +84,7 @@ def read(
     label: str | None,
     imported: bool = False,
     coding: Coding | None = None,
-) -> Own:
+) -> OwnExamples:
     """The inputs that the task reads. To predict, a column `label` is left out unread.
 
     For an `imported` model, features are texts, images' paths, or numbers within the range of
@@ -102,7 +102,7 @@ def read(
 
 def _joined(
     job: Job, files: list[File], imported: bool, coding: Coding | None, faulty: bool
-) -> Own:
+) -> OwnExamples:
     data, first = job.data_section, files[0]
     by_id = data.id is not None and data.split == "columns"
     if coding is not None and first.form == "table":
@@ -137,7 +137,9 @@ def _joined(
         return places[0](order[row]) if row < count else places[1](order[row] - count)
 
     notices = tuple(notice for file in files for notice in file.notices)
-    own = Own(first.path, layout, first.columns, features, labels, ids or None, orders[0], place)
+    own = OwnExamples(
+        first.path, layout, first.columns, features, labels, ids or None, orders[0], place
+    )
     own = replace(own, spellings=spellings, dates=first.dates, notices=notices)
     return replace(own, coding=coding, listed=first.ids)
 

@@ -12,7 +12,7 @@ from mpcnet.config.column_names import canonical
 from mpcnet.data import coding
 from mpcnet.data.coding import Coding
 from mpcnet.data.labels import Labels
-from mpcnet.data.own_data import Own, Rows, places
+from mpcnet.data.own_data import OwnExamples, Rows, places
 from mpcnet.errors import InputError
 from mpcnet.ml import scaling
 from mpcnet.ml.scaling import Moments
@@ -20,7 +20,7 @@ from mpcnet.ml.scaling import Moments
 _SHOWN = 20  # columns in a remark
 
 
-def cut(own: Own, train: Rows, test: Rows) -> Own:
+def cut(own: OwnExamples, train: Rows, test: Rows) -> OwnExamples:
     """Keep these rows of the first file and of the second. Both lists are ascending."""
     kept = np.concatenate([train, own.layout.train_rows + test])
     if len(kept) == own.layout.rows:
@@ -43,7 +43,7 @@ def _rows(values: np.ndarray | None, rows: Rows | slice) -> np.ndarray | None:
     return None if values is None else values[rows]
 
 
-def categories(own: Own, training: Rows | slice) -> dict[str, list[str]]:
+def categories(own: OwnExamples, training: Rows | slice) -> dict[str, list[str]]:
     """For each column of categories, those that the training rows have."""
     return {
         name: coding.present(own.spellings[name], own.features[training, at])
@@ -52,12 +52,12 @@ def categories(own: Own, training: Rows | slice) -> dict[str, list[str]]:
     }
 
 
-def empty(own: Own, rows: Rows | slice) -> list[str]:
+def empty(own: OwnExamples, rows: Rows | slice) -> list[str]:
     """The columns that have no value in these rows."""
     return [x for at, x in enumerate(own.columns) if np.isnan(own.features[rows, at]).all()]
 
 
-def check_kinds(own: Own, categorical: list[str]) -> None:
+def check_kinds(own: OwnExamples, categorical: list[str]) -> None:
     """A column that holds categories at any owner must hold them here too, or be empty."""
     fine = {*own.spellings, *empty(own, slice(None))}
     for name in (own.columns[at] for at in places(categorical, own.columns)):
@@ -68,7 +68,7 @@ def check_kinds(own: Own, categorical: list[str]) -> None:
             )
 
 
-def fitted(own: Own, wanted: Coding, training: Rows) -> Coding:
+def fitted(own: OwnExamples, wanted: Coding, training: Rows) -> Coding:
     """The coding with the means of this owner's training rows, if it fills with those."""
     if wanted.missing != "mean" or wanted.joint_means:
         return wanted
@@ -79,7 +79,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + ", …" * (len(names) > _SHOWN)
 
 
-def _new_in_test(own: Own, used: Coding) -> list[str]:
+def _new_in_test(own: OwnExamples, used: Coding) -> list[str]:
     tested = categories(own, slice(own.layout.train_rows, None))
     known = {canonical(x.name): set(map(coding.key, x.categories or ())) for x in used.columns}
     return [
@@ -89,7 +89,7 @@ def _new_in_test(own: Own, used: Coding) -> list[str]:
     ]
 
 
-def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
+def remarks(own: OwnExamples, used: Coding, training: Rows) -> Iterator[str]:
     """Notices that tell the owner how its table is encoded."""
     categorical = [f"{x.name[:60]!r} ({len(x.categories)})" for x in used.columns if x.categories]
     if categorical and own.coding is None:
@@ -111,7 +111,7 @@ def remarks(own: Own, used: Coding, training: Rows) -> Iterator[str]:
         yield f"{own.path}: missing values that are filled in: {gaps:,}"
 
 
-def clipped(own: Own, training: Rows) -> Iterator[str]:
+def clipped(own: OwnExamples, training: Rows) -> Iterator[str]:
     """A remark on held-out values that are too far from the training rows. `own` is encoded."""
     tables = [(own.features, own.columns, scaling.moments_with_gaps(own.features, training)[0])]
     if isinstance(own.labels, np.ndarray):
@@ -128,7 +128,7 @@ def clipped(own: Own, training: Rows) -> Iterator[str]:
             )
 
 
-def encoded(own: Own, used: Coding, unseen: bool) -> Own:
+def encoded(own: OwnExamples, used: Coding, unseen: bool) -> OwnExamples:
     """Encode the columns as features. A category that the coding lacks needs `unseen`."""
     names = [name for name, _ in used.features()]
     if len(names) > coding.MAX_FEATURES or len(names) * own.layout.rows > coding.MAX_VALUES:

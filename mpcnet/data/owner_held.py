@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from mpcnet.data.batches import Joint, OwnerValues, joined
+from mpcnet.data.batches import JointRows, OwnerValues, joined
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Rows
@@ -19,7 +19,7 @@ from mpcnet.online.fixed import Fixed
 class OwnerHeld(DataSource):
     """Each owner standardizes its table in the clear, and a secret affine map joins the scales."""
 
-    def _fit(self, joint: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
+    def _fit(self, joint: JointRows, standardize: bool) -> tuple[JointRows, Scaling | None]:
         fitted = None
         if standardize and self.form == "table":
             joint, fitted = self._standardize(joint, self.table, label=False)
@@ -36,7 +36,9 @@ class OwnerHeld(DataSource):
         take = self._among(labels, classes).__getitem__ if isinstance(labels, Labels) else None
         return dict.fromkeys(self.labelled, OwnerValues((), 0, len(classes) - 1, take))
 
-    def _measurements(self, blank: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
+    def _measurements(
+        self, blank: JointRows, standardize: bool
+    ) -> tuple[JointRows, Scaling | None]:
         values = self.own.labels if self.own else None
         assert not isinstance(values, Labels)
         take = None if values is None else values.__getitem__
@@ -47,7 +49,7 @@ class OwnerHeld(DataSource):
     def _among(self, labels: Labels, classes: list[str]) -> Rows:
         return labels.among(classes)
 
-    def _joint_means(self, joint: Joint) -> Fixed:
+    def _joint_means(self, joint: JointRows) -> Fixed:
         """The means of an unscaled table over all owners' training rows, as one row."""
         engine, training, own, counts = self.engine, self.partition.by_owner, None, None
         if self.table is not None:
@@ -66,8 +68,8 @@ class OwnerHeld(DataSource):
         return means[None]
 
     def _standardize(
-        self, joint: Joint, values: Floats | None, *, label: bool
-    ) -> tuple[Joint, Scaling]:
+        self, joint: JointRows, values: Floats | None, *, label: bool
+    ) -> tuple[JointRows, Scaling]:
         """Standardize the columns by the training rows. `values` are this party's part of them."""
         engine, training, moments, counted = self.engine, self.partition.by_owner, None, None
         offload, me = engine.channel.offload, self.party.id
@@ -98,7 +100,7 @@ class OwnerHeld(DataSource):
         sources = {owner: replace(source, take=take) for owner, source in joint.sources.items()}
         return replace(joint, sources=sources, affine=affine), whole
 
-    def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> Joint:
+    def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> JointRows:
         """Each owner brings its table within ±1, and the saved scaling follows in secret."""
         joint, values = self.arrange(), self.table
         if saved is None:

@@ -16,11 +16,11 @@ import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.data import alignment, own_rows, vocabulary
-from mpcnet.data.batches import Joint, OwnerValues
+from mpcnet.data.batches import JointRows, OwnerValues
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import FILLS, Dataset
 from mpcnet.data.labels import Labels
-from mpcnet.data.own_data import Form, Layout, Own, Rows, places
+from mpcnet.data.own_data import Form, Layout, OwnExamples, Rows, places
 from mpcnet.errors import ConfigError, DisagreementError, InputError
 from mpcnet.ml.scaling import FAR, REACH, Scaling
 from mpcnet.observer import Observer
@@ -47,7 +47,7 @@ class DataSource(ABC):
 
     party: Party
     job: Job
-    own: Own | None
+    own: OwnExamples | None
     observer: Observer
     imported: bool  # whether the examples are for an imported model
     coding: dict[str, Fixed]
@@ -61,12 +61,12 @@ class DataSource(ABC):
         self.align()
         return self.dataset()
 
-    def for_model(self, shape: tuple[int, ...], scaling: Scaling | None) -> Joint:
+    def for_model(self, shape: tuple[int, ...], scaling: Scaling | None) -> JointRows:
         """The examples in the shape and under the scaling of a model that the parties trained."""
         self.align()
         return replace(self._for_model(shape, scaling), shape=shape)
 
-    def align(self, prepared: Own | None = None) -> None:
+    def align(self, prepared: OwnExamples | None = None) -> None:
         """Match the owners' rows, and then encode their tables.
 
         An imported model gives the examples with the layout of what it has `prepared` from them.
@@ -206,7 +206,7 @@ class DataSource(ABC):
         joint = (np.concatenate([start + part[at] for start, part in blocks]) for at in (0, 1))
         return Partition({owner: part[0] for owner, part in parts.items()}, *joint)
 
-    def arrange(self) -> Joint:
+    def arrange(self) -> JointRows:
         """The aligned features as their owners have them, but with pixels brought to 0..1.
 
         In training the joint means start as 0, which is what they are in a standardized table.
@@ -222,9 +222,9 @@ class DataSource(ABC):
         shape, fills = alignment.example_shape(self.job, self.layouts), self.coding.get(FILLS)
         if alignment.fits_joint_means(self.job) and self.form == "table":
             fills = Fixed.public(engine, np.zeros((1, *shape)), engine.precision)
-        return Joint(engine, sources, starts, rows, shape, fills=fills)
+        return JointRows(engine, sources, starts, rows, shape, fills=fills)
 
-    def unscaled(self, arranged: Joint) -> Joint:
+    def unscaled(self, arranged: JointRows) -> JointRows:
         """The features for a model that takes them as they are, with no standardization."""
         return arranged
 
@@ -247,7 +247,7 @@ class DataSource(ABC):
 
     def dataset(
         self,
-        unscaled: Joint | None = None,
+        unscaled: JointRows | None = None,
         classes: list[str] | None = None,
         places: Mapping[str, int] | None = None,
     ) -> Dataset:
@@ -260,7 +260,7 @@ class DataSource(ABC):
         _, training, held_out = self.partition
         standardize, label_scaling = unscaled is None, None
         features, scaling = self._fit(self.arrange() if unscaled is None else unscaled, standardize)
-        blank = Joint(self.engine, {}, features.starts, features.rows, ())
+        blank = JointRows(self.engine, {}, features.starts, features.rows, ())
         if self.job.measured:
             labels, label_scaling = self._measurements(replace(blank, shape=(1,)), standardize)
         else:
@@ -292,7 +292,7 @@ class DataSource(ABC):
         self.engine.monitor.input(far.assume(0))  # a malicious owner would not stop
 
     @abstractmethod
-    def _fit(self, joint: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
+    def _fit(self, joint: JointRows, standardize: bool) -> tuple[JointRows, Scaling | None]:
         """The features for training, and a table's scaling. It fills in the secret coding."""
 
     @abstractmethod
@@ -302,11 +302,13 @@ class DataSource(ABC):
         """For each owner of labels, the places of its rows' labels among the classes."""
 
     @abstractmethod
-    def _measurements(self, blank: Joint, standardize: bool) -> tuple[Joint, Scaling | None]:
+    def _measurements(
+        self, blank: JointRows, standardize: bool
+    ) -> tuple[JointRows, Scaling | None]:
         """The labels as numbers, in a joint array that has no sources yet, and their scaling."""
 
     @abstractmethod
-    def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> Joint:
+    def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> JointRows:
         """The features under a saved scaling, which only a model of tables has."""
 
 

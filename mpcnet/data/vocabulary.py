@@ -10,7 +10,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.data import alignment, coding, labels, names, own_rows
 from mpcnet.data.alignment import gather
 from mpcnet.data.labels import Labels
-from mpcnet.data.own_data import Classes, Layout, Own, places
+from mpcnet.data.own_data import Classes, Layout, OwnExamples, places
 from mpcnet.errors import ConfigError, PeerError
 from mpcnet.online import Party
 
@@ -24,7 +24,7 @@ def hides_column_kinds(job: Job) -> bool:
 
 
 def agree_on_categories(
-    party: Party, job: Job, own: Own | None, public: Layout, mine: dict[str, list[str]]
+    party: Party, job: Job, own: OwnExamples | None, public: Layout, mine: dict[str, list[str]]
 ) -> dict[str, list[str]]:
     """At an owner: the categories of each column, for tables that are split by rows."""
     if not (public.categories or hides_column_kinds(job)):
@@ -38,7 +38,7 @@ def agree_on_categories(
 
 
 def _united(
-    party: Party, job: Job, own: Own, public: Layout, mine: dict[str, list[str]]
+    party: Party, job: Job, own: OwnExamples, public: Layout, mine: dict[str, list[str]]
 ) -> dict[str, list[str]] | None:
     """At an owner: all owners' categories by column, unless they are too many."""
     columns = list(public.categories)
@@ -66,7 +66,7 @@ def _union(party: Party, job: Job, texts: list[str], limit: int) -> list[str] | 
 
 
 def with_category_names(
-    party: Party, job: Job, own: Own | None, layouts: dict[int, Layout]
+    party: Party, job: Job, own: OwnExamples | None, layouts: dict[int, Layout]
 ) -> dict[int, Layout]:
     """The layouts with the categories' names, if those were left out and a training needs them."""
     channel, (first, *_) = party.engine.channel, layouts

@@ -11,7 +11,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.config.layer_kinds import Fit, Layer, Linear, Shape
 from mpcnet.config.layers import Layers, walk
 from mpcnet.config.yaml_file import Fault, Key
-from mpcnet.data.own_data import Form, Own, describe
+from mpcnet.data.own_data import Form, OwnExamples, describe
 from mpcnet.errors import InputError
 from mpcnet.ml import nn
 from mpcnet.ml.summary import Costs
@@ -161,7 +161,7 @@ def check_batches(job: Job, layers: Sequence[Layer], rows: int) -> None:
         raise Fault(("train", "batch_size"), f"{problem}; choose another size")
 
 
-def check_examples(own: Own, form: Form, shape: tuple[int, ...]) -> None:
+def check_examples(own: OwnExamples, form: Form, shape: tuple[int, ...]) -> None:
     """Compare an owner's examples with those of training. A coding is checked earlier."""
     layout = own.layout
     if layout.form == form == "table" and own.coding is not None:

@@ -16,7 +16,7 @@ from mpcnet.commitments.records import Array, Plain, Strict
 from mpcnet.config.job_file import Job
 from mpcnet.data import arrays, dataset
 from mpcnet.data.dataset import Dataset
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import InputError, PeerError
 from mpcnet.ml import nn, scaling
 from mpcnet.ml.scaling import Floats, Unit
@@ -159,7 +159,7 @@ def floats(opened: Opened, what: str) -> Floats:
 
 
 def reveal(
-    party: Party, job: Job, model: Trained, data: Dataset, own: Own | None
+    party: Party, job: Job, model: Trained, data: Dataset, own: OwnExamples | None
 ) -> dict[str, bytes]:
     """The files of those who get the model. It takes raw features, and gives raw measurements."""
     state = model.module.state_dict()
@@ -203,7 +203,9 @@ def reveal(
     return {"model.safetensors": safetensors.numpy.save(layout.tensors(opened), metadata), **files}
 
 
-def _features(party: Party, data: Dataset, job: Job, own: Own | None) -> list[dict[str, Any]]:
+def _features(
+    party: Party, data: Dataset, job: Job, own: OwnExamples | None
+) -> list[dict[str, Any]]:
     """Each weight's owner, column and category. Private ones go only to those who get the model."""
     if public := dataset.public_coding(job, data):
         return [_feature(None, *each) for each in public.features()]

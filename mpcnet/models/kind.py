@@ -14,9 +14,9 @@ from mpcnet.commitments import ledger
 from mpcnet.commitments.backends import data_source
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.data.dataset import Dataset
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.ml import scaling
 from mpcnet.models import clear_model, fitting, predictions_file, saved_model
 from mpcnet.models.context import RunContext
@@ -33,7 +33,7 @@ class Built(NamedTuple):
 
     model: Trained
     data: Dataset
-    own: Own | None
+    own: OwnExamples | None
     report: dict[str, Any]
 
 
@@ -69,7 +69,7 @@ class ModelKind:
         raise NotImplementedError
 
     def build(
-        self, party: Party, job: Job, own: Own | None, brought: Any, context: RunContext
+        self, party: Party, job: Job, own: OwnExamples | None, brought: Any, context: RunContext
     ) -> Built:
         """Share the examples, and make the untrained model. `brought` stems from `read`."""
         with party.phase("load"):
@@ -97,7 +97,7 @@ class ModelKind:
         job: Job,
         model: Trained,
         data: Dataset,
-        own: Own | None,
+        own: OwnExamples | None,
         context: RunContext,
     ) -> dict[str, bytes]:
         """This party's files: its shares, and the model in the clear if it is to get that."""
@@ -112,7 +112,7 @@ class ModelKind:
         return saved_model.restore(party, saved, saved.header.model)
 
     def predict(
-        self, party: Party, job: Job, own: Own | None, given: Any, context: RunContext
+        self, party: Party, job: Job, own: OwnExamples | None, given: Any, context: RunContext
     ) -> Predictor:
         """Share the examples, and say how a batch of them is predicted and opened.
 
@@ -132,7 +132,7 @@ class ModelKind:
         return Predictor(model.module, source.own, features, size, predict, columns)
 
 
-def _predict(model: Trained, unit: scaling.Unit | None, batch: Joint, to: list[int]) -> Any:
+def _predict(model: Trained, unit: scaling.Unit | None, batch: JointRows, to: list[int]) -> Any:
     """Each class's probability, or the raw measurement, at the recipients."""
     outputs = model.module(batch[:])
     if model.label_scaling is not None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from mpcnet.config import ids
 from mpcnet.config.job_file import Job
-from mpcnet.data.batches import Joint
-from mpcnet.data.own_data import Own
+from mpcnet.data.batches import JointRows
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.ml import functional as F
 from mpcnet.ml import nn
 from mpcnet.ml.resuming import State, require
@@ -30,10 +30,10 @@ class Predictor:
     """What `task: predict` needs of a model, whatever its kind."""
 
     module: nn.Module
-    own: Own | None  # the rows that are used
-    features: Joint
+    own: OwnExamples | None  # the rows that are used
+    features: JointRows
     rows_at_once: int
-    open: Callable[[Joint, list[int]], Any]  # a batch's predictions, at the parties listed
+    open: Callable[[JointRows, list[int]], Any]  # a batch's predictions, at the parties listed
     columns: Callable[[np.ndarray], Iterable[list[str]]]  # of the file, from all that was opened
     report: dict[str, Any] = field(default_factory=dict)
 
@@ -123,7 +123,7 @@ def make(party: Party, job: Job, predictor: Predictor, context: RunContext) -> O
 
 def written(
     job: Job,
-    own: Own | None,
+    own: OwnExamples | None,
     values: np.ndarray,
     columns: Callable[[np.ndarray], Iterable[list[str]]],
 ) -> bytes:
@@ -141,7 +141,7 @@ def written(
     return predictions_file.encode([*id_columns(job, own), *placed])
 
 
-def id_columns(job: Job, own: Own) -> list[list[str]]:
+def id_columns(job: Job, own: OwnExamples) -> list[list[str]]:
     """The first columns of `predictions.csv`. Images have their paths as ids."""
     assert job.data is not None
     if not own.listed:
@@ -152,7 +152,7 @@ def id_columns(job: Job, own: Own) -> list[list[str]]:
     return list(map(predictions_file.texts, names, ids.split(own.listed, len(names))))
 
 
-def _joined(batches: list[tuple[Joint, list[int]]]) -> tuple[Joint, list[int], int]:
+def _joined(batches: list[tuple[JointRows, list[int]]]) -> tuple[JointRows, list[int], int]:
     """As one, the first batches that have the same recipients; those recipients; and how many.
 
     A checkpoint counts the batches of one worker, so a run can go on with any number of them.
@@ -162,11 +162,11 @@ def _joined(batches: list[tuple[Joint, list[int]]]) -> tuple[Joint, list[int], i
     return replace(first, rows=np.concatenate(rows)), to, len(rows)
 
 
-def _pattern(batch: Joint, to: list[int]) -> Hashable:
+def _pattern(batch: JointRows, to: list[int]) -> Hashable:
     return batch.pattern(slice(None)), tuple(to)
 
 
-def audiences(job: Job, features: Joint) -> list[tuple[Joint, list[int]]]:
+def audiences(job: Job, features: JointRows) -> list[tuple[JointRows, list[int]]]:
     """Blocks of rows, and who gets their predictions. An owner gets those of its own rows only."""
     recipients = list(job.reveal.predictions)
     if features.starts is None:

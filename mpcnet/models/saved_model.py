@@ -23,7 +23,7 @@ from mpcnet.config.model_kinds import MODEL_KINDS
 from mpcnet.data import alignment, arrays, dataset, names, shares_file
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import Dataset
-from mpcnet.data.own_data import Classes, Own
+from mpcnet.data.own_data import Classes, OwnExamples
 from mpcnet.errors import (
     DisagreementError,
     InputError,
@@ -157,7 +157,12 @@ def name_run(party: Party) -> str:
 
 
 def encode(
-    party: Party, job: Job, model: Trained, data: Dataset, own: Own | None, context: RunContext
+    party: Party,
+    job: Job,
+    model: Trained,
+    data: Dataset,
+    own: OwnExamples | None,
+    context: RunContext,
 ) -> bytes:
     """This party's `model.shares`."""
     assert job.data is not None

@@ -16,7 +16,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import labels, own_rows
 from mpcnet.data.labels import Labels
-from mpcnet.data.own_data import Form, Layout, Own
+from mpcnet.data.own_data import Form, Layout, OwnExamples
 from mpcnet.errors import ConfigError
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.plan.sizes import Array, Sizes, of_owner
@@ -57,18 +57,18 @@ def with_saved_model(files: Mapping[int, PartyFile]) -> PartyFile:
     )
 
 
-def encoded(own: Own) -> Own:
+def encoded(own: OwnExamples) -> OwnExamples:
     """An owner's examples, as features if they have a coding already."""
     return own_rows.encoded(own, own.coding, True) if own.coding and own.columns else own
 
 
 def stand_ins(
     job: Job,
-    read: Mapping[int, Own],
+    read: Mapping[int, OwnExamples],
     sizes: Sizes,
     wanted: Mapping[int, Example],
     classes: int | None,
-) -> dict[int, Own]:
+) -> dict[int, OwnExamples]:
     """Every owner's examples. The model may have `wanted` ones, and a number of `classes`.
 
     Raises ConfigError with all the flags that are missing.
@@ -90,7 +90,7 @@ def stand_ins(
 
 
 def _rows(
-    data: Data, read: Mapping[int, Own], sizes: Sizes, lacking: list[str]
+    data: Data, read: Mapping[int, OwnExamples], sizes: Sizes, lacking: list[str]
 ) -> dict[int, tuple[int, int]]:
     """Each owner's rows, and its test rows."""
     train = {owner: own.layout.train_rows for owner, own in read.items()}
@@ -115,7 +115,7 @@ def _rows(
 
 def _examples(
     data: Data,
-    read: Mapping[int, Own],
+    read: Mapping[int, OwnExamples],
     sizes: Sizes,
     wanted: Mapping[int, Example],
     lacking: list[str],
@@ -149,7 +149,7 @@ def _examples(
 
 
 def _label_holders(
-    data: Data, read: Mapping[int, Own], sizes: Sizes, lacking: list[str]
+    data: Data, read: Mapping[int, OwnExamples], sizes: Sizes, lacking: list[str]
 ) -> Sequence[int]:
     if data.split == "rows":
         return data.owners
@@ -164,7 +164,7 @@ def _label_holders(
 
 
 def _classes(
-    data: Data, read: Mapping[int, Own], sizes: Sizes, known: int | None, lacking: list[str]
+    data: Data, read: Mapping[int, OwnExamples], sizes: Sizes, known: int | None, lacking: list[str]
 ) -> list[str]:
     if data.classes is not None:
         if sizes.classes not in (None, len(data.classes)):
@@ -179,7 +179,9 @@ def _classes(
     return names
 
 
-def _own(data: Data, counts: tuple[int, int], example: Example, names: list[str] | None) -> Own:
+def _own(
+    data: Data, counts: tuple[int, int], example: Example, names: list[str] | None
+) -> OwnExamples:
     """An owner's stand-in. `names` has the classes: None for no labels, and none for numbers."""
     form, shape, columns, categories, empty = example
     rows, targets = sum(counts), None
@@ -210,7 +212,7 @@ def _own(data: Data, counts: tuple[int, int], example: Example, names: list[str]
             len(categories.get(x) or [0]) for x in columns
         ]
         features[:, [categories.get(x) == [] or x in empty for x in columns]] = np.nan
-    own = Own(
+    own = OwnExamples(
         Path("the plan"), layout, list(columns), features, targets, None, np.arange(counts[0])
     )
     return replace(own, spellings=dict(categories))

@@ -11,7 +11,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import own_data
 from mpcnet.data.arrays import read_input
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import ConfigError, ProgramError, RangeError
 from mpcnet.ml.importers.blueprint import Array, Blueprint, Clear
 from mpcnet.models import saved_model
@@ -196,7 +196,7 @@ def _owners(
     sizes: Sizes,
     model: Description | Imported | None,
     header: Header | None,
-) -> tuple[dict[int, Own], dict[int, padding.Fit]]:
+) -> tuple[dict[int, OwnExamples], dict[int, padding.Fit]]:
     """The stand-ins for every owner's examples, and how the texts that are here fit the job."""
     data, imported = job.data, isinstance(model, Imported)
     assert data is not None
@@ -232,7 +232,7 @@ def _owners(
 
 def _read(
     job: Job, file: PartyFile, label: str | None, imported: bool, header: Header | None
-) -> Own:
+) -> OwnExamples:
     """Read an owner's examples. For a trained model, encode them as its model.shares says."""
     if header is not None and header.split == "columns":
         header = _saved(job, file).header if is_here(file, "model") else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.models.parallel import rows
 from mpcnet.models.parallel.worker_group import Arguments, Reply, Spent, WorkerEngine, WorkerGroup
 from mpcnet.net import Channel
@@ -69,11 +69,14 @@ class PlannedWorkerGroup(WorkerGroup):
             self._fork(out, [*map(_size_of, results)], True)
         return results
 
-    def portable(self, joint: Joint) -> Joint:
+    def portable(self, joint: JointRows) -> JointRows:
         return rows.portable(joint, clear=False)
 
     def hand_out(
-        self, tables: Sequence[Sequence[Joint]], loop: Loop, share: Callable[[Arguments], list[Any]]
+        self,
+        tables: Sequence[Sequence[JointRows]],
+        loop: Loop,
+        share: Callable[[Arguments], list[Any]],
     ) -> list[Any]:
         """The rows are shared here, so that the steps are alike whoever has the rows."""
         patterns = tuple(table.pattern(slice(None)) for each in tables for table in each)
@@ -114,12 +117,12 @@ class _SizeCounter(cloudpickle.Pickler):  # type: ignore[misc]
         """Whatever has one is not looked into."""
         if isinstance(value, Tensor):
             value = value.fixed.share
-        if isinstance(value, Share | Joint) and id(value) not in self._seen:
+        if isinstance(value, Share | JointRows) and id(value) not in self._seen:
             self._seen[id(value)] = value
             self.bytes += 8 * self._words(value)
         return 0 if isinstance(value, Share | Engine | Channel | Protocol) else None
 
-    def _words(self, value: Share | Joint) -> int:
+    def _words(self, value: Share | JointRows) -> int:
         if isinstance(value, Share):
             return len(value.parts) * math.prod(value.shape)
         clear = (math.prod(x.shape) for x in value.sources.values() if x.held is None)

@@ -61,7 +61,7 @@ def run_party(
     observer: Observer,
     *,
     emulate: bool = False,
-    use_stock: bool = True,
+    use_store: bool = True,
     restart: bool = False,
     ports: Sequence[int] | None = None,
     link: net.Link | None = None,
@@ -77,11 +77,11 @@ def run_party(
         settings, attempts = Settings.of(job, emulate), Attempts(job.workers, observer, restart)
         terms = {"command": "party", **job.terms(), "protocol": settings.protocol}
         session = Session(endpoint, terms, settings, own.threads, observer, link)
-        return attempts.run(lambda: _attempt(job, own, session, attempts, use_stock))
+        return attempts.run(lambda: _attempt(job, own, session, attempts, use_store))
 
 
 def _attempt(
-    job: Job, own: PartyFile, session: Session, attempts: Attempts, use_stock: bool
+    job: Job, own: PartyFile, session: Session, attempts: Attempts, use_store: bool
 ) -> Finished | None:
     """Run the job once. It uses nothing of an earlier attempt but the files on disk."""
     endpoint, settings, observer = session.endpoint, session.settings, session.observer
@@ -132,7 +132,7 @@ def _attempt(
         with withdrawing(endpoint, observer):
             outputs.prepare(own.output)
             session = start_workers(held, job, own, session)
-            if use_stock and settings.spec.preprocessing and own.id != job.dealer:
+            if use_store and settings.spec.preprocessing and own.id != job.dealer:
                 store.open(own, endpoint, settings)
             keeper = held.enter_context(CheckpointManager(job, own, observer, attempts.restart))
             if attempts.count == 1:

@@ -44,7 +44,7 @@ def run_study(
     *,
     network: str = "loopback",
     emulate: bool = False,
-    use_stock: bool = True,
+    use_store: bool = True,
     restart: bool = False,
 ) -> dict[str, Finished]:
     """Run each party in a process of its own, and return what each wrote, by its name.
@@ -54,10 +54,10 @@ def run_study(
     link = Link.parse(network)
     job, files = load_study(folder)
     computing = [own for own in files if own.id != job.dealer]
-    may_excuse = job.dealer is not None and use_stock and not emulate
+    may_excuse = job.dealer is not None and use_store and not emulate
     excused = job.dealer if may_excuse and any(map(held_store.has_store, computing)) else None
     start = functools.partial(
-        run_party, emulate=emulate, use_stock=use_stock, restart=restart, link=link
+        run_party, emulate=emulate, use_store=use_store, restart=restart, link=link
     )
     return _start_each(folder, files, start, observer, excused)
 

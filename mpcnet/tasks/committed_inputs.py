@@ -10,7 +10,7 @@ from mpcnet.commitments.collector import Collector
 from mpcnet.commitments.owner import BOUND_ADVICE, Make
 from mpcnet.commitments.records import Plain
 from mpcnet.config.job_file import Job
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import Error, InputError
 from mpcnet.ml.importers import loading
 from mpcnet.models import clear_model
@@ -21,7 +21,12 @@ from mpcnet.online.alone import alone
 
 
 def of_owner(
-    job: Job, own: Own | None, model: Weights | Brought | None, *, imported: bool, quickly: bool
+    job: Job,
+    own: OwnExamples | None,
+    model: Weights | Brought | None,
+    *,
+    imported: bool,
+    quickly: bool,
 ) -> dict[str, Make]:
     """What encodes an owner's examples and its model, once it is given a salt.
 

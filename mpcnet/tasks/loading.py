@@ -12,7 +12,7 @@ from mpcnet.models.context import Outcome, RunContext
 
 if TYPE_CHECKING:
     from mpcnet.commitments.owner import Make, Owner
-    from mpcnet.data.own_data import Own
+    from mpcnet.data.own_data import OwnExamples
     from mpcnet.online import Party
 
 Run = Callable[["Party", RunContext], Outcome]
@@ -48,7 +48,7 @@ class LoadedTask:
     """A task that is ready to run, with the party's examples and its inputs for `Party`."""
 
     run: Run
-    examples: "Own | None" = None
+    examples: "OwnExamples | None" = None
     inputs: Mapping[str, Any] = field(default_factory=dict)
 
 

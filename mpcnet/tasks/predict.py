@@ -10,7 +10,7 @@ from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import own_data
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.models import predictions, saved_model
 from mpcnet.models.architecture import check_examples
 from mpcnet.models.context import Outcome, RunContext
@@ -24,9 +24,11 @@ from mpcnet.tasks.committed_inputs import of_owner
 @dataclass(frozen=True, repr=False)
 class Inputs:
     saved: Saved | None  # unless the model is imported
-    own: Own | None
+    own: OwnExamples | None
     brought: Any = None  # at an imported model's owner, what `ModelKind.read` returned
-    read_later: Callable[[Header], Own] | None = None  # a table that needs the categories' names
+    read_later: Callable[[Header], OwnExamples] | None = (
+        None  # a table that needs the categories' names
+    )
 
 
 def load(job: Job, party_file: PartyFile) -> Inputs:
@@ -49,7 +51,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     return Inputs(saved, read(header))
 
 
-def _read(job: Job, party_file: PartyFile, header: Header) -> Own:
+def _read(job: Job, party_file: PartyFile, header: Header) -> OwnExamples:
     """An owner's examples for a trained model."""
     label, imported = job.data_section.label or header.label, header.imported
     own = own_data.read(job, party_file, label, imported, header.own_coding())

@@ -10,7 +10,7 @@ from mpcnet.config.yaml_file import Fault
 from mpcnet.data import own_data
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.names import entitled
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.ml import metrics, scaling
 from mpcnet.models import clear_model, fitting, underfitting
 from mpcnet.models.context import Outcome, RunContext
@@ -24,7 +24,7 @@ from mpcnet.tasks.committed_inputs import of_owner
 
 @dataclass(frozen=True, repr=False)
 class Inputs:
-    own: Own | None
+    own: OwnExamples | None
     brought: Any = None  # at the model's owner, what `ModelKind.read` returned
 
 

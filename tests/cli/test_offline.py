@@ -131,7 +131,7 @@ def threads(dealt, in_threads):
 def test_a_store_serves_one_run_and_the_next_needs_the_dealer(dealt, threads):
     states = [(store(dealt, party) / "stock.state").read_bytes() for party in (0, 1)]
     assert [result.made for result in threads(offline_party, [0, 1, 2])] == [0] * 3
-    for options in ({"emulate": True}, {"use_stock": False}):
+    for options in ({"emulate": True}, {"use_store": False}):
         threads(runner.run_party, [0, 1, 2], **options)
         check_result(dealt)
     assert states == [(store(dealt, party) / "stock.state").read_bytes() for party in (0, 1)]
@@ -152,7 +152,7 @@ def test_a_store_at_one_party_alone_is_named_by_all(dealt, threads):
     shutil.rmtree(store(dealt, 1))
     for error in threads(runner.run_party, [0, 1]):
         assert type(error) is DisagreementError
-        assert "(clinic) has a stock of material, and party 1 (lab) has none" in str(error)
+        assert "(clinic) has a preprocessing store, and party 1 (lab) has none" in str(error)
 
 
 def test_a_longer_job_finds_the_store_short_and_a_shorter_one_runs(dealt, threads):
@@ -228,7 +228,7 @@ def test_a_store_needs_a_state_folder_and_a_run_without_one_does_not(dealt, thre
         (error,) = threads(function, [0])
         assert type(error) is ConfigError
         assert "set XDG_STATE_HOME to a writable folder" in str(error)
-    threads(runner.run_party, [0, 1, 2], use_stock=False)
+    threads(runner.run_party, [0, 1, 2], use_store=False)
     check_result(dealt)
     assert read_state(store(dealt, 0)).used == 0
 

@@ -14,7 +14,7 @@ from support.examples import (
 )
 from support.jobs import Stated, columns_of, run_job
 
-from mpcnet.commitments import admission, features, standardizing
+from mpcnet.commitments import checked_source, features, standardizing
 from mpcnet.errors import InputError
 
 
@@ -125,7 +125,7 @@ def test_a_measured_label_comes_back_in_its_unit(tmp_path, split, size, offset):
 )
 def test_rows_are_matched_filled_and_encoded(tmp_path, seen, monkeypatch, setup, options):
     if setup == "emulated":  # so that all work is done in several pieces
-        for module in (admission, features, standardizing):
+        for module in (checked_source, features, standardizing):
             monkeypatch.setattr(module, "AT_ONCE", 50)
     age, pay, city, y, ids = people()
     age[0], city[1], gaps = 1e7, "Rome", np.arange(36) % 5 == 2  # the first two find no match

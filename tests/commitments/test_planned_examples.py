@@ -41,7 +41,7 @@ def run_as_planned(folder, setup, inputs, tolerance=0, **job):
     assert (dry_run.kinds, dry_run.rounds) == (ran.kinds, ran.rounds)
     assert (plan["rounds"], plan["revealed"]) == (ran.rounds, ran.revealed)
     assert sum(x["items"] for x in plan["material"].values()) == sum(
-        map(len, [ran.kinds, *ran.lane_kinds])
+        map(len, [ran.kinds, *ran.worker_kinds])
     )
     for sent in (dry_run.sent, [x["bytes_sent"] for x in plan["parties"]]):
         np.testing.assert_allclose(sent, ran.sent, tolerance)

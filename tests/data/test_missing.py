@@ -15,8 +15,8 @@ from support.committed import run_committed
 from support.examples import QUICK, open_examples, predicted, trained, with_gaps
 from support.imported import onnx_file
 from support.jobs import Stated, predictions, run_job, watch_job, write
-from support.lanes import workers
 from support.resuming import Small
+from support.workers import workers
 
 from mpcnet.errors import InputError
 from mpcnet.observer import Observer

@@ -14,10 +14,10 @@ from sklearn.preprocessing import StandardScaler
 from support import resuming
 from support.committed import run_committed
 from support.jobs import columns_of, run_training, write
-from support.lanes import worker_bytes, workers
 from support.receipts import command
 from support.resuming import Small
 from support.runs import setups
+from support.workers import worker_bytes, workers
 
 from mpcnet.errors import ConvergenceError
 from mpcnet.ml.glm import problem as sizes

@@ -7,8 +7,8 @@ from unittest.mock import patch
 import numpy as np
 import polars as pl
 import pytest
-from support.lanes import laned
 from support.runs import context_of, cost, run_program
+from support.workers import OnWorkers
 
 from mpcnet import DisagreementError
 from mpcnet.crypto import equality
@@ -144,7 +144,7 @@ def test_operands_pass_between_a_main_and_its_lanes(where):
         pytest.fail(f"it got {lanes.call('add', [None, (x, party.id)])[1].reveal()}")
 
     with pytest.raises(DisagreementError, match="public operands differ"):
-        run_program("replicated", laned(program, 2), INPUTS)
+        run_program("replicated", OnWorkers(program, 2), INPUTS)
 
 
 def test_a_hash_of_fantastic4_has_a_salt_that_a_difference_hides():

@@ -80,7 +80,7 @@ def assert_plan_is_the_run(study, flags="", tolerance=0):
     assert planned["bytes_sent"] == sum(link["bytes"] for link in planned["links"])
     assert (planned["rounds"], planned["revealed"]) == (ran.rounds, ran.revealed)
     assert sum(x["items"] for x in planned["material"].values()) == sum(
-        map(len, [ran.kinds, *ran.lane_kinds])
+        map(len, [ran.kinds, *ran.worker_kinds])
     )
     by_worker = zip(*(party["lanes"] for party in planned["parties"]), strict=True)
     np.testing.assert_allclose(

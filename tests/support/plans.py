@@ -3,10 +3,10 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from support.lanes import Mesh, OnWorkers
 from support.memory import run_in_memory
 from support.runs import SETUPS, with_context
 from support.transfers import quick_base_transfers
+from support.workers import Mesh, OnWorkers
 
 from mpcnet.net import Link
 from mpcnet.online import Party
@@ -96,7 +96,7 @@ def real(setup, program, inputs=(), workers=1, **options):
     return SimpleNamespace(
         sent=sent,
         by_worker=by_worker,
-        lane_kinds=[mesh.source.kinds for mesh in program.meshes],
+        worker_kinds=[mesh.source.kinds for mesh in program.meshes],
         **dict(zip(("rounds", "kinds", "revealed"), results[0][1:], strict=True)),
     )
 
@@ -120,7 +120,7 @@ def planned(setup, program, inputs=(), workers=1, **options):
     return SimpleNamespace(
         sent=list(map(sum, zip(*sent, strict=True))),
         by_worker=sent[1:],
-        lane_kinds=[list(worker.channel.trace.kinds()) for worker in stage.workers],
+        worker_kinds=[list(worker.channel.trace.kinds()) for worker in stage.workers],
         rounds=stage.trace.rounds(),
         kinds=list(stage.trace.kinds()),
         revealed=party.revealed,
@@ -131,9 +131,9 @@ def planned(setup, program, inputs=(), workers=1, **options):
 def assert_planned_exactly(setup, program, inputs=(), **options):
     """Returns the plan."""
     run, plan = real(setup, program, inputs, **options), planned(setup, program, inputs, **options)
-    assert (plan.kinds, plan.lane_kinds, plan.by_worker) == (
+    assert (plan.kinds, plan.worker_kinds, plan.by_worker) == (
         run.kinds,
-        run.lane_kinds,
+        run.worker_kinds,
         run.by_worker,
     )
     assert (plan.rounds, plan.sent, plan.revealed) == (run.rounds, run.sent, run.revealed)

@@ -26,7 +26,7 @@ RANDOM = {
     "task._link",  # the digests of the receipts that an audit rests on
     "broadcast",  # the proofs' points and coins, and their hashes
     "receipts",  # signatures, and digests of commitments
-    "admission._exchange_places",  # of matched rows, in an order that a secret salt decides
+    "checked_source._exchange_places",  # of matched rows, in an order that a secret salt decides
     "manager",  # random names of a run and its attempts
 }
 _RELAYS = {"channel", "stage", "alignment.gather", "names.send_names"}

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.commitments.admission import Admission
 from mpcnet.commitments.backends import data_source
+from mpcnet.commitments.checked_source import CheckedSource
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.commitments.records import canonical, digest_of
 from mpcnet.config.data_section import USUAL_TOKENS
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
-from mpcnet.data.batches import Joint
-from mpcnet.data.own_data import Own, Rows, describe
+from mpcnet.data.batches import JointRows
+from mpcnet.data.own_data import OwnExamples, Rows, describe
 from mpcnet.data.source import DataSource
 from mpcnet.errors import ConfigError, InputError
 from mpcnet.ml.importers.hub.pictures import ImageSettings
@@ -38,11 +38,11 @@ def feed(
     party: Party,
     job: Job,
     model: Imported,
-    own: Own | None,
+    own: OwnExamples | None,
     observer: Observer,
     coding: Mapping[str, Fixed] | None = None,
     earlier: Receipt | None = None,
-) -> tuple[Imported, Joint, DataSource]:
+) -> tuple[Imported, JointRows, DataSource]:
     """The model with the shape of its examples, the joint examples, and their aligned source.
 
     `coding` is a trained model's. An audit gives the receipt of the `earlier` run that it repeats.
@@ -57,7 +57,7 @@ def feed(
     if own is not None and own.layout.width:
         prepared, take = engine.channel.offload(_prepared, job, model, own, length, observer)
     source = data_source(party, job, own, observer, imported=True, coding=coding, earlier=earlier)
-    if isinstance(source, Admission):
+    if isinstance(source, CheckedSource):
         accessories = model.model_dump(mode="json", include=set(Accessories.model_fields))
         # A run that resumes is held to the tokens that it committed to, and not to the spelling of
         # the tokenizer's definition, which differs between releases.
@@ -99,7 +99,7 @@ def feed(
         owner: replace(x, **change, take=take or x.take) for owner, x in features.sources.items()
     }
     features = replace(features, sources=sources, shape=shape)
-    if isinstance(source, Admission):
+    if isinstance(source, CheckedSource):
         kind = "text" if model.tokenizer else "images" if model.images else None
         if form != kind and (model.tokenizer or form in ("text", "images")):
             source.refuse(next(iter(sources)), "has declared examples of another kind")
@@ -136,8 +136,8 @@ def _length(job: Job, model: Imported) -> int:
 
 
 def _prepared(
-    job: Job, model: Imported, own: Own, length: int, observer: Observer
-) -> tuple[Own, Take | None]:
+    job: Job, model: Imported, own: OwnExamples, length: int, observer: Observer
+) -> tuple[OwnExamples, Take | None]:
     """The examples with the layout of what is shared, and what makes that of some rows."""
     assert job.data is not None
     form, examples, settings = own.layout.form, own.features, model.images

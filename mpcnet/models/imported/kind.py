@@ -5,7 +5,7 @@ from typing import Any
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.ml.importers.hub.files import PREPARATION, Files
 from mpcnet.models.context import RunContext
 from mpcnet.models.imported import predicting, training
@@ -37,7 +37,7 @@ class ImportedKind(ModelKind):
         return folder.name + " with its modules" * bool(_modules(job, folder))
 
     def build(
-        self, party: Party, job: Job, own: Own | None, brought: Any, context: RunContext
+        self, party: Party, job: Job, own: OwnExamples | None, brought: Any, context: RunContext
     ) -> Built:
         return Built(*training.start(party, job, brought, own, context))
 
@@ -45,7 +45,7 @@ class ImportedKind(ModelKind):
         return predicting.restore(party, saved)
 
     def predict(
-        self, party: Party, job: Job, own: Own | None, given: Any, context: RunContext
+        self, party: Party, job: Job, own: OwnExamples | None, given: Any, context: RunContext
     ) -> Predictor:
         if job.pretrained:
             return predicting.resume(party, job, given, own, context.observer)

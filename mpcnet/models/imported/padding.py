@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile, load_party
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import Error
 from mpcnet.ml.importers.blueprint import Blueprint
 from mpcnet.ml.importers.hub import inputs
@@ -20,12 +20,12 @@ from mpcnet.models import saved_model
 WASTE = 1 / 4  # the part of the padded length from which a run remarks on it
 
 
-def texts_of(own: Own) -> list[Text]:
+def texts_of(own: OwnExamples) -> list[Text]:
     """An owner's texts, or its pairs of them."""
     return [cells if len(cells) > 1 else cells[0] for cells in own.features.tolist()]
 
 
-def has_texts(own: Own | None) -> bool:
+def has_texts(own: OwnExamples | None) -> bool:
     return own is not None and own.layout.form == "text" and own.layout.width > 0
 
 
@@ -37,7 +37,9 @@ class Fit(NamedTuple):
     most: int
 
     @classmethod
-    def of(cls, job: Job, tokenizer: Tokenizer, own: Own, model: Blueprint | None = None) -> "Fit":
+    def of(
+        cls, job: Job, tokenizer: Tokenizer, own: OwnExamples, model: Blueprint | None = None
+    ) -> "Fit":
         assert job.data is not None
         smallest = max(map(len, tokenizer.tokenize(texts_of(own), own.place)))
         most = tokenizer.longest if tokenizer.longest and job.predicts else MAX_TOKENS

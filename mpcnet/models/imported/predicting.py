@@ -10,8 +10,8 @@ from mpcnet.commitments import ledger
 from mpcnet.config.job_file import Job
 from mpcnet.config.sections import Predict
 from mpcnet.config.yaml_file import Key
-from mpcnet.data.batches import Joint
-from mpcnet.data.own_data import Own
+from mpcnet.data.batches import JointRows
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import UnsupportedError
 from mpcnet.ml import functional as F
 from mpcnet.ml import nn
@@ -32,7 +32,7 @@ from mpcnet.online import Party, Tensor
 
 
 def start(
-    party: Party, job: Job, brought: Brought | None, own: Own | None, context: RunContext
+    party: Party, job: Job, brought: Brought | None, own: OwnExamples | None, context: RunContext
 ) -> Predictor:
     """Agree on the owner's model, check the examples, and only then share the weights."""
     assert job.model.owner is not None
@@ -50,7 +50,9 @@ def start(
     return _predictor(party, job, model, module, source.own, features, report)
 
 
-def resume(party: Party, job: Job, saved: Saved, own: Own | None, observer: Observer) -> Predictor:
+def resume(
+    party: Party, job: Job, saved: Saved, own: OwnExamples | None, observer: Observer
+) -> Predictor:
     """The same for a model that was imported and trained, from its shares."""
     with party.phase("load"):
         trained = restore(party, saved)
@@ -124,7 +126,7 @@ def _problems(job: Job, model: Imported) -> Iterator[tuple[Key, str]]:
         yield key, "the model has a head, and gives no embedding; remove this key"
 
 
-def _check_recipients(party: Party, job: Job, model: Imported, features: Joint) -> None:
+def _check_recipients(party: Party, job: Job, model: Imported, features: JointRows) -> None:
     blind = set(job.reveal.predictions) - features.sources.keys()
     if model.gives in spans.KINDS and blind:
         problem = (
@@ -144,8 +146,8 @@ def _predictor(
     job: Job,
     model: Imported,
     module: ImportedModule,
-    own: Own | None,
-    features: Joint,
+    own: OwnExamples | None,
+    features: JointRows,
     report: dict[str, Any],
 ) -> Predictor:
     size = job.predict.batch_size or model.rows_at_once
@@ -163,7 +165,7 @@ def _predictor(
 
 
 def _predict(
-    job: Job, meaning: Meaning, module: ImportedModule, batch: Joint, to: list[int]
+    job: Job, meaning: Meaning, module: ImportedModule, batch: JointRows, to: list[int]
 ) -> Any:
     if meaning.output(()) == "embedding":
         return module.embed(batch[:]).reveal(to, name="predictions")
@@ -179,7 +181,7 @@ def _predict(
     )
 
 
-def _choose(module: ImportedModule, gives: str, batch: Joint, to: list[int]) -> Any:
+def _choose(module: ImportedModule, gives: str, batch: JointRows, to: list[int]) -> Any:
     """The labels or the answer, chosen in secret. No logit is opened."""
     outputs, marks = module.model(*module.arguments(tokens := batch[:])), module.marks(tokens)
     if gives == "entities":
@@ -189,7 +191,7 @@ def _choose(module: ImportedModule, gives: str, batch: Joint, to: list[int]) -> 
     return chosen.reveal(to, name="predictions")
 
 
-def _spans(model: Imported, own: Own | None, values: np.ndarray) -> Iterator[list[str]]:
+def _spans(model: Imported, own: OwnExamples | None, values: np.ndarray) -> Iterator[list[str]]:
     assert model.tokenizer is not None
     assert own is not None
     if model.gives == "entities":
@@ -198,7 +200,7 @@ def _spans(model: Imported, own: Own | None, values: np.ndarray) -> Iterator[lis
 
 
 def _write(
-    module: ImportedModule, settings: Predict, stop: bool, batch: Joint, to: list[int]
+    module: ImportedModule, settings: Predict, stop: bool, batch: JointRows, to: list[int]
 ) -> Any:
     """The new tokens alone: the prompt is never opened."""
     ids, mask, _ = module.arguments(batch[:])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.errors import ShapeError
 from mpcnet.ml import nn
 from mpcnet.ml.importers import deviation
@@ -82,7 +82,7 @@ class ImportedModule(nn.Module):
 
 
 def compare(
-    party: Party, model: Imported, module: ImportedModule, clear: Clear | None, features: Joint
+    party: Party, model: Imported, module: ImportedModule, clear: Clear | None, features: JointRows
 ) -> dict[str, Any]:
     """In an emulated run, each layer's error on the first rows, for the owner's report."""
     if party.engine.protocol.hides_values:

@@ -4,7 +4,6 @@ A model that keeps its head keeps its classes. Each owner then matches its label
 and tells nobody which of them it has.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +14,11 @@ from mpcnet.config import class_names
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.data.dataset import Dataset
-from mpcnet.data.labels import Labels
+from mpcnet.data.labels import Labels, places_by_key
 from mpcnet.data.names import entitled, numbered
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import InputError
 from mpcnet.ml import nn, no_grad
 from mpcnet.ml.importers import loading
@@ -37,8 +36,8 @@ _NEW = "set `head: new` under model for a head with other classes"
 
 
 def start(
-    party: Party, job: Job, brought: Brought | None, own: Own | None, context: RunContext
-) -> tuple[Trained, Dataset, Own | None, dict[str, Any]]:
+    party: Party, job: Job, brought: Brought | None, own: OwnExamples | None, context: RunContext
+) -> tuple[Trained, Dataset, OwnExamples | None, dict[str, Any]]:
     """The model as training finds it, the joint examples, this party's, and report entries.
 
     A Fault is one that all parties find.
@@ -98,7 +97,7 @@ def start(
     return Trained(model.model_copy(update=update), module, None, None), data, source.own, report
 
 
-def _checked(job: Job, own: Own | None) -> Own | None:
+def _checked(job: Job, own: OwnExamples | None) -> OwnExamples | None:
     """Apply the usual checks to labels that will become the classes, and so public."""
     assert job.data is not None
     if own is None or not isinstance(own.labels, Labels):
@@ -108,8 +107,8 @@ def _checked(job: Job, own: Own | None) -> Own | None:
 
 
 def _matched(
-    party: Party, job: Job, own: Own | None, names: Sequence[str] | None, outputs: int
-) -> tuple[Own | None, list[str] | None, dict[str, int] | None]:
+    party: Party, job: Job, own: OwnExamples | None, names: Sequence[str] | None, outputs: int
+) -> tuple[OwnExamples | None, list[str] | None, dict[str, int] | None]:
     """For a head that is kept: the examples with each label as its place, the classes, and the
     place of every key that a label may have."""
     assert job.data is not None
@@ -122,12 +121,7 @@ def _matched(
     if job.data.classes and len(job.data.classes) != count:
         raise Fault(("data", "classes"), f"the model has {count:,} classes; name those, or {_NEW}")
     classes = list(job.data.classes or (names if names and outputs > 1 else map(str, range(count))))
-    keys = list(map(class_names.key, classes))
-    times = Counter(keys)
-    places = {key: at for at, key in enumerate(keys) if times[key] == 1}
-    # A number is a place, unless the model has numbers as names.
-    if all(key == str(at) or not key.isdecimal() for at, key in enumerate(keys)):
-        places |= {str(at): at for at in range(count)}
+    places = places_by_key(classes)
     if own is not None and isinstance(own.labels, Labels):
         found = [places.get(class_names.key(name)) for name in own.labels.names]
         if None in found:
@@ -142,7 +136,7 @@ def _matched(
     return own, classes, places
 
 
-def _width(module: ImportedModule, features: Joint, *, embedded: bool) -> int:
+def _width(module: ImportedModule, features: JointRows, *, embedded: bool) -> int:
     """How many values the model gives for an example. It is tried on the first."""
     with no_grad():
         shape = (module.embed if embedded else module)(features[:1]).shape[1:]
@@ -153,7 +147,7 @@ def _width(module: ImportedModule, features: Joint, *, embedded: bool) -> int:
 
 
 def _with_head(
-    model: Imported, module: ImportedModule, classes: list[str], features: Joint
+    model: Imported, module: ImportedModule, classes: list[str], features: JointRows
 ) -> tuple[Imported, ImportedModule, list[str]]:
     """The model with a last layer that starts at random, in secret, and the new weights' names.
 

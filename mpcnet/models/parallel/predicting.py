@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.ml import nn, no_grad, training
 from mpcnet.models.parallel import worker_group
 from mpcnet.models.parallel.work import Work
@@ -14,7 +14,7 @@ from mpcnet.online.dispatch import call
 from mpcnet.online.loops import Loop
 
 
-def spread(work: Work, loop: Loop, batch: Joint, *arguments: object) -> list[Any]:
+def spread(work: Work, loop: Loop, batch: JointRows, *arguments: object) -> list[Any]:
     """One turn of a loop: the work's result for each run of the batch's rows, in their order."""
     runs = np.array_split(np.arange(len(batch)), min(work.group.count, len(batch)))
 
@@ -25,7 +25,7 @@ def spread(work: Work, loop: Loop, batch: Joint, *arguments: object) -> list[Any
 
 
 def outputs(
-    model: nn.Module, features: Joint, batch_size: int, group: worker_group.WorkerGroup | None
+    model: nn.Module, features: JointRows, batch_size: int, group: worker_group.WorkerGroup | None
 ) -> Tensor:
     """`ml.predict`, in the workers if there are any."""
     if group is None:
@@ -37,6 +37,6 @@ def outputs(
     return joined
 
 
-def _outputs(model: nn.Module, batch: Joint) -> Any:
+def _outputs(model: nn.Module, batch: JointRows) -> Any:
     with training.mode(model, False), no_grad():
         return model(batch[:])

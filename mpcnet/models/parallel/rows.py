@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.data.batches import Joint, OwnerValues
+from mpcnet.data.batches import JointRows, OwnerValues
 from mpcnet.data.own_data import Rows
 
 
-def portable(joint: Joint, clear: bool = True) -> Joint:
+def portable(joint: JointRows, clear: bool = True) -> JointRows:
     """The same rows, with just their own values: in the clear at their owner, or as held shares.
 
     It costs no traffic. The owner reads and prepares the rows here, so a worker needs no file.

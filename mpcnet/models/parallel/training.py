@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.data.own_data import Rows
 from mpcnet.ml import nn, no_grad, training
 from mpcnet.ml.layers.module import around
@@ -49,7 +49,7 @@ class _Found(NamedTuple):
 
 
 class ParallelGradients:
-    """The main process's side, which `ml.fit` takes as `workers` for tables that are `Joint`.
+    """The main process's side, which `ml.fit` takes as `workers` for tables that are `JointRows`.
 
     The model has so many `outputs`, and the loss is the mean of one term for each row.
     """
@@ -79,7 +79,7 @@ class ParallelGradients:
         normalizes = any(isinstance(x, kinds) and x.training for x in self._model.modules())
         return NORMALIZED_ROWS if normalizes else 1
 
-    def fetch(self, x: Joint, y: Joint, rows: Rows) -> list[Any]:
+    def fetch(self, x: JointRows, y: JointRows, rows: Rows) -> list[Any]:
         """Each worker's examples and labels. Rows are dealt in turn, to spread each owner's."""
         work, count = self.work, min(max(len(rows) // self._least, 1), self._group.count)
         rows = rows[np.argsort(x.rows[rows], kind="stable")]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.data.own_data import Rows
 from mpcnet.ml import nn, no_grad
 from mpcnet.ml.summary import Costs
@@ -43,18 +43,18 @@ class SolverWorkers:
         self.count, self._work = group.count, Work(group, nn.Identity(), _on_shares)
 
     def run(
-        self, function: Callable[..., Any], tables: Sequence[Joint], chunks: Sequence[Rows]
+        self, function: Callable[..., Any], tables: Sequence[JointRows], chunks: Sequence[Rows]
     ) -> list[Any]:
         portable = self._work.group.portable
         parts = ([portable(table.part(rows)) for table in tables] for rows in chunks)
         return self._work.run([(function, *each) for each in parts])
 
 
-def _on_shares(function: Callable[..., Any], *tables: Joint) -> Any:
+def _on_shares(function: Callable[..., Any], *tables: JointRows) -> Any:
     return function(*shared(*tables))
 
 
-def shared(*tables: Joint | Tensor) -> list[Tensor]:
+def shared(*tables: JointRows | Tensor) -> list[Tensor]:
     """All rows of each table, in shared rounds.
 
     Their claims are checked at once, so it costs the same whether this is a call of its own.

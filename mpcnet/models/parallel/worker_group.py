@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.kernels.jit import Words
 from mpcnet.models.parallel import rows
 from mpcnet.models.parallel.pickling import Pickled, pack, unpack
@@ -81,12 +81,15 @@ class WorkerGroup(ABC):
                 self._merge(*unpack(reply.gathered, engine))
         return [x and x.value and unpack(x.value, engine) for x in replies]
 
-    def portable(self, joint: Joint) -> Joint:
+    def portable(self, joint: JointRows) -> JointRows:
         """These rows in a form that can be sent to a worker."""
         return rows.portable(joint)
 
     def hand_out(
-        self, tables: Sequence[Sequence[Joint]], loop: Loop, share: Callable[[Arguments], list[Any]]
+        self,
+        tables: Sequence[Sequence[JointRows]],
+        loop: Loop,
+        share: Callable[[Arguments], list[Any]],
     ) -> list[Any]:
         """Each worker's tables for a training step. A worker shares them itself as its step begins.
 

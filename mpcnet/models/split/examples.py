@@ -12,7 +12,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import own_data
 from mpcnet.data.labels import Labels
-from mpcnet.data.own_data import Own, Rows
+from mpcnet.data.own_data import OwnExamples, Rows
 from mpcnet.errors import InputError
 from mpcnet.kernels.threads import cores
 from mpcnet.ml.scaling import FAR, Floats, Moments
@@ -26,7 +26,7 @@ _LEAST_VARIANCE = 0.03
 
 @dataclass(frozen=True, repr=False)
 class Inputs:
-    own: Own
+    own: OwnExamples
     part: SavedPart | None  # to predict with, or to go on from
     threads: int
     start: Callable[..., AbstractContextManager[Any]] | None = None  # a plan's `running.started`
@@ -57,7 +57,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     return Inputs(own, part, threads)
 
 
-def _check_leaks(job: Job, party: int, own: Own) -> None:
+def _check_leaks(job: Job, party: int, own: OwnExamples) -> None:
     """Check `reveal` early. The guest knows all roles, and a host only its own."""
     assert job.data is not None
     owners = set(job.data.owners)
@@ -84,7 +84,9 @@ def with_classes(job: Job, classes: list[str] | None) -> Job:
 class Examples:
     """A table and a measurement are scaled by the training rows, or as a saved part says."""
 
-    def __init__(self, own: Own, design: Design, party: int, start: SavedPart | Rows) -> None:
+    def __init__(
+        self, own: OwnExamples, design: Design, party: int, start: SavedPart | Rows
+    ) -> None:
         self.own, self._bottom, width = own, design.bottoms.get(party), len(own.columns)
         self.scaling: Moments | None = None
         self.label_scaling: Moments | None = None
@@ -141,7 +143,7 @@ def _whitening(values: Floats) -> Floats:
     return matrix
 
 
-def _check_reach(own: Own, values: Floats) -> None:
+def _check_reach(own: OwnExamples, values: Floats) -> None:
     for row, column in np.argwhere(np.abs(values) > FAR)[:1]:
         raise InputError(
             f"{own.place(row)}, column {own.columns[column]!r}: the value is over {FAR:,} standard "

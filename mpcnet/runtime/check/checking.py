@@ -26,7 +26,7 @@ from mpcnet.tasks.loading import load_task
 from mpcnet.tasks.settings import Settings
 
 if TYPE_CHECKING:
-    from mpcnet.data.own_data import Own
+    from mpcnet.data.own_data import OwnExamples
 
 EXPIRY_WARNING = timedelta(days=30)
 LITTLE_ROOM = 10**9  # bytes
@@ -171,7 +171,7 @@ def _check_kernel_cache(report: Report) -> None:
 
 
 def _check_texts(
-    job: Job, own: PartyFile, examples: "Own | None", model: str | None, report: Report
+    job: Job, own: PartyFile, examples: "OwnExamples | None", model: str | None, report: Report
 ) -> None:
     """Check the texts' lengths. This only warns, because peers are told of errors."""
     if not (examples and examples.layout.width and job.data and job.data.text):

@@ -14,7 +14,7 @@ from dataclasses import replace
 from cryptography import x509
 
 from mpcnet import net
-from mpcnet.config.party_file import LANE_PORTS, Network
+from mpcnet.config.party_file import WORKER_PORTS, Network
 from mpcnet.errors import ConfigError, PeerError
 from mpcnet.runtime.workers.worker import WorkerEndpoint
 
@@ -78,7 +78,7 @@ def _parse_endpoint(heard: object) -> WorkerEndpoint:
     """Raises unless it is well formed, with one whole certificate that TLS can load."""
     match heard:
         case [str() | None as host, int(port), bytes(certificate)] if (
-            port in LANE_PORTS
+            port in WORKER_PORTS
             and len(certificate) <= MAX_CERTIFICATE_BYTES
             and "%" not in (host or "")  # a zone may be any text
         ):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from mpcnet.commitments.examples import Committed
 from mpcnet.config.audit_section import Audit
 from mpcnet.config.job_file import Job
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.data.dataset import Dataset
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.models.saved_model import Header, Trained
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
@@ -27,12 +27,12 @@ class Case:
     header: Header
     model: Trained
     source: Committed  # of the predicted examples
-    examples: Joint  # those whose predictions are audited
+    examples: JointRows  # those whose predictions are audited
     classes: Tensor | None  # their committed classes, unless the model gives measurements
     named: dict[str, list[str]]  # the examples' rows and ids, as far as this party knows them
-    background: Joint | None  # the training rows, if the audit reads them
+    background: JointRows | None  # the training rows, if the audit reads them
     training: Dataset | None  # those with their labels, if the audit reads those too
-    own_training: Own | None
+    own_training: OwnExamples | None
 
     @property
     def audit(self) -> Audit:

@@ -17,7 +17,7 @@ from mpcnet.config.sections import Kind, Loss, Model, PartyIds, Reveal, Train
 from mpcnet.config.tasks import TASKS
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import arrays, own_data
-from mpcnet.data.own_data import Own
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import InputError, IntegrityError
 from mpcnet.models import saved_model
 from mpcnet.models.imported.description import Imported
@@ -51,7 +51,7 @@ class Earlier:
 
     receipt: Receipt
     job: Job
-    own: Own | None
+    own: OwnExamples | None
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from mpcnet.commitments.admission import Admission
+from mpcnet.commitments.checked_source import CheckedSource
 from mpcnet.config.audit_section import MAX_AUDITED
 from mpcnet.config.job_file import Job
-from mpcnet.data.own_data import Own, Rows
+from mpcnet.data.own_data import OwnExamples, Rows
 from mpcnet.errors import PeerError
 from mpcnet.models import predictions_file
 
@@ -21,7 +21,7 @@ def owner_of(job: Job) -> int:
     return job.data_section.owners[0] if owner is None else owner
 
 
-def find(job: Job, own: Own) -> Rows:
+def find(job: Job, own: OwnExamples) -> Rows:
     """The places of the audited rows among those that the owner has in use."""
     audit = job.audit_section
     if audit.rows == "all":
@@ -46,7 +46,7 @@ def find(job: Job, own: Own) -> Rows:
     return found
 
 
-def agree(job: Job, source: Admission, count: int) -> Rows:
+def agree(job: Job, source: CheckedSource, count: int) -> Rows:
     """The places of the audited rows among the owner's `count`, as the owner names them."""
     engine, audit, owner = source.engine, job.audit_section, owner_of(job)
     if audit.rows == "all":
@@ -67,19 +67,19 @@ def agree(job: Job, source: Admission, count: int) -> Rows:
     raise PeerError(f"{engine.channel.members[owner]} named no valid rows to audit", owner)
 
 
-def _check(job: Job, admission: Admission, places: Rows) -> None:
+def _check(job: Job, source: CheckedSource, places: Rows) -> None:
     """Check the owner's rows against the job, unless only the owner knows their order or ids."""
-    audit, data, fine = job.audit_section, admission.data, True
+    audit, data, fine = job.audit_section, source.data, True
     if audit.ids and data.matches:
         what = "whether an audited row has another id than the job names"
-        fine = admission.have_ids(places, audit.ids, what)
+        fine = source.have_ids(places, audit.ids, what)
     elif isinstance(audit.rows, tuple) and (data.id is None or data.split == "rows"):
         fine = tuple((places + 1).tolist()) == audit.rows
     if not fine:
-        admission.refuse(owner_of(job), "has named other rows to audit than the job does")
+        source.refuse(owner_of(job), "has named other rows to audit than the job does")
 
 
-def names(job: Job, source: Admission, places: Rows) -> dict[str, list[str]]:
+def names(job: Job, source: CheckedSource, places: Rows) -> dict[str, list[str]]:
     """The audited rows' numbers in the owner's table, and their ids, where a party knows them."""
     audit, party, own, columns = job.audit_section, source.party.id, source.own, {}
     same_rows = party == owner_of(job) or source.data.split == "columns"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mpcnet.commitments import ledger
-from mpcnet.commitments.admission import Admission
 from mpcnet.commitments.backends import data_source
+from mpcnet.commitments.checked_source import CheckedSource
 from mpcnet.commitments.examples import Committed
 from mpcnet.commitments.ledger import Ledger
 from mpcnet.commitments.records import canonical, digest_of
@@ -17,7 +17,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data import alignment
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.data.labels import places_by_key
 from mpcnet.data.own_data import Rows
 from mpcnet.errors import ConfigError, PeerIntegrityError
@@ -165,7 +165,7 @@ def _examples(
     run: Earlier,
     observer: Observer,
     coding: Mapping[str, Fixed] | None,
-) -> tuple[Committed, Joint | None]:
+) -> tuple[Committed, JointRows | None]:
     """The source of an earlier run's examples, and the features if the model prepares them."""
     job, own, features = run.job, run.own, None
     if model := inputs.imported:
@@ -192,14 +192,14 @@ def _link(party: Party, book: Ledger, prediction: Earlier) -> None:
     book.keep(prediction.receipt)
 
 
-def _rows_of(joint: Joint, owner: int) -> Rows:
+def _rows_of(joint: JointRows, owner: int) -> Rows:
     if joint.starts is None:
         return joint.rows
     return np.split(joint.rows, joint.starts[1:])[list(joint.sources).index(owner)]
 
 
 def _recall(
-    source: Admission, run: Earlier, joint: Joint, rows: Rows, classes: bool
+    source: CheckedSource, run: Earlier, joint: JointRows, rows: Rows, classes: bool
 ) -> Tensor | None:
     """The class that was predicted for each of these rows, from the commitment that has them."""
     audiences = predictions.audiences(run.job, joint)

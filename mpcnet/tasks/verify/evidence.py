@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 from pydantic import TypeAdapter
 
-from mpcnet.commitments import admission, encoding, pedersen
+from mpcnet.commitments import checked_source, encoding, pedersen
 from mpcnet.commitments.chain import Chain, Found, input_name, recipients
 from mpcnet.commitments.records import Opening, Record
 from mpcnet.commitments.store import Store, read_opening
@@ -213,7 +213,9 @@ def _as_predicted(
     kept = [at for at, row in enumerate(rows) if any(row)]
     places = np.argsort(encoding.row_order(own, pedersen.salt(seed)))[kept]
     match found.statement.facts.get("matched predict"):
-        case {"places": dict(said)} if said.get(str(file.id)) == admission.digest_of_places(places):
+        case {"places": dict(said)} if said.get(str(file.id)) == checked_source.digest_of_places(
+            places
+        ):
             return [header, *(rows[at] for at in kept)]
     return None
 

@@ -16,8 +16,8 @@ from support.committed import run_committed
 from support.imported import TEXTS, draw, first_output, numbers, onnx_file, pixels, tokens
 from support.imported import predicted as imported
 from support.jobs import applied, columns_of, predictions, revealed_into, run_job, run_training
-from support.lanes import worker_bytes, workers
 from support.runs import setups
+from support.workers import worker_bytes, workers
 from torch import nn
 
 from mpcnet.errors import RangeError

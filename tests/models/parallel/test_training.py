@@ -23,9 +23,9 @@ from support.jobs import (
     train_twin,
     zeroed,
 )
-from support.lanes import worker_bytes, workers
 from support.plans import assert_planned_exactly
 from support.runs import context_of, setups
+from support.workers import worker_bytes, workers
 from torch import nn
 
 from mpcnet.config.job_file import load_job

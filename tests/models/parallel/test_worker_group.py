@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from support.lanes import laned
 from support.runs import context_of, error, run_program, setups
+from support.workers import OnWorkers
 
 from mpcnet.errors import RangeError
 from mpcnet.ml import nn
@@ -29,7 +29,7 @@ def _secrets(party):
 
 
 def _run(setup, program, count=2, x=X, w=W, **options):
-    program = laned(program, count)
+    program = OnWorkers(program, count)
     return run_program(setup, program, [{"x": x}, {"w": w}], **options), program
 
 

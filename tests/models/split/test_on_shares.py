@@ -18,9 +18,9 @@ from support.jobs import (
     standardized,
     train_twin,
 )
-from support.lanes import workers as on_workers
 from support.processes import Study, mpcnet
 from support.resuming import Small
+from support.workers import workers as on_workers
 from torch import nn
 from torch.nn import functional as F
 

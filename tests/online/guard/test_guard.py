@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.special import softmax
-from support.lanes import laned
 from support.plans import assert_planned_exactly
 from support.runs import (
     context_of,
@@ -18,6 +17,7 @@ from support.runs import (
     secure_protocols,
     setups,
 )
+from support.workers import OnWorkers
 
 import mpcnet
 from mpcnet.ml import functional as F
@@ -293,7 +293,9 @@ def test_the_coins_follow_the_inputs_of_the_main_process_and_of_its_lanes():
         (given, tossed), _ = lanes.call("seeds", [(None if party.id else np.ones(1, int),), None])
         return first, given, tossed, monitor.coins.seed
 
-    first, given, tossed, last = run_program("fantastic4", laned(program, 2), [{"x": 1}]).results[0]
+    first, given, tossed, last = run_program(
+        "fantastic4", OnWorkers(program, 2), [{"x": 1}]
+    ).results[0]
     assert (given, last) == (first, hashlib.sha256(first + tossed).digest())
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from support.memory import run_in_memory
-from support.stocks import EVERY_KIND, Crash, Listed, Stores, product
+from support.stores import EVERY_KIND, Crash, Listed, Stores, product
 
 from mpcnet.errors import ConfigError, DisagreementError
 from mpcnet.online import Party

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgpack
 import pytest
 from blake3 import blake3
-from support.stocks import EVERY_KIND, Listed, Stores
+from support.stores import EVERY_KIND, Listed, Stores
 
 from mpcnet.errors import BusyError, ConfigError, IntegrityError
 from mpcnet.preproc.kinds import DaBits, TruncationPair

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.memory import run_in_memory
-from support.stocks import EVERY_KIND, Crash, Stores, product
+from support.stores import EVERY_KIND, Crash, Stores, product
 
 from mpcnet.errors import ConfigError, DisagreementError, OutputError, PeerError
 from mpcnet.preproc import dealer

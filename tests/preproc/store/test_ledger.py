@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from support.stocks import EVERY_KIND, Stores
+from support.stores import EVERY_KIND, Stores
 
 from mpcnet.errors import BusyError, ConfigError
 from mpcnet.preproc.kinds import DaBits

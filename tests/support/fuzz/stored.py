@@ -18,7 +18,7 @@ from support.formats import FIXTURES, predict_with
 from support.fuzz.choices import Choices
 from support.jobs import FEW
 from support.memory import run_in_memory
-from support.stocks import EVERY_KIND, Listed, Stores
+from support.stores import EVERY_KIND, Listed, Stores
 
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party

@@ -5,7 +5,7 @@ import struct
 import msgpack
 import numpy as np
 from support.formats import FIXTURES, Replay, Starved, answered, replayed
-from support.stocks import EVERY_KIND
+from support.stores import EVERY_KIND
 
 from mpcnet.errors import PeerError
 from mpcnet.kernels.bilinear import Bilinear

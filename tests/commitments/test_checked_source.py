@@ -9,7 +9,7 @@ from support.examples import people, predicted, shuffled_rows, trained
 from support.jobs import run_job
 
 from mpcnet.commitments import encoding, receipts
-from mpcnet.commitments.admission import Admission
+from mpcnet.commitments.checked_source import CheckedSource
 from mpcnet.data import coding, own_rows
 from mpcnet.errors import IntegrityError
 from mpcnet.ml.scaling import Moments
@@ -21,12 +21,12 @@ MATCHED = {"split": "columns", "id": "id"}
 
 def lying(monkeypatch, change):
     """Party 1 changes its examples between its commitment and all that it says of them."""
-    align = Admission.align
+    align = CheckedSource.align
 
     def changed(self):
         align(self, change(self.own) if self.party.id == 1 else None)
 
-    monkeypatch.setattr(Admission, "align", changed)
+    monkeypatch.setattr(CheckedSource, "align", changed)
 
 
 def with_layout(**update):
@@ -102,7 +102,7 @@ def test_an_owner_cannot_drop_all_its_features(tmp_path, monkeypatch):
 
 
 def test_no_class_can_be_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr(Admission, "classes", lambda *_: ["cat", "Dog"])
+    monkeypatch.setattr(CheckedSource, "classes", lambda *_: ["cat", "Dog"])
     with pytest.raises(IntegrityError, match=r"party 0 .* a label that is none of the classes"):
         trained(tmp_path, "emulated", [FIRST], {"id": "id"})
 

@@ -21,7 +21,7 @@ from mpcnet.commitments.records import Plain, digest_of
 from mpcnet.commitments.standardizing import AT_ONCE
 from mpcnet.data import alignment
 from mpcnet.data.dataset import FILLS
-from mpcnet.data.own_data import Layout, Own, Rows
+from mpcnet.data.own_data import Layout, OwnExamples, Rows
 from mpcnet.data.source import DataSource
 from mpcnet.errors import IntegrityError
 from mpcnet.online.fixed import Fixed
@@ -60,7 +60,7 @@ def other_than_zero(x: Fixed) -> Fixed:
 
 
 @dataclass(eq=False, repr=False)
-class Admission(DataSource):
+class CheckedSource(DataSource):
     """The constructor shares each owner's examples, and checks them against its commitment.
 
     An audit gives the receipt of the `earlier` run whose examples it prepares again.
@@ -153,7 +153,7 @@ class Admission(DataSource):
             self.refuse(owner, problem)
         return about
 
-    def align(self, prepared: Own | None = None) -> None:
+    def align(self, prepared: OwnExamples | None = None) -> None:
         """All that the owners say here is checked against their commitments."""
         super().align(prepared)
         first = self.layouts[self.data.owners[0]]
@@ -217,7 +217,7 @@ class Admission(DataSource):
             other_than_zero(found - Fixed(self.engine, words, 0, found.bound)), what
         )
 
-    def find_rows(self, find: Callable[[Own], Rows], count: int) -> Rows:
+    def find_rows(self, find: Callable[[OwnExamples], Rows], count: int) -> Rows:
         """At an owner: the places of the `count` rows that `find` looks up in its aligned rows."""
         assert self.own is not None
         return find(self.own)

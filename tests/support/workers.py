@@ -1,4 +1,4 @@
-"""Workers for parties that run in one process: `run_program(setup, laned(program, 2))`."""
+"""Workers for parties that run in one process: `run_program(setup, OnWorkers(program, 2))`."""
 
 import copy
 from contextlib import contextmanager
@@ -85,9 +85,6 @@ class OnWorkers:
         result = with_context(self.program)(party, RunContext(workers=group))
         group.finish()
         return result
-
-
-laned = OnWorkers
 
 
 @contextmanager
