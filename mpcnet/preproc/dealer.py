@@ -86,7 +86,7 @@ def receive_from_all(channel: Channel) -> object:
         if channel.receive_public(party) != order:
             raise DisagreementError(
                 f"{channel.members[party]} and {channel.members[first]} asked the dealer for "
-                "different material, so their programs differ",
+                "different correlated randomness, so their programs differ",
                 party,
             )
     return order

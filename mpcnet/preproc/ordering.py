@@ -79,7 +79,7 @@ def checked_words(kind: Kind) -> int:
     words = kind.words()
     if words > kinds.MAX_WORDS:
         raise ShapeError(
-            f"one operation needs {words:,} words of material, and the limit is "
+            f"one operation needs {words:,} words of preprocessing, and the limit is "
             f"{kinds.MAX_WORDS:,}: work in smaller batches"
         )
     return words

@@ -40,7 +40,7 @@ def orders(outcome, party=0):
 
 @pytest.mark.parametrize("odd", [[TruncationPair(8, 21)], [DaBits(1, 8)], [], [SMALL, SMALL]])
 def test_the_dealer_names_a_party_that_orders_something_else(odd):
-    with pytest.raises(DisagreementError, match="different material") as caught:
+    with pytest.raises(DisagreementError, match="different correlated randomness") as caught:
         run(taking(SMALL), taking(*odd), taking(SMALL))
     assert caught.value.party == 1
 
@@ -51,7 +51,7 @@ def test_nothing_is_served_until_every_party_has_ordered_it():
     def eager(source, _):
         served.append(source.take(SMALL).derived())
 
-    with pytest.raises(DisagreementError, match="different material"):
+    with pytest.raises(DisagreementError, match="different correlated randomness"):
         run(taking(), eager)
     assert not served
 
