@@ -29,7 +29,6 @@ Range = Literal["normal", "wide"]
 Rounding = Literal["probabilistic", "nearest"]
 
 _SECTIONS = ("data", "model", "train", "predict", "metrics", "top_k", "audit", "reveal")
-_EMULATED = "protects nothing, so it is not set in a job (try `mpcnet local --emulate`)"
 
 
 class Program(Section):
@@ -43,7 +42,7 @@ class Program(Section):
 class Job(Document):
     """A job. `program` is set exactly when the task is program, and `data` otherwise."""
 
-    protocol: Annotated[str, one_of(FOR_JOBS, {EMULATED: _EMULATED}), choices_in(FOR_JOBS)]
+    protocol: Annotated[str, one_of(FOR_JOBS), choices_in(FOR_JOBS)]
     """The protocol, which decides how many parties there are and whom they trust."""
     preprocessing: Annotated[Preprocessing, one_of(Preprocessing)] | None = None
     """Where correlated randomness comes from. `additive` requires it."""
@@ -77,6 +76,17 @@ class Job(Document):
     """The k of `top_k_accuracy`."""
     audit: Audit | None = None
     reveal: Reveal = Field(default_factory=Reveal)
+
+    @property
+    def data_section(self) -> Data:
+        """The section `data`, for the code of a task that must have it."""
+        assert self.data is not None
+        return self.data
+
+    @property
+    def audit_section(self) -> Audit:
+        assert self.audit is not None
+        return self.audit
 
     @property
     def protocol_spec(self) -> ProtocolSpec:
@@ -142,6 +152,14 @@ class Job(Document):
         """The number of epochs of training on minibatches of this many rows."""
         steps = -(-rows // self.train.batch_size)
         return max(self.train.epochs, -(-LEAST_STEPS // steps) * self.automatic)
+
+    @field_validator("protocol", mode="before")
+    @classmethod
+    def _protects(cls, given: object) -> object:
+        if str(given).strip().lower() == EMULATED:
+            problem = "protects nothing, so it is not set in a job (try `mpcnet local --emulate`)"
+            raise ValueError(f"{EMULATED} {problem}; use {' or '.join(FOR_JOBS)}")
+        return given
 
     @field_validator("commit", mode="before")
     @classmethod
