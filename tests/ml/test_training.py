@@ -323,13 +323,14 @@ def test_a_summary_adds_up():
     summary, rounds, plain = run(program, "replicated")
     layers = {name: (r["type"], r["shape"], r["parameters"]) for name, r in summary.layers.items()}
     assert layers == {
+        "0": ("Concatenate", (50, 5), 61),  # which takes the last round of its two products
         "0.0.0": ("Linear", (50, 6), 30),
         "0.0.1": ("ReLU", (50, 6), 0),
         "0.0.2": ("Linear", (50, 3), 21),
         "0.1": ("Linear", (50, 2), 10),
         "1": ("Flatten", (50, 5), 0),
     }
-    assert [row["rounds"] for row in summary.layers.values()] == [2, rounds - 2, 2, 2, 0]
+    assert [row["rounds"] for row in summary.layers.values()] == [1, 1, rounds - 1, 1, 1, 0]
     assert sum(row["rounds"] for row in plain.layers.values()) == plain.total["rounds"]
     sent = sum(row["bytes_sent"] for row in summary.layers.values())
     assert sent == pytest.approx(summary.total["bytes_sent"], abs=2)

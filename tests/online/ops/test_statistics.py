@@ -130,6 +130,6 @@ def test_nearest_is_the_same_everywhere():
 
 
 def test_a_spread_costs_one_truncation_for_each_value():
-    rounds, sent = cost("replicated", lambda x: x.std(1), np.ones((64, 3072)))
+    rounds, sent = cost("replicated", lambda x: x.std(1), np.ones((64, 768)))
     assert rounds <= 24
-    assert sent <= 20 * 64 * 3072
+    assert sent <= 64 * (18 * 768 + 4000)  # and a root for each row
