@@ -14,20 +14,19 @@ from mpcnet.commitments.receipts import Receipt, SignedRecord, Statement
 from mpcnet.commitments.records import Array, Item, Opening, Plain, Record, digest_of
 from mpcnet.commitments.signatures import length
 from mpcnet.data.batches import OwnerValues
-from mpcnet.data.own_data import Own, Rows
+from mpcnet.data.own_data import OwnExamples, Rows
 from mpcnet.data.shape_only import ShapeOnly
 from mpcnet.kernels.jit import Words
 from mpcnet.kernels.subsets import SUBSETS
 from mpcnet.net import Channel
 from mpcnet.online.engine import Engine
-from mpcnet.online.fixed import Fixed
 from mpcnet.online.protocols.base import zeros
 from mpcnet.online.protocols.planned import PlannedChannel
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.witness import Opened
 
 _PRODUCTS_PER_TERM = 16_000  # multiply-adds that take as long as a term of 64 bits in the group
-_NO_DIGEST, _NO_SEED = "0" * 64, bytes(32)
+_NO_DIGEST, _NO_POINTS, _NO_SEED = "0" * 64, digest_of(b""), bytes(32)
 
 
 class DryProver(Prover):
@@ -44,15 +43,8 @@ class DryProver(Prover):
         self._channel.record_round({(a, b): size for a in senders for b in receivers if a != b})
         return dict.fromkeys(senders, b"")
 
-    def holds(
-        self,
-        record: Record,
-        points: bytes,
-        shares: Sequence[Fixed],
-        own: tuple[Sequence[np.ndarray], bytes] | None,
-        what: str,
-    ) -> bool:
-        return super().holds(record, points, shares, None, what)
+    def _new_mask(self, width: int) -> None:
+        """Without a mask, a holder computes no answer either."""
 
     def _checked_sums(
         self,
@@ -103,7 +95,7 @@ class DryLedger(Ledger):
         self, name: str, make: Make, digest: str | None
     ) -> tuple[SignedRecord, Opening, Plain]:
         plain = make(pedersen.salt(_NO_SEED))
-        record = pedersen.record_of(name, self.engine.channel.id, plain, _NO_DIGEST, _NO_DIGEST)
+        record = pedersen.record_of(name, self.engine.channel.id, plain, _NO_DIGEST, _NO_POINTS)
         signed = SignedRecord(record=record, signature=2 * _NO_DIGEST)
         return signed, self._opening_of(record), plain
 
@@ -145,7 +137,7 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
         )
         return places
 
-    def find_rows(self, find: Callable[[Own], Rows], count: int) -> Rows:
+    def find_rows(self, find: Callable[[OwnExamples], Rows], count: int) -> Rows:
         if not self.data.matches:
             return super().find_rows(find, count)
         return np.arange(count) % self.layouts[self.party.id].rows

@@ -10,8 +10,8 @@ import numpy as np
 
 from mpcnet.config import ids
 from mpcnet.config.job_file import Job
-from mpcnet.data.batches import Joint
-from mpcnet.data.own_data import Own
+from mpcnet.data.batches import JointRows
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.ml import functional as F
 from mpcnet.ml import nn, steps
 from mpcnet.ml.resuming import State, require
@@ -31,8 +31,8 @@ class Predictor:
     """What `task: predict` needs of a model, whatever its kind."""
 
     module: nn.Module
-    own: Own | None  # the rows that are used
-    features: Joint
+    own: OwnExamples | None  # the rows that are used
+    features: JointRows
     rows_at_once: int
     compute: Callable[[Tensor], Tensor]  # a batch's secret outputs
     open: Callable[[Tensor, list[int]], Any]  # the predictions for outputs, at the parties listed
@@ -129,7 +129,7 @@ def _predict(
     compute: Callable[[Tensor], Tensor],
     open: Callable[[Tensor, list[int]], Any],
     size: int,
-    rows: Joint,
+    rows: JointRows,
     to: list[int],
 ) -> tuple[Any, int]:
     """The predictions for some batches of this size, and how many batches to take next."""
@@ -140,7 +140,7 @@ def _predict(
 
 def written(
     job: Job,
-    own: Own | None,
+    own: OwnExamples | None,
     values: np.ndarray,
     columns: Callable[[np.ndarray], Iterable[list[str]]],
 ) -> bytes:
@@ -158,7 +158,7 @@ def written(
     return predictions_file.encode([*id_columns(job, own), *placed])
 
 
-def id_columns(job: Job, own: Own) -> list[list[str]]:
+def id_columns(job: Job, own: OwnExamples) -> list[list[str]]:
     """The first columns of `predictions.csv`. Images have their paths as ids."""
     assert job.data is not None
     if not own.listed:
@@ -169,7 +169,7 @@ def id_columns(job: Job, own: Own) -> list[list[str]]:
     return list(map(predictions_file.texts, names, ids.split(own.listed, len(names))))
 
 
-def _joined(batches: list[tuple[Joint, list[int]]]) -> tuple[Joint, list[int], int]:
+def _joined(batches: list[tuple[JointRows, list[int]]]) -> tuple[JointRows, list[int], int]:
     """As one, the first batches that have the same recipients; those recipients; and how many.
 
     A checkpoint counts single batches, so a run can go on with any number of workers.
@@ -179,11 +179,11 @@ def _joined(batches: list[tuple[Joint, list[int]]]) -> tuple[Joint, list[int], i
     return replace(first, rows=np.concatenate(rows)), to, len(rows)
 
 
-def _pattern(batch: Joint, to: list[int]) -> Hashable:
+def _pattern(batch: JointRows, to: list[int]) -> Hashable:
     return batch.pattern(slice(None)), tuple(to)
 
 
-def audiences(job: Job, features: Joint) -> list[tuple[Joint, list[int]]]:
+def audiences(job: Job, features: JointRows) -> list[tuple[JointRows, list[int]]]:
     """Blocks of rows, and who gets their predictions. An owner gets those of its own rows only."""
     recipients = list(job.reveal.predictions)
     if features.starts is None:

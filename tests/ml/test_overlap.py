@@ -9,7 +9,7 @@ import torch
 from support.plans import assert_planned_exactly
 from support.runs import run_program
 
-from mpcnet.data.batches import Joint, OwnerValues
+from mpcnet.data.batches import JointRows, OwnerValues
 from mpcnet.ml import nn, optim, steps, training
 from mpcnet.online.fixed import Fixed
 
@@ -34,7 +34,7 @@ def joint(party, values, asked=None):
         return values[start + rows] / 2
 
     sources = {k: OwnerValues((width,), 20, 8, partial(take, k * half)) for k in (0, 1)}
-    table = Joint(engine, sources, np.array([0, half]), np.arange(len(values)), (width,))
+    table = JointRows(engine, sources, np.array([0, half]), np.arange(len(values)), (width,))
     factor, shift = (Fixed.public(engine, np.full((2, width), x), 20) for x in (2.0, 0.0))
     return replace(table, affine=(factor, shift))
 
