@@ -67,13 +67,16 @@ class RequiredChecks(Monitor):
         for start in range(0, size, BATCH):
             self._between(flat[start : start + BATCH], interval)
 
-    def _append(self, claim: Claim) -> None:
+    def _append(self, claim: Claim, phase: str | None) -> None:
         self.claims.append(claim)
-        self._phases[self.phase] = None
+        self._phases[phase] = None
         self._words += claim.words
 
     def _add(self, claim: Claim) -> None:
-        self._append(claim)
+        self._append(claim, self.phase)
+        self._spill()
+
+    def _spill(self) -> None:
         if self._words > BATCH:
             self._spills += 1
             self.check()
@@ -264,14 +267,22 @@ class Guard(RequiredChecks):
         return None if empty else Operands.of(operation, x, y, outcome, self.coins)
 
     def product(self, operands: Operands | None, z: Fixed) -> None:
-        if operands is not None:
+        if operands is None:
+            return
+        phase = self.phase
+
+        def claim(_: object = None) -> None:
+            """The causes are noted with the claim, as a `settle` before then would forget them."""
+            self._append(operands.claim(z), phase)
             self._ranges = True
             self._narrow |= operands.check.outcome.reach == PRODUCT
-            size = OVERHEAD + math.prod(z.shape) + sum(math.prod(x.shape) for x in operands.shares)
-            if isinstance(z.earliest, Share) or self._words + size > BATCH:
-                self._add(operands.claim(z))
-            else:
-                self._engine.channel.post({}, {}, lambda _: self._append(operands.claim(z)))
+
+        size = OVERHEAD + math.prod(z.shape) + sum(math.prod(x.shape) for x in operands.shares)
+        if isinstance(z.earliest, Share) or self._words + size > BATCH:
+            claim()
+            self._spill()
+        else:
+            self._engine.channel.post({}, {}, claim)
 
     def forbid(self, bits: Bits, complaint: str) -> None:
         self._complaints[complaint] = None
