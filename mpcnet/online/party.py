@@ -133,10 +133,11 @@ class Party:
     def phase(self, name: str) -> Iterator[None]:
         """Put the block's time, bytes and rounds in the report. Repeated blocks add up."""
         meter, monitor = Meter(self.engine.channel), self.engine.monitor
-        outer, monitor.phase = monitor.phase, name
+        outer, monitor.phase, rounds = monitor.phase, name, self.engine.channel.rounds
         try:
             yield
-            self.engine.channel.drain()
+            if self.engine.channel.rounds != rounds:  # else it may be a block of this party alone
+                self.engine.channel.drain()
             self.engine.channel.flush()  # not after an error, which a peer's echo would replace
         finally:
             monitor.phase = outer
