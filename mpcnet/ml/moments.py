@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from mpcnet.ml.schedules import rounded
 from mpcnet.online.fixed import CAPACITY, EDGE, Fixed, sum_together
 from mpcnet.online.functions import powers, series
 from mpcnet.online.functions.exact import combination, units
@@ -25,6 +26,7 @@ Pair = tuple[float, float]
 _ROOT_BITS = 31  # of a gradient whose square just fits
 _FURTHER = 6  # bits of a gradient below those
 _RATE_BITS = 14  # of the rate at which an average moves
+_FACTOR_BITS = 20  # of a learning rate, so that hosts whose `cos` or `pow` differ still agree on it
 _SLACK = 5  # a comparison may be off by 2⁻⁵ of its threshold
 _SMALL_EPS = 2e-8
 _FEW = 1 << 14  # values, up to which a search in two steps, not three, is worth 500 more bits each
@@ -99,8 +101,9 @@ def _filled(both: Fixed, shift: int, count: int) -> Fixed:
     """Raise the rows up to `count` times, as long as the second has room in the ring."""
     skips = [62 - 2 * shift * k - _SLACK for k in range(1, count + 1)]
     small = both[1].below(tuple((1 << _SLACK) - 1 << skip for skip in skips), skips[-1])
-    steps = both.linear(partial(_raised, shift, count))
-    return both.linear(np.add, steps.choose(both.engine.protocol.stacked(small)))
+    protocol = both.engine.protocol
+    steps = both.like(protocol.linear(partial(_raised, shift, count), both.share), 0, 1 << 63)
+    return both.toward(both, steps.choose(protocol.stacked(small)))  # no step that wraps is taken
 
 
 def _search(x: Fixed) -> tuple[tuple[int, int], ...]:
@@ -141,7 +144,7 @@ def over_root(x: Fixed, y: Fixed, factor: float, scale: int) -> Fixed:
         numerator = both[0].assume(numerator.bound << shift * count)
     numerator = numerator.within(found + found // 2, 2)
     mantissa, exponent = math.frexp(factor)
-    inverse = _inverse_root(both[1].shifted(-60), mantissa)
+    inverse = _inverse_root(both[1].shifted(-60), rounded(mantissa, _FACTOR_BITS))
     shifted = numerator.shifted(exponent - x.scale - 30 + y.scale // 2)
     return shifted.product(inverse, scale)
 

@@ -118,7 +118,7 @@ def _gelu(run: Run, input: Tensor, form: str) -> Recorded:
     below, t, finish = polynomials.gelu_ranges(x)
     dip, odd, (level,) = engine.together(
         *(partial(polynomial, t, coefficients()[name], scale) for name in (form, f"{form}_slope")),
-        lambda: Fixed.look_up(engine, below[::2], ([-0.5, -0.5], scale)),
+        lambda: Fixed.look_up(engine, below[:1].above(below[:1] ^ below[2:]), ([-1, -0.5], scale)),
     )
 
     def pull(g: Tensor) -> Recorded:
