@@ -3,12 +3,14 @@
 An item of any kind has *masks*, which are uniform, and *derived* values, which are a function of
 the masks. Every protocol step opens something under the masks first and needs the derived values
 only afterwards, so they can travel while the opening does.
+
+Only a dealer makes `Conjunction`, `Comparison`, `Harmonics` and `Powers`.
 """
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,8 +64,6 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Kind(ABC):
     """Describes what an item holds. The fields of subclasses are integers and tuples of them."""
-
-    needs_dealer: ClassVar[bool] = False  # whether oblivious transfer cannot make it
 
     @abstractmethod
     def masks(self) -> tuple[Part, ...]: ...
@@ -227,8 +227,6 @@ class TruncationPair(Kind):
 class Conjunction(Kind):
     """Masks for some planes, and the AND of every two or more of them."""
 
-    needs_dealer = True
-
     inputs: int
     width: int
 
@@ -252,8 +250,6 @@ class Comparison(Kind):
 
     That is the monomials of each digit of r, and masks with their monomials for `depth` layers.
     """
-
-    needs_dealer = True
 
     size: int
     low: int
@@ -297,8 +293,6 @@ class Harmonics(Kind):
     They have `scale` fractional bits, and are needed only modulo 2^width.
     """
 
-    needs_dealer = True
-
     size: int
     scale: int
     width: int
@@ -329,8 +323,6 @@ class Powers(Kind):
 
     The power has `scale` fractional bits, and its exponent grows by `growth` across the quarter.
     """
-
-    needs_dealer = True
 
     size: int
     scale: int
