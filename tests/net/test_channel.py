@@ -209,3 +209,62 @@ def test_a_difference_older_than_the_history_is_not_blamed_on_a_later_operation(
     tail = [("add",)] * divergence.HISTORY
     with pytest.raises(DisagreementError, match="data of other operations"):
         run_in_memory([program(("relu",), *tail), program(("sum",), *tail)])
+
+
+def post(channel, value, then):
+    other = 1 - channel.id
+    send, receive = {other: [np.array([value], np.uint64)]}, {other: [8]}
+    channel.post(send, receive, lambda got: then(int(got[other][0].view(np.uint64)[0])))
+
+
+def test_posted_messages_share_the_next_round_and_its_frame():
+    def body(channel):
+        seen = []
+        post(channel, 10 + channel.id, seen.append)
+        channel.post({}, {}, seen.append)
+        post(channel, 20 + channel.id, seen.append)
+        assert (seen, channel.rounds, channel.bytes_sent) == ([], 0, 0)
+        seen.append(swap(channel, 30 + channel.id))
+        assert (channel.rounds, channel.bytes_sent) == (1, 3 * 8 + HEADER)
+        return [*seen, swap(channel, 40 + channel.id)], len(seen)
+
+    assert run_in_memory([body, body]).results[0] == ([11, {}, 21, 31, 41], 4)
+
+
+def test_drain_and_publish_take_a_round_only_for_what_is_posted():
+    def body(channel):
+        seen = []
+        for end in (channel.drain, lambda: channel.publish(None)):
+            post(channel, 10 + channel.id, seen.append)
+            for _ in range(2):
+                end()
+                seen.append(channel.rounds)
+        return seen
+
+    assert run_in_memory([body, body]).results[0] == [11, 1, 1, 11, 3, 4]
+
+
+def test_a_post_outlives_its_task_and_is_answered_before_any_task_goes_on():
+    def body(channel):
+        seen = []
+
+        def waiting():
+            seen.append(swap(channel, 1))
+            post(channel, 3, seen.append)
+
+        channel.together(waiting, lambda: post(channel, 2, seen.append))
+        assert (seen, channel.rounds) == ([2, 1], 1)
+        channel.together(channel.drain, channel.drain)
+        return seen, channel.rounds
+
+    assert run_in_memory([body, body]).results == [([2, 1, 3], 2)] * 2
+
+
+def test_a_post_at_one_party_alone_is_a_disagreement():
+    def body(channel):
+        if channel.id:
+            post(channel, 1, pytest.fail)
+        swap(channel, 2)
+
+    with pytest.raises(DisagreementError):
+        run_in_memory([body, body])

@@ -9,7 +9,18 @@ import numpy as np
 from support.memory import run_in_memory
 
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
-from mpcnet.preproc.kinds import BitTriple, DaBits, EdaBits, SelectTriple, Triple, TruncationPair
+from mpcnet.preproc.kinds import (
+    BitTriple,
+    Comparison,
+    Conjunction,
+    DaBits,
+    EdaBits,
+    Harmonics,
+    Powers,
+    SelectTriple,
+    Triple,
+    TruncationPair,
+)
 from mpcnet.preproc.store import (
     Binding,
     Ledger,
@@ -50,6 +61,13 @@ EVERY_KIND = [
     Triple(MULTIPLY, (4,), (4,)),
     product((0, 0), (4, 1)),
 ]
+ONLY_DEALT = [
+    Comparison(5, 3, 42, 2, 2),
+    Comparison(5, 0, 2, 1, 3),  # whose layers have no gate, so that their parts are empty
+    Conjunction(3, 2),
+    Harmonics(5, 22, 53, 2, 3),
+    Powers(5, 21, 12),
+]
 
 
 class Crash(Exception):
@@ -63,7 +81,7 @@ class Stores:
         self.folders = [folder / f"party{party}" for party in range(count)]
         self.dealer = count if preprocessing == "dealer" else None
         self.roster = tuple("abcde"[:count])
-        self.parameters = {"preprocessing": preprocessing}
+        self.parameters = {"preprocessing": preprocessing, "dealer": self.dealer}
         self.notices = []
 
     def open(self, party):

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support.dealt import exponential, exponential_values, force_depth, fourier, fourier_values
 from support.memory import run_in_memory
 from support.ring import (
     EDGES,
@@ -14,6 +15,7 @@ from support.ring import (
     same,
     secret,
     secret_bits,
+    signed,
     uniform,
     words,
 )
@@ -23,7 +25,7 @@ from mpcnet.errors import ConfigError
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.online import protocols
 from mpcnet.online.protocols import circuits
-from mpcnet.online.protocols.base import TRUNCATED, Share, zeros
+from mpcnet.online.protocols.base import TRUNCATED, Early, Share, zeros
 from mpcnet.preproc import dealer, kinds
 from mpcnet.preproc.ot import items
 
@@ -45,6 +47,9 @@ PRODUCTS = [
 secure_setups = pytest.mark.parametrize("setup", SECURE + BY_TRANSFER)
 # For sweeps of a step that another test runs on every setup, and for circuits made of such steps.
 each_protocol = setups(SETUPS, slow=["additive3", "additive5", "ot3"])
+DEALT = ["replicated", "additive2", "additive3", "additive5"]
+with_a_dealer = setups(DEALT, slow=["additive3", "additive5"])
+every_depth = pytest.mark.parametrize("depth", range(4))
 
 
 def product(operation, x, y):
@@ -317,11 +322,12 @@ def test_planes_beyond_the_word_are_refused(setup):
 
 @pytest.fixture
 def masked_by(monkeypatch):
-    """Share x so that its next truncation or comparison finds it as (x - mask) + mask."""
+    """Share x so that its next truncation, comparison or series finds it as (x - mask) + mask."""
     forced, carrier, draw = {}, [], dealer._mask
+    opening = kinds.TruncationPair, kinds.EdaBits, kinds.Comparison, kinds.Harmonics, kinds.Powers
 
     def mask(stream, kind, serial, index, part):
-        if not isinstance(kind, kinds.TruncationPair | kinds.EdaBits):
+        if index or not isinstance(kind, opening):
             return draw(stream, kind, serial, index, part)
         # The first seed that is seen carries the whole mask, at its party and at the dealer.
         carrier.append(stream.words(1 << 63, 0, (2,)).tolist())
@@ -391,6 +397,24 @@ def test_sign_and_bits_at_forced_masks(setup, width, low, masked_by):
     run_protocol(setup, program)
 
 
+@with_a_dealer
+@pytest.mark.parametrize(
+    ("depth", "width", "low"),
+    [(0, 9, 0), (0, 64, 55), *((d, *x) for d in (1, 2, 3) for x in ((2, 0), (42, 17), (64, 0)))],
+)
+def test_sign_of_each_depth_at_forced_masks(setup, depth, width, low, masked_by, monkeypatch):
+    force_depth(monkeypatch, depth)
+    x, masks = at_edges(extremes(width, low), low, width - 1, width)
+
+    def program(p):
+        share, before = masked_by(p, x, masks), p.channel.rounds
+        negative = p.sign(share, width, low)
+        assert p.channel.rounds - before == depth + (p.name == "additive")
+        same(opened_bits(p, negative)[0], (x - masks >> low) + (masks >> low) < 0)
+
+    run_protocol(setup, program)
+
+
 def widths_and_lows():
     """Every width, and every low."""
     yield from ((width, 0) for width in range(1, 65))
@@ -404,6 +428,28 @@ def test_sign_at_every_width_and_low(setup):
         for width, low in widths_and_lows():
             x = extremes(width, low)
             check_sign(opened_bits(p, p.sign(secret(p, x), width, low))[0], x, low)
+
+    run_protocol(setup, program)
+
+
+@setups(DEALT, slow=DEALT[1:])
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_sign_of_each_depth_at_every_width_and_low(setup, depth, monkeypatch):
+    force_depth(monkeypatch, depth)
+    test_sign_at_every_width_and_low(setup)
+
+
+@with_a_dealer
+@every_depth
+def test_sign_of_each_depth_with_any_number_of_values_and_offsets(setup, depth, monkeypatch):
+    force_depth(monkeypatch, depth)
+    width = 30 if depth else 9
+
+    def program(p):
+        for shape, count in [((), 2), ((2, 0), 3), ((65,), 0), ((65,), 40), ((2049,), 3)]:
+            x, offsets = fitting(width - 1, shape), fitting(width - 1, count, 1)
+            result = opened_bits(p, p.sign(secret(p, x, 1), width, 0, words(offsets)))
+            same(result, np.add.outer(offsets, x) < 0)
 
     run_protocol(setup, program)
 
@@ -472,6 +518,8 @@ def test_no_step_changes_its_operands_or_needs_them_contiguous(setup):
         planes = frozen(p.decompose(share, 4)[::-1])
         for circuit in (circuits.every, circuits.highest, circuits.one_hot):
             circuit(p, planes)
+        if p.has_dealer:
+            check_fourier(opened(p, p.series(share, fourier(1 << 44), 30)), fourier(1 << 44), x.T)
         same(opened_bits(p, planes), bits_of(x.T, 0, 4)[::-1])
         same(opened(p, share), x.T)
 
@@ -517,6 +565,164 @@ def test_circuits_on_every_pattern_of_bits(setup, rows):
             same(opened_bits(p, gated), chosen * enable)
 
     run_protocol(setup, program)
+
+
+@each_protocol
+def test_conjunctions_of_every_pattern_of_bits(setup):
+    def program(p):
+        for count in (1, 2, 3, 4, 9, 10):  # a dealt gate has three to nine inputs
+            numbers = np.arange(1 << count).astype(object)
+            bits = secret_bits(p, bits_of(numbers, 0, count))
+            layers = bits.above(p.invert(bits))[np.arange(2 * count).reshape(2, count).T]
+            same(opened_bits(p, p.conjunction(layers)), [numbers == numbers[-1], numbers == 0])
+
+    run_protocol(setup, program)
+
+
+@each_protocol
+def test_regrouping_and_choosing_in_every_shape(setup):
+    def program(p):
+        for shape in [*SHAPES[:-1], (700,)]:
+            rows, x = coins(3, *shape), fitting(64, (2, 3, *shape))
+            condition, share = p.stacked(secret_bits(p, rows)), secret(p, x, 1)
+            same(opened_bits(p, condition), rows[None])
+            same(opened_bits(p, p.regroup(condition, 3, shape)), rows)
+            same(opened(p, p.choose(condition, share)), (x * rows).sum(1))
+            first = p.linear(lambda part: part[0], share)
+            same(opened(p, p.choose(condition, first)), (x[0] * rows).sum(0))
+
+    run_protocol(setup, program)
+
+
+@each_protocol
+def test_a_condition_serves_many_selections_and_its_inverse_does_not_inherit_its_opening(setup):
+    rows, x, y = coins(1, 70), fitting(64, 70, 1), fitting(64, (2, 70), 2)
+
+    def program(p):
+        a, b = secret(p, x), secret(p, y, p.channel.group[-1])
+        prepared, raced = secret_bits(p, rows), secret_bits(p, rows)
+        p.prepare(prepared)
+        for condition in (prepared, raced, raced):
+            tasks = (partial(p.select, condition, z) for z in (a, b))
+            for result, z in zip(p.channel.together(*tasks), (x, y), strict=True):
+                same(opened(p, result), z * rows[0])
+            same(opened(p, p.select(p.invert(condition), b)), y * (1 - rows[0]))
+            same(opened(p, p.select(condition ^ prepared, a)), 0 * x)
+            same(opened_bits(p, condition), rows)
+
+    run_protocol(setup, program)
+
+
+def check_fourier(result, expansion, x):
+    assert result.shape == np.shape(x)
+    assert np.all(np.abs(result / 2**30 - fourier_values(expansion, x)) < 2**-24)
+
+
+def check_exponential(result, expansion, x):
+    assert result.shape == np.shape(x)
+    assert np.all(np.abs(result * 2**20 / exponential_values(expansion, x) - 1) < 2**-24)
+
+
+@setups(["emulated", *DEALT], slow=DEALT[2:])
+def test_series_in_every_shape(setup):
+    def program(p):
+        for owner, shape in zip(itertools.cycle(p.channel.group), SHAPES):
+            x = fitting(20, shape)
+            for wave in (fourier(0x1234567 << 20, 1 << 40), fourier(-3 << 44, 0, 2, 64)):
+                check_fourier(opened(p, p.series(secret(p, x, owner), wave, 30)), wave, x)
+            x, growth = np.abs(x), exponential(23 << 40)
+            check_exponential(opened(p, p.series(secret(p, x, owner), growth, 20)), growth, x)
+            check_exponential(opened(p, p.series(p.constant(words(x)), growth, 20)), growth, x)
+
+    run_protocol(setup, program)
+
+
+@with_a_dealer
+def test_series_at_forced_masks(setup, masked_by):
+    wave, growth = fourier(), exponential()
+    start = -int(growth.phase)
+    cells = [start + (cell << 62) + d for cell in range(4) for d in (-1, 0)][1:-1]
+    x, masks = at_edges(cells, 12, 50, 61)
+
+    def program(p):
+        check_fourier(opened(p, p.series(masked_by(p, x, masks), wave, 30)), wave, x)
+        check_exponential(opened(p, p.series(masked_by(p, x, masks), growth, 20)), growth, x)
+
+    run_protocol(setup, program)
+
+
+@pytest.mark.parametrize("setup", ["ot2", "fantastic4"])
+def test_with_no_dealer_a_series_is_declined_at_no_cost(setup):
+    def program(p):
+        x = p.random((3,))
+        before = p.channel.rounds, p.channel.bytes_sent
+        assert not p.has_dealer
+        assert [p.series(x, each, 20) for each in (fourier(), exponential())] == [None, None]
+        assert (p.channel.rounds, p.channel.bytes_sent) == before
+
+    run_protocol(setup, program)
+
+
+@each_protocol
+def test_early_products_of_every_shape_and_their_signs(setup):
+    def program(p):
+        for operation, left, right in PRODUCTS:
+            x, y = fitting(29, left, 1), fitting(29, right, 2)
+            early = p.bilinear_early(operation, secret(p, x), secret(p, y, 1), 20)
+            assert isinstance(early, Early) == (setup == "replicated")
+            negative = p.sign(early, 43)
+            result = opened(p, p.wait(early))
+            check_truncated(result, product(operation, x, y), 20)
+            same(opened_bits(p, negative)[0], result < 0)
+
+    run_protocol(setup, program)
+
+
+def unfinished(p, x, masks, shift):
+    """A truncation of (x - mask) + mask under `replicated`, before its last round."""
+    split = words(masks if p.channel.id == 2 else x - masks)
+    return p._begin_truncation(split, shift, split.shape)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+@pytest.mark.parametrize("shift", [1, 13, 21, 25, 57, 62])
+def test_an_early_comparison_at_forced_masks_sees_the_final_value(monkeypatch, shift, depth):
+    """Also where the truncation overflows, since the guard relies on the bound that holds then."""
+    force_depth(monkeypatch, depth)
+    x, masks = at_edges([*dividends(shift)[::2], *EDGES], shift)
+    addend, offsets = fitting(62 - shift + 1, x.shape), words([0, -1, 1])
+    width = min(66 - shift, 64)
+
+    def program(p):
+        for bias in (None, secret(p, addend, shift % 3)):
+            early = unfinished(p, x, masks, shift)
+            early = p.add_early(early, bias) if bias else early
+            before = p.channel.rounds
+            negative = p.sign(early, width, 0, offsets)
+            assert p.channel.rounds - before == depth
+            value = p.open(early.share, p.channel.group)
+            same(opened_bits(p, negative), (value + offsets[:, None]).view(np.int64) < 0)
+            fits = (x >= -1 << 62) & (x < 1 << 62)
+            check_truncated((signed(value) - addend * bool(bias))[fits], x[fits], shift)
+
+    run_protocol("replicated", program)
+
+
+@pytest.mark.parametrize(
+    ("rate", "slope", "rounds"), [(5 << 21, 1 << 21, 2), (5 << 20, 0, 3), (5 << 21, 1 << 20, 3)]
+)
+def test_a_series_waits_for_an_early_product_only_if_the_wrap_would_change_it(rate, slope, rounds):
+    x, masks = at_edges([0, -1 << 58, 12345 << 40, 1 << 21], 21)
+    wave = fourier(rate, slope)
+
+    def program(p):
+        bias = secret(p, [77], 2)
+        early, before = p.add_early(unfinished(p, x, masks, 21), bias), p.channel.rounds
+        result = p.series(early, wave, 30)
+        assert p.channel.rounds - before == rounds
+        check_fourier(opened(p, result), wave, (x >> 21) + 77)
+
+    run_protocol("replicated", program)
 
 
 @each_protocol

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.checks import without_checks
+from support.dealt import exponential, force_depth, fourier
 from support.ring import secret, uniform
 from support.runs import SECURE, SETUPS, run_protocol
 
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.online.protocols.base import Bits
 
-SIZE = 128
+SIZE, MANY = 128, 1 << 15
 PAGE = Path(__file__).parents[3] / "docs/design/protocols.md"
 
 secure_setups = pytest.mark.parametrize("setup", SECURE)
@@ -26,6 +27,10 @@ def number(p, *shape):
 def flag(p):
     parts = 3 if p.name == "fantastic4" else 1
     return Bits((np.zeros((1, SIZE // 64), np.uint64),) * parts, (SIZE,))
+
+
+def compared_product(p):
+    return p.sign(p.bilinear_early(MULTIPLY, number(p), number(p), 20), 43)
 
 
 STEPS = {
@@ -42,10 +47,17 @@ STEPS = {
     "`truncate`, shift 20": lambda p: p.truncate(number(p), 20),
     "`sign`, 42 bits": lambda p: p.sign(number(p), 42),
     "`sign`, 64 bits": lambda p: p.sign(number(p), 64),
+    "`sign`, 42 bits, many": lambda p: p.sign(number(p, MANY), 42),
+    "`sign`, 64 bits, many": lambda p: p.sign(number(p, MANY), 64),
+    "`bilinear_early` and `sign`, 43 bits": compared_product,
     "`decompose`, 64 bits": lambda p: p.decompose(number(p), 64),
     "`and_`": lambda p: p.and_(flag(p), flag(p)[None]),
+    "`conjunction` of eight": lambda p: p.conjunction(flag(p)[[[0]] * 8]),
     "`b2a`": lambda p: p.b2a(flag(p)),
     "`select`": lambda p: p.select(flag(p), number(p)),
+    "`prepare`": lambda p: p.prepare(flag(p)),
+    "`series`, 3 harmonics of 58 bits, shift 30": lambda p: p.series(number(p), fourier(), 30),
+    "`series`, exponential, shift 30": lambda p: p.series(number(p), exponential(), 30),
 }
 
 
@@ -66,8 +78,8 @@ def cost(setup, step):
 
 
 def table():
-    rows = re.findall(r"^\| (`.*?) ((?:\| \d+ ){7})\|$", PAGE.read_text(), re.MULTILINE)
-    return {name: [int(cell) for cell in cells.split("|")[1:]] for name, cells in rows}
+    rows = re.findall(r"^\| (`.*?) ((?:\| (?:\d+|none) ){7})\|$", PAGE.read_text(), re.MULTILINE)
+    return {name: list(map(int, x.replace("none", "0").split("|")[1:])) for name, x in rows}
 
 
 def test_the_table_lists_these_steps():
@@ -81,7 +93,8 @@ def test_a_step_costs_what_the_table_says(setup, step):
     rounds, online, dealt = {"replicated": [*row[:2], 0], "fantastic4": [*row[5:], 0]}.get(
         setup, row[2:5]
     )
-    assert cost(setup, STEPS[step]) == (rounds, online * SIZE, dealt * SIZE)
+    size = MANY if step.endswith("many") else SIZE
+    assert cost(setup, STEPS[step]) == (rounds, online * size, dealt * size)
 
 
 @secure_setups
@@ -98,7 +111,11 @@ def test_truncation_sends_only_the_bits_in_use(setup, shift):
 @pytest.mark.parametrize(
     ("width", "low", "offsets"), [(2, 0, 1), (4, 0, 1), (17, 0, 1), (33, 0, 3), (44, 17, 6)]
 )
-def test_sign_is_a_tree_over_the_bits_in_use(setup, width, low, offsets):
+def test_with_gates_of_two_inputs_sign_is_a_tree_over_the_bits_in_use(setup, width, low, offsets):
+    def step(p):
+        p.has_dealer = False
+        p.sign(number(p), width, low, uniform(offsets))
+
     planes = width - low
     digits = planes // 2
     joins = digits - 1  # each opens three bits and takes two ANDs; the last needs one fewer of each
@@ -112,7 +129,34 @@ def test_sign_is_a_tree_over_the_bits_in_use(setup, width, low, offsets):
         expected = depth + 2, SIZE * (halves + 4 * 2 * digits * offsets + 6 * ands), 0
     else:
         expected = depth + 1, SIZE * (width + opened), SIZE * dealt
-    assert cost(setup, lambda p: p.sign(number(p), width, low, uniform(offsets))) == expected
+    assert cost(setup, step) == expected
+
+
+@pytest.mark.parametrize("setup", ["replicated", "additive3"])
+@pytest.mark.parametrize(
+    ("planes", "offsets", "digits"), [(2, 1, [1]), (9, 50, [8]), (10, 1, [3, 3, 3])]
+)
+def test_a_dealt_sign_costs_its_digits_once_and_its_gate_for_each_offset(
+    monkeypatch, setup, planes, offsets, digits
+):
+    """A gate over n digits opens the generates of all but the top, and the propagates above."""
+    force_depth(monkeypatch, 0)
+    lower, depth = len(digits) - 1, int(len(digits) > 1)
+    opened, monomials = 2 * lower * offsets, (3 * 2**lower - 3 - 2 * lower) * offsets
+    dealt = 1 + sum(2**size - 1 for size in digits) + monomials
+    expected = depth + 1, SIZE * (planes + 7 + opened), SIZE * dealt
+    if setup == "replicated":
+        expected = depth, SIZE * (2 * opened + dealt), 0
+    assert cost(setup, lambda p: p.sign(number(p), planes + 7, 7, uniform(offsets))) == expected
+
+
+def test_a_condition_is_opened_once():
+    def step(p):
+        condition = flag(p)
+        for _ in range(3):
+            p.select(condition, number(p))
+
+    assert cost("replicated", step) == (1 + 3, SIZE * (66 + 3 * 192), 0)
 
 
 @secure_setups

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.dealt import exponential, force_depth, fourier
 from support.plans import assert_planned_exactly, planned
 from support.ring import secret, uniform
 from support.runs import secure_protocols
@@ -10,7 +11,9 @@ import mpcnet
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
 from mpcnet.ml import functional as F
 from mpcnet.ml import nn
+from mpcnet.online.protocols.base import Early
 from mpcnet.online.protocols.planned.blanks import blank
+from mpcnet.preproc.kinds import Comparison, Conjunction, Harmonics, Powers
 
 four_setups = pytest.mark.parametrize(
     "setup", ["replicated", "additive2", "additive3", "fantastic4"]
@@ -32,6 +35,23 @@ def kept_openings(p):
     )
 
 
+def early(p):
+    product = p.bilinear_early(MATMUL, p.random((5, 2)), p.random((2, 14)), 20)
+    return p.add_early(product, p.random((14,))) if isinstance(product, Early) else product
+
+
+def finished(p):
+    p.wait(product := early(p))
+    return product
+
+
+def reused_condition(p):
+    condition, x = flags(p), p.random((2, 3, 70))
+    p.channel.together(lambda: p.prepare(condition), lambda: p.select(condition, x))
+    for each in (condition, p.invert(condition)):
+        p.choose(each, x)
+
+
 STEPS = {
     "input": lambda p: [secret(p, range(5), owner) for owner in p.channel.group],
     "open": lambda p: [p.open(p.random((7,)), to) for to in ([0], [1], [], p.channel.group)],
@@ -48,6 +68,21 @@ STEPS = {
     "and_": lambda p: p.and_(p.invert(flags(p, 5)), flags(p, 3)[None], 2),
     "b2a": lambda p: [p.b2a(flags(p, 3), table) for table in (None, uniform(6).reshape(2, 3))],
     "select": lambda p: p.select(flags(p), p.random((2, 3, 70))),
+    "conjunction": lambda p: [p.conjunction(flags(p, 2)[[[0, 1]] * n]) for n in (1, 2, 3, 9, 10)],
+    "choose": lambda p: p.choose(p.stacked(flags(p, 4)), p.random((2, 4, 3, 70))),
+    "reused condition": reused_condition,
+    "series": lambda p: [
+        p.series(p.random(shape), each, 30)
+        for shape in ((), (0,), (3, 5))
+        for each in (fourier(), exponential())
+    ],
+    "early sign": lambda p: [p.sign(x(p), width) for x in (early, finished) for width in (9, 44)],
+    "early series": lambda p: [
+        p.series(x(p), fourier(rate), 30) for x in (early, finished) for rate in (1, 1 << 21)
+    ],
+    "posted with another step": lambda p: [early(p), secret(p, [1], 1), early(p), flags(p)],
+    "posted before a publish": lambda p: [early(p), p.channel.publish(None)],
+    "posted at the end": early,
     "together": lambda p: p.channel.together(
         lambda: p.channel.together(lambda: flags(p), lambda: secret(p, [1], 1)),
         lambda: p.b2a(flags(p, 2)),
@@ -68,6 +103,18 @@ STEPS = {
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_is_planned_exactly(setup, step):
     assert_planned_exactly(setup, lambda party: STEPS[step](party.engine.protocol))
+
+
+@pytest.mark.parametrize("setup", ["replicated", "additive3"])
+@pytest.mark.parametrize("depth", range(4))
+def test_a_comparison_of_each_depth_is_planned_exactly(monkeypatch, setup, depth):
+    def program(party):
+        p = party.engine.protocol
+        flags(p, 3)
+        p.sign(early(p), 44, 17, uniform(2))
+
+    force_depth(monkeypatch, depth)
+    assert_planned_exactly(setup, program)
 
 
 def statistics(party):
@@ -94,6 +141,15 @@ TABLE = [{"x": np.random.default_rng(0).normal(size=(64, 64))}]
 @pytest.mark.parametrize("program", [statistics, lenet, bert_layer])
 def test_a_program_is_planned_exactly(setup, program):
     assert_planned_exactly(setup, program, TABLE)
+
+
+@pytest.mark.parametrize("setup", ["additive2", "ot2"])
+def test_only_a_plan_with_a_dealer_has_the_kinds_that_need_one(setup):
+    def program(party):
+        F.sigmoid(F.softmax(party.input("x", owner=0)[:2, :5], -1))
+
+    dealt, found = {Comparison, Conjunction, Harmonics, Powers}, planned(setup, program, TABLE)
+    assert dealt & set(map(type, found.kinds)) == (dealt if setup == "additive2" else set())
 
 
 @each_protocol

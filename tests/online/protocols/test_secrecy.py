@@ -29,6 +29,7 @@ from cryptography.exceptions import AlreadyFinalized
 from greenlet import getcurrent
 from support import runs
 from support.checks import without_checks
+from support.dealt import exponential, force_depth, fourier
 from support.ring import fitting, secret, uniform
 from support.runs import (
     BY_TRANSFER,
@@ -209,6 +210,14 @@ def chain(p, x):
     p.select(p.sign(product, 6), product)
 
 
+def reused(p, x):
+    """One condition for several selections, of which two race to open it."""
+    condition, operand = flags(p, x, 1), bare(p, x)
+    p.channel.together(*[partial(p.select, condition, operand)] * 2)
+    p.select(condition, operand)
+    p.select(p.invert(condition), operand)
+
+
 def in_parts(p, x, shift):
     """A sum of products, as lanes leave them. It is finished twice, so each needs its own masks."""
     parts = [p.begin(MULTIPLY, bare(p, x), bare(p, x), shift) for _ in range(2)]
@@ -231,6 +240,9 @@ STEPS = {
     "and_": lambda p, x: p.and_(flags(p, x, 3), flags(p, x, 2)[None], 2),
     "b2a": lambda p, x: p.b2a(flags(p, x, 2), uniform((1, 2))),
     "select": lambda p, x: p.select(flags(p, x, 1), bare(p, x, (2, LANES))),
+    "reused condition": reused,
+    "choose": lambda p, x: p.choose(p.stacked(flags(p, x, 2)), bare(p, x, (2, LANES))),
+    "conjunction": lambda p, x: p.conjunction(flags(p, x, 4)[:, None]),
     "chain": chain,
     "guard": checked,
     "together": lambda p, x: p.channel.together(
@@ -251,6 +263,39 @@ def hides(streams, setup, step, x):
 def test_every_view_is_uniform_for_either_secret(streams, setup, step):
     for x in SECRETS:
         assert hides(streams, setup, STEPS[step], x)
+
+
+def early(p, x, addend=False):
+    product = p.bilinear_early(MULTIPLY, bare(p, x), bare(p, x), 55)
+    return p.add_early(product, bare(p, x)) if addend and p.name == "replicated" else product
+
+
+DEALT_STEPS = {
+    "sign": lambda p, x: p.sign(bare(p, x), 14, 2, uniform(2)),
+    "fourier": lambda p, x: p.series(bare(p, x), fourier(3 << 40, 5), 30),
+    "exponential": lambda p, x: p.series(bare(p, x), exponential(), 20),
+    "early sign": lambda p, x: p.sign(early(p, x), 12),
+    "early sum": lambda p, x: p.sign(early(p, x, True), 12),
+    "early series": lambda p, x: p.series(early(p, x, True), fourier(1 << 56, 1 << 57), 30),
+}
+with_a_dealer = setups(SECURE[:-1], slow=["additive3", "additive5"])
+
+
+@with_a_dealer
+@pytest.mark.parametrize("step", DEALT_STEPS)
+def test_every_view_of_a_dealt_step_is_uniform(streams, setup, step):
+    for x in SECRETS:
+        assert hides(streams, setup, DEALT_STEPS[step], x)
+
+
+@with_a_dealer
+@pytest.mark.parametrize(("depth", "width"), [(0, 9), (1, 24), (2, 42), (3, 64)])
+def test_every_view_of_a_comparison_of_each_depth_is_uniform(
+    streams, monkeypatch, setup, depth, width
+):
+    force_depth(monkeypatch, depth)
+    for x in SECRETS:
+        assert hides(streams, setup, lambda p, x: p.sign(bare(p, x), width), x)
 
 
 def wide(p, x, shift=20):
@@ -381,6 +426,24 @@ def test_the_view_test_fails_when_any_one_mask_is_taken_out(streams, setup, step
         assert not all(hides(streams, setup, STEPS[step], x) for x in SECRETS), address
 
 
+@pytest.mark.parametrize(
+    ("setup", "step"),
+    [
+        *(("replicated", step) for step in DEALT_STEPS if step != "early sum"),
+        *(("additive2", step) for step in ("sign", "fourier", "exponential")),
+        *itertools.product(["replicated", "additive2"], ["conjunction", "reused condition"]),
+    ],
+)
+def test_the_view_of_a_dealt_step_needs_each_of_its_masks(streams, monkeypatch, setup, step):
+    force_depth(monkeypatch, 2)
+    run = (STEPS | DEALT_STEPS)[step]
+    addresses = addresses_at_parties(streams, setup, run)
+    assert len(addresses) >= 2
+    for address in addresses:
+        streams.removed = {address}
+        assert not all(hides(streams, setup, run, x) for x in SECRETS), address
+
+
 @pytest.mark.parametrize("setup", ["replicated", "fantastic4"])
 def test_the_view_test_fails_when_an_inputs_mask_is_taken_out(streams, setup):
     for address in addresses_at_parties(streams, setup, STEPS["input"]):
@@ -443,16 +506,23 @@ def workout(p, x):
     )
     p.select(negative, square)
     p.finish(p.begin(MULTIPLY, a, a, 5), 5)
-    p.b2a(p.decompose(p.truncate(a, 9), 3))
+    p.b2a(planes := p.decompose(p.truncate(a, 9), 3))
+    if p.has_dealer:
+        p.select(negative, a)
+        p.choose(p.stacked(planes), p.linear(lambda part: np.array([part] * 3), a))
+        p.conjunction(planes[:, None])
+        p.sign(p.bilinear_early(MULTIPLY, a, a, 55), 12)
+        p.series(p.bilinear_early(MULTIPLY, a, a, 5), fourier(1 << 6), 30)
+        p.series(a, exponential(), 20)
 
 
 @with_no_dealer_too(slow=BY_TRANSFER)
 @pytest.mark.usefixtures("online_only")
 def test_padding_is_zero_or_masked(streams, setup):
-    repeats = 52  # a masked bit, of fewer than 2¹⁷ in all, stays the same with probability 2⁻⁵¹
+    repeats = 54  # a masked bit, of fewer than 2¹⁹ in all, stays the same with probability 2⁻⁵³
     for party, x in itertools.product((0, 1), ([0] * 23, [-1] * 23)):
         views = [view(streams, setup, (party,), partial(workout, x=x)) for _ in range(repeats)]
-        assert 0 < 8 * sum(map(len, views[0])) < 1 << 15
+        assert 0 < 8 * sum(map(len, views[0])) < 1 << 17
         for buffers in zip(*views, strict=True):
             seen = [int.from_bytes(buffer, "little") for buffer in buffers]
             part = streams.layouts.get(buffers[0], Part((len(buffers[0]) // 8,)))

@@ -7,14 +7,17 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from scipy import special
 from support.memory import run_in_memory
-from support.stocks import EVERY_KIND, Crash, Listed, Stores, product
+from support.stocks import EVERY_KIND, ONLY_DEALT, Crash, Listed, Stores, product
+from support.transfers import quick_base_transfers
 
 from mpcnet.errors import ConfigError, DisagreementError
+from mpcnet.ml import functional as F
 from mpcnet.online import Party
 from mpcnet.online.protocols.additive import Additive
 from mpcnet.plan import find_needs
-from mpcnet.preproc.kinds import DaBits, TruncationPair
+from mpcnet.preproc.kinds import Comparison, Conjunction, DaBits, Harmonics, Powers, TruncationPair
 from mpcnet.preproc.store import drawing
 from mpcnet.tasks.settings import Settings
 
@@ -211,3 +214,66 @@ def test_a_program_that_keeps_an_opening_runs_from_its_dry_runs_store(stores):
     for result, facts in stores.run(plan, program):
         assert np.abs(result - w).max() < 1e-4
         assert (facts["drawn"], facts["made_on_the_fly"]) == (len(kinds), 0)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_the_kinds_that_need_a_dealer_are_stored(tmp_path, count):
+    (stores := Stores(tmp_path, count)).fill(plan := [*ONLY_DEALT, LAST, *ONLY_DEALT])
+    serials, _, facts = stores.draw(plan)
+    assert (serials, facts["made_on_the_fly"]) == (list(range(len(plan))), 0)
+
+
+def test_a_store_offers_an_item_until_it_is_taken_and_an_offer_spends_nothing(stores):
+    kind, absent = ONLY_DEALT[:2]
+    stores.fill(plan := [kind, LAST, kind])
+
+    def program(source, _):
+        seen = [source.has_dealer, source.offers(absent)]
+        for _ in range(2):
+            seen += [source.offers(kind), source.offers(kind), source.take(kind).serial]
+        return [*seen, source.offers(kind)]
+
+    expected = [True, False, True, True, 0, True, True, 2, False]
+    assert stores.run(lambda _: Listed(plan), program) == [expected] * 2
+
+
+def test_a_store_that_was_made_by_transfers_has_no_dealer(tmp_path):
+    with quick_base_transfers():
+        (stores := Stores(tmp_path, 2, "ot")).fill([LAST])
+    assert stores.run(lambda _: None, lambda source, _: [source.has_dealer]) == [[False]] * 2
+
+
+DEALT = Comparison, Conjunction, Harmonics, Powers
+
+
+@pytest.mark.parametrize(
+    "lacking",
+    [(), DEALT, *(pytest.param((kind,), marks=pytest.mark.slow) for kind in DEALT)],
+    ids=lambda kinds: "+".join(kind.__name__ for kind in kinds) or "nothing",
+)
+def test_a_program_does_without_the_dealt_kinds_that_its_store_lacks(stores, lacking):
+    x = np.array([-14.0, -1.5, 0.25, 3.0, 2.75])
+    inputs, settings = [{"x": x}, {}], Settings("additive", "dealer", 2, 20, "probabilistic", True)
+
+    def task(party):
+        z = party.input("x", 0)
+        return np.stack([F.sigmoid(z), F.gelu(z), F.softmax(z, -1), 1 / z]).reveal()
+
+    def plan(channel):
+        return find_needs(channel, settings, lambda party, _: task(party), inputs[channel.id])
+
+    def program(source, channel):
+        party = Party(channel, Additive(channel, source), inputs[channel.id])
+        result = task(party)
+        party.finish()
+        return result, source.facts()
+
+    kinds = list(run_in_memory([plan, plan]).results[0].kinds())
+    assert set(DEALT) <= set(map(type, kinds))
+    stores.fill([kind for kind in kinds if not isinstance(kind, lacking)])
+    with quick_base_transfers():
+        results = stores.run(lambda _: None, program)
+    expected = [special.expit(x), x * special.ndtr(x), special.softmax(x), 1 / x]
+    for result, facts in results:
+        assert np.all(np.abs(result - expected).max(1) < [5e-6, 3e-4, 1e-5, 5e-6])
+        assert (facts["made_on_the_fly"] > 0) == bool(lacking)

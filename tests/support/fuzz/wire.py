@@ -5,7 +5,7 @@ import struct
 import msgpack
 import numpy as np
 from support.formats import FIXTURES, Replay, Starved, answered, replayed
-from support.stocks import EVERY_KIND
+from support.stocks import EVERY_KIND, ONLY_DEALT
 
 from mpcnet.errors import PeerError
 from mpcnet.kernels.bilinear import Bilinear
@@ -26,6 +26,7 @@ _SIZES = Convolution(1, 2, 2, 1, Axis(4, 2, 3), Axis(3, 2, 2))
 _SHAPES = _SIZES.shape(IMAGE), _SIZES.shape(WEIGHT)
 _KINDS = [
     *EVERY_KIND,
+    *ONLY_DEALT,
     Triple(Bilinear.convolution(_SIZES, IMAGE, WEIGHT), *_SHAPES),
     Triple(Bilinear("multiply", (1,)), (3, 1), (1, 4)),
 ]
