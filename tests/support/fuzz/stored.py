@@ -18,7 +18,7 @@ from support.formats import FIXTURES, predict_with
 from support.fuzz.choices import Choices
 from support.jobs import FEW
 from support.memory import run_in_memory
-from support.stocks import EVERY_KIND, ONLY_DEALT, Listed, Stores
+from support.stocks import EVERY_KIND, Listed, Stores
 
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import load_party
@@ -35,7 +35,7 @@ from mpcnet.tasks.loading import load_task
 
 STOCK = FIXTURES.parents[1] / "preproc/store/fixtures/version1"
 CHECKPOINTS = FIXTURES.parents[1] / "runtime/checkpoints/fixtures/version1"
-STOCKED = [*EVERY_KIND, *ONLY_DEALT, TruncationPair(4100, 3)]
+STOCKED = [*EVERY_KIND, TruncationPair(4100, 3)]
 
 
 def container(choose):
