@@ -124,4 +124,4 @@ def test_adams_root_at_every_size_by_each_search(monkeypatch, setup, few):
 
 @pytest.mark.parametrize("setup", ["replicated", "additive2"])
 def test_adams_root_bears_a_learning_rate_whose_last_digits_differ_between_hosts(setup):
-    check_roots(setup, lambda party: 0.001 + 1e-11 * party)
+    check_roots(setup, lambda party: 0.001 + 1e-10 * party)
