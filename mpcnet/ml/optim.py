@@ -9,8 +9,8 @@ steps cost the same, which `outline` lets a dry run see.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from itertools import accumulate, count
 from typing import Any, NamedTuple
 
@@ -71,6 +71,19 @@ def _scheduled(group: Group) -> bool:
     return "initial_lr" in group
 
 
+@cache
+def _stepping(name: str) -> Callable[..., None]:
+    """The operation that runs the groups' steps. Its arguments are what the parties compare."""
+
+    @operation(f"{name}.step")
+    def run(params: list[list[Tensor]], settings: list[Any], tasks: list[Any]) -> None:
+        engine = params[0][0].engine
+        engine.monitor.activities.add("optimizer")
+        engine.together(*tasks)
+
+    return run
+
+
 class Optimizer(ABC):
     """Steps each parameter that has a `grad`.
 
@@ -124,18 +137,14 @@ class Optimizer(ABC):
                     p.grad = Tensor(Fixed.public(p.engine, np.zeros(p.shape), p.engine.precision))
 
     def step(self) -> None:
-        @operation(f"{type(self).__name__}.step")
-        def run(params: list[list[Tensor]], settings: list[Any]) -> None:
-            engine = params[0][0].engine
-            engine.monitor.activities.add("optimizer")
-            engine.together(*(partial(self._step, g) for g in self.param_groups))
-
         for group in self.param_groups:
             self._check(group)
         settings = [[group[name] for name in self.defaults] for group in self.param_groups]
         self._stepped.clear()
         with no_grad():
-            run([group["params"] for group in self.param_groups], settings)
+            params = [group["params"] for group in self.param_groups]
+            tasks = [partial(self._step, group) for group in self.param_groups]
+            _stepping(type(self).__name__)(params, settings, tasks)
 
     def state_dict(self) -> dict[str, Any]:
         """`state` by each parameter's place, and `param_groups`. Later steps do not change it."""

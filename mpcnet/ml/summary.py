@@ -111,7 +111,11 @@ class Costs:
 
     def _claim(self, key: int | None, values: Iterable[Any]) -> None:
         """Charge to a layer the backward pass of every uncharged node that led to these values."""
-        charged: Any = partial(partial, self._run, None, key, self._ended) if key else lambda function: function
+        charged: Any = (
+            partial(partial, self._run, None, key, self._ended)
+            if key
+            else lambda function: function
+        )
         stack = [x.node for x in values if isinstance(x, Tensor) and x.node]
         seen: set[Node] = set()
         while stack:

@@ -37,6 +37,7 @@ class Engine:
             raise ConfigError(f"range must be {' or '.join(RANGES)}")
         self.protocol = protocol
         self.channel = protocol.channel
+        self.together = self.channel.together  # runs independent computations in shared rounds
         self.precision = precision
         self.nearest = rounding == "nearest"
         self.wide = range == "wide"  # for matrix products and convolutions
@@ -63,10 +64,6 @@ class Engine:
                 "secret values exist only in a run: build the model inside the function that "
                 "gets the party"
             ) from None
-
-    def together(self, *tasks: Callable[[], Any]) -> list[Any]:
-        """Run independent computations in shared rounds, and return their results."""
-        return self.channel.together(*tasks)
 
     def loop(self) -> Loop:
         """A `Loop` for one long loop, so that a dry run can skip repeated iterations."""

@@ -91,11 +91,12 @@ _remembered_offsets = lru_cache(1024)(_offsets)
 class Fixed:
     """An immutable secret array. Methods broadcast as NumPy does."""
 
-    __slots__ = ("bound", "engine", "scale", "share")
+    __slots__ = ("bound", "engine", "scale", "shape", "share")
 
     def __init__(self, engine: Engine, share: Share, scale: int, bound: int) -> None:
         self.engine = engine
         self.share = share
+        self.shape = share.shape
         self.scale = scale
         self.bound = bound
 
@@ -148,10 +149,6 @@ class Fixed:
             cls(engine, rows[index].share, scale, bound)
             for index, ((_, scale), (_, bound)) in enumerate(zip(tables, encoded, strict=True))
         ]
-
-    @property
-    def shape(self) -> Shape:
-        return self.share.shape
 
     @property
     def earliest(self) -> Share | Early:
@@ -470,16 +467,13 @@ class EarlyFixed(Fixed):
 
     def __init__(self, engine: Engine, early: Early, scale: int, bound: int) -> None:
         self.engine, self._early, self.scale, self.bound = engine, early, scale, bound
+        self.shape = early.shape
 
     def __getattr__(self, name: str) -> Share:
         if name != "share":
             raise AttributeError(name)
         self.share = self.engine.protocol.wait(self._early)
         return self.share
-
-    @property
-    def shape(self) -> Shape:
-        return self._early.shape
 
     @property
     def earliest(self) -> Share | Early:

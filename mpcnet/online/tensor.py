@@ -9,7 +9,9 @@ decide nothing. Every view points straight at the owner.
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary, ref
 
 import numpy as np
@@ -71,17 +73,15 @@ class Tensor(Methods):
     )
 
     def __init__(self, fixed: Fixed, dtype: DType = FLOAT) -> None:
-        self._begin(fixed.engine, fixed.shape, dtype, fixed)
-
-    def _begin(
-        self, engine: Engine, shape: tuple[int, ...], dtype: DType, fixed: Fixed | None
-    ) -> None:
-        engine.tensors_made += 1
-        self.engine, self.number, self.dtype = engine, engine.tensors_made, dtype
+        self.engine = engine = fixed.engine
+        self.number = engine.tensors_made = engine.tensors_made + 1
+        self.dtype = dtype
         self.declared: str | None = None  # an input's own type, which its rearrangements keep
         self.pending: Callable[[], Fixed] | None = None
-        self._shape = shape
-        self._fixed = fixed  # None while pending, and in a view whose owner has changed
+        self._shape = fixed.shape
+        self._fixed: Fixed | None = (
+            fixed  # None while pending, and in a view whose owner has changed
+        )
         self._owner: Tensor | None = None
         self._layout: Any = None
         self._views: Any = None  # of an owner: the views that hold its current value
@@ -92,9 +92,9 @@ class Tensor(Methods):
     @staticmethod
     def deferred(engine: Engine, shape: tuple[int, ...], compute: Callable[[], Fixed]) -> "Tensor":
         """Floats that are computed when they are first used, and so perhaps never."""
-        tensor = Tensor.__new__(Tensor)
-        tensor._begin(engine, shape, FLOAT, None)
-        tensor.pending = compute
+        outline: Any = SimpleNamespace(engine=engine, shape=shape)
+        tensor = Tensor(outline)
+        tensor._fixed, tensor.pending = None, compute
         return tensor
 
     def typed_like(self, *sources: Any) -> "Tensor":
@@ -105,7 +105,7 @@ class Tensor(Methods):
 
     def snapshot(self, node: Node | None = None) -> "Tensor":
         if self.pending is None:
-            tensor = Tensor(self._current(), self.dtype)
+            tensor = Tensor(self._fixed or self._current(), self.dtype)
             tensor.declared = self.declared
         else:
             if not hasattr(self.pending, "cache_info"):  # so that all snapshots compute it once
@@ -269,17 +269,16 @@ class Tensor(Methods):
     def is_view(self) -> bool:
         return self._owner is not None
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
+    if not TYPE_CHECKING:  # a getter with no Python call, since every operation reads it often
+        shape = property(attrgetter("_shape"))
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self._shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self._shape)
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape})"
