@@ -7,7 +7,7 @@ import difflib
 import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +16,10 @@ import polars as pl
 from mpcnet.config.column_names import canonical
 from mpcnet.config.table_options import Reading
 from mpcnet.data.faults import Faults
+from mpcnet.data.file_contents import File
 from mpcnet.data.tables import id_columns, notation, totals
 from mpcnet.data.tables.categories import Categories, column_kinds
-from mpcnet.data.tables.cells import LIMIT, STATE, Numbers, Unnamed
+from mpcnet.data.tables.cells import STATE, Numbers, Unnamed
 from mpcnet.data.tables.dates import Dates
 from mpcnet.data.tables.header import find_table
 from mpcnet.data.tables.notation import Kind
@@ -26,41 +27,12 @@ from mpcnet.data.tables.sheet import Block, EmptyRows, Sheet, any_filled
 from mpcnet.data.tables.table_file import TableFile
 from mpcnet.errors import InputError
 
-__all__ = [
-    "LIMIT",
-    "Kinds",
-    "Table",
-    "apply_reading",
-    "canonical",
-    "named_places",
-    "read_table",
-    "take_id_columns",
-]
-
 # By a column's canonical name, the categories that it had in training, or None for numbers.
 Kinds = Mapping[str, Collection[str] | None]
 
 _SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
 _TOTALS = "seems to hold totals or averages; remove it, or move it among the others if it is data"
 _SHOWN = 20  # columns in a notice
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Table:
-    """A table with at least one row. It may have no feature."""
-
-    path: Path
-    columns: list[str]  # the features' names, as in the file or under `rename`
-    features: np.ndarray  # float64: a number within ±LIMIT, a place among `spellings`, or NaN
-    spellings: dict[str, list[str]]  # of the columns that hold categories
-    dates: list[str]  # the columns that held dates
-    ids: list[str] | None  # trimmed, in NFC, and distinct
-    labels: np.ndarray | None  # trimmed texts as objects, or float64 if they are measurements
-    lines: np.ndarray  # each row's number in a spreadsheet
-    notices: list[str]  # what the owner should know of how it was read
-
-    def __repr__(self) -> str:
-        return f"<Table {self.path}: {len(self.lines)} rows, {len(self.columns)} features>"
 
 
 def read_table(
@@ -76,7 +48,7 @@ def read_table(
     unmatched: bool = False,
     unread: Collection[str] = (),
     faults: Faults | None = None,
-) -> Table:
+) -> File:
     """It must have the columns of the id, if one is named; it may lack `label`.
 
     Labels are texts, unless they are `measured`. A column that is not among `kinds` is as `reading`
@@ -117,7 +89,7 @@ class _Reader:
         gaps: bool,
     ) -> None:
         self._sheet, self._unnamed, reading = sheet, Unnamed(sheet), sheet.file.reading
-        self._names = reading.renamed(sheet.names)
+        self._names, self._label = reading.renamed(sheet.names), label
         places = named_places(sheet, self._unnamed.columns)
         id_at = take_id_columns(sheet, places, id_names)
         label_at = None if label is None else places.pop(canonical(label), None)
@@ -147,19 +119,19 @@ class _Reader:
         self._judged = [at for name, at in places.items() if name not in settled]
         self._dates = {at: Dates(sheet, at, gaps) for at, x in found.items() if x == Kind.DATE}
         judged = set(self._judged)
-        self._worded = {
+        self._categorical = {
             at: Categories(sheet, at, name in listed, gaps, known.get(name))
             for name, at in places.items()
             if name in listed or (kinds is not None and at in judged and found[at] == Kind.WORD)
         }
         self._numeric = [
-            at for at in self._places if at not in self._worded and at not in self._dates
+            at for at in self._places if at not in self._categorical and at not in self._dates
         ]
 
     def _add(self, block: Block) -> None:
         self._unnamed.add(block)
         self._numbers.add(block)
-        for categories in self._worded.values():
+        for categories in self._categorical.values():
             categories.add(block)
         for dates in self._dates.values():
             dates.add(block)
@@ -174,31 +146,35 @@ class _Reader:
         self._rows.append(block.rows)
         self._last = block
 
-    def result(self, unmatched: bool) -> tuple[Table, int | None]:
+    def result(self, unmatched: bool) -> tuple[File, int | None]:
         """The table, and the number of a row of totals that it must be read again without."""
         sheet, lines, matrix = self._sheet, np.concatenate(self._rows), self._numbers.matrix()
         ids = {at: pl.concat(parts) for at, parts in self._ids.items()}
-        worded = {at: column.result() for at, column in self._worded.items()}
+        categorical = {at: column.result() for at, column in self._categorical.items()}
         others = {at: x.result() for at, x in self._dates.items()}
-        others |= {at: codes for at, (_, codes) in worded.items()}
+        others |= {at: codes for at, (_, codes) in categorical.items()}
         features = matrix[:, : len(self._numeric)]
         self._check_look_alikes(features, unmatched)
         if others:
             features = np.column_stack([features, *others.values()])
             features = features.take(np.argsort([*self._numeric, *others]), 1)
         labels = np.concatenate(self._labels) if self._labels else None
-        table = Table(
+        table = File(
             path=sheet.path,
+            form="table",
+            label_source=self._label,
             columns=[self._names[at] for at in self._places],
             features=features,
-            spellings={self._names[at]: spellings for at, (spellings, _) in worded.items()},
+            spellings={self._names[at]: spellings for at, (spellings, _) in categorical.items()},
             dates=[self._names[at] for at in self._dates],
             ids=id_columns.checked_ids(sheet, ids, lines) if ids else None,
             labels=matrix[:, -1] if self._measured else labels,
             lines=lines,
-            notices=self._notices(ids, [at for at, (x, _) in worded.items() if "NA" in x]),
+            notices=self._notices(ids, [at for at, (x, _) in categorical.items() if "NA" in x]),
         )
-        return table, self._check_ends(matrix, lines, ids, [x for _, x in worded.values()], labels)
+        return table, self._check_ends(
+            matrix, lines, ids, [x for _, x in categorical.values()], labels
+        )
 
     def _check_look_alikes(self, numbers: np.ndarray, unmatched: bool) -> None:
         sheet, places = self._sheet, {at: place for place, at in enumerate(self._numeric)}
@@ -233,12 +209,14 @@ class _Reader:
         if total and total.certain and not sheet.total_row:
             return int(lines[total.row])
         last = self._last.cells.row(-1)
-        single = [at for at, x in zip(self._worded, codes, strict=True) if (x == x[-1]).sum() == 1]
+        single = [
+            at for at, x in zip(self._categorical, codes, strict=True) if (x == x[-1]).sum() == 1
+        ]
         named = [at for at in (*ids, *single) if canonical(last[at]).rstrip(":") in _SUMMARIES]
         is_note = (
             (" " in last[0] or not re.search(r"\w", last[0]))
             and notation.kinds(pl.Series(last[:1]))[0] == Kind.WORD
-            and (0 in single or 0 not in self._worded)
+            and (0 in single or 0 not in self._categorical)
         )
         if named:  # it may sum up other rows than these
             sheet.note(lines[-1], named[0], f"the last row {_TOTALS}")

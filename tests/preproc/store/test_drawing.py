@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy import special
 from support.memory import run_in_memory
-from support.stocks import EVERY_KIND, ONLY_DEALT, Crash, Listed, Stores, product
+from support.stores import EVERY_KIND, ONLY_DEALT, Crash, Listed, Stores, product
 from support.transfers import quick_base_transfers
 
 from mpcnet.errors import ConfigError, DisagreementError

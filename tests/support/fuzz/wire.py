@@ -5,7 +5,7 @@ import struct
 import msgpack
 import numpy as np
 from support.formats import FIXTURES, Replay, Starved, answered, replayed
-from support.stocks import EVERY_KIND, ONLY_DEALT
+from support.stores import EVERY_KIND, ONLY_DEALT
 
 from mpcnet.errors import PeerError
 from mpcnet.kernels.bilinear import Bilinear
