@@ -32,6 +32,11 @@ class ProtocolSpec:
     def emulated(self) -> bool:
         return self.threat_model is None
 
+    def admits(self, parties: int, dealer: bool) -> bool:
+        """Whether it can run among so many computing parties, with or without a dealer."""
+        fits = parties == self.parties if self.parties else parties >= 2
+        return self.emulated or (fits and (self.preprocessing or not dealer))
+
     @property
     def usual_parties(self) -> int:
         return self.parties or 2

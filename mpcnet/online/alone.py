@@ -1,11 +1,13 @@
-"""A channel with no peer, on which `emulated` computes for one party alone."""
+"""A party with no peer, which computes under `emulated`."""
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from mpcnet.errors import PeerError
 from mpcnet.net import Channel, Member
+from mpcnet.online.party import Party
+from mpcnet.online.protocols.emulated import Emulated
 
 T = TypeVar("T")
 
@@ -28,6 +30,7 @@ class _NoPeers:
         raise AssertionError("there is no peer")
 
 
-def alone(real: Channel | None = None) -> Channel:
-    """A channel whose only party has id 0. A failure on `real` interrupts long kernels."""
-    return Channel(0, [Member(0, "", "", 0, b"")], [0], _NoPeers(real))
+def alone(inputs: Mapping[str, Any], real: Channel | None = None, **options: Any) -> Party:
+    """The only party, with id 0. A failure on `real` interrupts its long kernels."""
+    channel = Channel(0, [Member(0, "", "", 0, b"")], [0], _NoPeers(real))
+    return Party(channel, Emulated(channel), inputs, **options)

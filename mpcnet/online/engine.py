@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from mpcnet.errors import ConfigError, Error, PeerError, ProgramError
 from mpcnet.kernels.bilinear import Shape

@@ -13,7 +13,6 @@ from mpcnet.errors import ConfigError, InputError, PeerError
 from mpcnet.kernels.memory import keep_freed_memory
 from mpcnet.net import Channel
 from mpcnet.net.control import printable as printable
-from mpcnet.online import protocols
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.guard import Guard, RequiredChecks
@@ -42,10 +41,9 @@ class Party:
     def __init__(
         self,
         channel: Channel,
-        protocol: str | Protocol,
+        protocol: Protocol,
         inputs: Mapping[str, Any],
         *,
-        dealer: int | None = None,
         precision: int = 20,
         rounding: str = "probabilistic",
         guard: bool = True,
@@ -55,8 +53,6 @@ class Party:
         """Where inputs are `committed`, their owners are not trusted to keep them in range."""
         keep_freed_memory()
         self.id = channel.id
-        if isinstance(protocol, str):
-            protocol = protocols.start(channel, protocol, dealer)
         self.engine = Engine(protocol, precision, rounding, range)
         if not protocol.hides_values:
             self.engine.monitor = PlaintextMonitor(self.engine)
@@ -133,11 +129,9 @@ class Party:
     def phase(self, name: str) -> Iterator[None]:
         """Put the block's time, bytes and rounds in the report. Repeated blocks add up."""
         meter, monitor = Meter(self.engine.channel), self.engine.monitor
-        outer, monitor.phase, rounds = monitor.phase, name, self.engine.channel.rounds
+        outer, monitor.phase = monitor.phase, name
         try:
             yield
-            if self.engine.channel.rounds != rounds:  # else it may be a block of this party alone
-                self.engine.channel.drain()
             self.engine.channel.flush()  # not after an error, which a peer's echo would replace
         finally:
             monitor.phase = outer

@@ -16,7 +16,6 @@ from mpcnet.ml.importers import loading
 from mpcnet.models import clear_model
 from mpcnet.models.clear_model import Weights
 from mpcnet.models.imported.description import Brought, Found
-from mpcnet.online import Party
 from mpcnet.online.alone import alone
 
 
@@ -69,7 +68,7 @@ def _shared(
         source.checked = ()
 
     def share() -> Plain:
-        party = Party(alone(), "emulated", {name: source}, precision=job.precision)
+        party = alone({name: source}, precision=job.precision)
         party.engine.witness = collector = Collector()
         if isinstance(source, np.ndarray):
             try:

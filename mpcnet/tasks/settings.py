@@ -7,12 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 from mpcnet import net
 from mpcnet.config.protocols import EMULATED, PROTOCOLS, ProtocolSpec
+from mpcnet.errors import ConfigError
 
 if TYPE_CHECKING:
     from mpcnet.config.job_file import Job
     from mpcnet.online import Party
     from mpcnet.online.protocols.base import Protocol
     from mpcnet.preproc.source import Source
+
+
+def _on_the_fly(channel: net.Channel, dealer: int | None) -> "Source":
+    """Correlated randomness from the dealer, or else from oblivious transfer."""
+    if dealer is not None:
+        from mpcnet.preproc.dealer import DealerSource
+
+        return DealerSource(channel, dealer)
+    from mpcnet.preproc.ot import OtSource  # other runs need not load its kernels
+
+    return OtSource(channel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +52,13 @@ class Settings:
 
     def start(self, channel: net.Channel, source: "Source | None" = None) -> "Protocol":
         """Set the protocol up. Without a `source`, correlated randomness is made on the fly."""
-        factory: Callable[..., Protocol] = resolve_name(self.spec.factory)
-        if not self.spec.preprocessing:
+        spec, group, dealer = PROTOCOLS.get(self.protocol), channel.group, self.dealer
+        if spec is None or not spec.admits(len(group), dealer is not None) or dealer in group:
+            raise ConfigError(f"cannot run protocol {self.protocol!r} among these parties")
+        factory: Callable[..., Protocol] = resolve_name(spec.factory)
+        if not spec.preprocessing:
             return factory(channel)
-        from mpcnet.online import protocols
-
-        return factory(channel, source or protocols.on_the_fly(channel, self.dealer))
+        return factory(channel, source or _on_the_fly(channel, dealer))
 
     def party(
         self, channel: net.Channel, inputs: Mapping[str, Any], protocol: "Protocol | None" = None

@@ -11,6 +11,7 @@ from mpcnet.errors import OutOfMemoryError, ShapeError
 from mpcnet.kernels import memory
 from mpcnet.ml import functional
 from mpcnet.online import Party
+from mpcnet.online.protocols.emulated import Emulated
 
 
 @pytest.fixture(autouse=True)
@@ -21,13 +22,13 @@ def small_machine(monkeypatch):
 
 def test_an_input_within_the_limit_and_beyond_the_memory():
     def owner(channel):
-        Party(channel, "emulated", {})
+        Party(channel, Emulated(channel), {})
         channel.note("input 'x' of party 0")
         channel.publish(["float64", [2**31]])
 
     tracemalloc.start()
     with pytest.raises(OutOfMemoryError, match=r"an input needs about 68,753 MB .* 1,000 MB are"):
-        run_in_memory([owner, lambda channel: Party(channel, "emulated", {}).input("x", 0)])
+        run_in_memory([owner, lambda channel: Party(channel, Emulated(channel), {}).input("x", 0)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10**7

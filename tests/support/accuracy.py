@@ -17,6 +17,8 @@ RUNS = {
     "fine": ("replicated", {"precision": 24}),
     "coarse-emulated": ("emulated", {"precision": 12}),
     "fine-emulated": ("emulated", {"precision": 24}),
+    "polynomials": ("emulated", {"rounding": "nearest"}),  # as where there is no dealer
+    "fine-polynomials": ("emulated", {"rounding": "nearest", "precision": 24}),
     "guard": ("replicated", {"guard": True}),
 }
 

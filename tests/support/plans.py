@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from support.memory import run_in_memory
-from support.runs import SETUPS, with_context
+from support.runs import SETUPS, start, with_context
 from support.transfers import quick_base_transfers
 from support.workers import Mesh, OnWorkers
 
@@ -71,7 +71,7 @@ def real(setup, program, inputs=(), workers=1, **options):
     name, count, dealer, options = _settings(setup, options)
 
     def body(channel):
-        party = Party(channel, name, _own(inputs, channel.id), dealer=dealer, **options)
+        party = Party(channel, start(channel, name, dealer), _own(inputs, channel.id), **options)
         source = SimpleNamespace(kinds=[])
         if name == "additive":
             source = party.engine.protocol.source = Listening(party.engine.protocol.source)

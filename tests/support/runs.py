@@ -8,8 +8,9 @@ from support.memory import run_in_memory
 from support.transfers import quick_base_transfers
 
 from mpcnet.models.context import RunContext
-from mpcnet.online import Party, protocols
+from mpcnet.online import Party
 from mpcnet.preproc import serve
+from mpcnet.tasks.settings import Settings
 
 # name: protocol, computing parties
 SETUPS = {
@@ -36,6 +37,11 @@ def setups(names, slow):
     return pytest.mark.parametrize("setup", marked)
 
 
+def start(channel, name, dealer=None):
+    """Set a protocol up. With no dealer, `additive` uses transfers."""
+    return Settings(name, None, dealer, 20, "probabilistic", True).start(channel)
+
+
 def _run(setup, body):
     name, count = SETUPS[setup]
     if setup in BY_TRANSFER:
@@ -50,7 +56,7 @@ def run_protocol(setup, program):
     """Run `program(protocol)` at every computing party."""
 
     def body(name, dealer, channel):
-        protocol = protocols.start(channel, name, dealer)
+        protocol = start(channel, name, dealer)
         result = program(protocol)
         protocol.close()
         return result
@@ -63,7 +69,7 @@ def run_program(setup, program, inputs=(), **options):
 
     def body(name, dealer, channel):
         own = inputs[channel.id] if channel.id < len(inputs) else {}
-        party = Party(channel, name, own, dealer=dealer, **options)
+        party = Party(channel, start(channel, name, dealer), own, **options)
         result = program(party)
         party.finish()
         return result
@@ -98,6 +104,7 @@ def cost(setup, function, *arrays, **options):
         secrets = _secrets(party, len(arrays))
         with party.phase("function"):
             function(*secrets)
+            party.engine.channel.drain()
         return party.phases["function"]
 
     phases = run_program(setup, program, _inputs(arrays), **options).results[: SETUPS[setup][1]]

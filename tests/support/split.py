@@ -14,6 +14,7 @@ from mpcnet.config.job_file import load_job
 from mpcnet.data import shares_file
 from mpcnet.models.split.paillier.engines import NoShares
 from mpcnet.online import Party
+from mpcnet.online.protocols.emulated import Emulated
 from mpcnet.tasks.loading import task_of
 
 SMALL_KEY = 512
@@ -45,7 +46,7 @@ def run_split(folder, inputs, *, emulate=True, data=(), **sections):
         file.threads, file.model_fields_set = 1, {"threads"}
         task = task_of(job)
         loaded = task.load(job, file)
-        party = Party(channel, "emulated" if emulate else NoShares(channel), {})
+        party = Party(channel, (Emulated if emulate else NoShares)(channel), {})
         outcome = task.run(party, job, loaded, context_of(party))
         party.finish()
         return SimpleNamespace(**outcome._asdict(), revealed=party.revealed, phases=party.phases)

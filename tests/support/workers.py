@@ -8,7 +8,7 @@ from unittest.mock import patch
 from greenlet import getcurrent, greenlet
 from support import committed, jobs
 from support.memory import run_in_memory
-from support.runs import run_program, with_context
+from support.runs import run_program, start, with_context
 
 from mpcnet.models.context import RunContext
 from mpcnet.models.parallel.worker_group import WorkerEngine, WorkerGroup
@@ -51,7 +51,7 @@ class Mesh:
         serve(channel)
 
     def start(self, channel):
-        return Party(channel, self.protocol, {}, dealer=self.dealer, **self.options).engine
+        return Party(channel, start(channel, self.protocol, self.dealer), {}, **self.options).engine
 
     def _work(self, channel):
         meter = Meter(channel)

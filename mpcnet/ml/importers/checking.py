@@ -29,7 +29,7 @@ _TOLERANCE = 0.02  # beside a result's largest value, or 1
 def _converted(engine: Engine, build: Build, inputs: Sequence[Array], precision: int) -> Results:
     def run() -> Results:
         reach = "wide" if engine.wide else "normal"
-        party = Party(alone(), "emulated", {}, precision=precision, range=reach)
+        party = alone({}, precision=precision, range=reach)
         given = [share_array(party.engine, 0, x.shape, x.dtype.name, x) for x in inputs]
         return deviation.results(build(party), given)
 

@@ -19,12 +19,11 @@ import pytest
 from support.memory import run_in_memory
 from support.processes import Study, finish
 from support.ring import EDGES, secret, signed, words
-from support.runs import run_program
+from support.runs import run_program, start
 
 from mpcnet.errors import CheatError, DisagreementError, RangeError
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.observer import Observer
-from mpcnet.online import protocols
 from mpcnet.online.protocols.fantastic import checks, sharing
 from mpcnet.online.protocols.fantastic.checks import Checks
 from mpcnet.runtime.local import _endpoints
@@ -133,7 +132,7 @@ def play(attack=None, body=program):
         tap(channel, run, attack)
         channel.finish = lambda: None
         try:
-            run.results[channel.id] = body(protocols.start(channel, "fantastic4"))
+            run.results[channel.id] = body(start(channel, "fantastic4"))
         except CheatError as error:
             run.errors[channel.id] = error
 
@@ -299,7 +298,7 @@ def test_a_frame_of_another_form_stops_the_run(garble):
 
         if channel.id == 1:
             channel._put = garbled
-        ended.append(program(protocols.start(channel, "fantastic4")))
+        ended.append(program(start(channel, "fantastic4")))
 
     for at in range(len({message[:2] for message in play().sent[1]})):
         ended = []

@@ -19,11 +19,10 @@ from support.ring import (
     uniform,
     words,
 )
-from support.runs import BY_TRANSFER, SECURE, SETUPS, every_setup, run_protocol, setups
+from support.runs import BY_TRANSFER, SECURE, SETUPS, every_setup, run_protocol, setups, start
 
 from mpcnet.errors import ConfigError
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY, Bilinear
-from mpcnet.online import protocols
 from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import TRUNCATED, Early, Share, zeros
 from mpcnet.preproc import dealer, kinds
@@ -781,4 +780,4 @@ def test_steps_of_different_lengths_run_together(setup):
 )
 def test_a_protocol_refuses_parties_that_it_cannot_protect(name, count, dealer_id):
     with pytest.raises(ConfigError, match="cannot run protocol"):
-        run_in_memory([lambda channel: protocols.start(channel, name, dealer_id)] * count)
+        run_in_memory([lambda channel: start(channel, name, dealer_id)] * count)

@@ -48,9 +48,11 @@ from mpcnet.crypto.streams import Stream
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.net import control
 from mpcnet.online.guard.intervals import Interval
-from mpcnet.online.protocols import Additive, Fantastic, Replicated, circuits, masking
+from mpcnet.online.protocols import circuits, masking
+from mpcnet.online.protocols.additive import Additive
 from mpcnet.online.protocols.base import Bits
-from mpcnet.online.protocols.fantastic import sharing
+from mpcnet.online.protocols.fantastic import Fantastic, sharing
+from mpcnet.online.protocols.replicated import Replicated
 from mpcnet.preproc.kinds import Part, TruncationPair
 from mpcnet.preproc.ot import OtMaker
 from mpcnet.tasks import train

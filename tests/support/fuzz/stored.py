@@ -18,6 +18,7 @@ from support.formats import FIXTURES, predict_with
 from support.fuzz.choices import Choices
 from support.jobs import FEW
 from support.memory import run_in_memory
+from support.runs import start
 from support.stores import EVERY_KIND, Listed, Stores
 
 from mpcnet.config.job_file import load_job
@@ -182,7 +183,9 @@ def checkpoints(choose):
             task = load_task(job, own)
             keeper.open(channel, protocol)
             keeper.agree(channel, False)
-            task.run(Party(channel, protocol, {}), RunContext(checkpoints=keeper.store))
+            task.run(
+                Party(channel, start(channel, protocol), {}), RunContext(checkpoints=keeper.store)
+            )
             return keeper.facts["resumed_from"] is not None
 
     with tempfile.TemporaryDirectory() as temporary:

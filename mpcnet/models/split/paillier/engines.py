@@ -9,10 +9,7 @@ from mpcnet.errors import ProgramError
 from mpcnet.net import Channel
 from mpcnet.online import Tensor
 from mpcnet.online.alone import alone
-from mpcnet.online.engine import Engine
-from mpcnet.online.plaintext_monitor import PlaintextMonitor
 from mpcnet.online.protocols.base import Protocol
-from mpcnet.online.protocols.emulated import Emulated
 from mpcnet.online.protocols.planned import PlannedChannel
 
 
@@ -43,8 +40,7 @@ class _PlannedNoShares(NoShares):
 
 def work_alone(channel: Channel, precision: int) -> None:
     """Make a local engine the current one, so that tensors are computed in the clear."""
-    engine = Engine(Emulated(alone(channel)), precision, "probabilistic")
-    engine.monitor = PlaintextMonitor(engine)
+    alone({}, channel, precision=precision)
 
 
 def values_of(tensor: Tensor) -> npt.NDArray[np.float64]:
