@@ -11,6 +11,7 @@ from support.resuming import ROWS, Small, X, Y
 from mpcnet.commitments.owner import Owner
 from mpcnet.data import matching
 from mpcnet.errors import IntegrityError
+from mpcnet.ml import steps
 from mpcnet.models import architecture
 from mpcnet.models.checkpoints import checkpointer
 from mpcnet.runtime.checkpoints import binding
@@ -42,6 +43,7 @@ def test_the_receipts_of_a_training_and_a_prediction_verify(study, monkeypatch):
 
     study.predict([0])
     monkeypatch.setattr(architecture.Architecture, "rows_at_once", 8)
+    monkeypatch.setattr(steps, "BATCHES_AT_ONCE", 1)
     for name, value in (("SECONDS", 0), ("SLOWNESS", 0), ("POLL_STEPS", 2)):
         monkeypatch.setattr(checkpointer, name, value)
     study.crash(3)

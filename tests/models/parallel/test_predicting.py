@@ -21,6 +21,7 @@ from support.workers import worker_bytes, workers
 from torch import nn
 
 from mpcnet.errors import RangeError
+from mpcnet.ml import steps
 from mpcnet.models import architecture
 from mpcnet.tasks.verify import verifying
 
@@ -102,15 +103,18 @@ def test_each_worker_costs_what_one_worker_does_for_its_rows(tmp_path, trained):
             assert both["bytes_sent"] == pytest.approx(2 * alone["bytes_sent"], abs=800)
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_each_owner_of_rows_gets_its_own_in_order(tmp_path, trained, monkeypatch, count):
+@pytest.mark.parametrize(("count", "at_once", "most"), [(2, 1, 3), (3, 1, 3), (2, 8, 5)])
+def test_each_owner_of_rows_gets_its_own_in_order(
+    tmp_path, trained, monkeypatch, count, at_once, most
+):
     models = trained("replicated", "rows")
     monkeypatch.setattr(architecture.Architecture, "rows_at_once", 3)
+    monkeypatch.setattr(steps, "BATCHES_AT_ONCE", at_once)
     new = tables("rows", ALL[:17])
     outcomes, _ = predict(tmp_path, "replicated", models, new, count, "rows", (0, 1, 2))
     for outcome, rows in zip(outcomes, (ALL[:7], ALL[7:17], ALL[:17]), strict=True):
         close(predictions(outcome), probabilities(models, rows))
-    assert max(x["shape"][0] for x in outcomes[0].revealed if x["what"] == "predictions") == 3
+    assert max(x["shape"][0] for x in outcomes[0].revealed if x["what"] == "predictions") == most
 
 
 def test_measurements_of_the_matched_rows(tmp_path, trained):

@@ -15,6 +15,7 @@ from support.runs import run_program
 
 from mpcnet.commitments import receipts
 from mpcnet.errors import RangeError
+from mpcnet.ml import steps
 from mpcnet.models import architecture
 from mpcnet.models.checkpoints import checkpointer, states
 from mpcnet.net import Link
@@ -163,11 +164,16 @@ def predicted(study, party=0):
     return (study.output(party) / "predictions.csv").read_text()
 
 
+def probabilities(study):
+    return np.loadtxt(study.output(0) / "predictions.csv", delimiter=",", skiprows=1, usecols=-1)
+
+
 def test_predictions_are_saved_once_each_and_only_at_their_recipient(tmp_path, monkeypatch, often):
     study = Small(tmp_path, "additive", "ot", emulate=True)
     study.finish()
     study.predict([0])
     monkeypatch.setattr(architecture.Architecture, "rows_at_once", 4)
+    monkeypatch.setattr(steps, "BATCHES_AT_ONCE", 1)
     unbroken, text = study.finish(), predicted(study)
     study.crash(5)
     study.crash(9)
@@ -181,6 +187,25 @@ def test_predictions_are_saved_once_each_and_only_at_their_recipient(tmp_path, m
     assert (study.output(0) / "model.shares").exists()
 
 
+def test_batches_that_run_together_take_fewer_rounds_and_resume(tmp_path, monkeypatch, often):
+    study = Small(tmp_path)
+    study.train(max_steps=1)
+    study.finish()
+    study.predict([0])
+    monkeypatch.setattr(architecture.Architecture, "rows_at_once", 2)
+    together, expected = study.finish(), probabilities(study)
+    plan = plan_study(tmp_path, Link(), Sizes())
+    assert plan["rounds"] == together["rounds"]
+    study.crash(17)
+    assert (study.finish()["resumed_from"], study.logs[0].steps) == (9, [10, 18, 20])
+    np.testing.assert_allclose(probabilities(study), expected, atol=1e-4)
+    monkeypatch.setattr(steps, "BATCHES_AT_ONCE", 1)
+    assert (
+        study.finish()["phases"]["predict"]["rounds"] > 4 * together["phases"]["predict"]["rounds"]
+    )
+    np.testing.assert_allclose(probabilities(study), expected, atol=1e-4)
+
+
 @pytest.mark.slow
 def test_a_committed_prediction_that_resumed_has_a_receipt_for_all_rows(
     tmp_path, monkeypatch, often
@@ -191,6 +216,7 @@ def test_a_committed_prediction_that_resumed_has_a_receipt_for_all_rows(
     assert study.finish()["resumed_from"] == 4
     study.predict([0])
     monkeypatch.setattr(architecture.Architecture, "rows_at_once", 4)
+    monkeypatch.setattr(steps, "BATCHES_AT_ONCE", 1)
     study.crash(5)
     assert study.finish()["resumed_from"] == 4
     receipt = receipts.decode((study.output(0) / "receipt.json").read_bytes(), "the receipt")
@@ -210,6 +236,7 @@ def importing(study, table, model, data, **job):
 def test_generation_resumes_unless_the_named_model_has_moved_on(tmp_path, monkeypatch, often):
     study = Small(tmp_path / "study", "additive", "ot", emulate=True)
     hub.save(folder := tmp_path / "a", "gpt2")
+    monkeypatch.setattr(steps, "BATCHES_AT_ONCE", 1)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: folder)
     job = {"predict": {"batch_size": 1, "max_new_tokens": 2}, "reveal": {"predictions": [0]}}
     data = {"text": "prompt", "max_tokens": 4, "truncate": True}

@@ -7,6 +7,7 @@ from support.resuming import ROWS, Small, X
 from support.thread_workers import on_threads
 
 from mpcnet.commitments import receipts
+from mpcnet.ml import steps
 from mpcnet.models import architecture
 from mpcnet.models.checkpoints import checkpointer
 from mpcnet.runtime.workers import attempts
@@ -42,6 +43,7 @@ def test_each_prediction_is_made_once_and_in_its_place(tmp_path, monkeypatch, co
     bias, *weights = study.model()
     study.predict([0])
     monkeypatch.setattr(architecture.Architecture, "rows_at_once", 3)
+    monkeypatch.setattr(steps, "BATCHES_AT_ONCE", 1)
     for workers, step in ((3, 6), (1, 8)):
         study.edit("job.yaml", workers=workers)
         study.crash(step)
