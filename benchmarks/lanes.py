@@ -1,6 +1,6 @@
 """How `workers` divides a job's CPU time and bytes: LeNet on made-up images, in `mpcnet local`.
 
-Usage: python benchmarks/lanes.py [--images N] [--workers K]...
+Usage: python benchmarks/lanes.py [--images N] [--batch-size B] [--workers K]...
 
 Figures come from the reports, and are summed over the three parties of `replicated`. They leave
 out the start of the processes, which only the command's seconds have. The first K is the base.
@@ -68,7 +68,7 @@ def shares(reports, base, key):
     ]
 
 
-def main(images, workers):
+def main(images, batch_size, workers):
     titles = ["job", "K", "s", "command s"]
     for unit, _ in KEYS.values():
         titles += [f"{unit} (of K = {workers[0]})", "main", "lanes", f"a lane, of K = {workers[0]}"]
@@ -77,6 +77,9 @@ def main(images, workers):
         write_study(folder := Path(name), 3, "replicated", None)
         for job in training, predicting:
             job(folder, images)
+            if job is training:
+                train = {"epochs": 1, "batch_size": batch_size, "optimizer": "sgd"}
+                edit(folder / "job.yaml", train=train)
             base = None
             for count in workers:
                 seconds, reports = run(folder, count)
@@ -88,7 +91,8 @@ def main(images, workers):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=1024, help="to train on, in batches of 128")
+    parser.add_argument("--images", type=int, default=1024, help="to train on")
+    parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--workers", type=int, action="append")
     arguments = parser.parse_args()
-    main(arguments.images, arguments.workers or [1, 2, 4])
+    main(arguments.images, arguments.batch_size, arguments.workers or [1, 2, 4])
