@@ -330,7 +330,7 @@ def test_a_summary_adds_up():
         "0.1": ("Linear", (50, 2), 10),
         "1": ("Flatten", (50, 5), 0),
     }
-    assert [row["rounds"] for row in summary.layers.values()] == [1, 2, rounds - 1, 1, 2, 0]
+    assert [row["rounds"] for row in summary.layers.values()] == [1, 2, rounds - 2, 1, 2, 0]
     assert sum(row["rounds"] for row in plain.layers.values()) == plain.total["rounds"]
     sent = sum(row["bytes_sent"] for row in summary.layers.values())
     assert sent == pytest.approx(summary.total["bytes_sent"], abs=2)

@@ -1,12 +1,14 @@
 """Sweeps of functions against their stated errors, with every bound along the way checked."""
 
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 from support.runs import encoded, error, evaluate
 
 from mpcnet.online.fixed import Fixed
+from mpcnet.online.protocols.emulated import Emulated
 
 # Each setup and set of job options that a function is swept under.
 RUNS = {
@@ -17,8 +19,8 @@ RUNS = {
     "fine": ("replicated", {"precision": 24}),
     "coarse-emulated": ("emulated", {"precision": 12}),
     "fine-emulated": ("emulated", {"precision": 24}),
-    "polynomials": ("emulated", {"rounding": "nearest"}),  # as where there is no dealer
-    "fine-polynomials": ("emulated", {"rounding": "nearest", "precision": 24}),
+    "polynomials": ("emulated", {}),  # as where there is no dealer
+    "fine-polynomials": ("emulated", {"precision": 24}),
     "guard": ("replicated", {"guard": True}),
 }
 
@@ -28,12 +30,14 @@ class Run:
 
     def __init__(self, name):
         self.setup, self.options = RUNS[name]
+        self.dealer = "polynomials" not in name
         self.precision = self.options.get("precision", 20)
         self.unit = 2.0**-self.precision
         self.limit = 2.0 ** (61 - 2 * self.precision)
 
     def __call__(self, function, *arrays):
-        return evaluate(self.setup, function, *arrays, **self.options)
+        with mock.patch.object(Emulated, "has_dealer", self.dealer):
+            return evaluate(self.setup, function, *arrays, **self.options)
 
     def held(self, values):
         return encoded(values, self.precision)

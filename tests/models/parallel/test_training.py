@@ -266,7 +266,7 @@ def test_an_overflow_in_the_sum_of_the_workers_parts_is_found(tmp_path, setup, o
     moved = weights(run(4)[1])["w"].numpy()
     np.testing.assert_allclose(moved, [[1e-3 * 2**18.9, -1e-3 * 2**18.9]], rtol=1e-3)
     with pytest.raises(RangeError):
-        run(16)
+        run(32)  # 16 rows come out right in a tenth of the runs
 
 
 def fine_tune(folder, setup, examples, data, settings, options=(), file="m", metrics=(0,), **model):

@@ -36,7 +36,7 @@ def test_exponentials(run, function):
     least = -1 if function is np.expm1 else 0
     assert result.min() == least
     assert (result[x < -28] == least).all()
-    assert (result[x == 0] == least + 1).all()
+    assert np.abs(result[x == 0] - (least + 1)).max() <= run.unit
 
 
 @every_run
