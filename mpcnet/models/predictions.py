@@ -38,7 +38,7 @@ class Predictor:
     open: Callable[[Tensor, list[int]], Any]  # the predictions for outputs, at the parties listed
     columns: Callable[[np.ndarray], Iterable[list[str]]]  # of the file, from all that was opened
     report: dict[str, Any] = field(default_factory=dict)
-    overlaps: bool = True  # whether batches may run together, as they do unless they open anything
+    overlaps: bool = True  # False if `compute` opens something, and so must run batch by batch
 
 
 def open_probabilities(logits: Tensor, to: list[int]) -> Any:
