@@ -58,7 +58,8 @@ def split(x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     """Consecutive parts of x, with so many rows each."""
     if len(sizes) == 1:
         return [x]
-    return [Tensor(x.fixed[start:end], x.dtype) for start, end in pairwise([0, *accumulate(sizes)])]
+    ends = pairwise([0, *accumulate(sizes)])
+    return [Tensor(x.precise[start:end], x.dtype) for start, end in ends]
 
 
 def _fitting(values: float, most: int) -> int:
@@ -88,7 +89,7 @@ def overlapped(
 
     def compute(batch: Tensor) -> Tensor:
         result = function(batch)
-        _ = result.precise  # a pending result takes its rounds here, beside the others
+        getattr(result, "precise", None)  # a pending result takes its rounds beside the others
         return result
 
     with watching(partial(watch, around.get())):
