@@ -3,12 +3,14 @@
 import importlib.util
 import os
 import resource
+import subprocess
 import sys
 from contextlib import contextmanager
 
 import pytest
 from numba.core import config, event
 
+from mpcnet import kernels
 from mpcnet.kernels import cache, jit
 
 SOURCE = """
@@ -138,3 +140,11 @@ def test_what_another_user_could_have_written_is_not_loaded(install, monkeypatch
     else:
         os.chown(path, 1, 1)
     assert install.run() == (20, True)
+
+
+def test_cached_kernels_load_without_the_compiler():
+    kernels.warm()
+    code = "import sys, mpcnet.kernels; mpcnet.kernels.warm(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "numba.core.runtime" in modules
+    assert "numba.np.arraymath" not in modules
