@@ -226,7 +226,7 @@ class Predict(Section):
     temperature: float = Field(default=0.0, ge=0, le=MAX_TEMPERATURE)
     """0 takes the likeliest token. From 0.01 on, tokens are sampled in secret."""
     batch_size: int | None = Field(default=None, ge=1, le=1_000_000)
-    """The rows that run together. More take fewer rounds and more memory."""
+    """The rows that run together, in more memory. Up to 8 small batches share their rounds."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -102,15 +102,15 @@ def _scatter(recipe: Gather, flow: Flow) -> list[Flow]:
     function, shapes, tracked = recipe
     if len(shapes) == 1:
         probe = np.empty(shapes[0], np.uint64)
-        view = function(probe)
+        view, size = function(probe), probe.size  # a worker's `write` must not hold the probe
         if np.may_share_memory(view, probe) and view.flags.writeable:  # so no place comes twice
 
             def write(part: Any) -> Any:
-                whole = np.empty if part.size == probe.size else np.zeros
+                whole = np.empty if part.size == size else np.zeros
                 function(out := whole(shapes[0], np.uint64))[...] = part
                 return out
 
-            if view.size == probe.size:
+            if view.size == size:
                 return [Flow(unfinished.permuted(flow.tensor, write), flow.factor)]
             return [Flow(Tensor(flow.tensor.fixed.rearrange(write)), flow.factor)]
     x = flow.tensor.fixed
