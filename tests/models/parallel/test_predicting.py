@@ -154,7 +154,7 @@ def test_committed_predictions_verify_and_are_audited_row_by_row(tmp_path, monke
         for model, made in zip(models, run.results, strict=True)
     ]
     inputs[0]["predict"], inputs[1]["predict"] = new
-    audit = {"kind": "robustness", "rows": "all", "owner": 0, "sigma": 1e-3, "samples": 12}
+    audit = {"kind": "robustness", "rows": "all", "owner": 0, "sigma": 1e-4, "samples": 12}
     job = {"data": data, "model": {"kind": "trained"}, "audit": audit, "reveal": {"audit": [0]}}
     answer = run_committed(tmp_path, "replicated", inputs, task="audit", **job).results[0]
     audited = csv.DictReader(io.StringIO(answer.files["audit.csv"].decode()))
