@@ -13,6 +13,7 @@ from typing import NoReturn
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
+from mpcnet.kernels import aes
 from mpcnet.kernels.jit import Words
 
 SEED_BYTES = 32
@@ -35,13 +36,17 @@ class Stream:
             raise ValueError(f"a stream needs seeds of {SEED_BYTES} bytes")
         key = hashlib.sha256(b"".join([f"mpcnet/v1/{label}\0".encode(), *seeds])).digest()[:16]
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+        self._keys = aes.round_keys(key) if aes.SUPPORTED else None
         _live.add(self)
 
     def words(self, serial: int, slot: int, shape: tuple[int, ...]) -> Words:
         """A fresh array of the words at this address."""
+        counter, out = _COUNTER.pack(serial, slot), np.empty(shape, np.uint64)
+        if self._keys is not None:
+            aes.fill(self._keys, serial, slot << 48, out.ravel())
+            return out
         cipher = self._cipher
-        cipher.reset_nonce(_COUNTER.pack(serial, slot))
-        out = np.empty(shape, np.uint64)
+        cipher.reset_nonce(counter)
         if 0 < (size := out.nbytes) <= _CHUNK:
             cipher.update_into(_ZEROS[:size], out.data.cast("B"))
         elif size:
@@ -60,6 +65,7 @@ _live: weakref.WeakSet[Stream] = weakref.WeakSet()
 def _end_streams() -> None:
     """A forked child would repeat its parent's words, so its streams are finalized."""
     for stream in _live:
+        stream._keys = None
         stream._cipher.finalize()
     _live.clear()
 

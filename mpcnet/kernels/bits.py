@@ -8,14 +8,19 @@ Packed fields lie end to end. Each whole block of 64 × `_LANES` values is `_LAN
 are interleaved word by word: value j·`_LANES` + i is field j of run i. The rest is one run.
 """
 
-import numpy as np
+from typing import Any
 
-from mpcnet.kernels.jit import INT, Words, kernel, reads, writes
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from mpcnet.kernels.jit import INT, Words, inline, kernel, reads, writes
+from mpcnet.kernels.tiles import Code, address
 
 _TILE = 32
 BLOCK = 64 * _TILE  # values
 _LANES = 64
-_ONE = np.uint64(1)
+_ZERO, _ONE, _ALL = np.uint64(0), np.uint64(1), ~np.uint64(0)
 
 
 def words_for(bits: int) -> int:
@@ -23,34 +28,51 @@ def words_for(bits: int) -> int:
     return (bits + 63) // 64
 
 
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def _swap_squares(typing: Any, start: Any, span: Any) -> Any:
+    """Three steps of a transposition, on four columns of eight rows that are `span` rows apart."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+        code, pitch = Code(b, 4), 8 * _TILE * span.literal_value
+        rows = [code.load(code.words, args[0], row * pitch) for row in range(8)]
+        for step in (4, 2, 1):
+            run = step * span.literal_value
+            shift, keep = code.every(run), code.every(int(_ALL) // ((1 << run) + 1))
+            for row in (row for row in range(8) if not row & step):
+                swap = b.and_(b.xor(b.lshr(rows[row], shift), rows[row + step]), keep)
+                rows[row] = b.xor(rows[row], b.shl(swap, shift))
+                rows[row + step] = b.xor(rows[row + step], swap)
+        for row, words in enumerate(rows):
+            code.store(words, args[0], row * pitch)
+
+    return types.void(INT, span), generate
+
+
 @kernel((reads(), reads(), INT, writes(3)))
 def _slice(values: Words, offsets: Words, low: int, out: Words) -> None:
     count, _, words = out.shape
-    tile = np.empty(64 * _TILE, np.uint64)
+    tile = np.empty(BLOCK, np.uint64)
     for first in range(0, words, _TILE):
         width = min(_TILE, words - first)
         block = values[64 * first : 64 * (first + width)]
         for k in range(offsets.size):
             offset = offsets[k]
-            for i in range(block.size):
-                tile[i] = block[i] + offset
-            tile[block.size : 64 * width] = 0
+            if block.size == BLOCK:
+                for i in range(BLOCK):
+                    tile[i] = block[i] + offset
+            else:
+                for row in range(64):
+                    for i in range(width):
+                        at = row * width + i
+                        tile[row * _TILE + i] = block[at] + offset if at < block.size else _ZERO
             # Transpose 64 × 64 bits in each column of the tile, by swapping ever smaller squares.
-            span, keep = 32, np.uint64(0xFFFFFFFF)
-            while span:
-                shift = np.uint64(span)
-                for row in range(0, 64, 2 * span):
-                    upper = tile[row * width : (row + span) * width]
-                    lower = tile[(row + span) * width : (row + 2 * span) * width]
-                    for i in range(upper.size):
-                        swap = ((upper[i] >> shift) ^ lower[i]) & keep
-                        upper[i] ^= swap << shift
-                        lower[i] ^= swap
-                span //= 2
-                keep ^= keep << np.uint64(span)
+            for column in range(address(tile), address(tile) + 8 * width, 32):
+                for row in range(8):
+                    _swap_squares(column + 8 * _TILE * row, 8)
+                for row in range(low & -8, low + count, 8):
+                    _swap_squares(column + 8 * _TILE * row, 1)
             for bit in range(count):
-                source = tile[(low + bit) * width : (low + bit + 1) * width]
-                target = out[bit, k, first : first + width]
+                source, target = tile[(low + bit) * _TILE :], out[bit, k, first:]
                 for i in range(width):
                     target[i] = source[i]
 
@@ -64,17 +86,21 @@ def slice_bits(values: Words, low: int, high: int, offsets: Words) -> Words:
     return out
 
 
+@inline
+def spread_block(plane: Words, start: int, out: Words) -> None:
+    """Write a 0 or 1 for each value of the block that begins with value `start`, while they fit."""
+    source = plane[start // 64 : start // 64 + _TILE]
+    for bit in range(64):
+        target = out[bit * source.size : (bit + 1) * source.size]
+        for i in range(target.size):
+            target[i] = (source[i] >> np.uint64(bit)) & _ONE
+
+
 @kernel((reads(2), writes(2)))
 def _spread(planes: Words, out: Words) -> None:
-    rows, words = planes.shape
-    for row in range(rows):
-        for first in range(0, words, _TILE):
-            source = planes[row, first : first + _TILE]
-            for bit in range(64):
-                start = 64 * first + bit * source.size
-                target = out[row, start : start + source.size]
-                for i in range(target.size):
-                    target[i] = (source[i] >> np.uint64(bit)) & _ONE
+    for row in range(len(out)):
+        for start in range(0, out.shape[1], BLOCK):
+            spread_block(planes[row], start, out[row, start:])
 
 
 def spread(planes: Words, size: int) -> Words:
@@ -107,32 +133,46 @@ def regroup(planes: Words, size: int, rows: int) -> Words:
     return out
 
 
-@kernel((reads(), INT, writes()))
-def _pack(values: Words, width: int, out: Words) -> None:
-    keep = ~np.uint64(0) >> np.uint64(64 - width)
-    blocks = values.size // (64 * _LANES)
-    for row in range(64 * blocks):
-        source = values[row * _LANES : (row + 1) * _LANES]
-        at, used = (row * width >> 6) * _LANES, row * width & 63
-        target, up, kept = out[at : at + _LANES], np.uint64(used), np.uint64(-(used > 0))
-        for i in range(_LANES):
-            target[i] = (target[i] & kept) | ((source[i] & keep) << up)
+@inline
+def write_fields(values: Words, width: int, size: int, start: int, packed: Words) -> None:
+    """Replace the fields from `start` on, among `size` that are packed. `width` is below 64.
+
+    Writing the last field clears the bits after it.
+    """
+    keep, stop = _ALL >> np.uint64(64 - width), start + values.size
+    at, interleaved = start, min(stop, size & -64 * _LANES)
+    while at < interleaved:
+        row, lane = at // _LANES, at % _LANES
+        source = values[at - start : at - start + _LANES - lane]
+        word, used = (row * width >> 6) * _LANES + lane, row * width & 63
+        target, up = packed[word:], np.uint64(used)
+        for i in range(source.size):
+            target[i] = (target[i] & ~(keep << up)) | ((source[i] & keep) << up)
         if used + width > 64:
-            target, down = out[at + _LANES : at + 2 * _LANES], np.uint64(64 - used)
-            for i in range(_LANES):
-                target[i] = (source[i] & keep) >> down
-    word, used, at = np.uint64(0), 0, blocks * width * _LANES
-    for i in range(64 * _LANES * blocks, values.size):
-        value = values[i] & keep
-        word |= value << np.uint64(used)
+            target, down = packed[word + _LANES :], np.uint64(64 - used)
+            for i in range(source.size):
+                target[i] = (target[i] & ~(keep >> down)) | ((source[i] & keep) >> down)
+        at += source.size
+    if at == stop:
+        return
+    source, word, used = values[at - start :], at * width >> 6, at * width & 63
+    held = packed[word] & ~(_ALL << np.uint64(used))
+    for i in range(source.size):
+        value = source[i] & keep
+        held |= value << np.uint64(used)
         used += width
         if used >= 64:
-            out[at] = word
-            at += 1
+            packed[word] = held
+            word += 1
             used -= 64
-            word = value >> np.uint64(width - used)
+            held = value >> np.uint64(width - used)
     if used:
-        out[at] = word
+        packed[word] = held if stop == size else held | (packed[word] & _ALL << np.uint64(used))
+
+
+@kernel((reads(), INT, writes()))
+def _pack(values: Words, width: int, out: Words) -> None:
+    write_fields(values, width, values.size, 0, out)
 
 
 def pack(values: Words, width: int) -> Words:
@@ -144,22 +184,31 @@ def pack(values: Words, width: int) -> Words:
     return out
 
 
+@inline
+def read_fields(packed: Words, width: int, size: int, start: int, out: Words) -> None:
+    """Fill `out` with the fields from `start` on, among `size` that are packed."""
+    keep, stop = _ALL >> np.uint64(64 - width), start + out.size
+    at, interleaved = start, min(stop, size & -64 * _LANES)
+    while at < interleaved:
+        bit, lane = at // _LANES * width, at % _LANES
+        target = out[at - start : at - start + _LANES - lane]
+        low = packed[(bit >> 6) * _LANES + lane :]
+        high = packed[(bit + width - 1 >> 6) * _LANES + lane :]
+        down, up = np.uint64(bit & 63), np.uint64(63 - (bit & 63))
+        for i in range(target.size):
+            target[i] = ((low[i] >> down) | (high[i] << _ONE << up)) & keep
+        at += target.size
+    target, last = out[at - start :], np.uint64(packed.size - 1)
+    for i in range(target.size):
+        position = np.uint64((at + i) * width)
+        word, skip = position >> np.uint64(6), position & np.uint64(63)
+        following = packed[min(word + _ONE, last)] << _ONE << (np.uint64(63) - skip)
+        target[i] = ((packed[word] >> skip) | following) & keep
+
+
 @kernel((reads(), INT, writes()))
 def _unpack(packed: Words, width: int, out: Words) -> None:
-    keep = ~np.uint64(0) >> np.uint64(64 - width)
-    last = np.uint64(packed.size - 1)
-    blocks = out.size // (64 * _LANES)
-    for row in range(64 * blocks):
-        target, start = out[row * _LANES : (row + 1) * _LANES], row * width
-        low, high = packed[(start >> 6) * _LANES :], packed[(start + width - 1 >> 6) * _LANES :]
-        down, up = np.uint64(start & 63), np.uint64(63 - (start & 63))
-        for i in range(_LANES):
-            target[i] = ((low[i] >> down) | (high[i] << _ONE << up)) & keep
-    for i in range(64 * _LANES * blocks, out.size):
-        position = np.uint64(i * width)
-        at, skip = position >> np.uint64(6), position & np.uint64(63)
-        following = packed[min(at + _ONE, last)] << _ONE << (np.uint64(63) - skip)
-        out[i] = ((packed[at] >> skip) | following) & keep
+    read_fields(packed, width, out.size, 0, out)
 
 
 def unpack(packed: Words, width: int, size: int) -> Words:

@@ -4,12 +4,46 @@ A *monomial* is the AND of some planes. Monomials are numbered: 0 is the constan
 planes themselves, and then the `products`, each of which is the AND of two earlier monomials.
 """
 
+from typing import Any
+
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
 from mpcnet.kernels.jit import INT, Words, inline, kernel, reads, writes
+from mpcnet.kernels.tiles import Code, address, copy, prefetch
 
 _TILE = 32  # words of every monomial that are worked on together, so that all stay in the cache
-_ROW = np.uint64(_TILE)
+_ROW = 8 * _TILE  # bytes
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _and(typing: Any, target: Any, left: Any, right: Any, add: Any) -> Any:
+    """Write the AND of two rows of a tile to a third, or `add` it by XOR. Each is an address."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+        code = Code(b, _TILE)
+        old, left, right = (code.load(code.words, row) for row in args[:3])
+        product = b.and_(left, right)
+        code.store(b.select(args[3], b.xor(old, product), product), args[0])
+
+    return types.void(INT, INT, INT, types.boolean), generate
+
+
+@inline
+def _row(tile: Words, row: int) -> int:
+    return address(tile) + _ROW * np.int64(row)  # type: ignore[return-value]
+
+
+@inline
+def _copy(target: int, source: int, count: int, ahead: int) -> None:
+    """Copy words of a row. Rows are too many for the CPU to foresee, so `ahead` is prefetched."""
+    if count < _TILE:
+        copy(target, source, 8 * count)
+        return
+    copy(target, source, _ROW)
+    for line in range(0, _ROW, 64):
+        prefetch(ahead + line)
 
 
 @inline
@@ -24,9 +58,8 @@ def _load(source: Words, start: int, count: int, tile: Words, row: int) -> int:
         at = (start + done) % width
         run = min(count - done, width - at)
         for index in range(rows):
-            own, target = source[index, at:], tile[(row + index) * _TILE + done :]
-            for i in range(run):
-                target[i] = own[i]
+            own = address(source) + 8 * (index * width + at)
+            _copy(_row(tile, row + index) + 8 * done, own, run, own + _ROW)
         done += run
     return int(row + rows)
 
@@ -34,18 +67,15 @@ def _load(source: Words, start: int, count: int, tile: Words, row: int) -> int:
 @inline
 def _store(tile: Words, row: int, start: int, count: int, out: Words) -> None:
     for index in range(out.shape[0]):
-        own, target = tile[(row + index) * _TILE :], out[index, start:]
-        for i in range(count):
-            target[i] = own[i]
+        target = address(out) + 8 * (index * out.shape[1] + start)
+        _copy(target, _row(tile, row + index), count, target + _ROW)
 
 
 @inline
-def _multiply(tile: Words, row: int, count: int, products: Words) -> None:
+def _multiply(tile: Words, row: int, products: Words) -> None:
     for index in range(products.shape[0]):
-        left, right = products[index, 0] * _ROW, products[index, 1] * _ROW
-        target = np.uint64(row + index) * _ROW
-        for i in range(np.uint64(count)):
-            tile[target + i] = tile[left + i] & tile[right + i]
+        left, right = _row(tile, products[index, 0]), _row(tile, products[index, 1])
+        _and(_row(tile, row + index), left, right, False)
 
 
 @kernel((reads(2), reads(2), writes(2)))
@@ -54,7 +84,7 @@ def _monomials(planes: Words, products: Words, out: Words) -> None:
     tile = np.empty(rows * _TILE, np.uint64)
     for start in range(0, out.shape[1], _TILE):
         count = min(_TILE, out.shape[1] - start)
-        _multiply(tile, _load(planes, start, count, tile, 1), count, products)
+        _multiply(tile, _load(planes, start, count, tile, 1), products)
         _store(tile, rows - out.shape[0], start, count, out)
 
 
@@ -88,13 +118,11 @@ def evaluate(
     own[:_TILE] = np.uint64(0) - np.uint64(first)
     for start in range(0, out.shape[1], _TILE):
         count = min(_TILE, out.shape[1] - start)
-        _multiply(known, _load(public, start, count, known, 1), count, products)
+        _multiply(known, _load(public, start, count, known, 1), products)
         row = _load(dealt, start, count, own, _load(shared, start, count, own, 1))
         _load(earlier, start, count, own, row)
         sums[:] = 0
         for index in range(terms.shape[0]):
-            target = terms[index, 0] * _ROW
-            left, right = terms[index, 1] * _ROW, terms[index, 2] * _ROW
-            for i in range(np.uint64(count)):
-                sums[target + i] ^= known[left + i] & own[right + i]
+            left, right = _row(known, terms[index, 1]), _row(own, terms[index, 2])
+            _and(_row(sums, terms[index, 0]), left, right, True)
         _store(sums, 0, start, count, out)

@@ -25,6 +25,7 @@ from mpcnet.kernels.tiles import (
     SIDE,
     STRIP,
     add_rows,
+    address,
     copy,
     dot,
     load,
@@ -37,7 +38,7 @@ Table = npt.NDArray[np.int64]
 Product = Callable[[Words, Words, Words, Table, Words], None]
 Matrix = tuple[int, int, int]  # address, row stride, column stride
 
-_WIDTH = 256  # columns of `b` packed at once; a multiple of every tile's
+_WIDTH = 128  # columns of `b` packed at once; a multiple of every tile's
 _SPAN = 2048  # words of a vector that a thin product holds at once; a multiple of STRIP
 _STREAMS = 16  # rows that a thin product reads side by side
 _THIN = 2  # with so few rows or columns, packing costs more than it saves
@@ -149,15 +150,10 @@ def _run(a: Words, b: Words, out: Words, batch: Table) -> None:
 
 
 @inline
-def _address(array: Words | Table) -> int:
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
-
-
-@inline
 def _count(batch: Table) -> int:
     count = 1
     for axis in range(batch.shape[0]):
-        count *= load(_address(batch) + axis * batch.strides[0])
+        count *= load(address(batch) + axis * batch.strides[0])
     return count
 
 
@@ -197,12 +193,12 @@ def _direct_product(name: str) -> Product:
     def direct(a: Words, b: Words, out: Words, batch: Table, scratch: Words) -> None:
         (m, k), n = a.shape, b.shape[1]
         (am, ak), (bk, bn), (cm, cn) = a.strides, b.strides, out.strides
-        spare, flip = _address(scratch), n < m
+        spare, flip = address(scratch), n < m
         if flip:  # compute the transpose, whose rows are the longer
             m, n, am, ak, bk, bn, cm, cn = n, m, bn, bk, ak, am, cn, cm
         for index in range(_count(batch)):
             a0, b0, c0 = _offsets(batch, index)
-            a0, b0, c0 = a0 + _address(a), b0 + _address(b), c0 + _address(out)
+            a0, b0, c0 = a0 + address(a), b0 + address(b), c0 + address(out)
             if flip:
                 a0, b0 = b0, a0
             if bn == 8 and n >= STRIP:  # sum the contiguous rows of b
@@ -282,7 +278,7 @@ def _tiled_product(name: str) -> Product:
     def tiled(a: Words, b: Words, out: Words, batch: Table, scratch: Words) -> None:
         (m, k), n = a.shape, b.shape[1]
         (am, ak), (bk, bn), cm = a.strides, b.strides, out.strides[0]
-        left = (_address(scratch) + 63) & -64
+        left = (address(scratch) + 63) & -64
         edge = left + rows * PITCH
         zeros = edge + 8 * rows * cols
         row_terms = zeros + 8 * SIDE
@@ -292,7 +288,7 @@ def _tiled_product(name: str) -> Product:
             store(zeros + 8 * c, 0)
         for index in range(_count(batch)):
             a0, b0, c0 = _offsets(batch, index)
-            a0, b0, c0 = a0 + _address(a), b0 + _address(b), c0 + _address(out)
+            a0, b0, c0 = a0 + address(a), b0 + address(b), c0 + address(out)
             for first in range(0, n, _WIDTH):
                 width = min(_WIDTH, n - first)
                 for p in range(0, k, DEPTH):

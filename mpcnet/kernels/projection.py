@@ -1,52 +1,61 @@
 """A few weighted sums of each block along one axis, modulo 2⁶⁴, reading the array once."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
-from mpcnet.kernels.jit import Words, kernel, reads, writes
+from mpcnet.kernels.jit import INT, Words, kernel, reads, writes
+from mpcnet.kernels.tiles import STRIP, add_rows, address, dot, host_tile, load, store
 
-_SPAN = 512  # words of a row that stay in the cache while all sums take them
+Shape = tuple[int, ...]
+
+_TILE = host_tile()
+_STREAMS = 8  # rows that are read side by side
 
 
-@kernel((reads(3), reads(2), writes(3)))
-def _project(lines: Words, weights: Words, out: Words) -> None:
-    (count, block), (_, size, length) = weights.shape, lines.shape
-    for index in range(len(lines)):
-        flat = lines[index].reshape(-1)
+@kernel((reads(), INT, INT, reads(2), writes()))
+def _project(lines: Words, size: int, length: int, weights: Words, out: Words) -> None:
+    """`lines` has matrices of `size` rows and `length` columns, and `out` starts as zeros."""
+    (count, block), stride, sums = weights.shape, 8 * length, address(out)
+    whole = length - length % STRIP
+    for matrix in range(address(lines), address(lines) + 8 * lines.size, size * stride):
         for start in range(0, size, block):
-            height, sums = min(block, size - start), out[index, start // block * count :]
-            if length == 1:
-                line = flat[start : start + height]
-                for k in range(count):
-                    row, total = weights[k], np.uint64(0)
-                    for i in range(height):
-                        total += row[i] * line[i]
-                    sums[k, 0] = total
-                continue
-            for first in range(0, length, _SPAN):
-                width = min(_SPAN, length - first)
-                for i in range(0, height, 2):
-                    other = min(i + 1, height - 1)
-                    upper = flat[(start + i) * length + first :]
-                    lower = flat[(start + other) * length + first :]
+            height, top = min(block, size - start), matrix + start * stride
+            for i in range(0, height if length > 1 else 0, _STREAMS):
+                rows, first = min(_STREAMS, height - i), top + i * stride
+                for j in range(0, 8 * whole, 8 * STRIP):
                     for k in range(count):
-                        a, b = weights[k, i], weights[k, other] * np.uint64(other - i)
-                        target = sums[k, first:]
-                        for j in range(width):
-                            target[j] += a * upper[j] + b * lower[j]
+                        factors = address(weights) + 8 * (k * block + i), 8
+                        add_rows(_TILE, sums + k * stride + j, factors, (first + j, stride), rows)
+                for j in range(8 * whole, stride, 8):
+                    for k in range(count):
+                        total = load(sums + k * stride + j)
+                        factor = address(weights) + 8 * (k * block + i)
+                        for row in range(rows):
+                            total += load(factor + 8 * row) * load(first + row * stride + j)
+                        store(sums + k * stride + j, total)
+            if length == 1:
+                for k in range(count):
+                    store(sums + 8 * k, dot(_TILE, top, address(weights) + 8 * k * block, height))
+            sums += count * stride
+
+
+@lru_cache(1024)
+def _plan(shape: Shape, strides: Shape, axis: int, sums: Shape) -> tuple[Shape, Shape, Shape, int]:
+    """The axes as stored, their way back, the result's shape as stored, and a row's length."""
+    order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
+    stored, place, (count, block) = [shape[at] for at in order], order.index(axis), sums
+    stored[place] = -(-shape[axis] // block) * count
+    back = map(order.index, range(len(shape)))
+    return tuple(order), tuple(back), tuple(stored), math.prod(stored[place + 1 :])
 
 
 def project(array: Words, axis: int, weights: Words) -> Words:
     """Each block along the axis becomes a sum for each row of `weights`, whose length it has."""
-    (count, block), shape, strides = weights.shape, list(array.shape), array.strides
-    size, shape[axis] = shape[axis], -(-shape[axis] // block) * count
-    if not any(strides) and not array.flat[0]:  # the part that an input lacks
-        return np.zeros(shape, np.uint64)
-    order = sorted(range(array.ndim), key=strides.__getitem__, reverse=True)
-    stored = [shape[at] for at in order]
-    before = math.prod(stored[: order.index(axis)])
-    lines = np.ascontiguousarray(array.transpose(order)).reshape(before, size, -1)
+    shape, strides = array.shape, array.strides
+    order, back, stored, length = _plan(shape, strides, axis, weights.shape)
     out = np.zeros(stored, np.uint64)
-    _project(lines, weights, out.reshape(before, shape[axis], -1))
-    return out.transpose([*map(order.index, range(array.ndim))])
+    if out.size and (any(strides) or array.flat[0]):  # not the part that an input lacks
+        _project(array.transpose(order).ravel(), shape[axis], length, weights, out.ravel())
+    return out.transpose(back)

@@ -16,13 +16,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from mpcnet.kernels.jit import INT
+from mpcnet.kernels.jit import INT, inline
 
 DEPTH = 256  # of a panel at most, so that the left one stays in the first-level cache
 PITCH = 8 * DEPTH + 64  # one cache line more, so that its rows fall into different cache sets
@@ -32,7 +33,7 @@ STRIP = 16  # columns that a vector-matrix product sums in registers
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
-class _Code:
+class Code:
     """Shorthands over an LLVM builder."""
 
     def __init__(self, builder: Any, lanes: int = 1) -> None:
@@ -79,19 +80,19 @@ class _Code:
         return self.ir.and_(words, self.every(2**32 - 1))
 
 
-def _whole(code: _Code, x: Any, y: Any) -> list[Any]:
+def _whole(code: Code, x: Any, y: Any) -> list[Any]:
     """x·y in one instruction, where the CPU has one."""
     return [code.ir.mul(x, y)]
 
 
-def _swapped(code: _Code, x: Any, y: Any) -> list[Any]:
+def _swapped(code: Code, x: Any, y: Any) -> list[Any]:
     """low·low in 64 bits, and both cross terms from one 32-bit product with y's halves swapped."""
     b = code.ir
     swapped = code.pick(b.bitcast(y, code.halves), [i ^ 1 for i in range(2 * code.lanes)])
     return [b.mul(code.low(x), code.low(y)), b.mul(b.bitcast(x, code.halves), swapped)]
 
 
-def _planar(code: _Code, x: Any, y: Any) -> list[Any]:
+def _planar(code: Code, x: Any, y: Any) -> list[Any]:
     """The same terms from vectors of low and of high halves, for widening multiply-adds."""
     b = code.ir
     x_low, x_high, y_low, y_high = (
@@ -109,7 +110,7 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     paired: bool
-    terms: Callable[[_Code, Any, Any], list[Any]]
+    terms: Callable[[Code, Any, Any], list[Any]]
 
 
 TILES = {
@@ -123,7 +124,7 @@ TILES = {
 class _Sum:
     """A running sum of products, kept as the separate terms of a tile's way to multiply."""
 
-    def __init__(self, code: _Code, tile: Tile) -> None:
+    def __init__(self, code: Code, tile: Tile) -> None:
         self.code, self.terms = code, tile.terms
         zeros = (term.type(None) for term in tile.terms(code, code.every(0), code.every(0)))
         self.slots = [cgutils.alloca_once_value(code.ir, zero) for zero in zeros]
@@ -156,16 +157,21 @@ def choose(triple: str, features: str) -> str:
     return "avx2" if "+avx2" in enabled else "generic"
 
 
+def host() -> tuple[str, str]:
+    """The LLVM target that numba compiles for, and its features."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, features
+
+
 def host_tile() -> str:
     """The name of the tile for the CPU that numba compiles for."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return choose(triple, features)
+    return choose(*host())
 
 
 def emit(builder: Any, tile: Tile, arguments: Sequence[Any]) -> None:
     """Write the code of `multiply` for one tile."""
     left, right, depth, row_terms, col_terms, old, old_stride, new, new_stride = arguments
-    b, code = builder, _Code(builder, tile.cols)
+    b, code = builder, Code(builder, tile.cols)
     sums = [_Sum(code, tile) for _ in range(tile.rows)]
     steps = b.lshr(depth, I64(1)) if tile.paired else depth
     with cgutils.for_range(b, steps) as loop:
@@ -207,7 +213,7 @@ def _pair_columns(typing: Any, name: Any, target: Any, right: Any, depth: Any) -
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
         tile = TILES[name.literal_value]
-        code = _Code(b, tile.cols)
+        code = Code(b, tile.cols)
         total, steps = _Sum(code, tile), b.lshr(args[3], I64(1))
         with cgutils.for_range(b, steps) as loop:
             ks = (loop.index, b.add(loop.index, steps))
@@ -222,7 +228,7 @@ def _dot(typing: Any, name: Any, x: Any, y: Any, length: Any) -> tuple[Any, Any]
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
         tile, (_, x, y, length) = TILES[name.literal_value], args
-        code = _Code(b, tile.cols)
+        code = Code(b, tile.cols)
         total, whole = _Sum(code, tile), b.udiv(length, I64(tile.cols))
         with cgutils.for_range(b, whole) as loop:
             offset = code.times(loop.index, 8 * tile.cols)
@@ -246,7 +252,7 @@ def _add_rows(
     """Add to STRIP words a sum of `count` rows, each times a factor. Both are (address, stride)."""
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
-        code = _Code(b, STRIP)
+        code = Code(b, STRIP)
         (x, x_stride), (y, y_stride) = (cgutils.unpack_tuple(b, pair) for pair in args[2:4])
         total = _Sum(code, TILES[name.literal_value])
         with cgutils.for_range(b, args[4]) as loop:
@@ -261,7 +267,7 @@ def _load(typing: Any, address: Any) -> tuple[Any, Any]:
     """The word at an address, as `int64`: the same ring, and it never mixes into `float64`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _Code(builder).word(args[0])
+        return Code(builder).word(args[0])
 
     return INT(INT), generate
 
@@ -270,7 +276,7 @@ def _store(typing: Any, address: Any, word: Any) -> tuple[Any, Any]:
     """Write a word at an address."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _Code(builder).store(args[1], args[0])
+        Code(builder).store(args[1], args[0])
 
     return types.void(INT, INT), generate
 
@@ -279,10 +285,27 @@ def _copy(typing: Any, target: Any, source: Any, size: Any) -> tuple[Any, Any]:
     """Copy `size` bytes between places that do not overlap."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, start = (_Code(builder).pointer(I8, address) for address in args[:2])
+        to, start = (Code(builder).pointer(I8, address) for address in args[:2])
         cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(INT, INT, INT), generate
+
+
+def _prefetch(typing: Any, address: Any) -> tuple[Any, Any]:
+    """Start to bring an address into the cache. It need not be valid."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [Code(builder).pointer(I8, args[0]), I32(0), I32(2), I32(1)])
+
+    return types.void(INT), generate
+
+
+@inline
+def address(array: np.ndarray) -> int:
+    """Where an array starts. A kernel frees an array of its own after its last use by name."""
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
 multiply = intrinsic(prefer_literal=True)(_multiply)
@@ -292,3 +315,4 @@ add_rows = intrinsic(prefer_literal=True)(_add_rows)
 load = intrinsic(_load)
 store = intrinsic(_store)
 copy = intrinsic(_copy)
+prefetch = intrinsic(_prefetch)

@@ -6,7 +6,8 @@ Read as signed words, the parts of a share give the integer x = m + λ₀ + λ�
 - c is the carry of λ₀ + λ₁, and b is the top bit of that word, L. The helper knows both.
 
 The terms in 2⁶⁴ matter only modulo 2^shift. So the helper shares L·L' modulo 2^(64 + shift), as a
-whole word and a *field* of its low bits, and fields of b, b', b·L', b'·L, c and c'.
+whole word and a *field* of its low bits, and fields of b, b', b·L', b'·L, c and c'. The fields are
+packed, one kind after another, and are unpacked only a tile at a time.
 """
 
 from typing import Any
@@ -16,10 +17,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from mpcnet.kernels.bits import read_fields, write_fields
 from mpcnet.kernels.jit import INT, WORD, Words, inline, kernel, reads, writes
+from mpcnet.kernels.tiles import address, copy
 
 FIELDS = 5  # and one for each carry
 
+_TILE = 256
 _ZERO, _ONE, _TOP = np.uint64(0), np.uint64(1), np.uint64(63)
 _LIFT = np.uint64(1 << 62)
 _OPERANDS = (*[reads(1, "A")] * 4, INT, INT, INT)
@@ -44,9 +48,21 @@ def _carry(first: np.uint64, second: np.uint64) -> np.uint64:
     return (total >> _TOP) + np.uint64(total < first) - (first >> _TOP) - (second >> _TOP)
 
 
-@kernel((writes(2), writes(), *_OPERANDS))
+@inline
+def _load(operands: tuple[Words, ...], start: int, count: int, tile: Words) -> None:
+    """Copy a tile of each operand, so that the arithmetic meets no strides."""
+    for row in range(len(operands)):
+        source, target = operands[row][start:], tile[row]
+        if source.strides[0] == 8:
+            copy(address(target), address(source), 8 * count)
+        else:
+            for i in range(count):
+                target[i] = source[i]
+
+
+@kernel((writes(), writes(), *_OPERANDS))
 def deal(
-    fields: Words,
+    packed: Words,
     whole: Words,
     x0: Words,
     x1: Words,
@@ -57,22 +73,35 @@ def deal(
     y_carries: int,
 ) -> None:
     """The helper turns party 0's shares into party 1's."""
-    down, up, last = np.uint64(shift), np.uint64(64 - shift), len(fields) - 1
-    low_bits = (_ONE << down) - _ONE
-    for i in range(whole.size):
-        x, y = x0[i] + x1[i], y0[i] + y1[i]
-        low, theirs = x * y, fields[0, i]
-        borrow = np.uint64((low & low_bits) < theirs)
-        whole[i] = ((low >> down) | (_high(x, y) << up)) - whole[i] - borrow
-        fields[0, i] = low - theirs
-        fields[1, i] = (x >> _TOP) - fields[1, i]
-        fields[2, i] = (y >> _TOP) - fields[2, i]
-        fields[3, i] = (x >> _TOP) * y - fields[3, i]
-        fields[4, i] = (y >> _TOP) * x - fields[4, i]
-        if x_carries:
-            fields[FIELDS, i] = _carry(x0[i], x1[i]) - fields[FIELDS, i]
-        if y_carries:
-            fields[last, i] = _carry(y0[i], y1[i]) - fields[last, i]
+    down, up, size = np.uint64(shift), np.uint64(64 - shift), whole.size
+    low_bits, kinds = (_ONE << down) - _ONE, FIELDS + x_carries + y_carries
+    parts, fields = np.empty((4, _TILE), np.uint64), np.empty((kinds, _TILE), np.uint64)
+    for start in range(0, size, _TILE):
+        own = whole[start : start + _TILE]
+        count = own.size
+        _load((x0, x1, y0, y1), start, count, parts)
+        for kind in range(kinds):
+            read_fields(packed, shift, kinds * size, kind * size + start, fields[kind, :count])
+        for i in range(count):
+            x, y = parts[0, i] + parts[1, i], parts[2, i] + parts[3, i]
+            low, theirs = x * y, fields[0, i]
+            borrow = np.uint64((low & low_bits) < theirs)
+            own[i] = ((low >> down) | (_high(x, y) << up)) - own[i] - borrow
+            fields[0, i] = low - theirs
+        for side in range(2):
+            first, second = parts[2 * side], parts[2 * side + 1]
+            third, fourth = parts[2 - 2 * side], parts[3 - 2 * side]
+            tops, products = fields[1 + side], fields[3 + side]
+            for i in range(count):
+                top = (first[i] + second[i]) >> _TOP
+                tops[i] = top - tops[i]
+                products[i] = ((third[i] + fourth[i]) & (_ZERO - top)) - products[i]
+            if y_carries if side else x_carries:
+                carries = fields[kinds - 1 if side else FIELDS]
+                for i in range(count):
+                    carries[i] = _carry(first[i], second[i]) - carries[i]
+        for kind in range(kinds):
+            write_fields(fields[kind, :count], shift, kinds * size, kind * size + start, packed)
 
 
 @inline
@@ -84,9 +113,9 @@ def _add(
     return total, high + _high(left, right) + np.uint64(total < low)
 
 
-@kernel((reads(2), writes(), INT, *_OPERANDS))
+@kernel((reads(), writes(), INT, *_OPERANDS))
 def summand(
-    fields: Words,
+    packed: Words,
     whole: Words,
     first: int,
     x_masked: Words,
@@ -98,19 +127,30 @@ def summand(
     y_carries: int,
 ) -> None:
     """Add this member of the pair's summand, shifted down, to its share of the masks' product."""
-    down, up, last = np.uint64(shift), np.uint64(64 - shift), len(fields) - 1
-    mine = _ZERO - np.uint64(first)
+    down, up, size = np.uint64(shift), np.uint64(64 - shift), whole.size
+    mine, kinds = _ZERO - np.uint64(first), FIELDS + x_carries + y_carries
     ceiling = ((_ONE << down) - _ONE) & ~mine
-    for i in range(whole.size):
-        m, n, x, y = x_masked[i], y_masked[i], x_mask[i], y_mask[i]
-        a, b = (m + _LIFT) >> _TOP, (n + _LIFT) >> _TOP
-        high = a * (n * fields[1, i] + fields[3, i]) + b * (m * fields[2, i] + fields[4, i])
-        high -= (a & ~(m >> _TOP)) * (y + (n & mine)) + (b & ~(n >> _TOP)) * (x + (m & mine))
-        if x_carries:
-            high -= n * fields[FIELDS, i]
-        if y_carries:
-            high -= m * fields[last, i]
-        low, high = _add(fields[0, i] + ceiling, high, m, y)
-        low, high = _add(low, high, n, x)
-        low, high = _add(low, high, m & mine, n)
-        whole[i] += (low >> down) | (high << up)
+    parts, fields = np.empty((4, _TILE), np.uint64), np.empty((kinds, _TILE), np.uint64)
+    for start in range(0, size, _TILE):
+        own = whole[start : start + _TILE]
+        count = own.size
+        _load((x_masked, x_mask, y_masked, y_mask), start, count, parts)
+        for kind in range(kinds):
+            read_fields(packed, shift, kinds * size, kind * size + start, fields[kind, :count])
+        for side in range(2):  # the terms in 2⁶⁴
+            masked, other, mask = parts[2 * side], parts[2 - 2 * side], parts[3 - 2 * side]
+            tops, products = fields[1 + side], fields[3 + side]
+            carried = _ZERO - np.uint64(y_carries if side else x_carries)
+            carries = fields[kinds - 1 if side or not x_carries else FIELDS]
+            for i in range(count):
+                a = _ZERO - ((masked[i] + _LIFT) >> _TOP)
+                e = a & ((masked[i] >> _TOP) - _ONE)
+                high = other[i] * ((tops[i] & a) - (carries[i] & carried)) + (products[i] & a)
+                own[i] += (high - (e & (mask[i] + (other[i] & mine)))) << up
+        for i in range(count):
+            m, x, n, y = parts[0, i], parts[1, i], parts[2, i], parts[3, i]
+            low, high = _add(fields[0, i] + ceiling, _ZERO, m, y)
+            low, high = _add(low, high, n, x)
+            if first:
+                low, high = _add(low, high, m, n)
+            own[i] += (low >> down) | (high << up)

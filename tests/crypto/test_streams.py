@@ -12,8 +12,17 @@ from cryptography.exceptions import AlreadyFinalized
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from mpcnet.crypto.streams import SEED_BYTES, Stream, new_seed
+from mpcnet.kernels import aes
 
 ONE, TWO = bytes(range(32)), bytes(range(32, 64))
+
+
+@pytest.fixture(autouse=True, params=["vaes", "openssl"])
+def cipher(request, monkeypatch):
+    if request.param == "openssl":
+        monkeypatch.setattr(aes, "SUPPORTED", False)
+    elif not aes.SUPPORTED:
+        pytest.skip("this CPU has no VAES")
 
 
 def expected(serial, slot, size):
@@ -23,7 +32,7 @@ def expected(serial, slot, size):
     return Cipher(algorithms.AES(key), modes.ECB()).encryptor().update(counters)[: 8 * size]
 
 
-@pytest.mark.parametrize("size", [0, 1, 2, 3, 8191, 8192, 8193, 20001])
+@pytest.mark.parametrize("size", [0, 1, 2, 3, 31, 32, 33, 8191, 8192, 8193, 20001])
 def test_words_are_aes_of_their_address_in_any_order(size):
     stream = Stream("test", ONE, TWO)
     for serial, slot in [(7, 1), (0, 0), (2**64 - 1, 2**16 - 1), (1, 7), (7, 1)]:
@@ -87,3 +96,11 @@ def test_a_forked_child_loses_its_parents_streams_and_can_make_its_own():
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
     assert stream.words(0, 0, (1,)).tobytes() == expected(0, 0, 1)
+
+
+def test_a_long_draw_under_many_keys_is_that_of_openssl():
+    for label, size in [*((str(number), 64) for number in range(200)), ("long", 300_001)]:
+        key = hashlib.sha256(f"mpcnet/v1/{label}\0".encode() + ONE).digest()[:16]
+        counter = (5 << 64 | 3 << 48).to_bytes(16, "big")
+        wanted = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor().update(bytes(8 * size))
+        assert Stream(label, ONE).words(5, 3, (size,)).tobytes() == wanted

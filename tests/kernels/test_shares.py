@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.ring import EDGES, RING, fitting, same, uniform, unsigned, words
 
-from mpcnet.kernels import shares
+from mpcnet.kernels import bits, shares
 
 sizes = pytest.mark.parametrize("size", [0, 1, 67])
 
@@ -44,20 +44,31 @@ def test_beaver_product(size):
     same(sum(out), x * y)
 
 
-@pytest.mark.parametrize("shift", range(1, 63))
-def test_truncation_of_a_masked_value_and_its_mask(shift):
-    x, mask = cases(shift)
+@sizes
+def test_adding_twice(size):
+    x, y = numbers(2, size)
+    shares.add_twice(words(x), words(y), out := uniform(size))
+    same(out, x + 2 * y)
+
+
+@pytest.mark.parametrize(
+    ("shift", "size"), [*((x, 0) for x in range(1, 63)), (21, 9001), (40, 8192)]
+)
+def test_truncation_of_a_masked_value_and_its_mask(shift, size):
+    x, mask = (np.resize(each, size or len(each)) for each in cases(shift))
     masked = words(x - mask)
     kept, pad0, pad1, top0 = (uniform(x.shape, seed) for seed in range(4))
-    skip = 32 if shift <= 32 else 0
-    rest, top1 = pad1.copy(), (pad0 if skip else top0).copy()
-    shares.shift_mask(words(mask), kept, top1 if skip else pad0, shift, skip, rest, top1)
-    same((pad0 >> np.uint64(32) if skip else top0) + top1, mask >> 63)
-    shares.add_wrap(masked, pad0 if skip else top0, skip, pad0)
-    shares.add_wrap(masked, words(unsigned(top1) % (1 << shift)), 0, pad1)
-    result = pad0
-    shares.shift_masked(masked, words(unsigned(pad1) % (1 << shift)), shift, result)
-    same(result + kept + rest, (x - mask >> shift) - (-mask >> shift))
+    top1, sent0, sent1 = uniform((3, bits.words_for(len(x) * shift)))
+    skip, top0 = (32, pad0) if shift <= 32 else (0, top0)
+    rest = pad1.copy()
+    shares.shift_mask(words(mask), kept, pad0, top0, shift, skip, rest, top1)
+    assert np.array_equal(top1, bits.pack(words((mask >> 63) - (unsigned(top0) >> skip)), shift))
+    shares.add_wrap(masked, top0, 64, skip, shift, pad0, sent0)
+    shares.add_wrap(masked, top1, shift, 0, shift, pad1, sent1)
+    for result, theirs in (pad0.copy(), sent1), (pad1.copy(), sent0):
+        shares.shift_masked(masked, theirs, shift, result)
+        same(result + kept + rest, (x - mask >> shift) - (-mask >> shift))
+    assert np.array_equal(sent0, bits.pack(pad0, shift))
 
 
 @pytest.mark.parametrize("shift", range(1, 63))
@@ -79,15 +90,22 @@ def test_unmasking_bits(size):
     same(sum(out), bit)
 
 
-@sizes
-def test_selection(size):
+def plane(values):
+    return bits.slice_bits(words(values), 0, 1, words([0]))[0, 0]
+
+
+@pytest.mark.parametrize("size", [0, 1, 67, 2 * bits.BLOCK + 70])
+@pytest.mark.parametrize("adds_masked", [False, True])
+def test_selection(size, adds_masked):
     bit, coin = (value & 1 for value in numbers(2, size))
     x, mask = numbers(2, 3, size)
-    coins, own, out = halves(coin, 0), halves(x, 1), halves(coin * mask, 2)
+    shares.multiply_by_bits(plane(coin), product := words(mask))
+    same(product, coin * mask)
+    coins, out = halves(coin, 0), halves(coin * mask, 2)
+    own, masked = halves(mask if adds_masked else x, 1), words(x - mask)
     for party in (0, 1):
-        shares.finish_select(
-            words(bit ^ coin), coins[party], words(x - mask), own[party], out[party]
-        )
+        adds = adds_masked and party == 0
+        shares.finish_select(plane(bit ^ coin), coins[party], masked, own[party], adds, out[party])
     same(sum(out), bit * x)
 
 
@@ -95,6 +113,6 @@ def test_signed_words_and_a_read_only_result_are_refused():
     values, frozen = uniform(3), uniform(3)
     frozen.flags.writeable = False
     with pytest.raises(TypeError):
-        shares.add_wrap(values.view(np.int64), values, 0, values.copy())
+        shares.add_twice(values.view(np.int64), values, values.copy())
     with pytest.raises(TypeError):
-        shares.add_wrap(values, values, 0, frozen)
+        shares.add_twice(values, values, frozen)

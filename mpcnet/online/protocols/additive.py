@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mpcnet.crypto.streams import Stream, new_seed
-from mpcnet.kernels import bits, shares
+from mpcnet.kernels import shares
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
@@ -165,7 +165,7 @@ class Additive(Masking):
             kind.masks(), [condition.parts[0] ^ coins, np.subtract(own, mask, out=mask)]
         )
         coin, product = item.derived()
-        shares.finish_select(bits.spread(flipped, size)[0], coin, masked, own, product)
+        shares.finish_select(flipped[0], coin, masked, own, False, product)
         return Share(product.reshape(x.shape))
 
 

@@ -51,12 +51,6 @@ _ONE, _TWO, _MINUS_ONE, _MINUS_TWO = np.array([1, 2, -1, -2]).astype(np.uint64)
 _flat = methodcaller("reshape", -1)  # unlike `ravel`, it does not write out an input's zeros
 
 
-@lru_cache(1024)
-def _small(shape: Shape, width: int) -> tuple[Part, tuple[int, ...]]:
-    part = Part(shape, width=width)
-    return part, packed_sizes(part)
-
-
 def wide_carries(x: Share, y: Share) -> list[bool]:
     """For each operand, whether the sum of its two masks can carry."""
     return [share.opening is None for share in (x, y)]
@@ -297,10 +291,14 @@ class Replicated(Masking):
 
     def _mix(self, x: Share) -> Words:
         first, second = x.parts
+        if second.size and not any(second.strides) and not second.flat[0]:  # an input's zeros
+            return first
         if not self._holds:
             return first - second
-        mixed = first + second
-        mixed += second
+        mixed = np.empty_like(second)  # as a transposed operand is stored
+        if first.strides != mixed.strides or second.strides != mixed.strides:
+            return np.add(np.add(first, second, out=mixed), second, out=mixed)
+        shares.add_twice(first.ravel("K"), second.ravel("K"), mixed.ravel("K"))
         return mixed
 
     def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
@@ -312,21 +310,20 @@ class Replicated(Masking):
         if not 1 <= shift <= 62:
             raise ValueError("shift out of range")
         serial, size, carries = self._next_serial(), math.prod(x.shape), wide_carries(x, y)
-        small, sizes = _small((wide.FIELDS + sum(carries), size), shift)
+        words = bits.words_for((wide.FIELDS + sum(carries)) * size * shift)
         if self._id == 1:
             whole, packed = (
-                z.view(np.uint64) for z in self.channel.pull(HELPER, [8 * size, *sizes])
+                z.view(np.uint64) for z in self.channel.pull(HELPER, [8 * size, 8 * words])
             )
         else:
             whole = self._draw[0](serial, 0, (size,))
-            packed = self._draw[0](serial, 1, (sizes[0] // 8,))
-        fields = small.unpack(packed)
+            packed = self._draw[0](serial, 1, (words,))
         operands: Any = *map(_flat, x.parts + y.parts), shift, *carries
         if self._holds:
-            wide.summand(fields, whole, self._first, *operands)
+            wide.summand(packed, whole, self._first, *operands)
         else:
-            wide.deal(fields, whole, *operands)
-            self.channel.push(1, [whole, small.pack(fields)])
+            wide.deal(packed, whole, *operands)
+            self.channel.push(1, [whole, packed])
         return self._share(whole.reshape(x.shape))
 
     def truncate(self, x: Share, shift: int) -> Share:
@@ -346,31 +343,35 @@ class Replicated(Masking):
         if not 1 <= shift <= 62:
             raise ValueError("shift out of range")
         serial, flat, channel = self._next_serial(), split.shape, self.channel
-        small, sizes = _small(flat, shift)
-        skip = (
-            32 if shift <= 32 else 0
-        )  # then one word holds party 0's pad and its share of the bit
+        packed = np.empty(bits.words_for(split.size * shift), np.uint64)
+        # With a small shift, one word holds party 0's pad and its share of the bit.
+        sizes, width, skip = (packed.nbytes,), 64, 32 if shift <= 32 else 0
         if self._id == 1:
             wrap = self._draw[1](serial, 0, flat)
             buffers = channel.pull(HELPER, [split.nbytes, *sizes])
-            mask, top, skip = buffers[0].view(np.uint64), small.unpack(buffers[1]), 0
+            mask, top, width, skip = (
+                buffers[0].view(np.uint64),
+                buffers[1].view(np.uint64),
+                shift,
+                0,
+            )
         else:
             draw = self._draw[0]
             wrap, mask = draw(serial, 0, flat), draw(serial, 1, flat)
             top = wrap if skip else draw(serial, 2, flat)
         early, peer = Early(shape, shift, split), 1 - self._id
         if self._holds:
-            shares.add_wrap(split, top, skip, wrap)
-            parts, send, receive = (wrap, mask), {peer: [small.pack(wrap)]}, {peer: sizes}
+            shares.add_wrap(split, top, width, skip, shift, wrap, packed)
+            parts, send, receive = (wrap, mask), {peer: [packed]}, {peer: sizes}
         else:
             rest = self._draw[1](serial, 0, flat)
-            shares.shift_mask(split, mask, wrap, shift, skip, rest, top)
-            channel.push(1, [rest, small.pack(top)])
+            shares.shift_mask(split, mask, wrap, top, shift, skip, rest, packed)
+            channel.push(1, [rest, packed])
             parts, send, receive = (mask, rest), {}, {}
 
         def end(arrived: Arrived) -> None:
             if self._holds:
-                shares.shift_masked(split, small.unpack(arrived[peer][0]), shift, wrap)
+                shares.shift_masked(split, arrived[peer][0].view(np.uint64), shift, wrap)
             early.share = Share(parts[0].reshape(shape), parts[1].reshape(shape))
             early.untruncated = None
 
@@ -443,16 +444,15 @@ class Replicated(Masking):
         """The pair's summands of a selection. The helper shares its bit times the mask of x."""
         self.prepare(condition)
         kind = selection(condition, x)
-        part, size = Part((kind.rows, kind.size)), kind.size
+        part = Part((kind.rows, kind.size))
         split = self._split(x).reshape(part.shape)
         if not self._holds:
-            split *= bits.spread(condition.opening, size)
+            shares.multiply_by_bits(condition.opening[0], split)
             self._deal([part], [split])
             return zeros(x.shape)
         (flipped, coin), (product,) = condition.opening, self._deal([part], ())
         own = x.parts[1].ravel().reshape(part.shape)
-        flipped = bits.spread(flipped, size)[0]
-        shares.finish_select(flipped, coin, split, own + split if self._first else own, product)
+        shares.finish_select(flipped[0], coin, split, own, self._first, product)
         return product.reshape(x.shape)
 
 
@@ -499,7 +499,7 @@ class PlannedReplicated(PlannedMasking):
 
     def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
         fields = Part((wide.FIELDS + sum(wide_carries(x, y)), *x.shape), width=shift)
-        held = Held(self, 8 * fields.size)
+        held = Held(self, fields.packed_bytes)
         self._deal([Part(x.shape), fields])
         del held
         return self._reshare(x.shape)
