@@ -274,12 +274,13 @@ def _pack_left(panel: int, a: Matrix, k: int, m: int, rows: int) -> None:
 def _tiled_product(name: str) -> Product:
     """The packed product for one tile."""
     rows, cols, paired, _ = tiles.TILES[name]
+    band = SIDE // rows * rows  # rows of `a` packed at once
 
     def tiled(a: Words, b: Words, out: Words, batch: Table, scratch: Words) -> None:
         (m, k), n = a.shape, b.shape[1]
         (am, ak), (bk, bn), cm = a.strides, b.strides, out.strides[0]
         left = (address(scratch) + 63) & -64
-        edge = left + rows * PITCH
+        edge = left + band * PITCH
         zeros = edge + 8 * rows * cols
         row_terms = zeros + 8 * SIDE
         col_terms = row_terms + 8 * SIDE
@@ -299,27 +300,27 @@ def _tiled_product(name: str) -> Product:
                     if paired:
                         for j in range(0, width, cols):
                             pair_columns(name, col_terms + 8 * j, right + 8 * depth * j, depth)
-                    for i in range(0, m, rows):
-                        height = min(rows, m - i)
-                        _pack_left(left, (a0 + i * am + p * ak, am, ak), length, height, rows)
-                        if paired:
-                            for r in range(height):
-                                row = left + r * PITCH
-                                store(
-                                    row_terms + 8 * r, dot(name, row, row + 4 * depth, depth // 2)
-                                )
+                    for top in range(0, m, band):
+                        tall = min(band, m - top)
+                        _pack_left(left, (a0 + top * am + p * ak, am, ak), length, tall, band)
+                        for r in range(tall if paired else 0):
+                            row = left + r * PITCH
+                            store(row_terms + 8 * r, dot(name, row, row + 4 * depth, depth // 2))
                         for j in range(0, width, cols):
-                            c = c0 + i * cm + 8 * (first + j)
-                            whole = height == rows and j + cols <= width
-                            multiply(
-                                name,
-                                (left, right + 8 * depth * j, depth),
-                                (row_terms, col_terms + 8 * j),
-                                (c, cm) if whole and p > 0 else (zeros, 0),
-                                (c, cm) if whole else (edge, 8 * cols),
-                            )
-                            if not whole:
-                                _unpack(c, cm, edge, cols, height, width - j, p > 0)
+                            for i in range(0, tall, rows):
+                                c = c0 + (top + i) * cm + 8 * (first + j)
+                                whole = i + rows <= tall and j + cols <= width
+                                multiply(
+                                    name,
+                                    (left + i * PITCH, right + 8 * depth * j, depth),
+                                    (row_terms + 8 * i, col_terms + 8 * j),
+                                    (c, cm) if whole and p > 0 else (zeros, 0),
+                                    (c, cm) if whole else (edge, 8 * cols),
+                                    width - j,
+                                )
+                                if not whole:
+                                    height = min(rows, tall - i)
+                                    _unpack(c, cm, edge, cols, height, width - j, p > 0)
 
     tiled.__qualname__ = f"tiled_{name}"  # names its cache file and its symbol
     return kernel(_SIGNATURE)(tiled)

@@ -59,6 +59,10 @@ class Code:
         identity = ir.FunctionType(I64, [I64])
         return self.ir.asm(identity, "", "=r,0", [self.load(I64, address, offset)], False)
 
+    def opaque(self, word: Any) -> Any:
+        """A copy of a word, which LLVM does not know to be equal to any other."""
+        return self.ir.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word], True)
+
     def store(self, value: Any, address: Any, offset: Any = 0) -> None:
         self.ir.store(value, self.pointer(value.type, address, offset), align=1)
 
@@ -115,7 +119,7 @@ class Tile(NamedTuple):
 
 TILES = {
     "avx512": Tile(8, 8, True, _whole),
-    "avx2": Tile(4, 4, True, _swapped),
+    "avx2": Tile(2, 8, True, _swapped),
     "neon": Tile(6, 4, False, _planar),
     "generic": Tile(4, 2, True, _whole),
 }
@@ -168,16 +172,18 @@ def host_tile() -> str:
     return choose(*host())
 
 
-def emit(builder: Any, tile: Tile, arguments: Sequence[Any]) -> None:
-    """Write the code of `multiply` for one tile."""
+def emit(builder: Any, tile: Tile, lanes: int, arguments: Sequence[Any]) -> None:
+    """Write the code of `multiply` for so many of a tile's columns."""
     left, right, depth, row_terms, col_terms, old, old_stride, new, new_stride = arguments
-    b, code = builder, Code(builder, tile.cols)
+    b, code = builder, Code(builder, lanes)
     sums = [_Sum(code, tile) for _ in range(tile.rows)]
     steps = b.lshr(depth, I64(1)) if tile.paired else depth
+    # With 16 registers, a row of two vectors must load its own operands, or the sums would spill.
+    panels = [code.opaque(right) if tile.terms is _swapped else right for _ in sums]
     with cgutils.for_range(b, steps) as loop:
         ks = [loop.index, b.add(loop.index, steps)] if tile.paired else [loop.index]
-        ys = [code.load(code.words, right, code.times(k, 8 * tile.cols)) for k in ks]
         for row, total in enumerate(sums):
+            ys = [code.load(code.words, panels[row], code.times(k, 8 * tile.cols)) for k in ks]
             xs = [code.spread(left, b.add(code.times(k, 8), I64(row * PITCH))) for k in ks]
             if tile.paired:
                 total.add(b.add(xs[0], ys[1]), b.add(xs[1], ys[0]))
@@ -192,20 +198,25 @@ def emit(builder: Any, tile: Tile, arguments: Sequence[Any]) -> None:
 
 
 def _multiply(
-    typing: Any, name: Any, panels: Any, terms: Any, old: Any, new: Any
+    typing: Any, name: Any, panels: Any, terms: Any, old: Any, new: Any, width: Any
 ) -> tuple[Any, Any]:
     """`new = old + left @ right` by the tile of a constant `name`.
 
     `panels` is (left, right, depth), `terms` the addresses of the rows' and the columns' sums to
-    subtract in a paired tile, and `old` and `new` are each (address, row stride).
+    subtract in a paired tile, and `old` and `new` are each (address, row stride). Columns
+    from `width` on may be left out.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        flat = [value for group in args[1:] for value in cgutils.unpack_tuple(builder, group)]
-        emit(builder, TILES[name.literal_value], flat)
+        flat = [value for group in args[1:5] for value in cgutils.unpack_tuple(builder, group)]
+        tile = TILES[name.literal_value]
+        with builder.if_else(builder.icmp_signed(">", args[5], I64(tile.cols // 2))) as branches:
+            for branch, lanes in zip(branches, (tile.cols, tile.cols // 2), strict=True):
+                with branch:
+                    emit(builder, tile, lanes, flat)
 
     groups = (types.UniTuple(INT, size) for size in (3, 2, 2, 2))
-    return types.void(name, *groups), generate
+    return types.void(name, *groups, INT), generate
 
 
 def _pair_columns(typing: Any, name: Any, target: Any, right: Any, depth: Any) -> tuple[Any, Any]:

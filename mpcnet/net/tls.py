@@ -187,7 +187,7 @@ class Connection:
         """Decrypt into `view` until it is full or nothing more has arrived; return the count."""
         (tls, incoming, _), done, size = self._reading, 0, len(view)
         while done < size:
-            if not (tls.pending() or incoming.pending):
+            if not (incoming.pending or tls.pending()):
                 if not self._fill():
                     break
                 tls, incoming, _ = self._reading
