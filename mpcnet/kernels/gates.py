@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from mpcnet.kernels.jit import INT, Words, inline, kernel, reads, writes
-from mpcnet.kernels.tiles import Code, address, copy, prefetch
+from mpcnet.kernels.tiles import Code, address, copy, prefetch_words
 
 _TILE = 32  # words of every monomial that are worked on together, so that all stay in the cache
 _ROW = 8 * _TILE  # bytes
@@ -42,8 +42,7 @@ def _copy(target: int, source: int, count: int, ahead: int) -> None:
         copy(target, source, 8 * count)
         return
     copy(target, source, _ROW)
-    for line in range(0, _ROW, 64):
-        prefetch(ahead + line)
+    prefetch_words(ahead, _TILE)
 
 
 @inline

@@ -6,12 +6,12 @@ from functools import lru_cache
 import numpy as np
 
 from mpcnet.kernels.jit import INT, Words, kernel, reads, writes
-from mpcnet.kernels.tiles import STRIP, add_rows, address, dot, host_tile, load, store
+from mpcnet.kernels.tiles import STRIP, add_rows, address, dot, host_tile, load, prefetch_words, store
 
 Shape = tuple[int, ...]
 
 _TILE = host_tile()
-_STREAMS = 8  # rows that are read side by side
+_STREAMS = 4  # rows that are read side by side, while the next are prefetched
 
 
 @kernel((reads(), INT, INT, reads(2), writes()))
@@ -25,6 +25,7 @@ def _project(lines: Words, size: int, length: int, weights: Words, out: Words) -
             for i in range(0, height if length > 1 else 0, _STREAMS):
                 rows, first = min(_STREAMS, height - i), top + i * stride
                 for j in range(0, 8 * whole, 8 * STRIP):
+                    prefetch_words(first + _STREAMS * (stride + j), _STREAMS * STRIP)
                     for k in range(count):
                         factors = address(weights) + 8 * (k * block + i), 8
                         add_rows(_TILE, sums + k * stride + j, factors, (first + j, stride), rows)
@@ -37,7 +38,7 @@ def _project(lines: Words, size: int, length: int, weights: Words, out: Words) -
                         store(sums + k * stride + j, total)
             if length == 1:
                 for k in range(count):
-                    store(sums + 8 * k, dot(_TILE, top, address(weights) + 8 * k * block, height))
+                    store(sums + 8 * k, dot(_TILE, address(weights) + 8 * k * block, top, height))
             sums += count * stride
 
 

@@ -66,6 +66,11 @@ class Code:
     def store(self, value: Any, address: Any, offset: Any = 0) -> None:
         self.ir.store(value, self.pointer(value.type, address, offset), align=1)
 
+    def prefetch(self, address: Any, offset: Any = 0) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        function = cgutils.get_or_insert_function(self.ir.module, kind, "llvm.prefetch.p0")
+        self.ir.call(function, [self.pointer(I8, address, offset), I32(0), I32(2), I32(1)])
+
     def times(self, value: Any, factor: int) -> Any:
         return self.ir.mul(value, I64(factor))
 
@@ -235,7 +240,7 @@ def _pair_columns(typing: Any, name: Any, target: Any, right: Any, depth: Any) -
 
 
 def _dot(typing: Any, name: Any, x: Any, y: Any, length: Any) -> tuple[Any, Any]:
-    """The inner product of two contiguous vectors."""
+    """The inner product of two contiguous vectors. As much is prefetched after `y`."""
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
         tile, (_, x, y, length) = TILES[name.literal_value], args
@@ -243,6 +248,7 @@ def _dot(typing: Any, name: Any, x: Any, y: Any, length: Any) -> tuple[Any, Any]
         total, whole = _Sum(code, tile), b.udiv(length, I64(tile.cols))
         with cgutils.for_range(b, whole) as loop:
             offset = code.times(loop.index, 8 * tile.cols)
+            code.prefetch(y, b.add(offset, code.times(length, 8)))
             total.add(code.load(code.words, x, offset), code.load(code.words, y, offset))
         words = total.words()
         lanes = (b.extract_element(words, I32(lane)) for lane in range(tile.cols))
@@ -306,9 +312,7 @@ def _prefetch(typing: Any, address: Any) -> tuple[Any, Any]:
     """Start to bring an address into the cache. It need not be valid."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [Code(builder).pointer(I8, args[0]), I32(0), I32(2), I32(1)])
+        Code(builder).prefetch(args[0])
 
     return types.void(INT), generate
 
@@ -317,6 +321,12 @@ def _prefetch(typing: Any, address: Any) -> tuple[Any, Any]:
 def address(array: np.ndarray) -> int:
     """Where an array starts. A kernel frees an array of its own after its last use by name."""
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@inline
+def prefetch_words(start: int, count: int) -> None:
+    for line in range(start, start + 8 * count, 64):
+        prefetch(line)
 
 
 multiply = intrinsic(prefer_literal=True)(_multiply)

@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 
 from mpcnet.kernels.bits import read_fields, write_fields
 from mpcnet.kernels.jit import INT, WORD, Words, inline, kernel, reads, writes
-from mpcnet.kernels.tiles import address, copy
+from mpcnet.kernels.tiles import address, copy, prefetch_words
 
 FIELDS = 5  # and one for each carry
 
@@ -55,6 +55,7 @@ def _load(operands: tuple[Words, ...], start: int, count: int, tile: Words) -> N
         source, target = operands[row][start:], tile[row]
         if source.strides[0] == 8:
             copy(address(target), address(source), 8 * count)
+            prefetch_words(address(source) + 8 * _TILE, count)
         else:
             for i in range(count):
                 target[i] = source[i]

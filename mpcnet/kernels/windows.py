@@ -24,6 +24,7 @@ from numba import types
 from mpcnet.kernels.jit import INT, Words, inline, kernel, reads, writes
 from mpcnet.kernels.matmul import matmul
 from mpcnet.kernels.threads import get_threads, split
+from mpcnet.kernels.tiles import address, copy
 
 IMAGE, WEIGHT, OUTPUT = range(3)
 MAX_EXTENT = (1 << 31) - 1  # of each number in a geometry, so that positions fit in 64 bits
@@ -34,6 +35,7 @@ Table = npt.NDArray[np.int64]
 _BLOCK = 1 << 15  # words of windows that stay in the cache
 _PANEL = 256  # windows over which packing the weights pays
 _LARGEST_BLOCK = 1 << 22  # words, unless one window is larger
+_RUN = 4  # neighbouring words that are copied at once
 _FEW_FILTERS = 128
 _GRAIN = 1 << 20  # multiply-adds of a direct loop that are worth waking a thread for
 
@@ -219,11 +221,18 @@ def _unfold(image: Words, rows: Any, columns: Any, first: int, windows: Words) -
     flat, area = image.reshape(image.size), rows[0] * columns[0]
     for tap in range(taps):
         _locate(corners, rows, columns, tap, places)
+        side_by_side = count % _RUN == 0
+        for j in range(count):
+            side_by_side &= (places[j] >= 0) & (places[j] == places[j & -_RUN] + j % _RUN)
         for channel in range(channels):
-            row, start = np.uint64(channel * taps + tap), channel * area
-            for j in range(count):
-                place = places[j]
-                windows[row, j] = flat[np.uint64(start + place)] if place >= 0 else np.uint64(0)
+            row, start = windows[channel * taps + tap], channel * area
+            if side_by_side:
+                for j in range(0, count, _RUN):
+                    source = address(flat) + 8 * (start + places[np.uint64(j)])
+                    copy(address(row) + 8 * j, source, 8 * _RUN)
+            else:
+                for j in range(count):
+                    row[j] = flat[np.uint64(start + places[j])] if places[j] >= 0 else np.uint64(0)
 
 
 def _fold(windows: Array, rows: Any, columns: Any, first: int, image: Array) -> None:
