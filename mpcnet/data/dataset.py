@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mpcnet.config.job_file import Job
-from mpcnet.data.batches import Joint
+from mpcnet.data.batches import JointRows
 from mpcnet.data.coding import Coding
 from mpcnet.data.own_data import Form, Layout, Rows
 from mpcnet.ml.scaling import Scaling
@@ -17,8 +17,8 @@ FILLS = "fills"  # in a secret coding: one row with the joint means, as the modu
 class Dataset:
     """The joint examples. Which rows are for training and which are held out is public."""
 
-    features: Joint
-    labels: Joint  # each row's place among the classes, or its standardized measurement
+    features: JointRows
+    labels: JointRows  # each row's place among the classes, or its standardized measurement
     training: Rows
     held_out: Rows
     layouts: dict[int, Layout]
@@ -32,8 +32,7 @@ class Dataset:
 
 def public_coding(job: Job, data: Dataset) -> Coding | None:
     """What all parties know of the coding of tables that are split by rows: all but the means."""
-    assert job.data is not None
-    layout = data.layouts[job.data.owners[0]]
+    layout, missing = data.layouts[job.data_section.owners[0]], job.data_section.missing
     if not layout.columns:
         return None
-    return Coding.of(layout.columns, layout.categories, job.data.missing, FILLS in data.coding)
+    return Coding.of(layout.columns, layout.categories, missing, FILLS in data.coding)

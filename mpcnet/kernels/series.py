@@ -143,6 +143,6 @@ def add_powers(phases: Words, features: Words, bits: int, scale: int, out: Words
         for cell in range(CELLS):
             own = features[cell, start:]
             for i in range(block.size):
-                whole = (np.int64(block[i] >> _TOP) + cell + 1 & CELLS - 1) - 1
+                whole = int(np.int64(block[i] >> _TOP) + cell + 1 & CELLS - 1) - 1
                 coefficient = _word(values[i] * _two_to(scale + bits // 2 + bits * whole))
                 target[i] += coefficient * own[i]
