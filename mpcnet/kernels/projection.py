@@ -6,7 +6,16 @@ from functools import lru_cache
 import numpy as np
 
 from mpcnet.kernels.jit import INT, Words, kernel, reads, writes
-from mpcnet.kernels.tiles import STRIP, add_rows, address, dot, host_tile, load, prefetch_words, store
+from mpcnet.kernels.tiles import (
+    STRIP,
+    add_rows,
+    address,
+    dot,
+    host_tile,
+    load,
+    prefetch_words,
+    store,
+)
 
 Shape = tuple[int, ...]
 

@@ -14,11 +14,11 @@ _ZERO, _ONE, _TOP = np.uint64(0), np.uint64(1), np.uint64(63)
 LIFT = np.uint64(1 << 62)  # makes a value in [-2⁶², 2⁶²) non-negative, with its top bit clear
 
 
-@kernel((reads(), reads(), writes()))
-def add_twice(x: Words, y: Words, out: Words) -> None:
-    """out = x + 2y."""
+@kernel((reads(), reads(), WORD, writes()))
+def add_multiple(x: Words, y: Words, factor: np.uint64, out: Words) -> None:
+    """out = x + factor · y."""
     for i in range(out.size):
-        out[i] = x[i] + y[i] + y[i]
+        out[i] = x[i] + factor * y[i]
 
 
 @kernel((*[reads(1, "A")] * 4, WORD, WORD, writes()))

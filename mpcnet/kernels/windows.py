@@ -339,7 +339,7 @@ def gather(x: Words, axis: int, table: Table, summed: bool = False) -> Words:
     """
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     taps, length = () if summed else table.shape[:1], table.shape[1]
-    out = np.zeros((math.prod(taps), math.prod(before), length, math.prod(after)), np.uint64)
+    out = np.empty((math.prod(taps), math.prod(before), length, math.prod(after)), np.uint64)
     _gather(np.ascontiguousarray(x).reshape(out.shape[1], x.shape[axis], out.shape[3]), table, out)
     return out.reshape(*taps, *before, length, *after)
 
@@ -348,7 +348,7 @@ def scatter(y: Words, axis: int, table: Table, length: int, summed: bool = False
     """The transpose of `gather` from an axis of this length: its gradient."""
     shape = y.shape[not summed :]
     before, after = shape[:axis], shape[axis + 1 :]
-    out = np.zeros((math.prod(before), length, math.prod(after)), np.uint64)
+    out = np.empty((math.prod(before), length, math.prod(after)), np.uint64)
     taps = 1 if summed else len(table)
     _scatter(
         np.ascontiguousarray(y).reshape(taps, len(out), table.shape[1], out.shape[2]), table, out
@@ -360,6 +360,8 @@ def scatter(y: Words, axis: int, table: Table, length: int, summed: bool = False
 def _gather(x: Words, table: Table, y: Words) -> None:
     outer, length, inner = x.shape
     for a in range(outer):
+        for layer in range(len(y)):
+            y[layer, a] = 0
         for tap in range(table.shape[0]):
             layer = np.uint64(tap if len(y) > 1 else 0)
             for p in range(table.shape[1]):
@@ -377,6 +379,7 @@ def _gather(x: Words, table: Table, y: Words) -> None:
 def _scatter(y: Words, table: Table, x: Words) -> None:
     outer, length, inner = x.shape
     for a in range(outer):
+        x[a] = 0
         for tap in range(table.shape[0]):
             layer = np.uint64(tap if len(y) > 1 else 0)
             for p in range(table.shape[1]):

@@ -45,10 +45,10 @@ def test_beaver_product(size):
 
 
 @sizes
-def test_adding_twice(size):
+def test_adding_a_multiple(size):
     x, y = numbers(2, size)
-    shares.add_twice(words(x), words(y), out := uniform(size))
-    same(out, x + 2 * y)
+    shares.add_multiple(words(x), words(y), *words([-2]), out := uniform(size))
+    same(out, x - 2 * y)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +113,6 @@ def test_signed_words_and_a_read_only_result_are_refused():
     values, frozen = uniform(3), uniform(3)
     frozen.flags.writeable = False
     with pytest.raises(TypeError):
-        shares.add_twice(values.view(np.int64), values, values.copy())
+        shares.add_multiple(values.view(np.int64), values, values[0], values.copy())
     with pytest.raises(TypeError):
-        shares.add_twice(values, values, frozen)
+        shares.add_multiple(values, values, values[0], frozen)

@@ -46,9 +46,15 @@ from mpcnet.preproc.source import Item
 HELPER = 2
 ONE_MASK = "one mask"  # a share's `opening` says that its other mask is 0
 
+_FUSED = 4096  # words from which a kernel is quicker than two passes of NumPy
 _ONE, _TWO, _MINUS_ONE, _MINUS_TWO = np.array([1, 2, -1, -2]).astype(np.uint64)
 
 _flat = methodcaller("reshape", -1)  # unlike `ravel`, it does not write out an input's zeros
+
+
+def _is_absent(part: Words) -> bool:
+    """Whether a part is the zeros that stand for the mask which an input lacks."""
+    return not any(part.strides) and part.size > 1 and not part.flat[0]
 
 
 def wide_carries(x: Share, y: Share) -> list[bool]:
@@ -140,7 +146,7 @@ class Replicated(Masking):
 
     def _split(self, x: Share) -> Words:
         first, second = x.parts
-        return first.ravel() if self._holds else first.ravel() + second.ravel()
+        return first.ravel() if self._holds else np.add(first, second, order="C").ravel()
 
     def _split_early(self, x: Early) -> Words:
         """The split of an unfinished truncation, which lacks the wrap of the mask's top bit."""
@@ -284,22 +290,23 @@ class Replicated(Masking):
             x0, x1, y0, y1 = map(_flat, x.parts + y.parts)
             shares.add_mixed_product(x0, x1, y0, y1, mix, factor, out)
             return
-        summand = self.apply(operation, self._mix(x), self._mix(y)).ravel()
-        if not self._holds:
-            summand *= factor
-        out += summand
+        (left, first_sign), (right, second_sign) = self._mix(x), self._mix(y)
+        factor = factor if first_sign == second_sign else _TWO
+        shares.add_multiple(out, self.apply(operation, left, right).ravel(), factor, out)
 
-    def _mix(self, x: Share) -> Words:
+    def _mix(self, x: Share) -> tuple[Words, int]:
+        """m + 2λ at the pair, and λ₀ - λ₁ at the helper, as an array and its sign."""
         first, second = x.parts
-        if second.size and not any(second.strides) and not second.flat[0]:  # an input's zeros
-            return first
+        if _is_absent(second):
+            return first, 1
         if not self._holds:
-            return first - second
-        mixed = np.empty_like(second)  # as a transposed operand is stored
-        if first.strides != mixed.strides or second.strides != mixed.strides:
-            return np.add(np.add(first, second, out=mixed), second, out=mixed)
-        shares.add_twice(first.ravel("K"), second.ravel("K"), mixed.ravel("K"))
-        return mixed
+            return (second, -1) if _is_absent(first) else (first - second, 1)
+        if first.size < _FUSED or first.strides != second.strides or not first.flags.forc:
+            mixed = first + second
+            return np.add(mixed, second, out=mixed), 1
+        mixed = np.empty_like(first)
+        shares.add_multiple(first.ravel("K"), second.ravel("K"), _TWO, mixed.ravel("K"))
+        return mixed, 1
 
     def multiply_wide(self, x: Share, y: Share, shift: int) -> Share:
         """The product over the integers, modulo 2^(64 + shift), as two summands at the pair.
