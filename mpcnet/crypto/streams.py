@@ -1,4 +1,4 @@
-"""Pseudorandom words from AES-128 in counter mode.
+"""Pseudorandom words from AES-128 in counter mode: by VAES if the CPU has it, or else by OpenSSL.
 
 Words are found by address, not by position, so the holders of a key need not draw in the same
 order. An address is a serial number, which its user never repeats, and a slot within it.
@@ -36,14 +36,14 @@ class Stream:
             raise ValueError(f"a stream needs seeds of {SEED_BYTES} bytes")
         key = hashlib.sha256(b"".join([f"mpcnet/v1/{label}\0".encode(), *seeds])).digest()[:16]
         self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
-        self._keys = aes.round_keys(key) if aes.SUPPORTED else None
+        self._fill = aes.keyed(key) if aes.SUPPORTED else None
         _live.add(self)
 
     def words(self, serial: int, slot: int, shape: tuple[int, ...]) -> Words:
         """A fresh array of the words at this address."""
         counter, out = _COUNTER.pack(serial, slot), np.empty(shape, np.uint64)
-        if self._keys is not None:
-            aes.fill(self._keys, serial, slot << 48, out.ravel())
+        if self._fill is not None:
+            self._fill(serial, slot << 48, out.ravel())
             return out
         cipher = self._cipher
         cipher.reset_nonce(counter)
@@ -65,7 +65,7 @@ _live: weakref.WeakSet[Stream] = weakref.WeakSet()
 def _end_streams() -> None:
     """A forked child would repeat its parent's words, so its streams are finalized."""
     for stream in _live:
-        stream._keys = None
+        stream._fill = None
         stream._cipher.finalize()
     _live.clear()
 

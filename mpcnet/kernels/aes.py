@@ -4,6 +4,7 @@ On a CPU that has them, this is twice as fast as OpenSSL. No table is read, so t
 depend on the key. The kernels can be called only where `SUPPORTED` is true.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -99,8 +100,8 @@ if SUPPORTED:  # LLVM aborts on instructions that the CPU lacks, so `warm` must 
     fill = kernel((reads(), WORD, WORD, writes()))(_fill)
 
 
-def round_keys(key: bytes) -> Words:
-    """What `fill` needs of a key of 16 bytes."""
+def keyed(key: bytes) -> Callable[[int, int, Words], None]:
+    """`fill` under a key of 16 bytes, as a closure, whose repr does not show the key."""
     keys = np.tile(np.frombuffer(key, np.uint64, 2), 2 * (1 + _ROUNDS))
     expand(keys)
-    return keys
+    return lambda high, low, out: fill(keys, high, low, out)

@@ -95,7 +95,8 @@ class Channel:
         self._digest = 0
         self._remember = transport.history.append
         self._scheduler = RoundScheduler(self._round)
-        self._posted: list[tuple[Send, Receive, Callable[[Arrived], None]]] = []
+        self._posted: list[tuple[Send, Receive]] = []
+        self._callbacks: list[Callable[[Arrived], None]] = []
 
     @property
     def reconnections(self) -> int:
@@ -133,7 +134,8 @@ class Channel:
 
         That round calls `then` with what arrives, in the order of posting. It must take no round.
         """
-        self._posted.append((send, receive, then))
+        self._posted.append((send, receive))
+        self._callbacks.append(then)
 
     def drain(self) -> None:
         """Take a round if anything is posted."""
@@ -142,10 +144,9 @@ class Channel:
 
     def _round(self, send: Send, receive: Receive) -> Arrived:
         if posted := self._posted:
-            self._posted = []
-            requests = dict(enumerate([*(entry[:2] for entry in posted), (send, receive)]))
-            *replies, own = merged(requests, self._round).values()
-            for (_, _, then), reply in zip(posted, replies, strict=True):
+            callbacks, self._posted, self._callbacks = self._callbacks, [], []
+            *replies, own = merged([*posted, (send, receive)], self._round)
+            for then, reply in zip(callbacks, replies, strict=True):
                 then(reply)
             return own
         self.rounds += 1

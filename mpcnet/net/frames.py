@@ -52,7 +52,8 @@ def framed(size: int) -> int:
     return size + HEADER.size * -(-size // MAX_FRAME)
 
 
-def _layout(sizes: Sequence[int]) -> int:
+@lru_cache(4096)
+def _layout(*sizes: int) -> int:
     return crc32(array("Q", sizes)) if len(sizes) > 1 else 0
 
 
@@ -70,7 +71,7 @@ class Outbox:
         total = sum(sizes)
         if not total and tag[0] != END:
             return 0
-        layout, small = _layout(sizes), self._small
+        layout, small = _layout(*sizes), self._small
         if total < SMALL:
             small.append(HEADER.pack(*tag, layout, total))
             small += map(np.ndarray.tobytes, buffers)
@@ -127,13 +128,13 @@ def joined(*sizes: int) -> Joined | None:
     if not 0 < sum(sizes) < SMALL or any(size % 8 for size in sizes):
         return None
     ends = list(accumulate(sizes, initial=HEADER_END))
-    return Joined(ends[-1], list(starmap(slice, pairwise(ends))), _layout(sizes))
+    return Joined(ends[-1], list(starmap(slice, pairwise(ends))), _layout(*sizes))
 
 
 def read_buffers(tag: Tag, buffers: Sequence[Bytes]) -> Iterator[memoryview]:
     """Yield the places for one message's bytes, in order. The caller fills each before the next."""
     sizes = [len(buffer) for buffer in buffers]
-    left, layout, room = sum(sizes), _layout(sizes), 0
+    left, layout, room = sum(sizes), _layout(*sizes), 0
     header = memoryview(bytearray(HEADER.size))
     if tag[0] == END:
         yield header

@@ -7,7 +7,7 @@ Invariants:
 - No task sees another's exception.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
@@ -25,25 +25,23 @@ Round = Callable[[Send, Receive], Arrived]
 _IDLE_FIBERS = 64
 
 
-def merged(requests: Mapping[int, tuple[Send, Receive]], round: Round) -> dict[int, Arrived]:
+def merged(requests: Collection[tuple[Send, Receive]], round: Round) -> list[Arrived]:
     """Make one round of several requests, and return what arrives for each."""
-    replies: dict[int, Arrived] = {index: {} for index in requests}
-    busy = [index for index, (send, receive) in requests.items() if send or receive]
-    if len(busy) == 1:
-        replies[busy[0]] = round(*requests[busy[0]])
-        return replies
     sends: dict[int, list[Array]] = {}
     receives: dict[int, list[int]] = {}
-    for send, receive in requests.values():
-        for peer, buffers in send.items():
-            sends.setdefault(peer, []).extend(buffers)
-        for peer, sizes in receive.items():
-            receives.setdefault(peer, []).extend(sizes)
-    for peer, got in round(sends, receives).items():
-        start = 0
-        for index, (_, receive) in requests.items():
-            if peer in receive:
-                replies[index][peer] = got[start : (start := start + len(receive[peer]))]
+    for send, receive in requests:
+        for peer in send:
+            sends.setdefault(peer, []).extend(send[peer])
+        for peer in receive:
+            receives.setdefault(peer, []).extend(receive[peer])
+    arrived, replies = round(sends, receives), []
+    for _, receive in requests:
+        reply = {}
+        for peer in receive:
+            buffers, count = arrived[peer], len(receive[peer])
+            reply[peer] = buffers[:count]
+            del buffers[:count]
+        replies.append(reply)
     return replies
 
 
@@ -149,7 +147,7 @@ class _TaskGroup:
 
     def _merge(self, requests: dict[int, tuple[Send, Receive]]) -> dict[int, Any]:
         self.owner.round = self.outer
-        return merged(requests, self.outer)
+        return dict(zip(requests, merged(requests.values(), self.outer), strict=True))
 
     def end(self) -> None:
         """Make the waiting tasks exit."""

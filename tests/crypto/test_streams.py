@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 import pickle
+import re
 import struct
 
 import numpy as np
@@ -104,3 +105,8 @@ def test_a_long_draw_under_many_keys_is_that_of_openssl():
         counter = (5 << 64 | 3 << 48).to_bytes(16, "big")
         wanted = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor().update(bytes(8 * size))
         assert Stream(label, ONE).words(5, 3, (size,)).tobytes() == wanted
+
+
+def test_no_repr_depends_on_the_key():
+    shown = (repr([x, vars(x)]) for x in (Stream("test", ONE), Stream("test", TWO)))
+    assert len({re.sub("0x[0-9a-f]+", "", text) for text in shown}) == 1
