@@ -31,6 +31,7 @@ from mpcnet.kernels.tiles import (
     load,
     multiply,
     pair_columns,
+    prefetch,
     store,
 )
 
@@ -38,7 +39,7 @@ Table = npt.NDArray[np.int64]
 Product = Callable[[Words, Words, Words, Table, Words], None]
 Matrix = tuple[int, int, int]  # address, row stride, column stride
 
-_WIDTH = 128  # columns of `b` packed at once; a multiple of every tile's
+_WIDTH = 256  # columns of `b` packed at once, at most; a multiple of every tile's
 _SPAN = 2048  # words of a vector that a thin product holds at once; a multiple of STRIP
 _STREAMS = 16  # rows that a thin product reads side by side
 _THIN = 2  # with so few rows or columns, packing costs more than it saves
@@ -248,6 +249,7 @@ def _pack_right(panels: int, b: Matrix, k: int, depth: int, n: int, cols: int) -
         else:
             last = n - j - 1
             for p in range(k):
+                prefetch(source + (cols + p % cols) * bn + (p - p % cols) * bk)  # the next panel
                 for c in range(cols):
                     store(panel + 8 * (cols * p + c), load(source + p * bk + min(c, last) * bn))
         if depth > k:
@@ -264,6 +266,7 @@ def _pack_left(panel: int, a: Matrix, k: int, m: int, rows: int) -> None:
             copy(panel + r * PITCH, a0 + r * am, 8 * k)
     else:
         for p in range(k):
+            prefetch(a0 + p * ak + (2 * rows - 1) * am)  # for the next panel
             for r in range(rows):
                 store(panel + r * PITCH + 8 * p, load(a0 + p * ak + min(r, m - 1) * am))
     for r in range(rows):
@@ -275,6 +278,7 @@ def _tiled_product(name: str) -> Product:
     """The packed product for one tile."""
     rows, cols, paired, _ = tiles.TILES[name]
     band = SIDE // rows * rows  # rows of `a` packed at once
+    span = _WIDTH // 2 if name == "avx2" else _WIDTH  # such CPUs have a small second-level cache
 
     def tiled(a: Words, b: Words, out: Words, batch: Table, scratch: Words) -> None:
         (m, k), n = a.shape, b.shape[1]
@@ -290,8 +294,8 @@ def _tiled_product(name: str) -> Product:
         for index in range(_count(batch)):
             a0, b0, c0 = _offsets(batch, index)
             a0, b0, c0 = a0 + address(a), b0 + address(b), c0 + address(out)
-            for first in range(0, n, _WIDTH):
-                width = min(_WIDTH, n - first)
+            for first in range(0, n, span):
+                width = min(span, n - first)
                 for p in range(0, k, DEPTH):
                     length = min(DEPTH, k - p)
                     depth = length + length % 2 if paired else length
@@ -307,9 +311,10 @@ def _tiled_product(name: str) -> Product:
                             row = left + r * PITCH
                             store(row_terms + 8 * r, dot(name, row, row + 4 * depth, depth // 2))
                         for j in range(0, width, cols):
+                            fits = j + cols <= width or j + cols // 2 == width
                             for i in range(0, tall, rows):
                                 c = c0 + (top + i) * cm + 8 * (first + j)
-                                whole = i + rows <= tall and j + cols <= width
+                                whole = i + rows <= tall and fits
                                 multiply(
                                     name,
                                     (left + i * PITCH, right + 8 * depth * j, depth),

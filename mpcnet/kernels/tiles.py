@@ -208,8 +208,8 @@ def _multiply(
     """`new = old + left @ right` by the tile of a constant `name`.
 
     `panels` is (left, right, depth), `terms` the addresses of the rows' and the columns' sums to
-    subtract in a paired tile, and `old` and `new` are each (address, row stride). Columns
-    from `width` on may be left out.
+    subtract in a paired tile, and `old` and `new` are each (address, row stride). If only
+    half of the columns are within `width`, the other half is left out.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
