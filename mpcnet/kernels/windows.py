@@ -360,8 +360,8 @@ def scatter(y: Words, axis: int, table: Table, length: int, summed: bool = False
 def _gather(x: Words, table: Table, y: Words) -> None:
     outer, length, inner = x.shape
     for a in range(outer):
-        for layer in range(len(y)):
-            y[layer, a] = 0
+        for each in range(len(y)):
+            y[each, a] = 0
         for tap in range(table.shape[0]):
             layer = np.uint64(tap if len(y) > 1 else 0)
             for p in range(table.shape[1]):
