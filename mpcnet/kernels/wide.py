@@ -23,7 +23,7 @@ from mpcnet.kernels.tiles import address, copy, prefetch_words
 
 FIELDS = 5  # and one for each carry
 
-_TILE = 256
+_TILE = 128
 _ZERO, _ONE, _TOP = np.uint64(0), np.uint64(1), np.uint64(63)
 _LIFT = np.uint64(1 << 62)
 _OPERANDS = (*[reads(1, "A")] * 4, INT, INT, INT)
@@ -56,7 +56,7 @@ def _load(operands: tuple[Words, ...], start: int, count: int, tile: Words) -> N
         if source.strides[0] == 8:
             copy(address(target), address(source), 8 * count)
             prefetch_words(address(source) + 8 * _TILE, count)
-        else:
+        elif source.strides[0] or not start:  # one repeated word is still there from the last tile
             for i in range(count):
                 target[i] = source[i]
 
