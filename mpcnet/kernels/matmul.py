@@ -25,11 +25,13 @@ from mpcnet.kernels.tiles import (
     SIDE,
     STRIP,
     add_rows,
+    address,
     copy,
     dot,
     load,
     multiply,
     pair_columns,
+    prefetch,
     store,
 )
 
@@ -37,7 +39,7 @@ Table = npt.NDArray[np.int64]
 Product = Callable[[Words, Words, Words, Table, Words], None]
 Matrix = tuple[int, int, int]  # address, row stride, column stride
 
-_WIDTH = 256  # columns of `b` packed at once; a multiple of every tile's
+_WIDTH = 256  # columns of `b` packed at once, at most; a multiple of every tile's
 _SPAN = 2048  # words of a vector that a thin product holds at once; a multiple of STRIP
 _STREAMS = 16  # rows that a thin product reads side by side
 _THIN = 2  # with so few rows or columns, packing costs more than it saves
@@ -149,15 +151,10 @@ def _run(a: Words, b: Words, out: Words, batch: Table) -> None:
 
 
 @inline
-def _address(array: Words | Table) -> int:
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
-
-
-@inline
 def _count(batch: Table) -> int:
     count = 1
     for axis in range(batch.shape[0]):
-        count *= load(_address(batch) + axis * batch.strides[0])
+        count *= load(address(batch) + axis * batch.strides[0])
     return count
 
 
@@ -197,12 +194,12 @@ def _direct_product(name: str) -> Product:
     def direct(a: Words, b: Words, out: Words, batch: Table, scratch: Words) -> None:
         (m, k), n = a.shape, b.shape[1]
         (am, ak), (bk, bn), (cm, cn) = a.strides, b.strides, out.strides
-        spare, flip = _address(scratch), n < m
+        spare, flip = address(scratch), n < m
         if flip:  # compute the transpose, whose rows are the longer
             m, n, am, ak, bk, bn, cm, cn = n, m, bn, bk, ak, am, cn, cm
         for index in range(_count(batch)):
             a0, b0, c0 = _offsets(batch, index)
-            a0, b0, c0 = a0 + _address(a), b0 + _address(b), c0 + _address(out)
+            a0, b0, c0 = a0 + address(a), b0 + address(b), c0 + address(out)
             if flip:
                 a0, b0 = b0, a0
             if bn == 8 and n >= STRIP:  # sum the contiguous rows of b
@@ -252,6 +249,7 @@ def _pack_right(panels: int, b: Matrix, k: int, depth: int, n: int, cols: int) -
         else:
             last = n - j - 1
             for p in range(k):
+                prefetch(source + (cols + p % cols) * bn + (p - p % cols) * bk)  # the next panel
                 for c in range(cols):
                     store(panel + 8 * (cols * p + c), load(source + p * bk + min(c, last) * bn))
         if depth > k:
@@ -268,6 +266,7 @@ def _pack_left(panel: int, a: Matrix, k: int, m: int, rows: int) -> None:
             copy(panel + r * PITCH, a0 + r * am, 8 * k)
     else:
         for p in range(k):
+            prefetch(a0 + p * ak + (2 * rows - 1) * am)  # for the next panel
             for r in range(rows):
                 store(panel + r * PITCH + 8 * p, load(a0 + p * ak + min(r, m - 1) * am))
     for r in range(rows):
@@ -278,12 +277,14 @@ def _pack_left(panel: int, a: Matrix, k: int, m: int, rows: int) -> None:
 def _tiled_product(name: str) -> Product:
     """The packed product for one tile."""
     rows, cols, paired, _ = tiles.TILES[name]
+    band = SIDE // rows * rows  # rows of `a` packed at once
+    span = _WIDTH // 2 if name == "avx2" else _WIDTH  # such CPUs have a small second-level cache
 
     def tiled(a: Words, b: Words, out: Words, batch: Table, scratch: Words) -> None:
         (m, k), n = a.shape, b.shape[1]
         (am, ak), (bk, bn), cm = a.strides, b.strides, out.strides[0]
-        left = (_address(scratch) + 63) & -64
-        edge = left + rows * PITCH
+        left = (address(scratch) + 63) & -64
+        edge = left + band * PITCH
         zeros = edge + 8 * rows * cols
         row_terms = zeros + 8 * SIDE
         col_terms = row_terms + 8 * SIDE
@@ -292,9 +293,9 @@ def _tiled_product(name: str) -> Product:
             store(zeros + 8 * c, 0)
         for index in range(_count(batch)):
             a0, b0, c0 = _offsets(batch, index)
-            a0, b0, c0 = a0 + _address(a), b0 + _address(b), c0 + _address(out)
-            for first in range(0, n, _WIDTH):
-                width = min(_WIDTH, n - first)
+            a0, b0, c0 = a0 + address(a), b0 + address(b), c0 + address(out)
+            for first in range(0, n, span):
+                width = min(span, n - first)
                 for p in range(0, k, DEPTH):
                     length = min(DEPTH, k - p)
                     depth = length + length % 2 if paired else length
@@ -303,27 +304,28 @@ def _tiled_product(name: str) -> Product:
                     if paired:
                         for j in range(0, width, cols):
                             pair_columns(name, col_terms + 8 * j, right + 8 * depth * j, depth)
-                    for i in range(0, m, rows):
-                        height = min(rows, m - i)
-                        _pack_left(left, (a0 + i * am + p * ak, am, ak), length, height, rows)
-                        if paired:
-                            for r in range(height):
-                                row = left + r * PITCH
-                                store(
-                                    row_terms + 8 * r, dot(name, row, row + 4 * depth, depth // 2)
-                                )
+                    for top in range(0, m, band):
+                        tall = min(band, m - top)
+                        _pack_left(left, (a0 + top * am + p * ak, am, ak), length, tall, band)
+                        for r in range(tall if paired else 0):
+                            row = left + r * PITCH
+                            store(row_terms + 8 * r, dot(name, row, row + 4 * depth, depth // 2))
                         for j in range(0, width, cols):
-                            c = c0 + i * cm + 8 * (first + j)
-                            whole = height == rows and j + cols <= width
-                            multiply(
-                                name,
-                                (left, right + 8 * depth * j, depth),
-                                (row_terms, col_terms + 8 * j),
-                                (c, cm) if whole and p > 0 else (zeros, 0),
-                                (c, cm) if whole else (edge, 8 * cols),
-                            )
-                            if not whole:
-                                _unpack(c, cm, edge, cols, height, width - j, p > 0)
+                            fits = j + cols <= width or j + cols // 2 == width
+                            for i in range(0, tall, rows):
+                                c = c0 + (top + i) * cm + 8 * (first + j)
+                                whole = i + rows <= tall and fits
+                                multiply(
+                                    name,
+                                    (left + i * PITCH, right + 8 * depth * j, depth),
+                                    (row_terms + 8 * i, col_terms + 8 * j),
+                                    (c, cm) if whole and p > 0 else (zeros, 0),
+                                    (c, cm) if whole else (edge, 8 * cols),
+                                    width - j,
+                                )
+                                if not whole:
+                                    height = min(rows, tall - i)
+                                    _unpack(c, cm, edge, cols, height, width - j, p > 0)
 
     tiled.__qualname__ = f"tiled_{name}"  # names its cache file and its symbol
     return kernel(_SIGNATURE)(tiled)

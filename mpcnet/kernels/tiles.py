@@ -16,13 +16,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from mpcnet.kernels.jit import INT
+from mpcnet.kernels.jit import INT, inline
 
 DEPTH = 256  # of a panel at most, so that the left one stays in the first-level cache
 PITCH = 8 * DEPTH + 64  # one cache line more, so that its rows fall into different cache sets
@@ -32,7 +33,7 @@ STRIP = 16  # columns that a vector-matrix product sums in registers
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
-class _Code:
+class Code:
     """Shorthands over an LLVM builder."""
 
     def __init__(self, builder: Any, lanes: int = 1) -> None:
@@ -58,8 +59,17 @@ class _Code:
         identity = ir.FunctionType(I64, [I64])
         return self.ir.asm(identity, "", "=r,0", [self.load(I64, address, offset)], False)
 
+    def opaque(self, word: Any) -> Any:
+        """A copy of a word, which LLVM does not know to be equal to any other."""
+        return self.ir.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [word], True)
+
     def store(self, value: Any, address: Any, offset: Any = 0) -> None:
         self.ir.store(value, self.pointer(value.type, address, offset), align=1)
+
+    def prefetch(self, address: Any, offset: Any = 0) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I32, I32, I32])
+        function = cgutils.get_or_insert_function(self.ir.module, kind, "llvm.prefetch.p0")
+        self.ir.call(function, [self.pointer(I8, address, offset), I32(0), I32(2), I32(1)])
 
     def times(self, value: Any, factor: int) -> Any:
         return self.ir.mul(value, I64(factor))
@@ -79,19 +89,19 @@ class _Code:
         return self.ir.and_(words, self.every(2**32 - 1))
 
 
-def _whole(code: _Code, x: Any, y: Any) -> list[Any]:
+def _whole(code: Code, x: Any, y: Any) -> list[Any]:
     """x·y in one instruction, where the CPU has one."""
     return [code.ir.mul(x, y)]
 
 
-def _swapped(code: _Code, x: Any, y: Any) -> list[Any]:
+def _swapped(code: Code, x: Any, y: Any) -> list[Any]:
     """low·low in 64 bits, and both cross terms from one 32-bit product with y's halves swapped."""
     b = code.ir
     swapped = code.pick(b.bitcast(y, code.halves), [i ^ 1 for i in range(2 * code.lanes)])
     return [b.mul(code.low(x), code.low(y)), b.mul(b.bitcast(x, code.halves), swapped)]
 
 
-def _planar(code: _Code, x: Any, y: Any) -> list[Any]:
+def _planar(code: Code, x: Any, y: Any) -> list[Any]:
     """The same terms from vectors of low and of high halves, for widening multiply-adds."""
     b = code.ir
     x_low, x_high, y_low, y_high = (
@@ -109,12 +119,12 @@ class Tile(NamedTuple):
     rows: int
     cols: int
     paired: bool
-    terms: Callable[[_Code, Any, Any], list[Any]]
+    terms: Callable[[Code, Any, Any], list[Any]]
 
 
 TILES = {
     "avx512": Tile(8, 8, True, _whole),
-    "avx2": Tile(4, 4, True, _swapped),
+    "avx2": Tile(2, 8, True, _swapped),
     "neon": Tile(6, 4, False, _planar),
     "generic": Tile(4, 2, True, _whole),
 }
@@ -123,7 +133,7 @@ TILES = {
 class _Sum:
     """A running sum of products, kept as the separate terms of a tile's way to multiply."""
 
-    def __init__(self, code: _Code, tile: Tile) -> None:
+    def __init__(self, code: Code, tile: Tile) -> None:
         self.code, self.terms = code, tile.terms
         zeros = (term.type(None) for term in tile.terms(code, code.every(0), code.every(0)))
         self.slots = [cgutils.alloca_once_value(code.ir, zero) for zero in zeros]
@@ -156,22 +166,29 @@ def choose(triple: str, features: str) -> str:
     return "avx2" if "+avx2" in enabled else "generic"
 
 
+def host() -> tuple[str, str]:
+    """The LLVM target that numba compiles for, and its features."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, features
+
+
 def host_tile() -> str:
     """The name of the tile for the CPU that numba compiles for."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return choose(triple, features)
+    return choose(*host())
 
 
-def emit(builder: Any, tile: Tile, arguments: Sequence[Any]) -> None:
-    """Write the code of `multiply` for one tile."""
+def emit(builder: Any, tile: Tile, lanes: int, arguments: Sequence[Any]) -> None:
+    """Write the code of `multiply` for so many of a tile's columns."""
     left, right, depth, row_terms, col_terms, old, old_stride, new, new_stride = arguments
-    b, code = builder, _Code(builder, tile.cols)
+    b, code = builder, Code(builder, lanes)
     sums = [_Sum(code, tile) for _ in range(tile.rows)]
     steps = b.lshr(depth, I64(1)) if tile.paired else depth
+    # With 16 registers, a row of two vectors must load its own operands, or the sums would spill.
+    panels = [code.opaque(right) if tile.terms is _swapped else right for _ in sums]
     with cgutils.for_range(b, steps) as loop:
         ks = [loop.index, b.add(loop.index, steps)] if tile.paired else [loop.index]
-        ys = [code.load(code.words, right, code.times(k, 8 * tile.cols)) for k in ks]
         for row, total in enumerate(sums):
+            ys = [code.load(code.words, panels[row], code.times(k, 8 * tile.cols)) for k in ks]
             xs = [code.spread(left, b.add(code.times(k, 8), I64(row * PITCH))) for k in ks]
             if tile.paired:
                 total.add(b.add(xs[0], ys[1]), b.add(xs[1], ys[0]))
@@ -186,20 +203,25 @@ def emit(builder: Any, tile: Tile, arguments: Sequence[Any]) -> None:
 
 
 def _multiply(
-    typing: Any, name: Any, panels: Any, terms: Any, old: Any, new: Any
+    typing: Any, name: Any, panels: Any, terms: Any, old: Any, new: Any, width: Any
 ) -> tuple[Any, Any]:
     """`new = old + left @ right` by the tile of a constant `name`.
 
     `panels` is (left, right, depth), `terms` the addresses of the rows' and the columns' sums to
-    subtract in a paired tile, and `old` and `new` are each (address, row stride).
+    subtract in a paired tile, and `old` and `new` are each (address, row stride). If only
+    half of the columns are within `width`, the other half is left out.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        flat = [value for group in args[1:] for value in cgutils.unpack_tuple(builder, group)]
-        emit(builder, TILES[name.literal_value], flat)
+        flat = [value for group in args[1:5] for value in cgutils.unpack_tuple(builder, group)]
+        tile = TILES[name.literal_value]
+        with builder.if_else(builder.icmp_signed(">", args[5], I64(tile.cols // 2))) as branches:
+            for branch, lanes in zip(branches, (tile.cols, tile.cols // 2), strict=True):
+                with branch:
+                    emit(builder, tile, lanes, flat)
 
     groups = (types.UniTuple(INT, size) for size in (3, 2, 2, 2))
-    return types.void(name, *groups), generate
+    return types.void(name, *groups, INT), generate
 
 
 def _pair_columns(typing: Any, name: Any, target: Any, right: Any, depth: Any) -> tuple[Any, Any]:
@@ -207,7 +229,7 @@ def _pair_columns(typing: Any, name: Any, target: Any, right: Any, depth: Any) -
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
         tile = TILES[name.literal_value]
-        code = _Code(b, tile.cols)
+        code = Code(b, tile.cols)
         total, steps = _Sum(code, tile), b.lshr(args[3], I64(1))
         with cgutils.for_range(b, steps) as loop:
             ks = (loop.index, b.add(loop.index, steps))
@@ -218,14 +240,15 @@ def _pair_columns(typing: Any, name: Any, target: Any, right: Any, depth: Any) -
 
 
 def _dot(typing: Any, name: Any, x: Any, y: Any, length: Any) -> tuple[Any, Any]:
-    """The inner product of two contiguous vectors."""
+    """The inner product of two contiguous vectors. As much is prefetched after `y`."""
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
         tile, (_, x, y, length) = TILES[name.literal_value], args
-        code = _Code(b, tile.cols)
+        code = Code(b, tile.cols)
         total, whole = _Sum(code, tile), b.udiv(length, I64(tile.cols))
         with cgutils.for_range(b, whole) as loop:
             offset = code.times(loop.index, 8 * tile.cols)
+            code.prefetch(y, b.add(offset, code.times(length, 8)))
             total.add(code.load(code.words, x, offset), code.load(code.words, y, offset))
         words = total.words()
         lanes = (b.extract_element(words, I32(lane)) for lane in range(tile.cols))
@@ -246,7 +269,7 @@ def _add_rows(
     """Add to STRIP words a sum of `count` rows, each times a factor. Both are (address, stride)."""
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
-        code = _Code(b, STRIP)
+        code = Code(b, STRIP)
         (x, x_stride), (y, y_stride) = (cgutils.unpack_tuple(b, pair) for pair in args[2:4])
         total = _Sum(code, TILES[name.literal_value])
         with cgutils.for_range(b, args[4]) as loop:
@@ -261,7 +284,7 @@ def _load(typing: Any, address: Any) -> tuple[Any, Any]:
     """The word at an address, as `int64`: the same ring, and it never mixes into `float64`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _Code(builder).word(args[0])
+        return Code(builder).word(args[0])
 
     return INT(INT), generate
 
@@ -270,7 +293,7 @@ def _store(typing: Any, address: Any, word: Any) -> tuple[Any, Any]:
     """Write a word at an address."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _Code(builder).store(args[1], args[0])
+        Code(builder).store(args[1], args[0])
 
     return types.void(INT, INT), generate
 
@@ -279,10 +302,31 @@ def _copy(typing: Any, target: Any, source: Any, size: Any) -> tuple[Any, Any]:
     """Copy `size` bytes between places that do not overlap."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        to, start = (_Code(builder).pointer(I8, address) for address in args[:2])
+        to, start = (Code(builder).pointer(I8, address) for address in args[:2])
         cgutils.raw_memcpy(builder, to, start, args[2], 1)
 
     return types.void(INT, INT, INT), generate
+
+
+def _prefetch(typing: Any, address: Any) -> tuple[Any, Any]:
+    """Start to bring an address into the cache. It need not be valid."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        Code(builder).prefetch(args[0])
+
+    return types.void(INT), generate
+
+
+@inline
+def address(array: np.ndarray) -> int:
+    """Where an array starts. A kernel frees an array of its own after its last use by name."""
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@inline
+def prefetch_words(start: int, count: int) -> None:
+    for line in range(start, start + 8 * count, 64):
+        prefetch(line)
 
 
 multiply = intrinsic(prefer_literal=True)(_multiply)
@@ -292,3 +336,4 @@ add_rows = intrinsic(prefer_literal=True)(_add_rows)
 load = intrinsic(_load)
 store = intrinsic(_store)
 copy = intrinsic(_copy)
+prefetch = intrinsic(_prefetch)
