@@ -45,6 +45,8 @@ from support.uniformity import LANES, is_uniform, planes_of, rows_of
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import PartyFile
 from mpcnet.crypto.streams import Stream
+from mpcnet.kernels import shares
+from mpcnet.kernels import wide as wide_kernels
 from mpcnet.kernels.bilinear import MATMUL, MULTIPLY
 from mpcnet.net import control
 from mpcnet.online.guard.intervals import Interval
@@ -94,12 +96,23 @@ class Streams:
                 return np.zeros(shape, np.uint64)
             return draw(stream, serial, slot, shape)
 
-        def packed(part, share):
-            buffer = pack(part, share)
+        def note(part, buffer):
             # A buffer of a few bits can equal a word that a fixed party sends with no mask.
             known = self.layouts.get(buffer.tobytes(), part)
             self.layouts[buffer.tobytes()] = min(part, known, key=lambda p: p.size * p.width)
             return buffer
+
+        def packs(module, name, layout):
+            """Watch a kernel that packs fields itself. `layout` gives its part and its buffer."""
+            kernel = getattr(module, name)
+            monkeypatch.setattr(module, name, lambda *args: (kernel(*args), note(*layout(*args))))
+
+        def of_truncation(split, *args):
+            return Part(split.shape, width=args[3]), args[-1]
+
+        def of_wide_product(packed, whole, *args):
+            shift, *carries = args[-3:]
+            return Part((wide_kernels.FIELDS + sum(carries), whole.size), width=shift), packed
 
         def shared(own, ring, terms=(), halves=(), theirs=()):
             result = share(own, ring, terms, halves, theirs)
@@ -113,7 +126,10 @@ class Streams:
         monkeypatch.setattr(sharing.Sharing, "share", shared)
         monkeypatch.setattr(Stream, "__init__", made)
         monkeypatch.setattr(Stream, "words", drawn)
-        monkeypatch.setattr(Part, "pack", packed)
+        monkeypatch.setattr(Part, "pack", lambda part, share: note(part, pack(part, share)))
+        packs(shares, "add_wrap", of_truncation)
+        packs(shares, "shift_mask", of_truncation)
+        packs(wide_kernels, "deal", of_wide_product)
 
     def fix(self, channel, coalition):
         """Called by every party before its first step. None goes on until all have."""
