@@ -55,6 +55,12 @@ class RoundScheduler:
         self.round = direct
         self.depth = 0
         self.idle: list[Any] = []
+        self._starter: Any = None
+
+    def new_fiber(self) -> Any:
+        """A greenlet inherits its starter's recursion depth, so one shallow greenlet starts all."""
+        self._starter = self._starter or greenlet(_start_fibers)
+        return self._starter.switch(getcurrent())
 
     def together(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
         group = _TaskGroup(self, tasks)
@@ -131,7 +137,7 @@ class _TaskGroup:
         requests = {}
         for index, reply in self.replies.items():
             if index not in fibers:
-                fibers[index] = fiber = owner.idle.pop() if owner.idle else greenlet(_serve)
+                fibers[index] = fiber = owner.idle.pop() if owner.idle else owner.new_fiber()
                 fiber.parent, fiber.gr_context = home, self.context.copy()
             owner.round = home.switch
             outcome = fibers[index].switch(reply)
@@ -157,8 +163,14 @@ class _TaskGroup:
                 fiber.throw()
 
 
-def _serve(box: list[Any]) -> None:
+def _start_fibers(caller: Any) -> None:
+    while True:
+        caller = greenlet(_serve, caller).switch()
+
+
+def _serve() -> None:
     """Run tasks in a fiber. A list carries each task in and its result out, so neither is kept."""
+    box = getcurrent().parent.switch(getcurrent())
     while True:
         box.append(box.pop()())
         box = getcurrent().parent.switch(box)

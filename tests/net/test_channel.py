@@ -1,6 +1,7 @@
 import weakref
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 
 import numpy as np
 import pytest
@@ -46,6 +47,22 @@ def test_together_nests_and_shares_rounds_and_frames():
     run = run_in_memory([body, body])
     assert run.results[0] == ([(10, 11), [(110, 111, 112), (), (310,)]], [], 6 * 8 + 3 * HEADER)
     assert run.channels[0].rounds == 3
+
+
+def test_fibers_that_start_fibers_do_not_use_up_the_stack():
+    def body(channel):
+        def wait():
+            channel.exchange({}, {})
+
+        def deep(frames):
+            # More tasks than there are idle fibers, so that some are started from this depth.
+            return deep(frames - 1) if frames else channel.together(*[wait] * 70)
+
+        for _ in range(30):
+            channel.together(*[wait] * 64, partial(deep, 100))
+        return channel.rounds
+
+    assert run_in_memory([body] * 2).results == [30, 30]
 
 
 def test_pushes_inside_together_keep_their_place():
