@@ -32,9 +32,9 @@ def _steps(count: int, size: int, planes: int, rows: int) -> tuple[int, tuple[in
 
 def _pairs(rows: Fixed, bound: int, kept: slice) -> Fixed:
     count = rows.shape[1]
-    beaten = rows[0, : count - 1 : 2].gap(rows[0, 1::2]).assume(2 * bound).negative()
-    left, right = rows[kept, : count - 1 : 2], rows[kept, 1::2]
-    best = left.toward(right, right.gap(left).select(beaten))
+    left, right = rows[:, : count - 1 : 2], rows[:, 1::2]
+    gap = right.gap(left)
+    best = left[kept].toward(right, gap[kept].select(gap[0].assume(2 * bound).positive()))
     return best.linear(lambda *x: np.concatenate(x, 1), rows[kept, -1:]) if count % 2 else best
 
 

@@ -139,8 +139,8 @@ def _tournament(x: Fixed) -> tuple[Fixed, list[tuple[int, Bits]]]:
     steps = []
     while (count := x.shape[0]) > 1:
         earlier, later = x[0 : count - 1 : 2], x[1::2]
-        won = earlier.gap(later).negative()
-        best = earlier.toward(later, later.gap(earlier).select(won))
+        won = (gap := later.gap(earlier)).positive()
+        best = earlier.toward(later, gap.select(won))
         x = best.linear(lambda *parts: np.concatenate(parts), x[-1:]) if count % 2 else best
         steps.append((count, won))
     return x[0], steps
