@@ -20,6 +20,7 @@ from mpcnet.cli.commands import app
 from mpcnet.errors import ConfigError, IntegrityError, OutputError, PeerError
 from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.observer import Observer
+from mpcnet.preproc.dealer import DealerSource
 from mpcnet.preproc.lattice import cost
 from mpcnet.runtime.template import write_study
 
@@ -177,7 +178,7 @@ def test_a_wrong_result_is_shown_and_is_a_failure(monkeypatch, flag, mark):
 SMALL = "--protocol additive --scale 0.001 --repeat 1"
 
 
-def test_with_no_dealer_the_long_workloads_are_left_out_and_the_rest_is_divided():
+def test_with_no_dealer_the_long_workloads_are_left_out_and_the_rest_is_divided(monkeypatch):
     document = json.loads(in_this_process(f"{SMALL} --preprocessing ot --json"))
     *raw, logistic = document["results"]
     assert [result["workload"] for result in raw] == ["latency", "throughput"]
@@ -187,6 +188,7 @@ def test_with_no_dealer_the_long_workloads_are_left_out_and_the_rest_is_divided(
         offline, online = logistic["offline"][name], logistic["online"][name]
         assert min(offline, online) > 0
         assert offline + online == pytest.approx(logistic[name])
+    monkeypatch.setattr(DealerSource, "has_dealer", False)  # so that it takes the same steps
     (dealt,) = json.loads(in_this_process(f"logistic {SMALL} --json"))["results"]
     assert logistic["online"]["rounds"] == dealt["online"]["rounds"]
     assert logistic["online"]["megabytes"] == pytest.approx(dealt["online"]["megabytes"], rel=0.1)

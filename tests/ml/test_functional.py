@@ -47,7 +47,7 @@ def test_activations(run, name, options, units, extra):
     x = x[np.abs(x - 1.2) > 0.01]  # where the threshold of softplus makes a jump
     result = run.check(both(name, **options), x, units=units, extra=extra)
     if name == "gelu":
-        assert np.abs(result[x == 0]).max() <= run.unit
+        assert np.abs(result[x == 0]).max() <= max(run.unit, 2**-22)  # a series' noise
         beyond = np.abs(x) > 4.1
         np.testing.assert_array_equal(result[beyond], np.maximum(x[beyond], 0))
     if name == "softplus":

@@ -130,7 +130,8 @@ def test_measurements_of_the_matched_rows(tmp_path, trained):
 def test_committed_predictions_verify_and_are_audited_row_by_row(tmp_path, monkeypatch):
     inputs = [{"train": x} for x in tables("rows", ALL, y=CLASSES)]
     data = {"owners": [0, 1], "split": "rows", "id": "id"}
-    job = {"model": NETWORK | {"owner": 0}, "train": QUICK, "reveal": {"model": [0]}}
+    train = QUICK | {"learning_rate": 1e-4}  # so that dropout cannot bring a row near a tie
+    job = {"model": NETWORK | {"owner": 0}, "train": train, "reveal": {"model": [0]}}
     torch.manual_seed(0)
     inputs[0]["model"] = tmp_path / "start.safetensors"
     save_file({k: 3 * x for k, x in network().state_dict().items()}, inputs[0]["model"])
@@ -154,7 +155,7 @@ def test_committed_predictions_verify_and_are_audited_row_by_row(tmp_path, monke
         for model, made in zip(models, run.results, strict=True)
     ]
     inputs[0]["predict"], inputs[1]["predict"] = new
-    audit = {"kind": "robustness", "rows": "all", "owner": 0, "sigma": 1e-4, "samples": 12}
+    audit = {"kind": "robustness", "rows": "all", "owner": 0, "sigma": 1e-3, "samples": 12}
     job = {"data": data, "model": {"kind": "trained"}, "audit": audit, "reveal": {"audit": [0]}}
     answer = run_committed(tmp_path, "replicated", inputs, task="audit", **job).results[0]
     audited = csv.DictReader(io.StringIO(answer.files["audit.csv"].decode()))
