@@ -263,11 +263,12 @@ def test_a_drop_while_a_third_party_is_awaited(network, start):
 
 
 def test_a_second_process_is_never_spliced_in(network, endpoints, start):
-    net, release = network(), threading.Event()
+    net, talked, release = network(), threading.Event(), threading.Event()
     elsewhere = "127.0.0.1", endpoints(1)[0].members[0].port
     ran = []
 
     def swap():
+        assert talked.wait(20)  # or the cut could take party 0's last message with it
         second = replace(net.parties[1], listen=elsewhere, timeout=1.0)
         ran.append(start(run, second, {}, ran.append))
         net.relays[0].holding, net.relays[1].target = True, elsewhere
@@ -275,6 +276,7 @@ def test_a_second_process_is_never_spliced_in(network, endpoints, start):
 
     def first(channel):
         talk(channel, (1, 5000, 40_000))
+        talked.set()
         release.wait(20)
         raise InputError
 

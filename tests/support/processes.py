@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -139,4 +140,6 @@ class Study(contextlib.ExitStack):
         return json.loads((self.output(party) / "report.json").read_text())
 
     def written(self):
-        return sorted(path for path in self.folder.glob("out/**/*") if path.is_file())
+        """The files under `out`. Unlike `glob`, a walk passes over a folder that has just gone."""
+        walk = os.walk(self.folder / "out")
+        return sorted(Path(folder, name) for folder, _, names in walk for name in names)
