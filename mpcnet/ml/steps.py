@@ -104,7 +104,7 @@ def _values(module: Module, arguments: Sequence[Any], result: Any) -> float:
     its attributes. So its batches run one at a time.
     """
     home, name = type(module).__module__, type(module).__name__
-    if not (home.startswith("mpcnet.") and hasattr(sys.modules[home], name)):
+    if module._runs_alone or not (home.startswith("mpcnet.") and hasattr(sys.modules[home], name)):
         return math.inf
     results = result if isinstance(result, tuple | list) else [result]
     ids = sum(x.size for x in arguments[:1] if isinstance(x, Tensor))

@@ -81,6 +81,7 @@ class Module:
     training = True
     _buffers: tuple[str, ...] = ()
     _constant_buffers = False  # if true, training leaves them alone, and checkpoints leave them out
+    _runs_alone = False  # if true, a batch takes so much memory that no other shares its rounds
 
     def forward(self, *args: Any, **options: Any) -> Any:
         raise ProgramError(f"{type(self).__name__} needs a method `forward`")

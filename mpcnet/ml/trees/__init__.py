@@ -1,0 +1,1 @@
+"""Decision trees on secret rows: binning, growing, boosting, and predicting with a forest."""

@@ -1,0 +1,97 @@
+"""A sum of secret decision trees, which predicts in the same rounds however many there are.
+
+Every tree is complete. Its nodes are numbered level by level, so node i has the children 2i + 1 and
+2i + 2. All nodes are tested at once, and a row reaches the leaf whose whole path it agrees with.
+"""
+
+import numpy as np
+
+from mpcnet.kernels.bilinear import MATMUL
+from mpcnet.ml.layers.module import Module
+from mpcnet.online import Tensor
+from mpcnet.online.dispatch import call
+from mpcnet.online.fixed import Fixed, Integers
+from mpcnet.online.protocols.base import Bits
+from mpcnet.online.tensor import INT
+
+NO_SPLIT = -1  # the feature of a node that sends all rows right. Its threshold is 0
+
+_TESTS_AT_ONCE = 1 << 22  # rows times nodes, which take about 400 MB
+_ROWS_AT_ONCE = 1024
+
+
+def rows_at_once(trees: int, depth: int) -> int:
+    """A batch size that bounds the memory. It is the same for all but very large forests."""
+    return min(max(_TESTS_AT_ONCE // (trees << depth), 1), _ROWS_AT_ONCE)
+
+
+def both_ways(values: Fixed, gaps: Fixed, missing: int) -> Fixed:
+    """The rows of `values`, and then the same with each `missing` value below all others.
+
+    So a test sends missing values right if it reads the first half, and left if the second.
+    """
+    lowered = (values - gaps.times(2 * missing + 1)).assume(missing + 1)
+    return values.linear(lambda *halves: np.concatenate(halves), lowered)
+
+
+def _paths(depth: int) -> Integers:
+    """For each level and leaf: a node if the path goes left there, or all nodes + it if right."""
+    nodes, leaves = (1 << depth) - 1, np.arange(1 << depth)
+    above = np.arange(depth, 0, -1)[:, None]
+    return ((leaves + nodes + 1 >> above) - 1) + nodes * (leaves >> above - 1 & 1)
+
+
+class Forest(Module):
+    """A row goes left at a node if its `feature` is below the `threshold`, and else right.
+
+    It takes integers, such as `keys`. The value `missing`, which is above all others, goes left
+    where `missing_left` is 1. The output is the sum of the `leaf` that a row reaches in each tree.
+    """
+
+    feature: Tensor
+    threshold: Tensor
+    missing_left: Tensor
+    leaf: Tensor
+    _runs_alone = True
+
+    def __init__(
+        self, in_features: int, trees: int, depth: int, outputs: int, missing: int | None
+    ) -> None:
+        self.in_features, self.trees, self.depth, self.missing = in_features, trees, depth, missing
+        for name in ("feature", "threshold", "missing_left"):
+            self.register_buffer(name, np.zeros((trees, (1 << depth) - 1), np.int64))
+        self.register_buffer("leaf", np.zeros((trees, 1 << depth, outputs)))
+        self._selector: tuple[tuple[Fixed, Fixed], Fixed] | None = None
+
+    def selector(self) -> Fixed:
+        """A one-hot row for each node of each tree, over the rows of `both_ways`. It is kept."""
+        made_from = self.feature.fixed, self.missing_left.fixed
+        if self._selector is None or self._selector[0] != made_from:
+            feature, left = made_from
+            count = self.in_features * (1 if self.missing is None else 2)
+            place = feature if self.missing is None else feature + left.times(self.in_features)
+            hot: Fixed = call("one_hot", Tensor(place.plus(-NO_SPLIT), INT), count + 1).fixed
+            by_node = hot.rearrange(lambda part: part.swapaxes(0, 1)[..., 1:].reshape(-1, count))
+            self._selector = made_from, by_node
+        return self._selector[1]
+
+    def _tests(self, x: Fixed) -> Bits:
+        """A row for each node, with a bit for each tree and example: whether it goes left."""
+        engine, table = x.engine, x.rearrange(np.transpose)
+        if self.missing is not None:
+            gaps = engine.protocol.invert(table.below((self.missing,)))
+            table = both_ways(table, Fixed.from_bits(engine, gaps)[0], self.missing)
+        tested = self.selector().product(table, None, MATMUL, bound=table.bound)
+        nodes, shape = (1 << self.depth) - 1, (self.trees, x.shape[0])
+        limits = self.threshold.fixed.rearrange(lambda part: part.T[..., None])
+        left = tested.reshape((nodes, *shape)).gap(limits).negative()
+        return engine.protocol.regroup(left, nodes, shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        engine, leaf = x.engine, self.leaf.fixed
+        left = self._tests(x.fixed)
+        steps = left.above(engine.protocol.invert(left))[_paths(self.depth)]
+        reached = Fixed.from_bits(engine, engine.protocol.conjunction(steps))
+        reached = reached.rearrange(lambda part: part.reshape(-1, len(x)).T)
+        values = leaf.rearrange(lambda part: part.swapaxes(0, 1).reshape(-1, leaf.shape[2]))
+        return Tensor(reached.product(values, None, MATMUL, bound=leaf.bound * self.trees))
