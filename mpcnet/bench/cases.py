@@ -131,6 +131,14 @@ def _bert_layer(random: RandomState, scale: float) -> Case:
     return Case({"x": x}, weights, Answer([plain.encoder_layer(x, weights)]))
 
 
+def _trees(random: RandomState, scale: float) -> Case:
+    x = random.randint(plain.LEVELS, size=(max(_scaled(24_000, scale), 2 * BATCH), 23))
+    first, second, third = (x[:, :3] - plain.LEVELS / 2).T
+    y = (first * second / 8 + third + random.normal(0, 3, len(x)) > 0).astype(np.int64)
+    scores = plain.boosted(x, y)[:BATCH]
+    return Case({"x": x, "y": y}, {}, Answer([scores], float(np.linalg.norm(scores))), BATCH)
+
+
 def _latency(random: RandomState, scale: float) -> Case:
     x = random.standard_normal(1)
     return Case({"x": x}, {}, Answer([x]))
@@ -151,6 +159,7 @@ _MAKERS: dict[str, Callable[[RandomState, float], Case]] = {
     "mlp": _mlp,
     "lenet": _lenet,
     "bert-layer": _bert_layer,
+    "trees": _trees,
 }
 WORKLOADS = tuple(_MAKERS)
 

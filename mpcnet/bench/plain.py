@@ -21,6 +21,7 @@ Layer = Callable[..., tuple[Array, _Pull]]
 LEARNING_RATE = 0.1
 HEAD_WIDTH = 64
 NORM_EPSILON = 1e-12
+TREES, TREE_DEPTH, LEVELS = 10, 4, 16
 
 
 def linear(x: Array, weight: Array, bias: Array) -> tuple[Array, _Pull]:
@@ -118,3 +119,27 @@ def encoder_layer(x: Array, weights: Arrays) -> Array:
     hidden = dense(x, "linear1.")
     hidden = hidden * (1 + np.vectorize(math.erf)(hidden / math.sqrt(2))) / 2
     return norm(x + dense(hidden, "linear2."), "norm2.")
+
+
+def boosted(x: Array, y: Array) -> Array:
+    """Each row's logit after logistic boosting, for features that are whole and below `LEVELS`.
+
+    The penalty and the least weight of a child are 1.
+    """
+    scores = np.full(len(y), math.log(y.mean() / (1 - y.mean())))
+    below = (x[:, :, None] < np.arange(LEVELS)).reshape(len(x), -1)
+    for _ in range(TREES):
+        chance, node = 1 / (1 + np.exp(-scores)), np.zeros(len(y), np.intp)
+        both = np.stack([chance - y, chance * (1 - chance)])
+        for _ in range(TREE_DEPTH):
+            choice = np.zeros(node.max() + 1, np.intp)  # nothing is below the first cut
+            for at in np.unique(node):
+                left = both[:, node == at] @ below[node == at]
+                right = both[:, node == at].sum(1, keepdims=True) - left
+                gain = left[0] ** 2 / (left[1] + 1) + right[0] ** 2 / (right[1] + 1)
+                gain[1:] *= np.minimum(left[1], right[1])[1:] >= 1
+                choice[at] = gain.argmax()
+            node = 2 * node + below[np.arange(len(x)), choice[node]]
+        g, h = (np.bincount(node, each) for each in both)
+        scores -= LEARNING_RATE * (g / (h + 1))[node]
+    return scores

@@ -5,9 +5,9 @@ Each takes freshly shared inputs, builds its model, and returns the function tha
 
 from collections.abc import Callable, Mapping
 
-from mpcnet.bench.plain import HEAD_WIDTH, LEARNING_RATE, NORM_EPSILON
+from mpcnet.bench.plain import HEAD_WIDTH, LEARNING_RATE, NORM_EPSILON, TREE_DEPTH, TREES
+from mpcnet.ml import GradientBoostingClassifier, nn, no_grad, optim
 from mpcnet.ml import functional as F
-from mpcnet.ml import nn, no_grad, optim
 from mpcnet.online import Tensor
 
 Tensors = Mapping[str, Tensor]
@@ -75,6 +75,13 @@ def _bert_layer(data: Tensors, weights: Tensors, batch: int) -> Work:
     return work
 
 
+def _trees(data: Tensors, weights: Tensors, batch: int) -> Work:
+    model = GradientBoostingClassifier(
+        n_estimators=TREES, max_depth=TREE_DEPTH, learning_rate=LEARNING_RATE, min_child_weight=1
+    )
+    return lambda: [model.fit(data["x"], data["y"]).decision_function(data["x"][:batch])]
+
+
 PROGRAMS: dict[str, Callable[[Tensors, Tensors, int], Work]] = {
     "multiply": _multiply,
     "relu": _relu,
@@ -83,4 +90,5 @@ PROGRAMS: dict[str, Callable[[Tensors, Tensors, int], Work]] = {
     "mlp": _mlp,
     "lenet": _lenet,
     "bert-layer": _bert_layer,
+    "trees": _trees,
 }

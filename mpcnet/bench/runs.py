@@ -26,7 +26,7 @@ from mpcnet.tasks.settings import Settings
 MAX_REPEAT = 1000
 MAX_SCALE = 100
 # With no dealer, each of these moves gigabytes in a trial. So they run only when they are named.
-LONG_BY_OT = ("multiply", "relu", "matmul", "mlp", "lenet", "bert-layer")
+LONG_BY_OT = ("multiply", "relu", "matmul", "mlp", "lenet", "bert-layer", "trees")
 
 Check = Callable[[Sequence[str]], None]  # a caller's own, of the names that will be measured
 

@@ -34,8 +34,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[WORKLOAD]...",
-            help="latency, throughput, multiply, relu, matmul, logistic, mlp, lenet, bert-layer."
-            " For additive also generators, or one of them: ots, boolean-triples,"
+            help="latency, throughput, multiply, relu, matmul, logistic, mlp, lenet, bert-layer,"
+            " trees. For additive also generators, or one of them: ots, boolean-triples,"
             " arithmetic-triples, dabits, edabits, truncation-pairs, matrix-triples,"
             " convolution-triples.  [default: all; with ot, all but the long workloads]",
         ),

@@ -6,10 +6,13 @@ from mpcnet.ml.importers.hub.inputs import load_image_processor, load_tokenizer
 from mpcnet.ml.importers.loading import disclosure, load
 from mpcnet.ml.summary import summary
 from mpcnet.ml.training import evaluate, fit, predict
+from mpcnet.ml.trees.estimators import GradientBoostingClassifier, GradientBoostingRegressor
 from mpcnet.online.autograd import checkpoint
 from mpcnet.online.graph import enable_grad, no_grad
 
 __all__ = [
+    "GradientBoostingClassifier",
+    "GradientBoostingRegressor",
     "LinearRegression",
     "LogisticRegression",
     "checkpoint",

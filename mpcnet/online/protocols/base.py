@@ -199,6 +199,10 @@ class Protocol(ABC):
         """
         return self.bilinear(operation, x, y)
 
+    def as_factor(self, x: Share) -> Share:
+        """x for many products. Pass the result only to `begin`, whole and with a shift."""
+        return x
+
     def finish(self, begun: Share, shift: int) -> Share:
         """Complete a product from `begin`, with the same `shift`."""
         return self.truncate(begun, shift) if shift else begun

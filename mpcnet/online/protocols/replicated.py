@@ -243,6 +243,11 @@ class Replicated(Masking):
         self._add_summand(operation, x, y, shift, summand.reshape(-1))
         return Share(summand)
 
+    def as_factor(self, x: Share) -> Share:
+        """Only the one array that `_add_doubled` reads, which takes half the memory."""
+        mixed, sign = self._mix(x)
+        return Share(mixed if sign > 0 else np.negative(mixed), zeros(x.shape))
+
     def finish(self, begun: Share, shift: int) -> Share:
         split = self._pad(begun.shape)
         split += begun.parts[0].ravel()
@@ -521,6 +526,9 @@ class PlannedReplicated(PlannedMasking):
 
     def begin(self, operation: Bilinear, x: Share, y: Share, shift: int) -> Share:
         return self._new(self._multiply(operation, x, y, shift))
+
+    def as_factor(self, x: Share) -> Share:
+        return self._of(x.shape, Held(self, 8 * math.prod(x.shape)))
 
     def finish(self, begun: Share, shift: int) -> Share:
         return self._finish(begun.shape, shift)
