@@ -8,6 +8,7 @@ from mpcnet.commitments.owner import Owner
 from mpcnet.commitments.proof import Prover
 from mpcnet.commitments.receipts import Receipt
 from mpcnet.config.job_file import Job
+from mpcnet.config.model_kinds import Features
 from mpcnet.data.own_data import OwnExamples
 from mpcnet.data.owner_held import OwnerHeld
 from mpcnet.data.shape_only import ShapeOnlyHeld
@@ -23,7 +24,7 @@ def data_source(
     own: OwnExamples | None,
     observer: Observer,
     *,
-    imported: bool = False,
+    features: Features = "standardized",
     coding: Mapping[str, Fixed] | None = None,
     earlier: Receipt | None = None,
 ) -> DataSource:
@@ -34,12 +35,12 @@ def data_source(
     """
     dry_run, known = party.engine.dry_run, dict(coding or {})
     if not job.commit:
-        return (ShapeOnlyHeld if dry_run else OwnerHeld)(party, job, own, observer, imported, known)
+        return (ShapeOnlyHeld if dry_run else OwnerHeld)(party, job, own, observer, features, known)
     from mpcnet.commitments.dry_run import ShapeOnlyCommitted
     from mpcnet.commitments.examples import Committed
 
     kind = ShapeOnlyCommitted if dry_run else Committed
-    return kind(party, job, own, observer, imported, known, earlier)
+    return kind(party, job, own, observer, features, known, earlier)
 
 
 def open_ledger(

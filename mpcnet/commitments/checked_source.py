@@ -130,7 +130,7 @@ class CheckedSource(DataSource):
 
     def _make(self, salt: bytes) -> Plain:
         assert self.read is not None
-        return encoding.encode(self.job, self.read, salt, self.imported)
+        return encoding.encode(self.job, self.read, salt, self.features)
 
     def _about(self, owner: int, held: CheckedInput) -> About:
         job, problem = self.job, "has committed to its examples in another form than the job reads"
@@ -141,11 +141,11 @@ class CheckedSource(DataSource):
         worded = list(about.worded)
         fine = (
             about.items(job.precision) == held.record.items,
-            (about.imported, about.ids) == (self.imported, self.data.matches),
+            (about.features, about.ids) == (self.features, self.data.matches),
             about.labels in (None, "measurements" if job.measured else "classes"),
             worded == sorted({place for place in worded if place < about.shape[0]}),
             len(about.shape) == 1 if about.form == "table" else not worded,
-            not worded if about.imported else about.form not in ("text", "images"),
+            not worded if about.features == "raw" else about.form not in ("text", "images"),
             not job.trains or self.data.split == "columns" or about.labels,
             not job.trains or not about.gaps or self.data.missing == "mean",
         )
@@ -165,14 +165,14 @@ class CheckedSource(DataSource):
                 self.refuse(owner, f"or {other} has declared other columns than all agreed on")
         if self.data.matches:
             self._check_matches()
-        if not self.imported:
+        if self.features != "raw":
             self.observer.stage("preparing the committed examples")
 
     def _fits(self, about: About, layout: Layout) -> bool:
         """Whether a layout fits the commitment. Encoded and prepared shapes are checked later."""
         rows = (layout.train_rows, layout.test_rows), (about.train_rows, about.test_rows)
         prepared = layout.form in ("text", "images") and layout.width > 0
-        as_images = about.imported and (about.form, layout.form) == ("pixels", "images")
+        as_images = self.features == "raw" and (about.form, layout.form) == ("pixels", "images")
         return (
             (rows[0] == rows[1] or (about.ids and bool(rows[0][1]) == bool(rows[1][1])))
             and layout.labelled == bool(about.labels)

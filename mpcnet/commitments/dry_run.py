@@ -112,7 +112,7 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
     def _make(self, salt: bytes) -> Plain:
         own, me = self.read, self.party.id
         assert own is not None
-        about = encoding.describe(self.job, own, self.imported)
+        about = encoding.describe(self.job, own, self.features)
         if self.coding and own.coding is None and own.columns:  # a plan has the model's features
             widths = {place: x.shape[0] for place, x in sorted(self.categories(me).items())}
             shape = (about.shape[0] + len(widths) - sum(widths.values()),)

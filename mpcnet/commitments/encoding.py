@@ -5,7 +5,7 @@ arrays, each with a row for each row of the owner:
 
 - `numbers`: a table's columns of numbers. A cell is its value · 2^exponent, with the value within
   ±1. `numbers.exponents` has each column's exponent, and `numbers.range` its least and largest
-  value. For an imported model a cell is in fixed point, and those two are absent.
+  value. In a raw table a cell is in fixed point, and those two are absent.
 - `gaps`: 1 where such a cell is to be filled with a mean. For a trained model, that is every cell
   of a column that was empty in training.
 - `categories`: a table's other columns, as hashes. A missing cell is 0.
@@ -29,6 +29,7 @@ from pydantic import Field
 from mpcnet.commitments.records import Array, Digest, Item, Plain, Strict, canonical, digest_of
 from mpcnet.config import class_names, column_names
 from mpcnet.config.job_file import Job
+from mpcnet.config.model_kinds import Features
 from mpcnet.data import arrays, coding
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Count, Form, OwnExamples, Rows, places
@@ -60,6 +61,10 @@ class About(Strict):
     imported: bool
 
     @property
+    def features(self) -> Features:
+        return "raw" if self.imported else "standardized"
+
+    @property
     def rows(self) -> int:
         return self.train_rows + self.test_rows
 
@@ -69,15 +74,15 @@ class About(Strict):
         return sorted(set(range(self.shape[0])) - set(self.worded))
 
     def items(self, precision: int) -> tuple[Item, ...]:
-        rows, found = self.rows, list[Item]()
-        limit = (1 << 61 - 2 * precision) - 1 if self.imported else REACH + 1
+        rows, found, raw = self.rows, list[Item](), self.features == "raw"
+        limit = (1 << 61 - 2 * precision) - 1 if raw else REACH + 1
 
         def add(name: str, shape: tuple[int, ...], scale: int, top: int) -> None:
             if all(shape):
                 found.append(Item(name=name, shape=shape, scale=scale, top=top))
 
         def numbers(name: str, width: int, largest: int) -> None:
-            if self.imported:
+            if raw:
                 add(name, (rows, width), precision, largest << precision)
                 return
             add(name, (rows, width), SCALE, 1 << SCALE)
@@ -101,7 +106,7 @@ class About(Strict):
         return tuple(found)
 
 
-def describe(job: Job, own: OwnExamples, imported: bool) -> About:
+def describe(job: Job, own: OwnExamples, features: Features) -> About:
     layout, names = own.layout, _names(job, own)
     shared = job.data_section.split == "rows" and not job.pretrained and names
     return About(
@@ -114,20 +119,20 @@ def describe(job: Job, own: OwnExamples, imported: bool) -> About:
         labels=("measurements" if job.measured else "classes") if layout.labelled else None,
         gaps=bool(names) and _rule(job, own) == "mean",
         ids=job.data_section.matches,
-        imported=imported,
+        imported=features == "raw",
     )
 
 
-def encode(job: Job, own: OwnExamples, salt: bytes, imported: bool) -> Plain:
+def encode(job: Job, own: OwnExamples, salt: bytes, features: Features) -> Plain:
     """Encode examples from `own_data.read`. The result does not depend on the file's format."""
-    about, names = describe(job, own, imported), _names(job, own)
+    about, names = describe(job, own, features), _names(job, own)
     items = {item.name: item for item in about.items(job.precision)}
     order = row_order(own, salt) if about.ids else slice(None)
     integers: dict[str, np.ndarray] = {}
     cells: dict[str, str] = {}
 
     def numbers(name: str, values: Floats) -> None:
-        if imported:
+        if features == "raw":
             integers[name] = fixed_point(values[order], items[name])
             return
         exponents = np.frexp(np.abs(values).max(0).clip(math.ldexp(0.5, _LEAST_EXPONENT)))[1]

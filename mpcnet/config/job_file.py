@@ -229,7 +229,7 @@ class Job(Document):
             if section is not None and key[-1] in section.model_fields_set:
                 raise Fault(key, f"has no use with task {self.task}; remove it")
         if self.data is not None:
-            if self.data.text and self.model.spec.trainable and not self.model.imported:
+            if self.data.text and self.model.spec.trainable and not self.model.spec.text:
                 raise Fault(("data", "text"), "needs a language model; set `model.kind: imported`")
             if task.check:
                 task.check(self, self.data)
@@ -344,7 +344,7 @@ class Job(Document):
         elif self.pretrained:
             needed["model"] = f"task {self.task} needs each party's own model.shares, so name it"
         elif party_file.id == self.model.owner:
-            what = "model" if self.model.imported else "weights"
+            what = self.model.spec.brings
             needed["model"] = f"{party} is model.owner of {self.path}, so name its {what}"
         for name in (name for name in inputs if name not in (*needed, *optional)):
             read = ", ".join([*needed, *optional])

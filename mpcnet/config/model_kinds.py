@@ -6,6 +6,11 @@ A kind's code is a `models.kind.ModelKind`, named as "module:class" and imported
 from dataclasses import dataclass
 from typing import Literal
 
+# The form in which a model takes a table. A "standardized" one has a feature for each category.
+# A "raw" one has numbers alone, as they are; its model may also take texts or images, and has
+# labels that are not standardized either.
+Features = Literal["standardized", "raw"]
+
 
 @dataclass(frozen=True)
 class KindSpec:
@@ -17,7 +22,10 @@ class KindSpec:
     train_keys: tuple[str, ...] | None = None  # those that it follows beside `seed`, unless all
     convex: bool = False  # whether Newton's method can solve it
     penalized: bool = False  # whether Newton's method adds the L2 penalty by default
-    imported: bool = False  # whether an owner brings the whole model, with its way to read examples
+    features: Features = "standardized"
+    brings: Literal["weights", "model"] = "weights"  # the input of `model.owner`
+    text: bool = False  # whether its models may read and write text
+    discloses: tuple[str, ...] = ()  # what all parties learn of it beyond the job, for a plan
     split: bool = False  # whether each owner has layers of its own
     saved: bool = False  # whether a prediction may name this kind to run a saved model
 
@@ -33,7 +41,14 @@ MODEL_KINDS = {
     "linear": KindSpec(_LINEAR, "measurements", convex=True),
     "network": KindSpec("mpcnet.models.network:Network", keys=("layers",)),
     "imported": KindSpec(
-        "mpcnet.models.imported.kind:ImportedKind", keys=("head", "freeze"), imported=True
+        "mpcnet.models.imported.kind:ImportedKind",
+        keys=("head", "freeze"),
+        features="raw",
+        brings="model",
+        text=True,
+        discloses=(
+            "the model's architecture, labels, and tokenizer or image settings, but no weight",
+        ),
     ),
     "trained": KindSpec(None, keys=("receipt",), saved=True),
     "split": KindSpec(

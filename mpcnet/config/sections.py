@@ -94,11 +94,6 @@ class Model(Networks):
         return MODEL_KINDS[self.kind]
 
     @property
-    def imported(self) -> bool:
-        """Whether the owner brings a whole model, which says how examples are read and scaled."""
-        return self.spec.imported
-
-    @property
     def penalized(self) -> bool:
         """Whether Newton's method would add the penalty."""
         return self.penalty == "l2" or (self.penalty is None and self.spec.penalized)
@@ -113,7 +108,7 @@ class Model(Networks):
             raise Fault(("layers",), problem)
         if not self.spec.trainable and self.owner is not None:
             raise Fault(("owner",), "has no use with `kind: trained`, where each party has shares")
-        if self.imported and self.owner is None:
+        if self.spec.brings == "model" and self.owner is None:
             raise Fault(("owner",), "is missing; give the id of the party that has the model")
         for key in ("penalty", "C"):
             if not self.spec.convex and getattr(self, key) is not None:

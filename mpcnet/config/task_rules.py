@@ -55,10 +55,10 @@ def check_training(job: "Job", data: "Data") -> None:
 
 def check_predicting(job: "Job", data: "Data") -> None:
     key, recipients = ("reveal", "predictions"), set(job.reveal.predictions)
-    if not (job.model.spec.saved or job.model.imported):
+    if not (job.model.spec.saved or job.model.spec.brings == "model"):
         problem = "task predict needs `model: {kind: trained}` or `kind: imported`; set one"
         raise Fault(("model", "kind"), problem)
-    if job.reveal.stopping and not job.model.imported:
+    if job.reveal.stopping and not job.model.spec.text:
         problem = "has no use unless an imported model writes text; remove it"
         raise Fault(("reveal", "stopping"), problem)
     if not recipients:

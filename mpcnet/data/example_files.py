@@ -8,6 +8,7 @@ import numpy as np
 
 from mpcnet.config.column_names import canonical
 from mpcnet.config.job_file import Job
+from mpcnet.config.model_kinds import Features
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.table_options import Reading
 from mpcnet.data import images
@@ -31,12 +32,12 @@ class ExampleReader:
     """
 
     def __init__(
-        self, job: Job, label: str | None, imported: bool, coding: Coding | None, faults: Faults
+        self, job: Job, label: str | None, features: Features, coding: Coding | None, faults: Faults
     ) -> None:
         self._job, self._data, self._label = job, job.data_section, label
-        self._imported, self._faults = imported, faults
+        self._raw, self._faults = features == "raw", faults
         self._gaps = _rule(job, coding) != "refuse"
-        self._limit = 2.0 ** (61 - 2 * job.precision) - 1 if imported else REACH
+        self._limit = 2.0 ** (61 - 2 * job.precision) - 1 if self._raw else REACH
         columns = coding.columns if coding else []
         self._kinds: dict[str, Collection[str] | None]
         self._kinds = {canonical(x.name): x.categories for x in columns}
@@ -46,16 +47,16 @@ class ExampleReader:
     def read(self, party_file: PartyFile, name: str) -> File:
         """An input with its labels, which are left out unless the job trains."""
         path, reading = party_file.inputs[name], party_file.reading(name)
-        if self._imported and self._data.text is not None:
+        if self._raw and self._data.text is not None:
             from mpcnet.data.tables.texts import read_texts
 
             file = read_texts(path, self._data, self._label, self._job.measured, reading)
-        elif self._imported and path.is_dir():
+        elif self._raw and path.is_dir():
             file = _read_folder(path, self._job.trains)
         else:
             arrays = images.holds_arrays(path)
             file = self._read_arrays(path) if arrays else self._read_table(path, reading)
-        if self._imported and file.columns and not self._faults:
+        if self._raw and file.columns and not self._faults:
             fill = 0 if isinstance(self._data.missing, str) else self._data.missing
             values = np.nan_to_num(file.features, nan=fill) if self._gaps else file.features
             check_range(values, self._limit, file.place)
@@ -78,7 +79,7 @@ class ExampleReader:
             label=self._label,
             measured=self._job.measured,
             reading=reading,
-            kinds=None if self._imported else self._kinds,
+            kinds=None if self._raw else self._kinds,
             gaps=gaps,
             empty_rows="skip" if not by_position else "keep" if gaps else "refuse",
             unmatched=data.by_position and data.match is None,

@@ -13,6 +13,7 @@ from mpcnet.config.class_names import MAX_CHARACTERS, MAX_CLASSES
 from mpcnet.config.column_names import canonical
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
+from mpcnet.config.model_kinds import Features
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import images
 from mpcnet.data.coding import Coding
@@ -82,26 +83,26 @@ def read(
     job: Job,
     party_file: PartyFile,
     label: str | None,
-    imported: bool = False,
+    features: Features = "standardized",
     coding: Coding | None = None,
 ) -> OwnExamples:
     """The inputs that the task reads. To predict, a column `label` is left out unread.
 
-    For an `imported` model, features are texts, images' paths, or numbers within the range of
+    "Raw" `features` are texts, images' paths, or numbers within the range of
     fixed point, and labels are yet to be checked against the model's. A table must have the
     columns of a trained model's `coding`.
     """
     names = ("train", "test") if job.trains else ("predict",)
     with Faults() as faults:
-        reader, files = ExampleReader(job, label, imported, coding, faults), []
+        reader, files = ExampleReader(job, label, features, coding, faults), []
         for name in filter(party_file.inputs.__contains__, names):
             if not faults:  # a `test` table is read like `train`, so only if that has no fault
                 files.append(reader.read(party_file, name))
-        return _joined(job, files, imported, coding, bool(faults))
+        return _joined(job, files, features == "raw", coding, bool(faults))
 
 
 def _joined(
-    job: Job, files: list[File], imported: bool, coding: Coding | None, faulty: bool
+    job: Job, files: list[File], raw: bool, coding: Coding | None, faulty: bool
 ) -> OwnExamples:
     data, first = job.data_section, files[0]
     by_id = data.id is not None and data.split == "columns"
@@ -119,7 +120,7 @@ def _joined(
     features = np.concatenate(parts) if len(parts) > 1 else parts[0]
     spellings = _join_spellings(files, features)
     order = np.concatenate([orders[0], *(len(orders[0]) + rest for rest in orders[1:])])
-    labels = None if first.labels is None else _labels(files, order, job, imported, faulty)
+    labels = None if first.labels is None else _labels(files, order, job, raw, faulty)
     layout = Layout(
         train_rows=len(first.features),
         test_rows=len(features) - len(first.features),
@@ -225,9 +226,7 @@ def describe(form: Form, shape: tuple[int, ...]) -> str:
     return f"{'uint8 pixels' if form == 'pixels' else 'values'} of shape {shape}"
 
 
-def _labels(
-    files: list[File], order: Rows, job: Job, imported: bool, faulty: bool
-) -> Labels | Floats:
+def _labels(files: list[File], order: Rows, job: Job, raw: bool, faulty: bool) -> Labels | Floats:
     """The files' labels. If the files are `faulty`, a label that is NaN is already reported."""
     count = len(files[0].features)
 
@@ -237,9 +236,9 @@ def _labels(
     columns = [file.labels for file in files if file.labels is not None]
     if not job.measured:
         texts = [str(label) for column in columns for label in column.tolist()]
-        labels = Labels.of(texts, list(set(texts)) if imported else job.data_section.classes, where)
+        labels = Labels.of(texts, list(set(texts)) if raw else job.data_section.classes, where)
         alone = job.data_section.split == "columns" or len(job.data_section.owners) == 1
-        if alone and not imported and job.data_section.classes is None and len(files) > 1:
+        if alone and not raw and job.data_section.classes is None and len(files) > 1:
             trained = labels.first(count)
             labels.check_among(trained.pair() or trained.names, where)
         if job.data_section.matches:
@@ -250,5 +249,5 @@ def _labels(
             place = file.label_place(0)
             raise InputError(f"{place}: the label is text, and the job predicts a number")
     values: Floats = np.concatenate(columns).astype(np.float64)[:, None]
-    check_range(np.nan_to_num(values) if faulty else values, REACH if imported else LARGEST, where)
+    check_range(np.nan_to_num(values) if faulty else values, REACH if raw else LARGEST, where)
     return values[order]

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcnet.config.job_file import Job
+from mpcnet.config.model_kinds import Features
 from mpcnet.data import alignment, own_rows, vocabulary
 from mpcnet.data.batches import JointRows, OwnerValues
 from mpcnet.data.coding import Coding
@@ -49,7 +50,7 @@ class DataSource(ABC):
     job: Job
     own: OwnExamples | None
     observer: Observer
-    imported: bool  # whether the examples are for an imported model
+    features: Features  # the form in which the model takes a table
     coding: dict[str, Fixed]
     layouts: dict[int, Layout] = field(init=False)
 
@@ -157,7 +158,7 @@ class DataSource(ABC):
             self.observer.notice(remark)
         offload = self.engine.channel.offload
         self.own = own = offload(own_rows.encoded, own, used, self._accepts_unseen())
-        if 0 < len(training) < own.layout.rows and not job.model.imported:
+        if 0 < len(training) < own.layout.rows and self.features == "standardized":
             for remark in offload(list, own_rows.clipped(own, training)):
                 self.observer.notice(remark)
         if by_rows:

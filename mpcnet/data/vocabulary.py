@@ -20,7 +20,7 @@ def hides_column_kinds(job: Job) -> bool:
 
     An empty column is read as numbers, so an owner's own list would show that it is empty there.
     """
-    return alignment.fits_joint_means(job) and not job.model.imported
+    return alignment.fits_joint_means(job) and job.model.spec.features != "raw"
 
 
 def agree_on_categories(

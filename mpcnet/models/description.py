@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from pathlib import Path
 from typing import Annotated, ClassVar
 
 from pydantic import Field
@@ -60,6 +61,10 @@ class Description(Section):
     @classmethod
     def can_be_revealed(cls) -> bool:
         return cls.ends is not Description.ends
+
+    def unfit_for(self, audit: str, path: Path) -> str | None:
+        """Why this kind of audit cannot be made of the model in `path`, if so, and what to do."""
+        return None
 
     def check_job(self, job: Job) -> None:
         """Raise `job.error` if a job that names this saved model's kind describes another model."""

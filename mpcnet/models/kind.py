@@ -5,6 +5,7 @@ A new kind is a module with a `ModelKind` and its `Description`, and a line in
 required. By default the module is trained on minibatches, and saved and run as its `state_dict`.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,19 +13,24 @@ from typing import Any, ClassVar, NamedTuple
 
 from mpcnet.commitments import ledger
 from mpcnet.commitments.backends import data_source
+from mpcnet.commitments.receipts import Receipt
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
+from mpcnet.data.batches import JointRows
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import OwnExamples
-from mpcnet.ml import scaling
-from mpcnet.models import clear_model, fitting, predictions_file, saved_model
+from mpcnet.data.source import DataSource
+from mpcnet.ml import nn, scaling
+from mpcnet.models import architecture, clear_model, fitting, predictions_file, saved_model
 from mpcnet.models.context import RunContext
 from mpcnet.models.description import Description
 from mpcnet.models.fitting import Fitted
 from mpcnet.models.imported.description import Imported
 from mpcnet.models.predictions import Predictor, open_probabilities
-from mpcnet.models.saved_model import Saved, Trained
+from mpcnet.models.saved_model import Header, Saved, Trained
+from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
+from mpcnet.online.fixed import Fixed
 
 
 class Built(NamedTuple):
@@ -72,7 +78,9 @@ class ModelKind:
     ) -> Built:
         """Share the examples, and make the untrained model. `brought` stems from `read`."""
         with party.phase("load"):
-            source = data_source(party, job, own, context.observer)
+            source = data_source(
+                party, job, own, context.observer, features=job.model.spec.features
+            )
             data = source.for_training()
             description = self.describe(job, data)
             if job.reveal.model:
@@ -105,6 +113,63 @@ class ModelKind:
             files |= clear_model.reveal(party, job, model, data, own)
         return files
 
+    def as_trained(self, job: Job, header: Header) -> Job:
+        """A prediction's job with the split of training, where a single owner has left it open."""
+        data = job.data_section
+        if "split" in data.model_fields_set:
+            return job
+        return job.model_copy(update={"data": data.model_copy(update={"split": header.split})})
+
+    def check_prediction(self, job: Job, header: Header) -> None:
+        """Raise `job.error` for a key that the saved model cannot follow. No peer is met yet."""
+        data, trained = job.data_section, [owner.id for owner in header.owners]
+        if data.split != header.split:
+            problem = f"the model was trained with {header.split}; set that"
+            raise job.error(("data", "split"), problem)
+        if data.split == "columns" and not set(trained) <= set(data.owners):
+            problem = f"the model takes columns from each of the parties {trained}; list them all"
+            raise job.error(("data", "owners"), problem)
+        if data.text is not None:
+            raise job.error(("data", "text"), "the model takes no text; remove this key")
+        if job.predict.model_dump(exclude_defaults=True):
+            raise job.error(("predict",), "is for models that were imported; remove it")
+
+    def check_examples(self, own: OwnExamples, header: Header) -> None:
+        """Raise an InputError unless this party's examples are like those of training."""
+        assert isinstance(header.model, Description)
+        owners = [x for x in header.owners if header.split == "rows" or x.id == header.party]
+        architecture.check_examples(own, header.model.form, owners[0].shape if owners else (0,))
+
+    def examples(
+        self,
+        party: Party,
+        job: Job,
+        header: Header,
+        own: OwnExamples | None,
+        observer: Observer,
+        coding: Mapping[str, Fixed] | None,
+        earlier: Receipt | None = None,
+    ) -> tuple[DataSource, JointRows | None]:
+        """The source of a saved model's examples, and the features if the model prepares them.
+
+        An audit gives the receipt of the `earlier` run that it repeats.
+        """
+        form = header.features
+        source = data_source(
+            party, job, own, observer, features=form, coding=coding, earlier=earlier
+        )
+        return source, None
+
+    def representation(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
+        """What the model's last layer with a matrix of weights takes in, for KNN-Shapley."""
+        layers = _layers(module)
+        last = max(
+            (at for at, x in enumerate(layers) if any(each.ndim > 1 for each in x.parameters())),
+            default=0,
+        )
+        trunk = nn.Sequential(*layers[:last])
+        return lambda rows: trunk(rows).reshape(len(rows), -1)
+
     def load(self, party: Party, saved: Saved) -> Trained:
         """The model from this party's shares, after `saved_model.check_together`."""
         assert isinstance(saved.header.model, Description)
@@ -121,7 +186,7 @@ class ModelKind:
         with party.phase("load"):
             model = self.load(party, given)
             description = model.architecture
-            source = data_source(party, job, own, context.observer, coding=model.coding)
+            source, _ = self.examples(party, job, given.header, own, context.observer, model.coding)
             features = source.for_model(description.shape, model.scaling)
             if book := ledger.of(party):
                 book.facts["classes"] = [*description.classes] if description.classes else None
@@ -129,6 +194,11 @@ class ModelKind:
         columns = partial(predictions_file.usual, description.classes)
         size, opening = description.rows_at_once, partial(_open, model, unit)
         return Predictor(model.module, source.own, features, size, model.module, opening, columns)
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    nested = isinstance(module, nn.Sequential)
+    return [x for child in module.children() for x in _layers(child)] if nested else [module]
 
 
 def _open(model: Trained, unit: scaling.Unit | None, outputs: Tensor, to: list[int]) -> Any:

@@ -19,7 +19,7 @@ from mpcnet.commitments.records import Opening, canonical, digest_of
 from mpcnet.commitments.store import Seed
 from mpcnet.config.data_section import Split
 from mpcnet.config.job_file import Job
-from mpcnet.config.model_kinds import MODEL_KINDS
+from mpcnet.config.model_kinds import MODEL_KINDS, Features
 from mpcnet.data import alignment, arrays, dataset, names, shares_file
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import Dataset
@@ -106,9 +106,9 @@ class Header(BaseHeader):
     named: Annotated[list[int], Field(min_length=1)] | None = None
 
     @property
-    def imported(self) -> bool:
-        """Whether the model was imported, and so says itself how examples are read and scaled."""
-        return MODEL_KINDS[self.model.kind].imported
+    def features(self) -> Features:
+        """The form in which the model takes a table."""
+        return MODEL_KINDS[self.model.kind].features
 
     @property
     def has_names(self) -> bool:

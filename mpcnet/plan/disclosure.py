@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpcnet.config.job_file import Job
-from mpcnet.data.alignment import fits_joint_means
+from mpcnet.data.vocabulary import hides_column_kinds
 from mpcnet.ml import generation, stopping
 from mpcnet.net import Member
 from mpcnet.online.functions import conjugate
@@ -78,16 +78,13 @@ def public(job: Job) -> list[str]:
         parts = "are held out" if job.optimizer == "newton" else "form each batch"
         facts.append(f"who has the labels, and which rows by number {parts}")
         if not job.measured and data.classes is None:
-            kept = " (unless the model keeps its own)" * job.model.imported
+            kept = " (unless the model keeps its own)" * ("head" in job.model.spec.keys)
             whose = ", but not who has which" * (data.split == "rows")
             facts.append(f"the names of the classes{kept}{whose}")
-    if job.model.imported:
-        facts.append(
-            "the model's architecture, labels, and tokenizer or image settings, but no weight"
-        )
+    facts += job.model.spec.discloses
     if job.commit:
         facts.append("which of an owner's columns hold categories, and how many features each has")
-        if fits_joint_means(job) and not job.model.imported:
+        if hides_column_kinds(job):
             facts.append(
                 "that a column of categories is empty at an owner, unless that owner lists it "
                 "under `categorical`"

@@ -57,7 +57,7 @@ def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[
             party: PartyTask(bind(job, x), {}, partial(int, x.own.features.nbytes))
             for party, x in paillier.inputs(job, files, sizes).items()
         }
-    found = _imported(job, files, sizes) if job.model.imported else None
+    found = _imported(job, files, sizes) if job.model.spec.brings == "model" else None
     saved = _saved(job, with_saved_model(files)) if job.pretrained else None
     header = saved.header if saved else None
     model = found.public() if found else header.model if header else None
@@ -82,7 +82,7 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
         "--input": ({party for party, _ in sizes.inputs}, job.program),
         "--classes": ([None] * bool(sizes.classes), training and not job.measured),
         "--labels": ({sizes.labels} - {None}, training and data and data.split == "columns"),
-        "--model": ([None] * bool(sizes.model), job.program or job.model.imported),
+        "--model": ([None] * bool(sizes.model), job.program or job.model.spec.brings == "model"),
     }
     for flag, (parties, useful) in flags.items():
         if parties and not useful:
@@ -198,11 +198,11 @@ def _owners(
     header: Header | None,
 ) -> tuple[dict[int, OwnExamples], dict[int, padding.Fit]]:
     """The stand-ins for every owner's examples, and how the texts that are here fit the job."""
-    data, imported = job.data, isinstance(model, Imported)
+    data = job.data
     assert data is not None
     label = data.label or (header.label if header else None)
     here = (owner for owner in data.owners if is_here(files.get(owner), job.task))
-    read = {owner: _read(job, files[owner], label, imported, header) for owner in here}
+    read = {owner: _read(job, files[owner], label, header) for owner in here}
     wanted, classes, fits = {}, None, {}
     if isinstance(model, Imported):
         declared = model.blueprint.use().shape
@@ -230,14 +230,13 @@ def _owners(
     return stand_ins(job, read, sizes, wanted, classes), fits
 
 
-def _read(
-    job: Job, file: PartyFile, label: str | None, imported: bool, header: Header | None
-) -> OwnExamples:
+def _read(job: Job, file: PartyFile, label: str | None, header: Header | None) -> OwnExamples:
     """Read an owner's examples. For a trained model, encode them as its model.shares says."""
+    features = header.features if header else job.model.spec.features
     if header is not None and header.split == "columns":
         header = _saved(job, file).header if is_here(file, "model") else None
     return encoded(
-        own_data.read(job, file, label, imported, header.own_coding() if header else None)
+        own_data.read(job, file, label, features, header.own_coding() if header else None)
     )
 
 

@@ -10,6 +10,7 @@ from mpcnet.commitments.collector import Collector
 from mpcnet.commitments.owner import BOUND_ADVICE, Make
 from mpcnet.commitments.records import Plain
 from mpcnet.config.job_file import Job
+from mpcnet.config.model_kinds import Features
 from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import Error, InputError
 from mpcnet.ml.importers import loading
@@ -24,7 +25,7 @@ def of_owner(
     own: OwnExamples | None,
     model: Weights | Brought | None,
     *,
-    imported: bool,
+    features: Features,
     quickly: bool,
 ) -> dict[str, Make]:
     """What encodes an owner's examples and its model, once it is given a salt.
@@ -33,7 +34,7 @@ def of_owner(
     """
     makers: dict[str, Make] = {}
     if own is not None:
-        makers[job.task] = lambda salt: encoding.encode(job, own, salt, imported)
+        makers[job.task] = lambda salt: encoding.encode(job, own, salt, features)
     if isinstance(model, Weights):
         makers["model"] = lambda _: clear_model.plain(model, job.precision)
     elif model is not None and not quickly:

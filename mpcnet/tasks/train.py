@@ -32,13 +32,13 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     """Read and check this party's files. It needs no peer."""
     kind, own = kind_of(job), None
     if party_file.id in job.data_section.owners:
-        own = own_data.read(job, party_file, job.data_section.label, job.model.imported)
+        own = own_data.read(job, party_file, job.data_section.label, job.model.spec.features)
     return Inputs(own, kind.read(party_file) if party_file.id == job.model.owner else None)
 
 
 def makers(job: Job, party_file: PartyFile, inputs: Inputs | None = None) -> dict[str, Make]:
-    loaded, imported, quickly = inputs or load(job, party_file), job.model.imported, bool(inputs)
-    return of_owner(job, loaded.own, loaded.brought, imported=imported, quickly=quickly)
+    loaded, features = inputs or load(job, party_file), job.model.spec.features
+    return of_owner(job, loaded.own, loaded.brought, features=features, quickly=bool(inputs))
 
 
 def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:

@@ -77,8 +77,8 @@ def test_a_layout_is_held_to_the_record(tmp_path, monkeypatch, change):
 def test_a_record_is_held_to_the_job(tmp_path, monkeypatch):
     encode = encoding.encode
 
-    def wider(job, own, salt, imported):
-        plain = encode(job, own, salt, imported)
+    def wider(job, own, salt, features):
+        plain = encode(job, own, salt, features)
         numbers = plain.arrays["numbers"]._replace(scale=40)
         return replace(plain, arrays={**plain.arrays, "numbers": numbers})
 

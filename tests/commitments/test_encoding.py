@@ -30,8 +30,8 @@ def encode(tmp_path):
         job = {"protocol": "replicated", "task": "train", "data": data, **job}
         (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
         job = load_job(tmp_path / "job.yaml")
-        imported, file = job.model.kind == "imported", party_file(tmp_path, 0, {"train": table})
-        return encoding.encode(job, own_data.read(job, file, "y", imported), salt, imported)
+        features, file = job.model.spec.features, party_file(tmp_path, 0, {"train": table})
+        return encoding.encode(job, own_data.read(job, file, "y", features), salt, features)
 
     return encoded
 

@@ -15,6 +15,7 @@ from mpcnet.ml.importers import blueprint, loading
 from mpcnet.ml.importers.blueprint import Blueprint, Clear, Public, UnsupportedModelError
 from mpcnet.ml.importers.hub import inputs
 from mpcnet.ml.importers.hub.config_files import read_json
+from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.ml.importers.hub.pictures import ImageSettings, read_settings
 from mpcnet.ml.importers.hub.text import Tokenizer, read_tokenizer
 from mpcnet.models.context import RunContext
@@ -88,6 +89,23 @@ class Imported(Accessories):
     def ends(self, job: Job) -> tuple[dict[str, slice], None]:
         """It takes and gives raw values, so no layer absorbs a scaling."""
         return {}, None
+
+    def unfit_for(self, audit: str, path: Path) -> str | None:
+        if audit == "knn_shapley" and not (
+            self.added_head or isinstance(self.blueprint, Pretrained)
+        ):
+            return (
+                "knn_shapley compares rows at the model's last layer, which is not known for an "
+                "imported model that is an ONNX graph with its own head; train it with "
+                "`head: new`, or use kernel_shap or robustness"
+            )
+        if audit != "knn_shapley" and (self.tokenizer or self.takes_integers):
+            return (
+                f"{path} holds a model that takes {'text' if self.tokenizer else 'integers'}, and "
+                f"{audit} mixes or perturbs real numbers; use knn_shapley, or audit a model of "
+                "tables or images"
+            )
+        return None
 
     def check_job(self, job: Job) -> None:
         """A job repeats nothing of an imported model."""

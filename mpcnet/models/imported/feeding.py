@@ -56,7 +56,7 @@ def feed(
     prepared = None
     if own is not None and own.layout.width:
         prepared, take = engine.channel.offload(_prepared, job, model, own, length, observer)
-    source = data_source(party, job, own, observer, imported=True, coding=coding, earlier=earlier)
+    source = data_source(party, job, own, observer, features="raw", coding=coding, earlier=earlier)
     if isinstance(source, CheckedSource):
         accessories = model.model_dump(mode="json", include=set(Accessories.model_fields))
         # A run that resumes is held to the tokens that it committed to, and not to the spelling of

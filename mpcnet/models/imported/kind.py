@@ -1,19 +1,27 @@
 """`kind: imported`: a model that one party brings, which says how its examples are prepared."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from mpcnet.commitments.receipts import Receipt
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
+from mpcnet.data.batches import JointRows
 from mpcnet.data.own_data import OwnExamples
+from mpcnet.data.source import DataSource
+from mpcnet.ml import nn
 from mpcnet.ml.importers.hub.files import PREPARATION, Files
 from mpcnet.models.context import RunContext
-from mpcnet.models.imported import predicting, training
+from mpcnet.models.imported import feeding, predicting, training
 from mpcnet.models.imported.description import Brought, Imported, read_early
+from mpcnet.models.imported.running import ImportedModule
 from mpcnet.models.kind import Built, ModelKind
 from mpcnet.models.predictions import Predictor
-from mpcnet.models.saved_model import Saved, Trained
-from mpcnet.online import Party
+from mpcnet.models.saved_model import Header, Saved, Trained
+from mpcnet.observer import Observer
+from mpcnet.online import Party, Tensor
+from mpcnet.online.fixed import Fixed
 
 _OF_A_MODEL = (".json", ".txt", ".safetensors")
 
@@ -40,6 +48,41 @@ class ImportedKind(ModelKind):
         self, party: Party, job: Job, own: OwnExamples | None, brought: Any, context: RunContext
     ) -> Built:
         return Built(*training.start(party, job, brought, own, context))
+
+    def as_trained(self, job: Job, header: Header) -> Job:
+        """The model takes its examples however they are split."""
+        return job
+
+    def check_prediction(self, job: Job, header: Header) -> None:
+        """`predict` checks the job, as it does for a model that was not trained."""
+
+    def check_examples(self, own: OwnExamples, header: Header) -> None:
+        """They are checked as they are prepared."""
+
+    def examples(
+        self,
+        party: Party,
+        job: Job,
+        header: Header,
+        own: OwnExamples | None,
+        observer: Observer,
+        coding: Mapping[str, Fixed] | None,
+        earlier: Receipt | None = None,
+    ) -> tuple[DataSource, JointRows | None]:
+        model = cast(Imported, header.model)
+        _, features, source = feeding.feed(party, job, model, own, observer, coding, earlier)
+        return source, features
+
+    def representation(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
+        """A classifier from transformers is changed in place. Its last linear layer runs last."""
+        assert isinstance(module, ImportedModule)
+        if module.head is not None:
+            return module.embed
+        layers = dict(module.model.named_modules())
+        *_, last = (name for name, layer in layers.items() if isinstance(layer, nn.Linear))
+        parent, _, name = last.rpartition(".")
+        layers[parent].add_module(name, nn.Identity())
+        return module
 
     def load(self, party: Party, saved: Saved) -> Trained:
         return predicting.restore(party, saved)

@@ -134,7 +134,7 @@ class CheckpointManager(contextlib.ExitStack):
                     others[header.mark.step] = reason
                 else:
                     # Release 0.1.0 wrote no marks, and converted a model for that version.
-                    older = header.binding.marks is None and self._job.model.imported
+                    older = header.binding.marks is None
                     kept = header.carried | ({"blueprint version": 1} if older else {})
                     whole[header.mark] = _Held(folder, path, header.extends, kept)
             if others:

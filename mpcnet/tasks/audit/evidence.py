@@ -20,7 +20,6 @@ from mpcnet.data import arrays, own_data
 from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import InputError, IntegrityError
 from mpcnet.models import saved_model
-from mpcnet.models.imported.description import Imported
 from mpcnet.models.saved_model import Saved
 from mpcnet.tasks import predict
 
@@ -60,24 +59,10 @@ class Evidence:
     prediction: Earlier
     training: Earlier | None  # if the audit reads the training rows
 
-    @property
-    def imported(self) -> Imported | None:
-        """The model's description, if an owner brought the model."""
-        return model if isinstance(model := self.saved.header.model, Imported) else None
-
     def require_classes(self, kind: str) -> None:
         if self.saved.header.model.classes is None:
             problem = f"{kind} needs classes, and the model gives measurements; use kernel_shap"
             raise Fault(("audit", "kind"), problem)
-
-    def require_real_inputs(self, kind: str) -> None:
-        if (model := self.imported) and (model.tokenizer or model.takes_integers):
-            raise Fault(
-                ("audit", "kind"),
-                f"{self.saved.path} holds a model that takes "
-                f"{'text' if model.tokenizer else 'integers'}, and {kind} mixes or perturbs real "
-                "numbers; use knn_shapley, or audit a model of tables or images",
-            )
 
     def nbytes(self) -> int:
         runs = filter(None, (self.prediction, self.training))
@@ -109,7 +94,9 @@ def check_tables(job: Job, file: PartyFile, evidence: Evidence) -> None:
         for record in (each.record for each in run.receipt.statement.inputs):
             if (record.what, record.holders) == (name, (file.id,)):
                 opening = owner.store.own_opening(record.digest, file.id, f"input {name!r}")
-                make = partial(encoding.encode, run.job, own, imported=bool(evidence.imported))
+                make = partial(
+                    encoding.encode, run.job, own, features=evidence.saved.header.features
+                )
                 owner.checked(name, opening, make)
 
 
@@ -157,4 +144,4 @@ def _training(job: Job, file: PartyFile, receipt: Receipt) -> Earlier:
     for name in (name for name in ("train", "test")[: 1 + tested] if name not in file.inputs):
         problem = f"is missing; this audit needs the inputs that {party} brought to the training"
         raise file.error(("inputs", name), problem)
-    return Earlier(receipt, job, own_data.read(job, file, data.label, job.model.imported))
+    return Earlier(receipt, job, own_data.read(job, file, data.label, job.model.spec.features))

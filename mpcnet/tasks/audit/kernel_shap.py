@@ -46,7 +46,6 @@ _COALITIONS_AT_ONCE = 2048
 
 def check(job: Job, evidence: Evidence) -> None:
     """An imported model's examples are checked in `answer`, once they are prepared."""
-    evidence.require_real_inputs("kernel_shap")
     header = evidence.saved.header
     if isinstance(header.model, Description):
         _check_patches(job, header.model.form, _shape(header))

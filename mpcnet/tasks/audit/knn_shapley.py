@@ -18,12 +18,10 @@ from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import Rows
-from mpcnet.ml import nn
-from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.ml.scaling import Floats
 from mpcnet.models import predictions_file
 from mpcnet.models.clear_model import open_scaled
-from mpcnet.models.imported.running import ImportedModule
+from mpcnet.models.registry import kind_named
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.functions import order, squares
@@ -48,14 +46,7 @@ class _Block(NamedTuple):
 
 def check(job: Job, evidence: Evidence) -> None:
     assert evidence.training is not None
-    data, model = evidence.training.job.data_section, evidence.imported
-    if model and not (model.added_head or isinstance(model.blueprint, Pretrained)):
-        problem = (
-            "knn_shapley compares rows at the model's last layer, which is not known for an "
-            "imported model that is an ONNX graph with its own head; train it with `head: new`, "
-            "or use kernel_shap or robustness"
-        )
-        raise Fault(("audit", "kind"), problem)
+    data = evidence.training.job.data_section
     evidence.require_classes("knn_shapley")
     if data.split == "columns" and job.audit_section.detail != "rows":
         raise Fault(
@@ -71,39 +62,11 @@ def check(job: Job, evidence: Evidence) -> None:
         raise Fault(("audit", "detail"), "no party in reveal.audit has training rows; remove this")
 
 
-def _layers(module: nn.Module) -> list[nn.Module]:
-    nested = isinstance(module, nn.Sequential)
-    return [x for child in module.children() for x in _layers(child)] if nested else [module]
-
-
-def _representation(module: nn.Module) -> Callable[[Tensor], Tensor]:
-    """What the model's last layer with a matrix of weights takes in."""
-    if isinstance(module, ImportedModule):
-        return _without_last_layer(module)
-    layers = _layers(module)
-    last = max(
-        (at for at, x in enumerate(layers) if any(each.ndim > 1 for each in x.parameters())),
-        default=0,
-    )
-    trunk = nn.Sequential(*layers[:last])
-    return lambda rows: trunk(rows).reshape(len(rows), -1)
-
-
-def _without_last_layer(module: ImportedModule) -> Callable[[Tensor], Tensor]:
-    """A classifier from transformers is changed in place. Its last linear layer runs last."""
-    if module.head is not None:
-        return module.embed
-    layers = dict(module.model.named_modules())
-    *_, last = (name for name, layer in layers.items() if isinstance(layer, nn.Linear))
-    parent, _, name = last.rpartition(".")
-    layers[parent].add_module(name, nn.Identity())
-    return module
-
-
 def _values(case: Case, data: Dataset) -> Fixed:
     """Each training row's value, as a mean over the predictions."""
     assert case.classes is not None
-    represent, most = _representation(case.model.module), case.model.architecture.rows_at_once
+    represent = kind_named(case.header.model.kind).representation(case.model.module)
+    most = case.model.architecture.rows_at_once
     features, labels = data.features.part(data.training), data.labels.part(data.training)
     count, among = len(features), len(case.examples)
     width = min(max(SORTED_AT_ONCE // count, 1), most, among)

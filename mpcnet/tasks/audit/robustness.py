@@ -31,7 +31,6 @@ _UNITS = {
 
 
 def check(job: Job, evidence: Evidence) -> None:
-    evidence.require_real_inputs("robustness")
     evidence.require_classes("robustness")
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from mpcnet.commitments import ledger
-from mpcnet.commitments.backends import data_source
 from mpcnet.commitments.checked_source import CheckedSource
 from mpcnet.commitments.examples import Committed
 from mpcnet.commitments.ledger import Ledger
@@ -23,7 +22,6 @@ from mpcnet.data.own_data import Rows
 from mpcnet.errors import ConfigError, PeerIntegrityError
 from mpcnet.models import predictions, predictions_file, saved_model
 from mpcnet.models.context import Outcome, RunContext
-from mpcnet.models.imported import feeding
 from mpcnet.models.registry import kind_named
 from mpcnet.observer import Observer
 from mpcnet.online import Party, Tensor
@@ -46,6 +44,8 @@ def load(job: Job, party_file: PartyFile) -> Evidence:
 def _read(job: Job, file: PartyFile) -> Evidence:
     inputs, owner = evidence.read(job, file), selection.owner_of(job)
     data, got = inputs.prediction.job.data_section, set(inputs.prediction.job.reveal.predictions)
+    if problem := inputs.saved.header.model.unfit_for(job.audit_section.kind, inputs.saved.path):
+        raise job.error(("audit", "kind"), problem)
     try:
         _KINDS[job.audit_section.kind].check(job, inputs)
     except Fault as fault:
@@ -167,11 +167,9 @@ def _examples(
     coding: Mapping[str, Fixed] | None,
 ) -> tuple[Committed, JointRows | None]:
     """The source of an earlier run's examples, and the features if the model prepares them."""
-    job, own, features = run.job, run.own, None
-    if model := inputs.imported:
-        _, features, source = feeding.feed(party, job, model, own, observer, coding, run.receipt)
-    else:
-        source = data_source(party, job, own, observer, coding=coding, earlier=run.receipt)
+    header = inputs.saved.header
+    kind = kind_named(header.model.kind)
+    source, features = kind.examples(party, run.job, header, run.own, observer, coding, run.receipt)
     assert isinstance(source, Committed)
     return source, features
 
