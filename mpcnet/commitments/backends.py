@@ -36,6 +36,9 @@ def data_source(
     dry_run, known = party.engine.dry_run, dict(coding or {})
     if not job.commit:
         return (ShapeOnlyHeld if dry_run else OwnerHeld)(party, job, own, observer, features, known)
+    if features == "keys" and job.model.spec.features == "raw":
+        problem = "cannot be true for an imported ensemble of trees; remove it"
+        party.engine.fail_together(job.error(("commit",), problem))
     from mpcnet.commitments.dry_run import ShapeOnlyCommitted
     from mpcnet.commitments.examples import Committed
 

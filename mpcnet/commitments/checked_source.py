@@ -146,6 +146,7 @@ class CheckedSource(DataSource):
             worded == sorted({place for place in worded if place < about.shape[0]}),
             len(about.shape) == 1 if about.form == "table" else not worded,
             not worded if about.features == "raw" else about.form not in ("text", "images"),
+            not about.keys or (about.form == "table" and not (about.gaps or about.imported)),
             not job.trains or self.data.split == "columns" or about.labels,
             not job.trains or not about.gaps or self.data.missing == "mean",
         )

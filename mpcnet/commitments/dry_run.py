@@ -120,7 +120,7 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
             about = about.model_copy(update=update)
         items = about.items(self.job.precision)
         arrays = {x.name: Array(blank(x.shape, np.int8), x.scale, x.top) for x in items}
-        return Plain(arrays, about.model_dump(mode="json"))
+        return Plain(arrays, about.stored())
 
     def _expected_matches(self) -> int:
         """The earlier run's number of matches, unless an unknown part of it was test rows."""

@@ -5,7 +5,8 @@ arrays, each with a row for each row of the owner:
 
 - `numbers`: a table's columns of numbers. A cell is its value · 2^exponent, with the value within
   ±1. `numbers.exponents` has each column's exponent, and `numbers.range` its least and largest
-  value. In a raw table a cell is in fixed point, and those two are absent.
+  value. In a raw table a cell is in fixed point, and those two are absent. They are absent too
+  if the cells are keys, among which a missing number has its own.
 - `gaps`: 1 where such a cell is to be filled with a mean. For a trained model, that is every cell
   of a column that was empty in training.
 - `categories`: a table's other columns, as hashes. A missing cell is 0.
@@ -21,19 +22,21 @@ import hashlib
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from mpcnet.commitments.records import Array, Digest, Item, Plain, Strict, canonical, digest_of
 from mpcnet.config import class_names, column_names
+from mpcnet.config.data_section import Missing
 from mpcnet.config.job_file import Job
 from mpcnet.config.model_kinds import Features
 from mpcnet.data import arrays, coding
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Count, Form, OwnExamples, Rows, places
 from mpcnet.ml.scaling import REACH, Floats
+from mpcnet.ml.trees import keys as tree_keys
 from mpcnet.online.fixed import Integers
 
 SCALE = 48  # of a value within ±1
@@ -59,10 +62,15 @@ class About(Strict):
     gaps: bool
     ids: bool
     imported: bool
+    keys: bool = False
+
+    def stored(self) -> dict[str, Any]:
+        """The fields without later ones at their defaults, so that older digests stay the same."""
+        return {"version": self.version} | self.model_dump(mode="json", exclude_defaults=True)
 
     @property
     def features(self) -> Features:
-        return "raw" if self.imported else "standardized"
+        return "raw" if self.imported else "keys" if self.keys else "standardized"
 
     @property
     def rows(self) -> int:
@@ -91,7 +99,10 @@ class About(Strict):
 
         if self.form == "table":
             width = max(self.shape[0] - len(self.worded), 0)
-            numbers("numbers", width, limit)
+            if self.keys:
+                add("numbers", (rows, width), 0, tree_keys.MISSING)
+            else:
+                numbers("numbers", width, limit)
             add("gaps", (rows, width * self.gaps), 0, 1)
             add("categories", (rows, len(self.worded)), 0, HASH_TOP)
         elif self.form == "pixels":
@@ -117,9 +128,10 @@ def describe(job: Job, own: OwnExamples, features: Features) -> About:
         worded=tuple(at for at, name in enumerate(names) if name in own.spellings),
         names=digest_of_names(names) if shared else None,
         labels=("measurements" if job.measured else "classes") if layout.labelled else None,
-        gaps=bool(names) and _rule(job, own) == "mean",
+        gaps=bool(names) and _rule(job, own, features) == "mean",
         ids=job.data_section.matches,
         imported=features == "raw",
+        keys=features == "keys",
     )
 
 
@@ -146,10 +158,13 @@ def encode(job: Job, own: OwnExamples, salt: bytes, features: Features) -> Plain
         cells["numbers"] = _digest_of_numbers(values)
         if own.coding is not None:
             values[:, [own.coding.columns[at].empty for at in about.numeric]] = np.nan
-        gaps, rule = np.isnan(values), _rule(job, own)
-        for at in np.flatnonzero(gaps.any(0)):
+        gaps, rule = np.isnan(values), _rule(job, own, features)
+        for at in np.flatnonzero(gaps.any(0) & (rule != "keep")):
             values[gaps[:, at], at] = _typical(values[:, at]) if isinstance(rule, str) else rule
-        numbers("numbers", values)
+        if about.keys:
+            integers["numbers"] = tree_keys.of(values[order])
+        else:
+            numbers("numbers", values)
         integers["gaps"] = gaps[order].view(np.uint8)
     if about.worded:
         spelt = [own.spellings[names[at]] for at in about.worded]
@@ -180,7 +195,7 @@ def encode(job: Job, own: OwnExamples, salt: bytes, features: Features) -> Plain
         integers["ids"] = hashes_of_ids(x for some in own.ids or () for x in some)[order]
     return Plain(
         {name: Array(integers[name], x.scale, x.top) for name, x in items.items()},
-        about.model_dump(mode="json"),
+        about.stored(),
         {"columns": digest_of_names(names), **cells},
     )
 
@@ -231,8 +246,8 @@ def _names(job: Job, own: OwnExamples) -> list[str]:
     return in_order(own.columns) if job.data_section.split == "rows" else own.columns
 
 
-def _rule(job: Job, own: OwnExamples) -> coding.Missing:
-    return own.coding.missing if own.coding else job.data_section.missing
+def _rule(job: Job, own: OwnExamples, features: Features) -> Missing:
+    return own.coding.missing if own.coding else job.data_section.missing_in(features)
 
 
 def _typical(column: Floats) -> float:

@@ -44,6 +44,8 @@ class Committed(CheckedSource):
         features.agree_on_categories(self)
         for owner in (x for x in self.layouts if x not in joint.sources):
             features.one_hot(self, owner, training[owner])  # which checks that it has no features
+        if self.features == "keys":
+            return self._keys(joint, training), None
         if self.form == "table":
             return self._standardized(joint)
         return self.unscaled(joint), None
@@ -93,11 +95,29 @@ class Committed(CheckedSource):
                 self.coding[f"fills.{owner}"] = means[0 if by_columns else at, None, side]
         return _holding(joint, picks), scaling
 
+    def _keys(self, joint: JointRows, training: Mapping[int, Rows]) -> JointRows:
+        picks, origins = dict[int, Pick](), list[tuple[int | None, int]]()
+        for owner in joint.sources:
+            values, columns = features.table_of_keys(self, owner, training.get(owner))
+            picks[owner] = values.__getitem__
+            if joint.starts is None or not origins:
+                origins += [(owner if joint.starts is None else None, x) for x in columns]
+        self.origins = origins
+        return _holding(joint, picks)
+
+    def _indicators(self) -> list[bool]:
+        """They follow from the commitments, so no owner's word is taken."""
+        known = {owner: self.categories(owner) for owner in self.data.owners}
+        first = self.data.owners[0]
+        return [x in known[first if owner is None else owner] for owner, x in self.origins]
+
     def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> JointRows:
-        joint = self.arrange()
-        if np.prod(joint.shape) != np.prod(shape) or (self.form == "table") != (saved is not None):
+        joint, scaled = self.arrange(), self.form == "table" and self.features != "keys"
+        if np.prod(joint.shape) != np.prod(shape) or scaled != (saved is not None):
             problem = "or another owner has committed to examples that fit no such model"
             self.refuse(next(iter(joint.sources)), problem)
+        if self.features == "keys":
+            return self._keys(joint, {})
         if saved is None:
             return self.unscaled(joint)
         picks, origins = dict[int, Pick](), list[tuple[int | None, int]]()

@@ -22,11 +22,12 @@ from mpcnet.commitments.checked_source import (
 from mpcnet.commitments.encoding import HASH_TOP, SCALE
 from mpcnet.commitments.records import Array, Plain
 from mpcnet.commitments.standardizing import AT_ONCE, FINEST, Columns
-from mpcnet.data import coding
+from mpcnet.data import coding, vocabulary
 from mpcnet.data.batches import joined
 from mpcnet.data.own_data import Rows, places
 from mpcnet.errors import InputError
 from mpcnet.ml.scaling import Floats, Moments
+from mpcnet.ml.trees import keys
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 
@@ -145,9 +146,11 @@ def one_hot(source: CheckedSource, owner: int, training: Rows | None) -> dict[in
     columns = {column: worded[place] for column, place in enumerate(order) if place in worded}
     blank = sorted(known.keys() - columns.keys())
     width = len(order) - len(known) + sum(hashes.shape[0] for hashes in known.values())
+    joint_means = source.fits_joint_means and part.about.gaps
+    kept = part.about.keys and vocabulary.hides_column_kinds(source.job)
     if (
         columns.keys() - known.keys()
-        or (blank and not (source.fits_joint_means and part.about.gaps))
+        or (blank and not (joint_means or kept))
         or width != source.layouts[owner].width
     ):
         source.refuse(owner, "has declared other columns than it committed to")
@@ -159,7 +162,10 @@ def one_hot(source: CheckedSource, owner: int, training: Rows | None) -> dict[in
         assert cells is not None
         flags[column] = joined([*_equal(cells[:, at], joined([known[column], empty]))], 0)
     for column in blank:
-        gaps = part.rows("gaps")[:, [part.about.numeric.index(order[column])]]
+        gaps = part.rows("numbers" if kept else "gaps")[
+            :, [part.about.numeric.index(order[column])]
+        ]
+        gaps = is_zero(gaps.plus(-keys.MISSING)) if kept else gaps
         none = Fixed.public(engine, np.zeros((gaps.shape[0], known[column].shape[0]), int), 0)
         flags[column] = joined([none, gaps])
     flags = dict(sorted(flags.items()))
@@ -175,21 +181,42 @@ def table(source: CheckedSource, owner: int, training: Rows | None) -> Table:
     part, layout = source.parts[owner], source.layouts[owner]
     source.require_memory(layout.rows * layout.width * _COPIES, owner)
     flags = one_hot(source, owner, training)
-    numeric = {place: at for at, place in enumerate(part.about.numeric)}
+    numeric, (picks, origins) = part.about.numeric, _arrangement(source, owner, flags)
     joint_means, coded = source.fits_joint_means, sum(x.shape[1] for x in flags.values())
     kinds = [floating(part, "numbers", training, joint_means)] if numeric else []
     kinds += [_of_flags(joined([*flags.values()]))] if coded else []
-    picks, origins, after = list[int](), list[int](), count(len(numeric))
-    for column, place in enumerate(committed_places(source, owner)):
-        picks += islice(after, flags[column].shape[1]) if column in flags else [numeric[place]]
-        origins += [column] * (len(picks) - len(origins))
-    arranged, gaps = partial(_arranged, np.array(picks, np.intp)), None
+    arranged, gaps = partial(_arranged, picks), None
     if (training is None or joint_means) and "gaps" in part.arrays:
         gaps = arranged(part.rows("gaps").rearrange(lambda x: np.pad(x, ((0, 0), (0, coded)))))
     elif joint_means:
         gaps = Fixed.public(source.engine, np.zeros((layout.rows, layout.width), int), 0)
     columns = Columns(*(arranged(joined(each)) for each in zip(*kinds, strict=True)))
     return Table(columns, gaps, origins)
+
+
+def table_of_keys(
+    source: CheckedSource, owner: int, training: Rows | None
+) -> tuple[Fixed, list[int]]:
+    """An owner's features as keys, and the number of the column behind each."""
+    part, layout = source.parts[owner], source.layouts[owner]
+    source.require_memory(layout.rows * layout.width * _COPIES, owner)
+    flags = one_hot(source, owner, training)
+    picks, origins = _arrangement(source, owner, flags)
+    kinds = [part.rows("numbers")] if part.about.numeric else []
+    kinds += [x.times(keys.ONE) for x in flags.values() if x.shape[1]]
+    return _arranged(picks, joined(kinds)).assume(keys.MISSING), origins
+
+
+def _arrangement(
+    source: CheckedSource, owner: int, flags: Mapping[int, Fixed]
+) -> tuple[Rows, list[int]]:
+    """Each feature's place among the numbers and then the `flags`, and its column's number."""
+    numeric = {place: at for at, place in enumerate(source.parts[owner].about.numeric)}
+    picks, origins, after = list[int](), list[int](), count(len(numeric))
+    for column, place in enumerate(committed_places(source, owner)):
+        picks += islice(after, flags[column].shape[1]) if column in flags else [numeric[place]]
+        origins += [column] * (len(picks) - len(origins))
+    return np.array(picks, np.intp), origins
 
 
 def _arranged(picks: Rows, x: Fixed) -> Fixed:
@@ -209,7 +236,7 @@ def check_spreads(source: CheckedSource, training: Rows) -> None:
     if read is None or own is None:
         return
     found: list[tuple[str, Floats, Floats]] = []
-    if own.coding is not None:
+    if own.coding is not None and source.features != "keys":
         columns = {name: at for at, name in enumerate(read.columns)}
         found += [
             (name, own.features[:, at : at + 1], read.features[:, columns[name]])

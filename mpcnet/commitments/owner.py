@@ -52,6 +52,13 @@ class Owner:
         if not self._job.audits:
             advice += f", or run `mpcnet commit --id {self.id}` to commit to it as it is"
             advice += " and pin that" * (name in self._job.commitments.get(self.id, {}))
+        then, now = opening.record.about, make(pedersen.salt(opening.seeds[self.id])).about
+        if any(then.get(key) != now.get(key) for key in ("imported", "keys")):
+            raise IntegrityError(
+                f"the commitment {opening.record.digest[:16]}… to {source} was made for a kind of "
+                "model that takes a table in another form; set that model.kind again"
+                + advice.removeprefix("restore it")
+            )
         if self._job.program is not None:
             advice += f". {BOUND_ADVICE}"
         raise IntegrityError(

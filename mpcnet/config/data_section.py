@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_
 
 from mpcnet.config import class_names
 from mpcnet.config.column_names import ColumnName, canonical
+from mpcnet.config.model_kinds import Features
 from mpcnet.config.sections import MAX_TOKENS, PartyIds
 from mpcnet.config.yaml_file import ONE_OR_MORE, Fault, Section, each_once, one_of
 
@@ -16,6 +17,7 @@ MAX_ID_COLUMNS = 16
 Split = Literal["columns", "rows"]
 Match = Literal["position"]
 Unseen = Literal["refuse", "ignore"]
+Missing = Literal["refuse", "mean", "keep"] | float  # "keep" is the default for keys alone
 
 
 def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
@@ -81,7 +83,7 @@ class Data(Section):
     min_group: int = Field(default=10, ge=1)
     """The fewest rows behind a revealed metric or best learning rate."""
     missing: Annotated[Literal["refuse", "mean"] | float, BeforeValidator(_rule)] = "refuse"
-    """What to do with a missing value. A number is filled in as it is."""
+    """What to do with a missing value. A number is filled in. By default only trees accept one."""
     unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"
     """What to do, in predicting, with a category that training did not have."""
 
@@ -99,15 +101,21 @@ class Data(Section):
     def id_columns(self) -> tuple[str, ...]:
         return (self.id,) if isinstance(self.id, str) else self.id or ()
 
+    def missing_in(self, features: Features) -> Missing:
+        """The rule for missing values in a table of this form."""
+        stated = "missing" in self.model_fields_set
+        return "keep" if features == "keys" and not stated else self.missing
+
     def repeated(self) -> Self:
         """This section with its limits lifted, to read a finished, committed run's tables again."""
         match = "position" if self.by_position else None
         return self.model_copy(update={"match": match, "min_rows": 1, "min_group": 1})
 
-    def terms(self) -> dict[str, Any]:
+    def terms(self, features: Features) -> dict[str, Any]:
         """The section's meaning as plain data. The letter case of a column's name has none."""
         ids = list(map(canonical, self.id_columns))
         return self.model_dump(mode="json") | {
+            "missing": self.missing_in(features),
             "label": self.label and canonical(self.label),
             "id": ids[0] if len(ids) == 1 else ids or None,
             "text": self.text and list(map(canonical, self.text)),

@@ -253,7 +253,7 @@ class Job(Document):
             digest = hashlib.sha256(self.program.source).hexdigest()
             terms["program"] = {"function": self.program.function, "sha256": digest}
         if self.data is not None:
-            terms["data"] = self.data.terms()
+            terms["data"] = self.data.terms(self.model.spec.features)
             terms["train"] |= {"loss": self.loss, "optimizer": self.optimizer}
             if self.automatic or self.optimizer == "newton":
                 terms["train"]["epochs"] = None

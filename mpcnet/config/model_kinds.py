@@ -8,8 +8,9 @@ from typing import Literal
 
 # The form in which a model takes a table. A "standardized" one has a feature for each category.
 # A "raw" one has numbers alone, as they are; its model may also take texts or images, and has
-# labels that are not standardized either.
-Features = Literal["standardized", "raw"]
+# labels that are not standardized either. With "keys", the features are those of a standardized
+# table, but each is an integer from `ml.trees.keys`, and a number may stay missing.
+Features = Literal["standardized", "raw", "keys"]
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ def check_training(job: "Job", data: "Data") -> None:
             raise Fault(("train", key), f"has no use with {name}; remove it")
     if kind.labels not in (None, labels):
         raise Fault(("train", "loss"), f"is for {labels}, and {name} is not; change one of the two")
+    if kind.features == "keys" and data.missing == "mean":
+        problem = f"cannot be mean with {name}, which learns what a missing value means"
+        raise Fault(("data", "missing"), f"{problem}; remove this key, or give a number")
     if job.measured and data.classes:
         raise Fault(("data", "classes"), f"has no use with {labels}")
     if job.measured and train.balanced:

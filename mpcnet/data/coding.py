@@ -6,13 +6,13 @@ A coding is fitted on the training rows, and kept with the model so that predict
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
 from pydantic import BaseModel
 
 from mpcnet.config.column_names import canonical
+from mpcnet.config.data_section import Missing
 from mpcnet.ml.scaling import column_means
 
 MAX_CATEGORIES = 1000  # of a column
@@ -24,7 +24,6 @@ MAX_VALUES = 1_000_000_000
 MARKS = ("", "na", "n/a", "#n/a", "n.a.", "<na>", "nan", "null", "\\n", "?", "-", "–", "—")
 
 Floats = npt.NDArray[np.float64]
-Missing = Literal["refuse", "mean"] | float
 
 _WHOLE = re.compile(r"(-?[0-9]+)[.,]0")  # one zero, since `1,000` is not `1`
 
@@ -63,6 +62,7 @@ class Coding(BaseModel):
     """A missing or unknown category is 0 in all features of its column.
 
     With `joint_means`, the fills are secret, and a missing number stays NaN until it is shared.
+    Under the rule "keep", it stays NaN too.
     """
 
     columns: list[Column]
@@ -97,6 +97,10 @@ class Coding(BaseModel):
             for category in ([None] if column.categories is None else column.categories)
         ]
 
+    def indicators(self) -> list[bool]:
+        """For each feature, whether it is that of a category."""
+        return [category is not None for _, category in self.features()]
+
     def categories(self) -> dict[str, list[str]]:
         return {x.name: x.categories for x in self.columns if x.categories is not None}
 
@@ -107,9 +111,10 @@ class Coding(BaseModel):
         return self.model_copy(update={"columns": columns})
 
     def with_means(self, training: Floats) -> "Coding":
-        """This coding with the means of the training rows, which have its columns."""
+        """This coding with the means and the empty columns of these training rows."""
+        fills = self.missing == "mean"
         columns = [
-            column.model_copy(update={"fill": float(mean), "empty": not count})
+            column.model_copy(update={"fill": float(mean) if fills else None, "empty": not count})
             if column.categories is None
             else column
             for column, mean, count in zip(self.columns, *column_means(training), strict=True)
@@ -128,7 +133,7 @@ class Coding(BaseModel):
         for at, (column, spelt) in enumerate(zip(self.columns, spellings, strict=True)):
             values, gaps = cells[:, at], np.isnan(cells[:, at]) | column.empty
             if column.categories is None:
-                fill = np.nan if self.joint_means else column.fill
+                fill = np.nan if self.joint_means or self.missing == "keep" else column.fill
                 features[:, start] = np.where(gaps, fill or 0, values)
                 unknown[:, at] = gaps & (fill is None)
                 start += 1

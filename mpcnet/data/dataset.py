@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+import numpy.typing as npt
+
 from mpcnet.config.job_file import Job
 from mpcnet.data.batches import JointRows
 from mpcnet.data.coding import Coding
@@ -28,11 +31,14 @@ class Dataset:
     label_scaling: Scaling | None  # of measurements
     coding: Mapping[str, Fixed] = field(default_factory=dict)  # what is secret of a table's coding
     withholds_names: bool = False  # whether an owner must not send its categories' names
+    # For keys alone, an entry for each feature: whether it is the 0 or 1 of a category
+    indicators: npt.NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
 
 
 def public_coding(job: Job, data: Dataset) -> Coding | None:
     """What all parties know of the coding of tables that are split by rows: all but the means."""
-    layout, missing = data.layouts[job.data_section.owners[0]], job.data_section.missing
+    layout = data.layouts[job.data_section.owners[0]]
+    missing = job.data_section.missing_in(job.model.spec.features)
     if not layout.columns:
         return None
     return Coding.of(layout.columns, layout.categories, missing, FILLS in data.coding)

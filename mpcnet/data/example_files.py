@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from mpcnet.config.column_names import canonical
+from mpcnet.config.data_section import Missing
 from mpcnet.config.job_file import Job
 from mpcnet.config.model_kinds import Features
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.table_options import Reading
 from mpcnet.data import images
-from mpcnet.data.coding import Coding, Missing
+from mpcnet.data.coding import Coding
 from mpcnet.data.faults import Faults
 from mpcnet.data.file_contents import File, Form
 from mpcnet.errors import InputError
@@ -36,7 +37,9 @@ class ExampleReader:
     ) -> None:
         self._job, self._data, self._label = job, job.data_section, label
         self._raw, self._faults = features == "raw", faults
-        self._gaps = _rule(job, coding) != "refuse"
+        self._flat = features == "keys"  # any array is a table, with a column for each value
+        self._categories = "raw" not in (features, job.model.spec.features)
+        self._gaps = _rule(job, features, coding) != "refuse"
         self._limit = 2.0 ** (61 - 2 * job.precision) - 1 if self._raw else REACH
         columns = coding.columns if coding else []
         self._kinds: dict[str, Collection[str] | None]
@@ -79,7 +82,7 @@ class ExampleReader:
             label=self._label,
             measured=self._job.measured,
             reading=reading,
-            kinds=None if self._raw else self._kinds,
+            kinds=self._kinds if self._categories else None,
             gaps=gaps,
             empty_rows="skip" if not by_position else "keep" if gaps else "refuse",
             unmatched=data.by_position and data.match is None,
@@ -91,6 +94,8 @@ class ExampleReader:
         if self._data.id is not None:
             raise InputError(f"{path} holds arrays, which have no ids; remove data.id from the job")
         values, labels = images.read_examples(path, self._label)
+        if self._flat:
+            values = values.reshape(len(values), -1).astype(np.float64)
         form: Form = "table" if values.ndim == 2 else "values"
         file = File(path, "pixels" if values.dtype == np.uint8 else form, values)
         if file.form == "table":
@@ -119,15 +124,15 @@ class ExampleReader:
                 )
 
 
-def _rule(job: Job, coding: Coding | None) -> Missing:
+def _rule(job: Job, features: Features, coding: Coding | None) -> Missing:
     """The rule for missing values. A trained model brings its own."""
-    rule, key = job.data_section.missing, ("data", "missing")
-    if coding is not None and rule not in ("refuse", coding.missing):
-        problem = f"the model was trained with {coding.missing}, and keeps it; remove this"
-        raise job.error(key, problem)
+    rule, key = job.data_section.missing_in(features), ("data", "missing")
+    if coding is not None and rule not in ("refuse", "keep", coding.missing):
+        how = "missing values as they are" if coding.missing == "keep" else coding.missing
+        raise job.error(key, f"the model was trained with {how}, and keeps it; remove this")
     if coding is None and rule == "mean" and job.predicts:
         raise job.error(key, "there are no training rows to take a mean of; give a number")
-    return rule if coding is None else coding.missing
+    return rule if coding is None or (rule, features) == ("refuse", "keys") else coding.missing
 
 
 def _read_folder(path: Path, training: bool) -> File:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -77,6 +78,18 @@ class OwnExamples:
     kept: Rows | None = None  # the place of each row among those that were read, if some are gone
     notices: tuple[str, ...] = ()  # what the owner should know of how its files were read
     dates: list[str] = field(default_factory=list)  # the first file's columns of dates
+    # For a model that was not known at the reading: what reads the examples again for keys, and
+    # the reason if they can serve as nothing else.
+    as_keys: "Callable[[], OwnExamples] | None" = None
+    refusal: InputError | None = None
+
+    def taken_as(self, features: Features) -> "OwnExamples":
+        """The examples for a model that has turned out to take this form."""
+        if features == "keys" and self.as_keys is not None:
+            return self.as_keys()
+        if self.refusal is not None:
+            raise self.refusal
+        return self
 
 
 def read(
@@ -99,6 +112,25 @@ def read(
             if not faults:  # a `test` table is read like `train`, so only if that has no fault
                 files.append(reader.read(party_file, name))
         return _joined(job, files, features == "raw", coding, bool(faults))
+
+
+def read_for_new_model(job: Job, party_file: PartyFile) -> OwnExamples:
+    """The examples to predict with a model that its owner has yet to describe.
+
+    It may take keys. So a fault that keys would not have, such as a missing or a large number,
+    waits for `OwnExamples.taken_as`.
+    """
+    reader = partial(read, job, party_file, job.data_section.label)
+    if job.commit or job.data_section.text:
+        return reader("raw")
+    try:
+        return replace(reader("raw"), as_keys=partial(reader, "keys"))
+    except InputError as refusal:
+        try:
+            keys = reader("keys")
+        except InputError:
+            raise refusal from None
+        return replace(keys, as_keys=lambda: keys, refusal=refusal)
 
 
 def _joined(

@@ -69,8 +69,12 @@ def check_kinds(own: OwnExamples, categorical: list[str]) -> None:
 
 
 def fitted(own: OwnExamples, wanted: Coding, training: Rows) -> Coding:
-    """The coding with the means of this owner's training rows, if it fills with those."""
-    if wanted.missing != "mean" or wanted.joint_means:
+    """The coding with the means of this owner's training rows, if it fills with those.
+
+    Where missing values are kept, it notes the empty columns that no other owner has.
+    """
+    alone = wanted.missing == "keep" and not own.layout.columns
+    if not alone and (wanted.missing != "mean" or wanted.joint_means):
         return wanted
     return wanted.with_means(own.features[np.ix_(training, places(wanted.names, own.columns))])
 
@@ -108,12 +112,19 @@ def remarks(own: OwnExamples, used: Coding, training: Rows) -> Iterator[str]:
             f"{_listed([repr(name[:60]) for name in names])}; such a column {fate}"
         )
     if used.missing != "refuse" and (gaps := np.isnan(own.features).sum()):
-        yield f"{own.path}: missing values that are filled in: {gaps:,}"
+        fate = "stay missing" if used.missing == "keep" else "are filled in"
+        yield f"{own.path}: missing values that {fate}: {gaps:,}"
 
 
-def clipped(own: OwnExamples, training: Rows) -> Iterator[str]:
-    """A remark on held-out values that are too far from the training rows. `own` is encoded."""
-    tables = [(own.features, own.columns, scaling.moments_with_gaps(own.features, training)[0])]
+def clipped(own: OwnExamples, training: Rows, standardized: bool) -> Iterator[str]:
+    """A remark on held-out values that are too far from the training rows. `own` is encoded.
+
+    Unless its features are `standardized`, only a label can be too far.
+    """
+    tables = []
+    if standardized:
+        moments, _ = scaling.moments_with_gaps(own.features, training)
+        tables.append((own.features, own.columns, moments))
     if isinstance(own.labels, np.ndarray):
         tables.append((own.labels, [""], Moments.of(own.labels, training, True)))
     for values, names, moments in tables:

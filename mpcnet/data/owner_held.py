@@ -21,7 +21,7 @@ class OwnerHeld(DataSource):
 
     def _fit(self, joint: JointRows, standardize: bool) -> tuple[JointRows, Scaling | None]:
         fitted = None
-        if standardize and self.form == "table":
+        if standardize and self.form == "table" and self.features != "keys":
             joint, fitted = self._standardize(joint, self.table, label=False)
         elif joint.fills is not None:
             joint = replace(joint, fills=self._joint_means(joint))

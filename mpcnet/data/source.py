@@ -22,8 +22,9 @@ from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import FILLS, Dataset
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Form, Layout, OwnExamples, Rows, places
-from mpcnet.errors import ConfigError, DisagreementError, InputError
+from mpcnet.errors import ConfigError, DisagreementError, InputError, PeerError
 from mpcnet.ml.scaling import FAR, REACH, Scaling
+from mpcnet.ml.trees import keys
 from mpcnet.observer import Observer
 from mpcnet.online import Party
 from mpcnet.online.fixed import Fixed
@@ -55,10 +56,13 @@ class DataSource(ABC):
     layouts: dict[int, Layout] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.engine, self.data, self.read = self.party.engine, self.job.data_section, self.own
+        self.engine, self.data = self.party.engine, self.job.data_section
+        if self.own is not None and self.own.as_keys is not None:
+            self.own = self.engine.channel.offload(self.own.taken_as, self.features)
+        self.read = self.own
 
     def for_training(self) -> Dataset:
-        """The examples for a model that the job describes. Tables are standardized."""
+        """The examples for a model that the job describes. Tables take its form."""
         self.align()
         return self.dataset()
 
@@ -79,6 +83,8 @@ class DataSource(ABC):
             self.observer.notice(text)
         if own is not None and vocabulary.hides_column_kinds(job):
             self.own = replace(own, layout=own.layout.model_copy(update={"categories": {}}))
+        if self.features == "keys" and job.model.spec.features != "keys":
+            self._agree_on_missing()
         self._exchange_layouts(unmatched=data.matches)
         planned = {"planned_rows": alignment.most_matches(job, self.layouts) * data.matches}
         if data.matches:
@@ -94,6 +100,16 @@ class DataSource(ABC):
         if tables and data.split == "rows":
             self.layouts = vocabulary.with_category_names(party, job, self.own, self.layouts)
         self.layouts = {owner: x.model_copy(update=planned) for owner, x in self.layouts.items()}
+
+    def _agree_on_missing(self) -> None:
+        """The job's terms do not tell `missing: refuse` from the default of a model of keys."""
+        group, rule = self.engine.channel.group, self.data.missing_in(self.features)
+        said = alignment.gather(self.party, group, rule == "keep", bool, "rule for missing values")
+        if len(set(said.values())) > 1:
+            problem = (
+                "is in only some parties' job files, and matters to this model; make them agree"
+            )
+            self.engine.fail_together(self.job.error(("data", "missing"), problem))
 
     def _exchange_layouts(self, *, unmatched: bool) -> None:
         self.layouts = alignment.exchange_layouts(self.party, self.job, self.own)
@@ -152,14 +168,14 @@ class DataSource(ABC):
         columns = public.columns if by_rows else own.columns
         dates = [columns[at] for at in places(own.dates, columns)]
         joint_means = alignment.fits_joint_means(job)
-        wanted = Coding.of(columns, categories, data.missing, joint_means, dates)
+        wanted = Coding.of(columns, categories, data.missing_in(self.features), joint_means, dates)
         used = own.coding or own_rows.fitted(own, wanted, training)
         for remark in own_rows.remarks(own, used, training):
             self.observer.notice(remark)
         offload = self.engine.channel.offload
         self.own = own = offload(own_rows.encoded, own, used, self._accepts_unseen())
-        if 0 < len(training) < own.layout.rows and self.features == "standardized":
-            for remark in offload(list, own_rows.clipped(own, training)):
+        if 0 < len(training) < own.layout.rows and self.features != "raw":
+            for remark in offload(list, own_rows.clipped(own, training, self.features != "keys")):
                 self.observer.notice(remark)
         if by_rows:
             public_names = {"columns": used.names, "categories": used.categories()}
@@ -208,13 +224,16 @@ class DataSource(ABC):
         return Partition({owner: part[0] for owner, part in parts.items()}, *joint)
 
     def arrange(self) -> JointRows:
-        """The aligned features as their owners have them, but with pixels brought to 0..1.
+        """The aligned features as their owners have them, but as keys or with pixels in 0..1.
 
         In training the joint means start as 0, which is what they are in a standardized table.
         """
         engine, own, sources = self.engine, self.own, {}
         for owner, layout in self.layouts.items():
-            if layout.width:
+            if layout.width and self.features == "keys":
+                take = partial(_keys, own.features) if own else None
+                sources[owner] = OwnerValues(layout.shape, 0, keys.MISSING, take)
+            elif layout.width:
                 largest, divisor = (1, 255) if layout.form == "pixels" else (REACH + 1, 1)
                 take = partial(_take, own.features, divisor) if own else None
                 sources[owner] = OwnerValues(layout.shape, engine.precision, largest, take)
@@ -279,7 +298,20 @@ class DataSource(ABC):
             label_scaling=label_scaling,
             coding=self.coding,
             withholds_names=self.withholds_names,
+            indicators=np.array(self._indicators() if self.features == "keys" else [], bool),
         )
+
+    def _indicators(self) -> list[bool]:
+        """For each joint feature, whether it is that of a category. All parties learn that."""
+        if self.data.split == "rows":
+            layout = self.layouts[self.data.owners[0]]
+            return Coding.of(layout.columns, layout.categories, "keep").indicators()
+        mine = self.own.coding.indicators() if self.own and self.own.coding else []
+        what = "places of categories"
+        said = alignment.gather(self.party, self.layouts, mine, list[bool], what)
+        for owner in (x for x, layout in self.layouts.items() if len(said[x]) != layout.width):
+            raise PeerError(f"{self.engine.channel.members[owner]} sent no valid {what}", owner)
+        return [flag for flags in said.values() for flag in flags]
 
     def _refuse_far(self, far: Fixed, owner: int) -> None:
         """Show an owner which of its features a saved scaling cannot take. It stops at any."""
@@ -311,6 +343,10 @@ class DataSource(ABC):
     @abstractmethod
     def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> JointRows:
         """The features under a saved scaling, which only a model of tables has."""
+
+
+def _keys(values: np.ndarray, rows: Rows) -> np.ndarray:
+    return keys.of(values[rows])
 
 
 def _take(values: np.ndarray, divisor: int, rows: Rows) -> np.ndarray:

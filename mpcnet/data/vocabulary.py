@@ -7,7 +7,7 @@ import numpy as np
 from mpcnet.config import class_names
 from mpcnet.config.column_names import canonical
 from mpcnet.config.job_file import Job
-from mpcnet.data import alignment, coding, labels, names, own_rows
+from mpcnet.data import coding, labels, names, own_rows
 from mpcnet.data.alignment import gather
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Classes, Layout, OwnExamples, places
@@ -20,7 +20,9 @@ def hides_column_kinds(job: Job) -> bool:
 
     An empty column is read as numbers, so an owner's own list would show that it is empty there.
     """
-    return alignment.fits_joint_means(job) and job.model.spec.features != "raw"
+    data, features = job.data_section, job.model.spec.features
+    gaps = data.missing_in(features) in ("mean", "keep") and features != "raw"
+    return gaps and job.trains and data.split == "rows"
 
 
 def agree_on_categories(

@@ -134,7 +134,7 @@ class Header(BaseHeader):
 
 @dataclass(frozen=True, repr=False)
 class Trained:
-    """A secret model. The module works on standardized features and labels."""
+    """A secret model. The module works on standardized labels, and on its kind's features."""
 
     architecture: Description | Imported
     module: nn.Module
@@ -366,6 +366,7 @@ def restore(party: Party, saved: Saved, architecture: Description) -> Trained:
     def scaling(prefix: str, shape: tuple[int, ...]) -> Scaling:
         return Scaling(*(shares.take(prefix + name, shape) for name in Scaling._fields))
 
-    of_features = scaling("", architecture.shape) if architecture.form == "table" else None
+    scaled = architecture.form == "table" and saved.header.features == "standardized"
+    of_features = scaling("", architecture.shape) if scaled else None
     of_label = scaling("label.", (1,)) if architecture.classes is None else None
     return Trained(architecture, module, of_features, of_label, shares.coding)

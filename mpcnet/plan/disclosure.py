@@ -72,6 +72,8 @@ def public(job: Job) -> list[str]:
     facts = ["the job file", "each owner's number of rows, and its number of columns or its shape"]
     if data.split == "rows":
         facts.append("the names of the columns, and their categories, but not who has which")
+    elif job.trains and job.model.spec.features == "keys":
+        facts.append("which of an owner's features stand for categories, but not their names")
     if data.matches:
         facts.append("how many ids all owners have; the owners learn which, and no other id")
     if job.trains:
@@ -154,6 +156,10 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
     if job.data is not None and job.data.matches and job.audit is None:
         lines.append(
             "The rows are an upper bound: the smallest owner's, or data.max_rows if that is less."
+        )
+    if job.trains and job.model.spec.features == "keys":
+        lines.append(
+            "Features that are given as a size count as numbers. Those of categories cost less."
         )
     if not job.protocol_spec.shares:
         lines.append(

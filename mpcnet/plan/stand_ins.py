@@ -4,6 +4,7 @@ A size that is given wins over an owner's file. What neither says is taken from 
 where the split makes it the same.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -76,17 +77,23 @@ def stand_ins(
     data, lacking = job.data, list[str]()
     assert data is not None
     rows = _rows(data, read, sizes, lacking)
-    examples = _examples(data, read, sizes, wanted, lacking)
+    examples = _examples(job, read, sizes, wanted, lacking)
     holders = _label_holders(data, read, sizes, lacking) if job.trains else ()
     names = _classes(data, read, sizes, classes, lacking) if holders and not job.measured else []
     if lacking:
         absent = ", ".join(str(owner) for owner in data.owners if owner not in read)
         cause = f"the data of party {absent} is not on this machine" if absent else "it lacks sizes"
         raise ConfigError(f"cannot plan, as {cause}; give {'; '.join(lacking)}")
-    return {
+    made = {
         owner: _own(data, rows[owner], examples[owner], names if owner in holders else None)
         for owner in data.owners
     }
+    return made | {x: _refusing(made[x], own) for x, own in read.items() if own.refusal}
+
+
+def _refusing(stand_in: OwnExamples, own: OwnExamples) -> OwnExamples:
+    """A stand-in for examples that only a model of keys takes."""
+    return replace(stand_in, as_keys=lambda: stand_in, refusal=own.refusal)
 
 
 def _rows(
@@ -114,24 +121,28 @@ def _rows(
 
 
 def _examples(
-    data: Data,
+    job: Job,
     read: Mapping[int, OwnExamples],
     sizes: Sizes,
     wanted: Mapping[int, Example],
     lacking: list[str],
 ) -> dict[int, Example]:
+    data = job.data_section
+    gaps = data.missing_in(job.model.spec.features) in ("mean", "keep")
     examples = {
         x: Example(
             own.layout.form,
             own.layout.shape,
             own.columns,
             own_rows.categories(own, slice(None)),
-            own_rows.empty(own, slice(None)) if data.missing == "mean" else (),
+            own_rows.empty(own, slice(None)) if gaps else (),
         )
         for x, own in read.items()
     }
     for owner in data.owners:
         if given := of_owner(sizes.examples, owner):
+            if job.model.spec.features == "keys":
+                given = Array((math.prod(given.shape),), "float64")
             examples[owner] = Example.of(given)
     if data.split == "rows" and examples:
         changed = (x for x in examples if of_owner(sizes.examples, x))

@@ -233,6 +233,8 @@ def _owners(
 def _read(job: Job, file: PartyFile, label: str | None, header: Header | None) -> OwnExamples:
     """Read an owner's examples. For a trained model, encode them as its model.shares says."""
     features = header.features if header else job.model.spec.features
+    if job.predicts and not job.pretrained:
+        return own_data.read_for_new_model(job, file)
     if header is not None and header.split == "columns":
         header = _saved(job, file).header if is_here(file, "model") else None
     return encoded(

@@ -34,7 +34,7 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
     if not job.pretrained:
         kind = kind_of(job)
         if party in job.data_section.owners:
-            own = own_data.read(job, party_file, job.data_section.label, job.model.spec.features)
+            own = own_data.read_for_new_model(job, party_file)
         return Inputs(None, own, kind.read(party_file) if party == job.model.owner else None)
     saved = saved_model.read(paths["model"], job, party)
     header, job = saved.header, as_trained(job, saved.header)

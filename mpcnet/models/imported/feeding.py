@@ -53,7 +53,7 @@ def feed(
         length = _length(job, model)
     except Fault as fault:
         engine.fail_together(job.error(fault.key, str(fault)))
-    prepared = None
+    own, prepared = own and own.taken_as("raw"), None
     if own is not None and own.layout.width:
         prepared, take = engine.channel.offload(_prepared, job, model, own, length, observer)
     source = data_source(party, job, own, observer, features="raw", coding=coding, earlier=earlier)

@@ -129,7 +129,8 @@ def _predicting(job: Job, receipt: Receipt) -> Job:
 
 def _training(job: Job, file: PartyFile, receipt: Receipt) -> Earlier:
     terms = _Terms.of(receipt)
-    idle = () if terms.data.get("text") else ("max_tokens", "truncate")
+    idle: tuple[str, ...] = () if terms.data.get("text") else ("max_tokens", "truncate")
+    idle += ("missing",) * (terms.data.get("missing") == "keep")  # which is a default
     data = Data(**{key: x for key, x in terms.data.items() if key not in idle}).repeated()
     model, train = Model.model_construct(kind=terms.kind), Train(seed=terms.seed, loss=terms.loss)
     update = {"task": "train", "data": data, "model": model, "train": train, "reveal": Reveal()}

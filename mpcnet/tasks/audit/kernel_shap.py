@@ -47,6 +47,9 @@ _COALITIONS_AT_ONCE = 2048
 def check(job: Job, evidence: Evidence) -> None:
     """An imported model's examples are checked in `answer`, once they are prepared."""
     header = evidence.saved.header
+    if header.features == "keys" and job.audit_section.background == "mean":
+        problem = f"a model of kind {header.model.kind} has no mean row; give a number of rows"
+        raise Fault(("audit", "background"), problem)
     if isinstance(header.model, Description):
         _check_patches(job, header.model.form, _shape(header))
 
@@ -235,5 +238,5 @@ class Explainer:
     def _total(self, score: Score, example: Tensor, members: Members, rows: Tensor) -> Fixed:
         mixed = rows + members[:, None, self._groups] * (example - rows)
         top = max(example.fixed.bound, rows.fixed.bound)  # each value is one of the two
-        inputs = Tensor(mixed.fixed.assume(top)).reshape(-1, *example.shape)
+        inputs = Tensor(mixed.fixed.assume(top), rows.dtype).reshape(-1, *example.shape)
         return score(inputs).reshape(len(members), len(rows)).fixed.sum((1,))

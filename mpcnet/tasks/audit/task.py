@@ -46,6 +46,12 @@ def _read(job: Job, file: PartyFile) -> Evidence:
     data, got = inputs.prediction.job.data_section, set(inputs.prediction.job.reveal.predictions)
     if problem := inputs.saved.header.model.unfit_for(job.audit_section.kind, inputs.saved.path):
         raise job.error(("audit", "kind"), problem)
+    if inputs.saved.header.features == "keys" and job.audit_section.kind != "kernel_shap":
+        problem = (
+            f"{job.audit_section.kind} measures distances between rows, and a model of kind "
+            f"{inputs.saved.header.model.kind} only compares their values; use kernel_shap"
+        )
+        raise job.error(("audit", "kind"), problem)
     try:
         _KINDS[job.audit_section.kind].check(job, inputs)
     except Fault as fault:
