@@ -112,7 +112,7 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
     def _make(self, salt: bytes) -> Plain:
         own, me = self.read, self.party.id
         assert own is not None
-        about = encoding.describe(self.job, own, self.imported)
+        about = encoding.describe(self.job, own, self.features)
         if self.coding and own.coding is None and own.columns:  # a plan has the model's features
             widths = {place: x.shape[0] for place, x in sorted(self.categories(me).items())}
             shape = (about.shape[0] + len(widths) - sum(widths.values()),)
@@ -120,7 +120,7 @@ class ShapeOnlyCommitted(ShapeOnly, Committed):
             about = about.model_copy(update=update)
         items = about.items(self.job.precision)
         arrays = {x.name: Array(blank(x.shape, np.int8), x.scale, x.top) for x in items}
-        return Plain(arrays, about.model_dump(mode="json"))
+        return Plain(arrays, about.stored())
 
     def _expected_matches(self) -> int:
         """The earlier run's number of matches, unless an unknown part of it was test rows."""

@@ -20,6 +20,9 @@ def check_training(job: "Job", data: "Data") -> None:
             raise Fault(("train", key), f"has no use with {name}; remove it")
     if kind.labels not in (None, labels):
         raise Fault(("train", "loss"), f"is for {labels}, and {name} is not; change one of the two")
+    if kind.features == "keys" and data.missing == "mean":
+        problem = f"cannot be mean with {name}, which learns what a missing value means"
+        raise Fault(("data", "missing"), f"{problem}; remove this key, or give a number")
     if job.measured and data.classes:
         raise Fault(("data", "classes"), f"has no use with {labels}")
     if job.measured and train.balanced:
@@ -55,10 +58,10 @@ def check_training(job: "Job", data: "Data") -> None:
 
 def check_predicting(job: "Job", data: "Data") -> None:
     key, recipients = ("reveal", "predictions"), set(job.reveal.predictions)
-    if not (job.model.spec.saved or job.model.imported):
+    if not (job.model.spec.saved or job.model.spec.brings == "model"):
         problem = "task predict needs `model: {kind: trained}` or `kind: imported`; set one"
         raise Fault(("model", "kind"), problem)
-    if job.reveal.stopping and not job.model.imported:
+    if job.reveal.stopping and not job.model.spec.text:
         problem = "has no use unless an imported model writes text; remove it"
         raise Fault(("reveal", "stopping"), problem)
     if not recipients:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from mpcnet.config.class_names import MAX_CHARACTERS, MAX_CLASSES
 from mpcnet.config.column_names import canonical
 from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
+from mpcnet.config.model_kinds import Features
 from mpcnet.config.party_file import PartyFile
 from mpcnet.data import images
 from mpcnet.data.coding import Coding
@@ -76,32 +78,63 @@ class OwnExamples:
     kept: Rows | None = None  # the place of each row among those that were read, if some are gone
     notices: tuple[str, ...] = ()  # what the owner should know of how its files were read
     dates: list[str] = field(default_factory=list)  # the first file's columns of dates
+    # For a model that was not known at the reading: what reads the examples again for keys, and
+    # the reason if they can serve as nothing else.
+    as_keys: "Callable[[], OwnExamples] | None" = None
+    refusal: InputError | None = None
+
+    def taken_as(self, features: Features) -> "OwnExamples":
+        """The examples for a model that has turned out to take this form."""
+        if features == "keys" and self.as_keys is not None:
+            return self.as_keys()
+        if self.refusal is not None:
+            raise self.refusal
+        return self
 
 
 def read(
     job: Job,
     party_file: PartyFile,
     label: str | None,
-    imported: bool = False,
+    features: Features = "standardized",
     coding: Coding | None = None,
 ) -> OwnExamples:
     """The inputs that the task reads. To predict, a column `label` is left out unread.
 
-    For an `imported` model, features are texts, images' paths, or numbers within the range of
+    "Raw" `features` are texts, images' paths, or numbers within the range of
     fixed point, and labels are yet to be checked against the model's. A table must have the
     columns of a trained model's `coding`.
     """
     names = ("train", "test") if job.trains else ("predict",)
     with Faults() as faults:
-        reader, files = ExampleReader(job, label, imported, coding, faults), []
+        reader, files = ExampleReader(job, label, features, coding, faults), []
         for name in filter(party_file.inputs.__contains__, names):
             if not faults:  # a `test` table is read like `train`, so only if that has no fault
                 files.append(reader.read(party_file, name))
-        return _joined(job, files, imported, coding, bool(faults))
+        return _joined(job, files, features == "raw", coding, bool(faults))
+
+
+def read_for_new_model(job: Job, party_file: PartyFile) -> OwnExamples:
+    """The examples to predict with a model that its owner has yet to describe.
+
+    It may take keys. So a fault that keys would not have, such as a missing or a large number,
+    waits for `OwnExamples.taken_as`.
+    """
+    reader = partial(read, job, party_file, job.data_section.label)
+    if job.commit or job.data_section.text:
+        return reader("raw")
+    try:
+        return replace(reader("raw"), as_keys=partial(reader, "keys"))
+    except InputError as refusal:
+        try:
+            keys = reader("keys")
+        except InputError:
+            raise refusal from None
+        return replace(keys, as_keys=lambda: keys, refusal=refusal)
 
 
 def _joined(
-    job: Job, files: list[File], imported: bool, coding: Coding | None, faulty: bool
+    job: Job, files: list[File], raw: bool, coding: Coding | None, faulty: bool
 ) -> OwnExamples:
     data, first = job.data_section, files[0]
     by_id = data.id is not None and data.split == "columns"
@@ -119,7 +152,7 @@ def _joined(
     features = np.concatenate(parts) if len(parts) > 1 else parts[0]
     spellings = _join_spellings(files, features)
     order = np.concatenate([orders[0], *(len(orders[0]) + rest for rest in orders[1:])])
-    labels = None if first.labels is None else _labels(files, order, job, imported, faulty)
+    labels = None if first.labels is None else _labels(files, order, job, raw, faulty)
     layout = Layout(
         train_rows=len(first.features),
         test_rows=len(features) - len(first.features),
@@ -225,9 +258,7 @@ def describe(form: Form, shape: tuple[int, ...]) -> str:
     return f"{'uint8 pixels' if form == 'pixels' else 'values'} of shape {shape}"
 
 
-def _labels(
-    files: list[File], order: Rows, job: Job, imported: bool, faulty: bool
-) -> Labels | Floats:
+def _labels(files: list[File], order: Rows, job: Job, raw: bool, faulty: bool) -> Labels | Floats:
     """The files' labels. If the files are `faulty`, a label that is NaN is already reported."""
     count = len(files[0].features)
 
@@ -237,9 +268,9 @@ def _labels(
     columns = [file.labels for file in files if file.labels is not None]
     if not job.measured:
         texts = [str(label) for column in columns for label in column.tolist()]
-        labels = Labels.of(texts, list(set(texts)) if imported else job.data_section.classes, where)
+        labels = Labels.of(texts, list(set(texts)) if raw else job.data_section.classes, where)
         alone = job.data_section.split == "columns" or len(job.data_section.owners) == 1
-        if alone and not imported and job.data_section.classes is None and len(files) > 1:
+        if alone and not raw and job.data_section.classes is None and len(files) > 1:
             trained = labels.first(count)
             labels.check_among(trained.pair() or trained.names, where)
         if job.data_section.matches:
@@ -250,5 +281,5 @@ def _labels(
             place = file.label_place(0)
             raise InputError(f"{place}: the label is text, and the job predicts a number")
     values: Floats = np.concatenate(columns).astype(np.float64)[:, None]
-    check_range(np.nan_to_num(values) if faulty else values, REACH if imported else LARGEST, where)
+    check_range(np.nan_to_num(values) if faulty else values, REACH if raw else LARGEST, where)
     return values[order]

@@ -19,7 +19,7 @@ from mpcnet.commitments.records import Opening, canonical, digest_of
 from mpcnet.commitments.store import Seed
 from mpcnet.config.data_section import Split
 from mpcnet.config.job_file import Job
-from mpcnet.config.model_kinds import MODEL_KINDS
+from mpcnet.config.model_kinds import MODEL_KINDS, Features
 from mpcnet.data import alignment, arrays, dataset, names, shares_file
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import Dataset
@@ -106,9 +106,9 @@ class Header(BaseHeader):
     named: Annotated[list[int], Field(min_length=1)] | None = None
 
     @property
-    def imported(self) -> bool:
-        """Whether the model was imported, and so says itself how examples are read and scaled."""
-        return MODEL_KINDS[self.model.kind].imported
+    def features(self) -> Features:
+        """The form in which the model takes a table."""
+        return MODEL_KINDS[self.model.kind].features
 
     @property
     def has_names(self) -> bool:
@@ -134,7 +134,7 @@ class Header(BaseHeader):
 
 @dataclass(frozen=True, repr=False)
 class Trained:
-    """A secret model. The module works on standardized features and labels."""
+    """A secret model. The module works on standardized labels, and on its kind's features."""
 
     architecture: Description | Imported
     module: nn.Module
@@ -366,6 +366,7 @@ def restore(party: Party, saved: Saved, architecture: Description) -> Trained:
     def scaling(prefix: str, shape: tuple[int, ...]) -> Scaling:
         return Scaling(*(shares.take(prefix + name, shape) for name in Scaling._fields))
 
-    of_features = scaling("", architecture.shape) if architecture.form == "table" else None
+    scaled = architecture.form == "table" and saved.header.features == "standardized"
+    of_features = scaling("", architecture.shape) if scaled else None
     of_label = scaling("label.", (1,)) if architecture.classes is None else None
     return Trained(architecture, module, of_features, of_label, shares.coding)

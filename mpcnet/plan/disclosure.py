@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mpcnet.config.job_file import Job
-from mpcnet.data.alignment import fits_joint_means
+from mpcnet.data.vocabulary import hides_column_kinds
 from mpcnet.ml import generation, stopping
 from mpcnet.net import Member
 from mpcnet.online.functions import conjugate
@@ -72,22 +72,21 @@ def public(job: Job) -> list[str]:
     facts = ["the job file", "each owner's number of rows, and its number of columns or its shape"]
     if data.split == "rows":
         facts.append("the names of the columns, and their categories, but not who has which")
+    elif job.trains and job.model.spec.features == "keys":
+        facts.append("which of an owner's features stand for categories, but not their names")
     if data.matches:
         facts.append("how many ids all owners have; the owners learn which, and no other id")
     if job.trains:
         parts = "are held out" if job.optimizer == "newton" else "form each batch"
         facts.append(f"who has the labels, and which rows by number {parts}")
         if not job.measured and data.classes is None:
-            kept = " (unless the model keeps its own)" * job.model.imported
+            kept = " (unless the model keeps its own)" * ("head" in job.model.spec.keys)
             whose = ", but not who has which" * (data.split == "rows")
             facts.append(f"the names of the classes{kept}{whose}")
-    if job.model.imported:
-        facts.append(
-            "the model's architecture, labels, and tokenizer or image settings, but no weight"
-        )
+    facts += job.model.spec.discloses
     if job.commit:
         facts.append("which of an owner's columns hold categories, and how many features each has")
-        if fits_joint_means(job) and not job.model.imported:
+        if hides_column_kinds(job):
             facts.append(
                 "that a column of categories is empty at an owner, unless that owner lists it "
                 "under `categorical`"
@@ -157,6 +156,10 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
     if job.data is not None and job.data.matches and job.audit is None:
         lines.append(
             "The rows are an upper bound: the smallest owner's, or data.max_rows if that is less."
+        )
+    if job.trains and job.model.spec.features == "keys":
+        lines.append(
+            "Features that are given as a size count as numbers. Those of categories cost less."
         )
     if not job.protocol_spec.shares:
         lines.append(
