@@ -139,7 +139,7 @@ def test_training_and_predicting_keep_missing_numbers(tmp_path, split, commit):
         assert (result.report["indicators"], result.report["labels"]) == (INDICATORS, Y)
     _, found = predicted_by(tmp_path, results, split, commit)
     assert chances_in(found) == pytest.approx(chances(FEATURES), abs=1e-4)
-    with pytest.raises(InputError, match="column '[ab]': the cell is empty or marks"):
+    with pytest.raises(InputError, match=r"column '[ab]': the cell is empty or marks"):
         predicted_by(tmp_path, results, split, commit, missing="refuse")
     with pytest.raises(ConfigError, match="trained with missing values as they are"):
         predicted_by(tmp_path, results, split, commit, missing=0)
@@ -163,7 +163,7 @@ def test_a_stated_fill_and_measurements(tmp_path, commit):
 
 
 def test_other_stated_rules(tmp_path):
-    with pytest.raises(InputError, match="column '[ab]': the cell is empty or marks"):
+    with pytest.raises(InputError, match=r"column '[ab]': the cell is empty or marks"):
         trained(tmp_path, "rows", False, data={"missing": "refuse"})
     with pytest.raises(ConfigError, match=r"data\.missing: cannot be mean with `kind: below`"):
         trained(tmp_path, "rows", False, data={"missing": "mean"})
