@@ -146,6 +146,7 @@ class CheckedSource(DataSource):
             worded == sorted({place for place in worded if place < about.shape[0]}),
             len(about.shape) == 1 if about.form == "table" else not worded,
             not worded if about.features == "raw" else about.form not in ("text", "images"),
+            not about.weights or (job.trains and self.data.weight),
             not about.keys or (about.form == "table" and not (about.gaps or about.imported)),
             not job.trains or self.data.split == "columns" or about.labels,
             not job.trains or not about.gaps or self.data.missing == "mean",
@@ -176,7 +177,7 @@ class CheckedSource(DataSource):
         as_images = self.features == "raw" and (about.form, layout.form) == ("pixels", "images")
         return (
             (rows[0] == rows[1] or (about.ids and bool(rows[0][1]) == bool(rows[1][1])))
-            and layout.labelled == bool(about.labels)
+            and (layout.labelled, layout.weighted) == (bool(about.labels), about.weights)
             and (layout.form == about.form or as_images)
             and (layout.shape == about.shape or prepared or bool(about.worded or layout.categories))
             and about.names in (None, encoding.digest_of_names(encoding.in_order(layout.columns)))

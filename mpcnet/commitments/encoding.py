@@ -12,6 +12,7 @@ arrays, each with a row for each row of the owner:
 - `categories`: a table's other columns, as hashes. A missing cell is 0.
 - `features`: pixels as they are, or another array in fixed point.
 - `labels`: hashes of classes, or measurements in the form of `numbers`.
+- `weights`: the rows' weights, in the form of standardized `numbers`.
 - `ids`: two hashes of each id, if rows are matched. The rows are then in an order that is keyed by
   the commitment's salt, so a row's place tells nothing of its id.
 
@@ -63,6 +64,7 @@ class About(Strict):
     ids: bool
     imported: bool
     keys: bool = False
+    weights: bool = False
 
     def stored(self) -> dict[str, Any]:
         """The fields without later ones at their defaults, so that older digests stay the same."""
@@ -113,6 +115,7 @@ class About(Strict):
             add("labels", (rows,), 0, HASH_TOP)
         elif self.labels:
             numbers("labels", 1, REACH + 1)
+        numbers("weights", int(self.weights), REACH + 1)
         add("ids", (rows, 2 * self.ids), 0, _ID_TOP)
         return tuple(found)
 
@@ -132,6 +135,7 @@ def describe(job: Job, own: OwnExamples, features: Features) -> About:
         ids=job.data_section.matches,
         imported=features == "raw",
         keys=features == "keys",
+        weights=layout.weighted,
     )
 
 
@@ -189,6 +193,9 @@ def encode(job: Job, own: OwnExamples, salt: bytes, features: Features) -> Plain
     elif own.labels is not None:
         numbers("labels", own.labels)
         cells["labels"] = _digest_of_numbers(own.labels)
+    if own.weights is not None:
+        numbers("weights", own.weights[:, None])
+        cells["weights"] = _digest_of_numbers(own.weights)
     if own.ids:
         cells["ids"] = _digest_of_each([*own.ids, own.listed])
     if about.ids:

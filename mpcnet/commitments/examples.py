@@ -19,6 +19,7 @@ from mpcnet.data import alignment
 from mpcnet.data.batches import JointRows, OwnerValues, joined
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.own_data import Rows
+from mpcnet.data.weights import OwnerWeights
 from mpcnet.ml.scaling import REACH, Scaling, joint_mean
 from mpcnet.online.fixed import Fixed
 
@@ -70,6 +71,10 @@ class Committed(CheckedSource):
         else:
             values = [part.rows("labels") for part in parts]
         return replace(blank, sources=self._label_sources(values)), scaling
+
+    def _training_weights(self, owner: int, rows: Rows) -> OwnerWeights:
+        part = self.parts[owner]
+        return OwnerWeights(part.rows("weights", rows)[:, 0], part.arrays["weights.exponents"][0])
 
     def _label_sources(self, values: Sequence[Fixed]) -> dict[int, OwnerValues]:
         return {

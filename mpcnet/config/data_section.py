@@ -66,6 +66,8 @@ class Data(Section):
     """States that row n is the same person in every table, in a job with no `data.id`."""
     label: ColumnName | None = None
     """The column to predict. Training on tables requires it."""
+    weight: ColumnName | None = None
+    """The column of row weights for training. It is no feature, and metrics are not weighted."""
     text: TextColumns | None = None
     """The column of texts for a language model, or two columns for pairs of texts."""
     max_tokens: int = Field(default=USUAL_TOKENS, ge=1, le=MAX_TOKENS)
@@ -114,7 +116,9 @@ class Data(Section):
     def terms(self, features: Features) -> dict[str, Any]:
         """The section's meaning as plain data. The letter case of a column's name has none."""
         ids = list(map(canonical, self.id_columns))
-        return self.model_dump(mode="json") | {
+        weight = {"weight": canonical(self.weight)} if self.weight else {}
+        return self.model_dump(mode="json", exclude={"weight"}) | {
+            **weight,
             "missing": self.missing_in(features),
             "label": self.label and canonical(self.label),
             "id": ids[0] if len(ids) == 1 else ids or None,
@@ -134,6 +138,7 @@ class Data(Section):
         columns = [
             *(("id", name) for name in self.id_columns),
             ("label", self.label),
+            ("weight", self.weight),
             *(("text", name) for name in self.text or ()),
         ]
         seen: dict[str, str] = {}

@@ -231,6 +231,9 @@ class Job(Document):
         if self.data is not None:
             if self.data.text and self.model.spec.trainable and not self.model.spec.text:
                 raise Fault(("data", "text"), "needs a language model; set `model.kind: imported`")
+            if self.data.weight and self.model.spec.trainable and not self.model.spec.weighted:
+                problem = f"has no use with `kind: {self.model.kind}`; remove it"
+                raise Fault(("data", "weight"), f"{problem}, and `ignore` the column")
             if task.check:
                 task.check(self, self.data)
             self._check_pins(self.data)

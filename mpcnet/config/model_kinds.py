@@ -23,6 +23,7 @@ class KindSpec:
     train_keys: tuple[str, ...] | None = None  # those that it follows beside `seed`, unless all
     convex: bool = False  # whether Newton's method can solve it
     penalized: bool = False  # whether Newton's method adds the L2 penalty by default
+    weighted: bool = False  # whether it follows `data.weight`
     features: Features = "standardized"
     brings: Literal["weights", "model"] = "weights"  # the input of `model.owner`
     text: bool = False  # whether its models may read and write text
@@ -38,8 +39,8 @@ class KindSpec:
 _LINEAR = "mpcnet.models.linear:Linear"
 
 MODEL_KINDS = {
-    "logistic": KindSpec(_LINEAR, "classes", convex=True, penalized=True),
-    "linear": KindSpec(_LINEAR, "measurements", convex=True),
+    "logistic": KindSpec(_LINEAR, "classes", convex=True, penalized=True, weighted=True),
+    "linear": KindSpec(_LINEAR, "measurements", convex=True, weighted=True),
     "network": KindSpec("mpcnet.models.network:Network", keys=("layers",)),
     "imported": KindSpec(
         "mpcnet.models.imported.kind:ImportedKind",

@@ -50,6 +50,7 @@ def check_training(job: "Job", data: "Data") -> None:
         ("train", "max_iter"): train.max_iter,
         ("model", "penalty"): job.model.penalty,
         ("model", "C"): job.model.C,
+        ("data", "weight"): kind.convex and data.weight,
     }
     if (other := job.minibatch_key) and (given := next(filter(for_newton.get, for_newton), None)):
         problem = f"is for Newton's method, and {'.'.join(map(str, other))} asks for minibatches"

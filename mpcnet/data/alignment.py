@@ -100,7 +100,8 @@ def exchange_layouts(party: Party, job: Job, own: OwnExamples | None) -> dict[in
         categories = own.layout.categories
         if len(names.entitled(job, party.engine.channel)) < len(party.engine.channel.group):
             categories = {column: names.numbered(each) for column, each in categories.items()}
-        public = own.layout.model_dump() | {"categories": categories}
+        unsaid = set() if job.data_section.weight else {"weighted"}
+        public = own.layout.model_dump(exclude=unsaid) | {"categories": categories}
     layouts = gather(party, job.data_section.owners, public, Layout, "layout")
     for owner, layout in layouts.items():
         if layout.rows * (math.prod(layout.shape) + 1) > MAX_VALUES:
@@ -148,6 +149,13 @@ def _misfit(
         return DisagreementError(
             f"{' and '.join(labelled)} each have {what}; with `split: columns` "
             "one owner has the label, so remove or rename it in the other tables"
+        )
+    weighted = [names[owner] for owner, layout in layouts.items() if layout.weighted]
+    if job.trains and data.weight and len(weighted) != (1 + len(others) * (data.split == "rows")):
+        who = f"{' and '.join(weighted)} have" if weighted else "no owner's table has"
+        return ConfigError(
+            f"data.weight: {who} a column {data.weight!r}; exactly one owner has it with `split: "
+            "columns`, and all have it with `split: rows`"
         )
     for owner, layout in others:
         a, b = names[first], names[owner]

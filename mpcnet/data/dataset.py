@@ -10,7 +10,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.data.batches import JointRows
 from mpcnet.data.coding import Coding
 from mpcnet.data.own_data import Form, Layout, Rows
-from mpcnet.ml.scaling import Scaling
+from mpcnet.ml.scaling import Scaling, Unit
 from mpcnet.online.fixed import Fixed
 
 FILLS = "fills"  # in a secret coding: one row with the joint means, as the module takes them
@@ -31,6 +31,8 @@ class Dataset:
     label_scaling: Scaling | None  # of measurements
     coding: Mapping[str, Fixed] = field(default_factory=dict)  # what is secret of a table's coding
     withholds_names: bool = False  # whether an owner must not send its categories' names
+    weights: JointRows | None = None  # over their mean in the training rows; 0 for held-out rows
+    inverse_mean_weight: Unit | None = None  # which takes the weights as given to `weights`
     # For keys alone, an entry for each feature: whether it is the 0 or 1 of a category
     indicators: npt.NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
 

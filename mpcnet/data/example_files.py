@@ -33,10 +33,17 @@ class ExampleReader:
     """
 
     def __init__(
-        self, job: Job, label: str | None, features: Features, coding: Coding | None, faults: Faults
+        self,
+        job: Job,
+        label: str | None,
+        weight: str | None,
+        features: Features,
+        coding: Coding | None,
+        faults: Faults,
     ) -> None:
         self._job, self._data, self._label = job, job.data_section, label
         self._raw, self._faults = features == "raw", faults
+        self._weight = weight
         self._flat = features == "keys"  # any array is a table, with a column for each value
         self._categories = "raw" not in (features, job.model.spec.features)
         self._gaps = _rule(job, features, coding) != "refuse"
@@ -58,7 +65,7 @@ class ExampleReader:
             file = _read_folder(path, self._job.trains)
         else:
             arrays = images.holds_arrays(path)
-            file = self._read_arrays(path) if arrays else self._read_table(path, reading)
+            file = self._read_arrays(path) if arrays else self._read_table(path, reading, name)
         if self._raw and file.columns and not self._faults:
             fill = 0 if isinstance(self._data.missing, str) else self._data.missing
             values = np.nan_to_num(file.features, nan=fill) if self._gaps else file.features
@@ -70,7 +77,7 @@ class ExampleReader:
             file = _with_labels(file, images.read_labels(labels), labels)
         return file if self._job.trains else replace(file, labels=None)
 
-    def _read_table(self, path: Path, reading: Reading) -> File:
+    def _read_table(self, path: Path, reading: Reading, name: str) -> File:
         from mpcnet.data.tables.reader import read_table  # only owners of tables import Polars
 
         data, gaps = self._data, self._gaps
@@ -81,6 +88,8 @@ class ExampleReader:
             id_column=data.id,
             label=self._label,
             measured=self._job.measured,
+            weight=self._weight,
+            weighs=name == "train",
             reading=reading,
             kinds=self._kinds if self._categories else None,
             gaps=gaps,

@@ -31,6 +31,7 @@ class File:
     spellings: dict[str, list[str]] = field(default_factory=dict)  # by column of categories
     dates: list[str] = field(default_factory=list)  # the columns that held dates
     notices: list[str] = field(default_factory=list)  # what the owner should know of the reading
+    weights: np.ndarray | None = None  # of the rows
 
     def __repr__(self) -> str:
         return f"<File {self.path}: {len(self.features)} rows, {len(self.columns)} features>"

@@ -42,6 +42,7 @@ class Layout(BaseModel):
     shape: Annotated[tuple[Count, ...], Field(min_length=1, max_length=images.MAX_AXES - 1)]
     form: Form
     labelled: bool
+    weighted: bool = False  # told only in a job with `data.weight`
     columns: list[str]  # empty unless the split is by rows
     categories: dict[str, list[str]] = {}  # of such columns: none at first, and then all owners'
     planned_rows: int = Field(default=0, exclude=True)  # `train_rows` in a plan; nobody tells it
@@ -78,6 +79,7 @@ class OwnExamples:
     kept: Rows | None = None  # the place of each row among those that were read, if some are gone
     notices: tuple[str, ...] = ()  # what the owner should know of how its files were read
     dates: list[str] = field(default_factory=list)  # the first file's columns of dates
+    weights: Floats | None = None  # of the rows, which are 0 for those of `test`
     # For a model that was not known at the reading: what reads the examples again for keys, and
     # the reason if they can serve as nothing else.
     as_keys: "Callable[[], OwnExamples] | None" = None
@@ -98,16 +100,18 @@ def read(
     label: str | None,
     features: Features = "standardized",
     coding: Coding | None = None,
+    weight: str | None = None,
 ) -> OwnExamples:
     """The inputs that the task reads. To predict, a column `label` is left out unread.
 
     "Raw" `features` are texts, images' paths, or numbers within the range of
     fixed point, and labels are yet to be checked against the model's. A table must have the
-    columns of a trained model's `coding`.
+    columns of a trained model's `coding`, and may have the column `weight` of its training.
     """
     names = ("train", "test") if job.trains else ("predict",)
+    weight = job.data_section.weight or weight
     with Faults() as faults:
-        reader, files = ExampleReader(job, label, features, coding, faults), []
+        reader, files = ExampleReader(job, label, weight, features, coding, faults), []
         for name in filter(party_file.inputs.__contains__, names):
             if not faults:  # a `test` table is read like `train`, so only if that has no fault
                 files.append(reader.read(party_file, name))
@@ -142,6 +146,8 @@ def _joined(
         _check_columns(first, coding.names)
     for file in files if job.trains else ():
         _check_labelled(first, file, data)
+    if job.trains and data.weight and data.split == "rows" and first.weights is None:
+        raise InputError(f"{first.path} has no column {data.weight!r}, which is data.weight")
     orders = [
         np.array(sorted(range(len(f.ids)), key=f.ids.__getitem__))
         if by_id and f.ids
@@ -159,6 +165,7 @@ def _joined(
         shape=features.shape[1:],
         form=first.form,
         labelled=labels is not None,
+        weighted=first.weights is not None,
         columns=first.columns if data.split == "rows" else [],
         categories={name: [] for name in first.spellings if data.split == "rows"},
     )
@@ -174,6 +181,8 @@ def _joined(
         first.path, layout, first.columns, features, labels, ids or None, orders[0], place
     )
     own = replace(own, spellings=spellings, dates=first.dates, notices=notices)
+    if first.weights is not None:
+        own = replace(own, weights=np.pad(first.weights, (0, layout.test_rows))[order])
     return replace(own, coding=coding, listed=first.ids)
 
 

@@ -32,6 +32,7 @@ def cut(own: OwnExamples, train: Rows, test: Rows) -> OwnExamples:
         layout=own.layout.model_copy(update={"train_rows": len(train), "test_rows": len(test)}),
         features=own.features[rows],
         labels=labels.take(kept) if isinstance(labels, Labels) else _rows(labels, rows),
+        weights=_rows(own.weights, rows),
         ids=ids and [[x[row] for row in some] for x, some in zip(ids, (train, test), strict=False)],
         order=own.order[train],
         place=lambda row: own.place(kept[row]),

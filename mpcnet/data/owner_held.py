@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from mpcnet.data import weights
 from mpcnet.data.batches import JointRows, OwnerValues, joined
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.labels import Labels
@@ -45,6 +46,10 @@ class OwnerHeld(DataSource):
         source = OwnerValues((1,), self.engine.precision, REACH + 1, take)
         labels = replace(blank, sources=dict.fromkeys(self.labelled, source))
         return self._standardize(labels, values, label=True) if standardize else (labels, None)
+
+    def _training_weights(self, owner: int, rows: Rows) -> weights.OwnerWeights:
+        own = self.own.weights if self.own and owner == self.party.id else None
+        return weights.share(self.engine, owner, len(rows), None if own is None else own[rows])
 
     def _among(self, labels: Labels, classes: list[str]) -> Rows:
         return labels.among(classes)

@@ -16,14 +16,14 @@ import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.model_kinds import Features
-from mpcnet.data import alignment, own_rows, vocabulary
+from mpcnet.data import alignment, own_rows, vocabulary, weights
 from mpcnet.data.batches import JointRows, OwnerValues
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import FILLS, Dataset
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Form, Layout, OwnExamples, Rows, places
 from mpcnet.errors import ConfigError, DisagreementError, InputError, PeerError
-from mpcnet.ml.scaling import FAR, REACH, Scaling
+from mpcnet.ml.scaling import FAR, REACH, Scaling, Unit
 from mpcnet.ml.trees import keys
 from mpcnet.observer import Observer
 from mpcnet.online import Party
@@ -286,6 +286,7 @@ class DataSource(ABC):
         else:
             classes = classes or self.classes()
             labels = replace(blank, sources=self._class_labels(classes, places))
+        weighted, unit = self._weights(blank) if self.data.weight else (None, None)
         return Dataset(
             features=features,
             labels=labels,
@@ -298,8 +299,24 @@ class DataSource(ABC):
             label_scaling=label_scaling,
             coding=self.coding,
             withholds_names=self.withholds_names,
+            weights=weighted,
+            inverse_mean_weight=unit,
             indicators=np.array(self._indicators() if self.features == "keys" else [], bool),
         )
+
+    def _weights(self, blank: JointRows) -> tuple[JointRows, Unit]:
+        """The rows' weights over their mean, and the inverse of that mean."""
+        owners = [owner for owner, layout in self.layouts.items() if layout.weighted]
+        by_owner, training, _ = self.partition
+        tasks = (partial(self._training_weights, owner, by_owner[owner]) for owner in owners)
+        if (found := weights.normalized(self.engine.together(*tasks))) is None:
+            problem = "all training rows have the weight 0; correct the column"
+            self.engine.fail_together(self.job.error(("data", "weight"), problem))
+        values, sources = weights.spread(found[0], training, len(blank)), {}
+        for owner, start in zip(owners, [0] if blank.starts is None else blank.starts, strict=True):
+            held = values[start : start + self.layouts[owner].rows].__getitem__
+            sources[owner] = OwnerValues((), values.scale, len(training), None, held)
+        return replace(blank, sources=sources), found[1]
 
     def _indicators(self) -> list[bool]:
         """For each joint feature, whether it is that of a category. All parties learn that."""
@@ -339,6 +356,10 @@ class DataSource(ABC):
         self, blank: JointRows, standardize: bool
     ) -> tuple[JointRows, Scaling | None]:
         """The labels as numbers, in a joint array that has no sources yet, and their scaling."""
+
+    @abstractmethod
+    def _training_weights(self, owner: int, rows: Rows) -> weights.OwnerWeights:
+        """The weights of these rows of an owner, as shares."""
 
     @abstractmethod
     def _for_model(self, shape: tuple[int, ...], saved: Scaling | None) -> JointRows:

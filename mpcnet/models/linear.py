@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from mpcnet.config.job_file import Job
 from mpcnet.data import alignment
 from mpcnet.data.dataset import Dataset
 from mpcnet.errors import ConvergenceError
-from mpcnet.ml import glm, nn
+from mpcnet.kernels.bilinear import MATMUL
+from mpcnet.ml import functional, glm, nn, scaling
 from mpcnet.ml.resuming import State
 from mpcnet.models.architecture import Architecture, sequence
 from mpcnet.models.checkpoints.checkpointer import Checkpointer
@@ -22,8 +24,14 @@ from mpcnet.models.kind import ModelKind
 from mpcnet.models.parallel.work import SolverWorkers
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.functions import powers
 
 CONVERGED = "whether the fit has converged"
+
+_OCTAVES = range(-60, 100)  # of 1 over the mean weight; beyond them a penalty is 0 or the strongest
+_STRONGEST = 1 << 15  # a penalty that leaves nothing of a coefficient
+_INVERSE = 38  # the scale of 1 over a class's weight
 
 
 class LinearArchitecture(Architecture):
@@ -64,14 +72,24 @@ def _solve(
         features=math.prod(data.features.shape),
         classes=len(data.classes) if data.classes else None,
         C=(job.model.C or 1.0) if job.model.penalized else math.inf,
-        standardized=data.form != "values",
+        standardized=data.form != "values" and data.weights is None,
     )
     iterations = job.train.max_iter or problem.iterations
     with party.phase("train"):
+        tables: list[Any] = [data.features.part(data.training), data.labels.part(data.training)]
+        balanced, penalty = job.train.balanced, None
+        if data.weights is not None:
+            weights = data.weights.part(data.training)
+            tables.append(
+                _balanced(weights[:], tables[1][:], data.classes) if balanced else weights
+            )
+            if job.model.penalized:
+                penalty, problem = _penalty(problem, data), replace(problem, C=math.inf)
         solver = glm.Solver(
             problem,
-            [data.features.part(data.training), data.labels.part(data.training)],
-            balanced=job.train.balanced,
+            tables,
+            balanced=balanced and data.weights is None,
+            penalty=penalty,
             workers=SolverWorkers(context.workers) if context.workers else None,
         )
         pace = Checkpointer(
@@ -84,6 +102,30 @@ def _solve(
         module.load_state_dict({"weight": found[:, :-1], "bias": found[:, -1]})
     layers = {"0": {"type": "Linear", **party.phases["train"]}}
     return {"optimizer": "newton", "steps": iterations, "stopped": None, "layers": layers}
+
+
+def _penalty(problem: glm.Problem, data: Dataset) -> Fixed:
+    """Each coefficient's penalty, divided by the mean weight as the rows' losses are."""
+    unit = data.inverse_mean_weight
+    assert unit is not None
+    table = (lambda e: min(math.ldexp(problem.penalty, e), _STRONGEST)), glm.PENALTY
+    (power,) = scaling.look_up(unit.exponent, _OCTAVES, table)
+    penalized = np.arange(problem.shape[1]) < problem.features
+    return power.wide_product(unit.mantissa, glm.PENALTY).times(penalized)
+
+
+def _balanced(weights: Tensor, labels: Tensor, classes: list[str] | None) -> Tensor:
+    """Weights with the same sum, of which every class that has any gets an equal part."""
+    assert classes is not None
+    engine, rows, each = weights.engine, len(weights), weights.fixed
+    members = functional.one_hot(labels, len(classes)).fixed
+    sums = each[None].product(members, None, MATMUL, bound=2 * each.bound)
+    present = Fixed.from_bits(engine, sums.positive()).sum()
+    inverses = powers.reciprocal(sums.product(present), _INVERSE).reshape((-1, 1))
+    factors = members.product(inverses, None, MATMUL, bound=inverses.bound)[:, 0]
+    parts = each.wide_product(factors, _INVERSE).assume(2 << _INVERSE)
+    count = Fixed.public(engine, [rows], 0)
+    return Tensor(parts.wide_product(count, engine.precision).assume(each.bound))
 
 
 def _planned_rows(job: Job, data: Dataset) -> int:

@@ -41,7 +41,7 @@ from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.protocols.base import Share
 
-_PRIVATE = ("party", "own_columns", "coding", "label", "commitment")
+_PRIVATE = ("party", "own_columns", "coding", "label", "weight", "commitment")
 _NAMES = ("classes", "labels")  # the key of the classes, in a job's own model and an imported one
 _CODING, _OPENING = "coding/", "commitment/"
 
@@ -101,6 +101,7 @@ class Header(BaseHeader):
     own_columns: list[str]
     tensors: dict[str, Entry]
     coding: Coding | None = None  # of this party's table, or with `split: rows` of any
+    weight: str | None = None  # the column of the training's row weights
     commitment: Commitment | None = None
     # The parties whose files have the names of classes and categories, unless all have them
     named: Annotated[list[int], Field(min_length=1)] | None = None
@@ -182,6 +183,7 @@ def encode(
         precision=party.engine.precision,
         split=job.data.split,
         label=job.data.label,
+        weight=job.data.weight,
         owners=[
             Owner(id=owner, shape=layout.shape, columns=layout.columns)
             for owner, layout in data.layouts.items()
@@ -192,7 +194,9 @@ def encode(
         tensors={name: Entry(scale=x.scale, bound=x.bound) for name, x in values.items()},
         named=named if len(named) < len(channel.group) else None,
     )
-    spelt = header.model_dump(mode="json", exclude={"commitment"})
+    spelt = header.model_dump(
+        mode="json", exclude={"commitment", *["weight"] * (not header.weight)}
+    )
     if book := ledger.of(party):
         book.model = values, _digest(spelt)
     if not context.outputs:

@@ -88,6 +88,9 @@ def stand_ins(
         owner: _own(data, rows[owner], examples[owner], names if owner in holders else None)
         for owner in data.owners
     }
+    for owner in _weight_holders(data, read) if job.trains and data.weight else ():
+        layout = made[owner].layout.model_copy(update={"weighted": True})
+        made[owner] = replace(made[owner], layout=layout, weights=np.ones(layout.rows))
     return made | {x: _refusing(made[x], own) for x, own in read.items() if own.refusal}
 
 
@@ -172,6 +175,14 @@ def _label_holders(
     if len(absent) > 1:
         lacking.append("--labels OWNER, the id of the owner that has the labels")
     return absent
+
+
+def _weight_holders(data: Data, read: Mapping[int, OwnExamples]) -> Sequence[int]:
+    """If no table here has the weights, the first owner whose table is elsewhere stands for it."""
+    if data.split == "rows":
+        return data.owners
+    found = [owner for owner, own in read.items() if own.layout.weighted]
+    return found or [owner for owner in data.owners if owner not in read][:1]
 
 
 def _classes(

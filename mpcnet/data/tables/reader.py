@@ -8,6 +8,7 @@ import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,8 @@ def read_table(
     id_column: str | Sequence[str] | None,
     label: str | None,
     measured: bool = False,
+    weight: str | None = None,
+    weighs: bool = True,
     reading: Reading | None = None,
     kinds: Kinds | None = None,
     gaps: bool = False,
@@ -49,7 +52,9 @@ def read_table(
     unread: Collection[str] = (),
     faults: Faults | None = None,
 ) -> File:
-    """It must have the columns of the id, if one is named; it may lack `label`.
+    """It must have the columns of the id, if one is named; it may lack `label` and `weight`.
+
+    The column `weight` is left out unread, unless the caller `weighs` the rows.
 
     Labels are texts, unless they are `measured`. A column that is not among `kinds` is as `reading`
     states or as it looks. Without `kinds` none holds categories. With `gaps`, a feature may be
@@ -60,16 +65,18 @@ def read_table(
     those instead, as long as the table can be read to its end.
     """
     names = [id_column] if isinstance(id_column, str) else list(id_column or ())
-    expected = [*names, *([] if label is None else [label])]
+    expected = [*names, *filter(None, (label, weight))]
     sheet = replace(find_table(TableFile(path, reading, expected), expected), empty_rows=empty_rows)
     skipped, own = set(map(canonical, unread)), sheet.file.reading.renamed(sheet.names)
     sheet = replace(sheet, unread=[at for at, x in enumerate(own) if canonical(x) in skipped])
+    reader = partial(_Reader, id_names=names, label=label, measured=measured, kinds=kinds)
+    reader = partial(reader, gaps=gaps, weight=weight, weighs=weighs)
     with sheet.faults as found:
-        table, total = _Reader(sheet, names, label, measured, kinds, gaps).result(unmatched)
+        table, total = reader(sheet).result(unmatched)
         if total is not None:  # it has had a say in the faults, the categories and the decimal mark
             found.clear()
             sheet = replace(sheet, total_row=total)
-            table, _ = _Reader(sheet, names, label, measured, kinds, gaps).result(unmatched)
+            table, _ = reader(sheet).result(unmatched)
         if faults is not None:
             faults.add(*found.lines())
             found.clear()
@@ -87,19 +94,24 @@ class _Reader:
         measured: bool,
         kinds: Kinds | None,
         gaps: bool,
+        weight: str | None,
+        weighs: bool,
     ) -> None:
         self._sheet, self._unnamed, reading = sheet, Unnamed(sheet), sheet.file.reading
         self._names, self._label = reading.renamed(sheet.names), label
         places = named_places(sheet, self._unnamed.columns)
         id_at = take_id_columns(sheet, places, id_names)
         label_at = None if label is None else places.pop(canonical(label), None)
+        weight_at = None if weight is None else places.pop(canonical(weight), None)
+        self._weighed = [weight_at] if weighs and weight_at is not None else []
         self._ignored = apply_reading(sheet, places, kinds is not None)
         self._places = list(places.values())
         blocks = sheet.blocks()
         self._first = self._last = next(blocks)
         self._choose(places, kinds, gaps)
         self._measured = [label_at] if measured and label_at is not None else []
-        self._numbers = Numbers(sheet, [*self._numeric, *self._measured], len(self._numeric), gaps)
+        numeric = [*self._numeric, *self._weighed, *self._measured]
+        self._numbers = Numbers(sheet, numeric, len(self._numeric), gaps)
         self._ids: dict[int, list[pl.Series]] = {at: [] for at in id_at}
         self._label_at = None if measured else label_at
         self._labels: list[np.ndarray] = []
@@ -159,6 +171,10 @@ class _Reader:
             features = np.column_stack([features, *others.values()])
             features = features.take(np.argsort([*self._numeric, *others]), 1)
         labels = np.concatenate(self._labels) if self._labels else None
+        weights = matrix[:, len(self._numeric)].copy() if self._weighed else None
+        if weights is not None:
+            problem = "the weight is negative; correct it, or give 0 to a row that must not count"
+            sheet.note(lines[weights < 0], self._weighed[0], problem)
         table = File(
             path=sheet.path,
             form="table",
@@ -170,6 +186,7 @@ class _Reader:
             ids=id_columns.checked_ids(sheet, ids, lines) if ids else None,
             labels=matrix[:, -1] if self._measured else labels,
             lines=lines,
+            weights=weights,
             notices=self._notices(ids, [at for at, (x, _) in categorical.items() if "NA" in x]),
         )
         return table, self._check_ends(

@@ -52,7 +52,8 @@ class Solver:
 
     A table is a tensor, or anything with a length that gives one for an array of row numbers.
     Weights have a mean of 1, and `balanced` sets them so that all classes count alike. A secret
-    `penalty` of at most 1 for each coefficient replaces the problem's, which must then be none.
+    `penalty` for each coefficient replaces the problem's, which must then be none. It is at most 1
+    if the problem is `standardized`.
     """
 
     def __init__(
@@ -149,6 +150,8 @@ class Solver:
             (squares,) = self._rows(self._tables, terms.prepare).total(terms.squares)
             factors = [math.ldexp(1, -e) for e in _SHRINKINGS]
             sizes = squares.plus(self._penalized * problem.penalty)
+            if self._penalty is not None:
+                sizes += self._penalty.rescale(sizes.scale)
             state["factors"], inverse, penalty = sizes.by_interval(
                 [1.01 / (x * x) for x in factors[:-1]],
                 (factors, _SHRINKINGS[-1]),
@@ -156,6 +159,9 @@ class Solver:
                 ([min(problem.penalty * x * x, 1.01) for x in factors], PENALTY),
             )
             state["penalty"] = penalty.times(self._penalized)
+            if self._penalty is not None:
+                squared = state["factors"].product(state["factors"])
+                state["penalty"] = self._penalty.wide_product(squared, PENALTY).within(2 << PENALTY)
             if "origin" in state:
                 state["origin"] = state["origin"].product(inverse)
 
