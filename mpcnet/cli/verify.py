@@ -40,7 +40,7 @@ def verify(
             "--with",
         ),
     ] = None,
-    model: Annotated[Path | None, option("FILE", "Check a revealed model.safetensors.")] = None,
+    model: Annotated[Path | None, option("FILE", "Check the file of a revealed model.")] = None,
     predictions: Annotated[Path | None, option("FILE", "Check a predictions.csv.")] = None,
     party: Annotated[
         int | None, option("N", "Check this party's own inputs.", "--id", min=0)

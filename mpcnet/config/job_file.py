@@ -260,6 +260,8 @@ class Job(Document):
             terms["train"] |= {"loss": self.loss, "optimizer": self.optimizer}
             if self.automatic or self.optimizer == "newton":
                 terms["train"]["epochs"] = None
+            if (followed := self.model.spec.train_keys) is not None:
+                terms["train"] = {key: terms["train"][key] for key in (*followed, "seed")}
             if self.optimizer == "newton":
                 penalty = "l2", self.model.C or 1.0
                 terms["model"]["penalty"], terms["model"]["C"] = (

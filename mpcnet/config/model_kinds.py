@@ -28,6 +28,7 @@ class KindSpec:
     brings: Literal["weights", "model"] = "weights"  # the input of `model.owner`
     text: bool = False  # whether its models may read and write text
     discloses: tuple[str, ...] = ()  # what all parties learn of it beyond the job, for a plan
+    importances: bool = False  # whether training tells how much each feature counts
     split: bool = False  # whether each owner has layers of its own
     saved: bool = False  # whether a prediction may name this kind to run a saved model
 
@@ -42,6 +43,17 @@ MODEL_KINDS = {
     "logistic": KindSpec(_LINEAR, "classes", convex=True, penalized=True, weighted=True),
     "linear": KindSpec(_LINEAR, "measurements", convex=True, weighted=True),
     "network": KindSpec("mpcnet.models.network:Network", keys=("layers",)),
+    "boosted_trees": KindSpec(
+        "mpcnet.models.trees.kind:BoostedTrees",
+        keys=(
+            *("n_estimators", "max_depth", "learning_rate"),
+            *("max_bins", "reg_lambda", "min_child_weight"),
+        ),
+        train_keys=("balanced", "checkpoint_every", "loss"),
+        features="keys",
+        weighted=True,
+        importances=True,
+    ),
     "imported": KindSpec(
         "mpcnet.models.imported.kind:ImportedKind",
         keys=("head", "freeze"),

@@ -88,6 +88,18 @@ class Model(Networks):
     """The penalty under `newton`. By default it is `l2` for `logistic`, and else `none`."""
     C: float | None = Field(default=None, ge=1e-6, le=1e12)
     """The inverse of the penalty's strength, by default 1."""
+    n_estimators: int = Field(default=50, ge=1, le=10_000)
+    """The rounds of boosting. Each adds one tree, or with over two classes one for each."""
+    max_depth: int = Field(default=4, ge=1, le=10)
+    """The levels of each boosted tree."""
+    learning_rate: float = Field(default=0.2, ge=0.001, le=1)
+    """The factor on the leaves of each boosted tree."""
+    max_bins: int = Field(default=32, ge=2, le=256)
+    """The bins into which boosting divides each column of numbers."""
+    reg_lambda: float = Field(default=1.0, ge=0, le=1e6)
+    """The L2 penalty on the leaves of boosted trees."""
+    min_child_weight: float | None = Field(default=None, ge=0, le=1e6)
+    """The least sum of Hessians in a leaf. By default the most that `data.min_group` rows have."""
 
     @property
     def spec(self) -> KindSpec:
@@ -102,7 +114,8 @@ class Model(Networks):
     def _consistent(self) -> Self:
         for name, other in MODEL_KINDS.items():
             for key in sorted(self.model_fields_set & {*other.keys} - {*self.spec.keys}):
-                raise Fault((key,), f"needs `kind: {name}`; set that or remove this key")
+                move = "move it under `train`" if key in Train.model_fields else "remove this key"
+                raise Fault((key,), f"needs `kind: {name}`; set that or {move}")
         if "layers" in self.spec.keys and self.layers is None:
             problem = "is missing; list them, as in [{linear: 16}, relu, {linear: 1}]"
             raise Fault(("layers",), problem)
@@ -235,6 +248,8 @@ class Reveal(Section):
     """The parties that learn the model."""
     metrics: PartyIds = ()
     """The parties that learn its metrics."""
+    importances: PartyIds = ()
+    """The parties that get `importances.csv`, for boosted trees."""
     learning_rate: PartyIds = ()
     """The parties that learn which rate of a sweep was kept."""
     stopping: bool = False

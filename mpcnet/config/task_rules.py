@@ -17,7 +17,10 @@ def check_training(job: "Job", data: "Data") -> None:
         raise Fault(("model", "kind"), f"{job.model.kind} needs `task: predict`")
     if kind.train_keys is not None:
         for key in sorted(train.model_fields_set - {"seed", *kind.train_keys}):
-            raise Fault(("train", key), f"has no use with {name}; remove it")
+            move = "move it under `model`" if key in kind.keys else "remove it"
+            raise Fault(("train", key), f"has no use with {name}; {move}")
+    if reveal.importances and not kind.importances:
+        raise Fault(("reveal", "importances"), f"has no use with {name}; remove it")
     if kind.labels not in (None, labels):
         raise Fault(("train", "loss"), f"is for {labels}, and {name} is not; change one of the two")
     if kind.features == "keys" and data.missing == "mean":

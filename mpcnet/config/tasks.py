@@ -14,7 +14,13 @@ if TYPE_CHECKING:
     from mpcnet.config.data_section import Data
     from mpcnet.config.job_file import Job
 
-MODEL_FILES = ("model.shares", "model.safetensors", "features.json")
+MODEL_FILES = (
+    "model.shares",
+    "model.safetensors",
+    "model.json",
+    "features.json",
+    "importances.csv",
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ TASKS = {
             *(f"data.{key}" for key in ("classes", "holdout")),
             *(f"model.{key}" for key in ("head", "freeze", "penalty", "C")),
             *(f"reveal.{key}" for key in ("model", "metrics", "learning_rate", "labels")),
-            "reveal.stopping",
+            *("reveal.importances", "reveal.stopping"),
         ),
         result="revealed model",
         reveals="model ",

@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mpcnet.config.job_file import Job
+from mpcnet.data import alignment
 from mpcnet.data.batches import JointRows
 from mpcnet.data.coding import Coding
 from mpcnet.data.own_data import Form, Layout, Rows
@@ -35,6 +36,14 @@ class Dataset:
     inverse_mean_weight: Unit | None = None  # which takes the weights as given to `weights`
     # For keys alone, an entry for each feature: whether it is the 0 or 1 of a category
     indicators: npt.NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
+
+
+def padded_rows(job: Job, data: Dataset) -> int:
+    """The training rows. In a run from a store, those that it was filled for, if all ids match."""
+    rows = data.layouts[job.data_section.owners[0]].planned_rows * data.features.engine.from_store
+    return max(
+        len(data.training), rows and rows - alignment.held_out(rows, job.data_section.holdout)
+    )
 
 
 def public_coding(job: Job, data: Dataset) -> Coding | None:

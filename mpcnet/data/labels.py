@@ -22,8 +22,8 @@ _MISSING = {*MARKS, "inf", "-inf"}
 _RARE = 10  # times less frequent than a label that is spelt almost alike
 _LIST = "correct it, or list the classes as data.classes in the job"
 _MEASURED = (
-    "to predict a number, set `model: {kind: linear}`, or `train.loss: mse` for a network; "
-    "or list the classes as data.classes in the job"
+    "to predict a number, set `model: {kind: linear}`, or `train.loss: mse` for a network or "
+    "trees; or list the classes as data.classes in the job"
 )
 
 

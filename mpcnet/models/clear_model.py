@@ -4,28 +4,27 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import safetensors
 import safetensors.numpy
-from pydantic import TypeAdapter, ValidationError
 
 from mpcnet.commitments import ledger
 from mpcnet.commitments.records import Array, Plain, Strict
 from mpcnet.config.job_file import Job
-from mpcnet.data import arrays, dataset
+from mpcnet.data import arrays
 from mpcnet.data.dataset import Dataset
 from mpcnet.data.own_data import OwnExamples
-from mpcnet.errors import InputError, PeerError
+from mpcnet.errors import InputError
 from mpcnet.ml import nn, scaling
 from mpcnet.ml.scaling import Floats, Unit
+from mpcnet.models import feature_names
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed, Integers, encode
 
 _FOLDED = "mpcnet.scaling"  # in the metadata of a model that has its scaling folded in
-_FEATURES = TypeAdapter(list[tuple[str, str | None]])
 
 Opened = Mapping[str, tuple[Integers, int]]  # integers and their scale, by the reveal's name
 
@@ -133,11 +132,12 @@ def _check_range(weights: Weights, limit: float) -> None:
 
 def open_scaled(x: Fixed, unit: Unit | None, to: Sequence[int], what: str) -> Floats | None:
     """Reveal x, times its unit if it has one. The unit itself stays secret."""
-    opened = _open(x, unit, to, what)
+    opened = open_parts(x, unit, to, what)
     return floats(opened, what) if opened else None
 
 
-def _open(x: Fixed, unit: Unit | None, to: Sequence[int], what: str) -> Opened:
+def open_parts(x: Fixed, unit: Unit | None, to: Sequence[int], what: str) -> Opened:
+    """`open_scaled`, as the integers that were opened. There are none at other parties."""
     parts = {what: x}
     if unit is not None:
         mantissa, exponent = scaling.scaled(x, unit)
@@ -193,41 +193,8 @@ def reveal(
         book.facts["revealed model"] = layout.model_dump(mode="json")
     opened: dict[str, tuple[Integers, int]] = {}
     for name, x in values.items():
-        opened |= _open(x, units.get(name), job.reveal.model, layout.what(name))
-    files = {}
-    if model.scaling is not None:
-        features = _features(party, data, job, own)
-        files["features.json"] = json.dumps(features, indent=2).encode() + b"\n"
+        opened |= open_parts(x, units.get(name), job.reveal.model, layout.what(name))
+    files = {} if model.scaling is None else feature_names.file(party, job, data, own)
     if party.id not in job.reveal.model:
         return {}
     return {"model.safetensors": safetensors.numpy.save(layout.tensors(opened), metadata), **files}
-
-
-def _features(
-    party: Party, data: Dataset, job: Job, own: OwnExamples | None
-) -> list[dict[str, Any]]:
-    """Each weight's owner, column and category. Private ones go only to those who get the model."""
-    if public := dataset.public_coding(job, data):
-        return [_feature(None, *each) for each in public.features()]
-    channel, features = party.engine.channel, []
-    for owner, layout in data.layouts.items():
-        named = own.coding.features() if own and own.coding else []
-        if data.withholds_names:
-            named = [(column, None) for column, _ in named]
-        if owner == party.id:
-            for recipient in sorted(set(job.reveal.model) - {owner}):
-                channel.send_public(recipient, named)
-        elif party.id in job.reveal.model:
-            try:
-                named = _FEATURES.validate_python(channel.receive_public(owner))
-            except ValidationError:
-                named = []
-            if len(named) != layout.width:
-                raise PeerError(f"{channel.members[owner]} sent no valid column names", owner)
-        if party.id in job.reveal.model:
-            features += [_feature(owner, *each) for each in named]
-    return features
-
-
-def _feature(owner: int | None, column: str, category: str | None) -> dict[str, Any]:
-    return {"owner": owner, "column": column, "category": category}

@@ -32,6 +32,7 @@ class Fitted(NamedTuple):
     report: dict[str, Any]
     minibatches: bool = False
     snapshot: Mapping[str, Tensor] | None = None  # of the module, three quarters of the way
+    importances: Callable[[], Fixed] | None = None  # computes each feature's, if the kind has them
 
 
 def epochs_of(job: Job, rows: int) -> training.Epochs:

@@ -110,8 +110,14 @@ class ModelKind:
         """This party's files: its shares, and the model in the clear if it is to get that."""
         files = {"model.shares": saved_model.encode(party, job, model, data, own, context)}
         if job.reveal.model:
-            files |= clear_model.reveal(party, job, model, data, own)
+            files |= self.reveal(party, job, model, data, own)
         return files
+
+    def reveal(
+        self, party: Party, job: Job, model: Trained, data: Dataset, own: OwnExamples | None
+    ) -> dict[str, bytes]:
+        """Open the model to `reveal.model`, and give those parties' files."""
+        return clear_model.reveal(party, job, model, data, own)
 
     def as_trained(self, job: Job, header: Header) -> Job:
         """A prediction's job with the split of training, where a single owner has left it open."""

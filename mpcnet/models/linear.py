@@ -9,8 +9,7 @@ import numpy as np
 
 from mpcnet.config import layer_kinds
 from mpcnet.config.job_file import Job
-from mpcnet.data import alignment
-from mpcnet.data.dataset import Dataset
+from mpcnet.data.dataset import Dataset, padded_rows
 from mpcnet.errors import ConvergenceError
 from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml import functional, glm, nn, scaling
@@ -68,7 +67,7 @@ def _solve(
     """Give the linear layer its optimal weights, and return the entries for the report."""
     engine = party.engine
     problem = glm.Problem(
-        rows=max(len(data.training), _planned_rows(job, data) * engine.from_store),
+        rows=padded_rows(job, data),
         features=math.prod(data.features.shape),
         classes=len(data.classes) if data.classes else None,
         C=(job.model.C or 1.0) if job.model.penalized else math.inf,
@@ -126,13 +125,6 @@ def _balanced(weights: Tensor, labels: Tensor, classes: list[str] | None) -> Ten
     parts = each.wide_product(factors, _INVERSE).assume(2 << _INVERSE)
     count = Fixed.public(engine, [rows], 0)
     return Tensor(parts.wide_product(count, engine.precision).assume(each.bound))
-
-
-def _planned_rows(job: Job, data: Dataset) -> int:
-    """The training rows if all ids match. Padding to them gives the shapes in a store."""
-    assert job.data is not None
-    rows = data.layouts[job.data.owners[0]].planned_rows
-    return rows and rows - alignment.held_out(rows, job.data.holdout)
 
 
 def _advice(job: Job, iterations: int) -> str:

@@ -77,7 +77,8 @@ def public(job: Job) -> list[str]:
     if data.matches:
         facts.append("how many ids all owners have; the owners learn which, and no other id")
     if job.trains:
-        parts = "are held out" if job.optimizer == "newton" else "form each batch"
+        whole = job.optimizer == "newton" or job.model.spec.train_keys is not None
+        parts = "are held out" if whole else "form each batch"
         facts.append(
             f"who has the labels{' and the weights' * bool(data.weight)}, and which rows by number {parts}"
         )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from mpcnet.commitments.owner import Make
 from mpcnet.config.job_file import Job
 from mpcnet.config.party_file import PartyFile
@@ -12,13 +14,14 @@ from mpcnet.data.dataset import Dataset
 from mpcnet.data.names import entitled
 from mpcnet.data.own_data import OwnExamples
 from mpcnet.ml import metrics, scaling
-from mpcnet.models import clear_model, fitting, underfitting
+from mpcnet.models import clear_model, feature_names, fitting, predictions_file, underfitting
 from mpcnet.models.context import Outcome, RunContext
 from mpcnet.models.evaluation import metric_names, problem_of, reported
 from mpcnet.models.parallel import predicting
 from mpcnet.models.registry import kind_of
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
+from mpcnet.online.fixed import Fixed
 from mpcnet.tasks.committed_inputs import of_owner
 
 
@@ -57,7 +60,25 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
         with party.phase("evaluate"):
             report |= _evaluate(job, model, data, names, fitted, context)
     with party.phase("save"):
-        return Outcome(kind.save(party, job, model, data, own, context), report)
+        files = kind.save(party, job, model, data, own, context)
+        if job.reveal.importances and fitted.importances:
+            files |= _importances(party, job, data, own, fitted.importances())
+    return Outcome(files, report)
+
+
+def _importances(
+    party: Party, job: Job, data: Dataset, own: OwnExamples | None, shares: Fixed
+) -> dict[str, bytes]:
+    """`importances.csv` at those who get it, with the most important feature first."""
+    to = job.reveal.importances
+    values = clear_model.open_scaled(shares, None, to, "the features' importances")
+    features = feature_names.gathered(party, job, data, own, to)
+    if values is None:
+        return {}
+    order = np.argsort(-values, kind="stable")
+    columns = feature_names.columns([features[at] for at in order])
+    importance = ["importance", *(f"{x:.5f}" for x in values[order].clip(0, 1))]
+    return {"importances.csv": predictions_file.encode([*columns, importance])}
 
 
 def _evaluate(

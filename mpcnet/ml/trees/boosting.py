@@ -24,16 +24,23 @@ from mpcnet.online.tensor import INT
 class Booster:
     """Fits trees to `targets`: one-hot classes, or one standardized number, in a row for each row.
 
-    `weights` have a mean of 1.
+    `weights` have a mean of 1. With a `count`, the rows from there on only pad the shapes.
     """
 
     def __init__(
-        self, table: Table, settings: Settings, targets: Tensor, weights: Tensor | None = None
+        self,
+        table: Table,
+        settings: Settings,
+        targets: Tensor,
+        weights: Tensor | None = None,
+        count: int | None = None,
     ) -> None:
         self.engine, self._settings = table.engine, settings
         self._classes = targets.shape[1] if targets.shape[1] > 1 else None
         self._targets = targets.fixed.rearrange(np.transpose)
         self._weights = None if weights is None else weights.fixed
+        self._count = count or table.rows
+        self._real = np.arange(table.rows) < self._count
         self._rounds: list[Trees] = []
         # Each step lowers the weighted squared error, which bounds the mean size of a residual.
         spread = 2 * REACH if self._classes is None and weights is not None else 2
@@ -75,13 +82,13 @@ class Booster:
 
     def _best_constant(self) -> Fixed:
         """The weighted mean, or the logarithm of each class's share, or the log-odds."""
-        engine, targets = self.engine, self._targets
+        engine, targets = self.engine, self._targets.times(self._real)
         if self._weights is None:
             totals = targets.sum((1,)).rescale(engine.precision)
         else:
             totals = targets.wide_product(self._weights[:, None], engine.precision, MATMUL)[:, 0]
         if self._classes is None:
-            return totals.times(1 / targets.shape[1]).within(engine.bound)
+            return totals.times(1 / self._count).within(engine.bound)
         logs = powers.log(totals, engine.precision)
         return (
             logs[1:] - logs[:1]
@@ -100,6 +107,7 @@ class Booster:
             chances = (logits.sigmoid() if binary else logits.softmax(0)).fixed
             curvature = chances.product((-chances).plus(1), precision).times(1 if binary else 2)
             both = (chances - self._targets[int(binary) :]).stack(curvature)
+        both = both.times(self._real)
         return both if self._weights is None else both.wide_product(self._weights, precision)
 
     def _step(self) -> tuple[Trees, Fixed]:

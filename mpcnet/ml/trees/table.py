@@ -33,7 +33,7 @@ class Cuts:
     """
 
     def __init__(self, indicators: Flags, bins: int, missing: bool) -> None:
-        self.indicators, self.bins = indicators, bins
+        self.indicators, self.bins, self.missing = indicators, bins, missing
         self.has_gaps: Flags = ~indicators & missing
         self.counts = np.where(indicators, 1, bins - 1 + missing)
         self.ends = np.cumsum(self.counts)

@@ -26,6 +26,7 @@ from mpcnet.errors import ConfigError, InputError, IntegrityError
 from mpcnet.models import clear_model, predictions, predictions_file
 from mpcnet.models.clear_model import Layout, Opened
 from mpcnet.models.imported.meaning import Meaning
+from mpcnet.models.trees import model_json
 from mpcnet.net.control import printable
 from mpcnet.tasks import committed_inputs, predict
 from mpcnet.tasks.loading import task_of
@@ -37,9 +38,38 @@ _CLASSES = TypeAdapter[Classes | None](Classes | None)
 
 
 def check_model(chain: Chain, path: Path) -> str:
-    """A revealed `model.safetensors`: its tensors, their names and dtypes, and its metadata."""
+    """A revealed `model.safetensors` or `model.json`."""
     found = chain.of_task("train", path)
-    wrong = f"{path} is not the model that {found.name} has a commitment to"
+    check = _check_trees if model_json.FACT in found.statement.facts else _check_tensors
+    check(chain, found, path, f"{path} is not the model that {found.name} has a commitment to")
+    return f"{path} is the model that training revealed"
+
+
+def _revealed_model(chain: Chain, found: Found, path: Path, wrong: str) -> Opened:
+    records = _results(found, "revealed model")
+    if not records:
+        raise IntegrityError(f"{wrong}: that training revealed no model")
+    opened = _opened(chain, records[0])
+    if opened is None:
+        raise _no_opening(path, records[0])
+    return opened
+
+
+def _check_trees(chain: Chain, found: Found, path: Path, wrong: str) -> None:
+    """The file must be as mpcnet wrote it, since readers of JSON may differ on any other."""
+    given, opened = arrays.read_bytes(path), _revealed_model(chain, found, path, wrong)
+    try:
+        written = model_json.About.model_validate(found.statement.facts[model_json.FACT]).encode(
+            opened
+        )
+    except (LookupError, TypeError, ValueError):
+        raise IntegrityError(f"{wrong}: the receipt describes no model") from None
+    if given != written:
+        raise IntegrityError(f"{wrong}: it differs from the model.json that mpcnet wrote")
+
+
+def _check_tensors(chain: Chain, found: Found, path: Path, wrong: str) -> None:
+    """The tensors, their names and dtypes, and the metadata."""
     with arrays.reading(path):
         arrays.check_file(path)
         try:
@@ -52,12 +82,7 @@ def check_model(chain: Chain, path: Path) -> str:
             ) from None
     if metadata and "checksum" in metadata:
         raise ConfigError(f"{path} holds shares; --model takes a revealed model.safetensors")
-    records = _results(found, "revealed model")
-    if not records:
-        raise IntegrityError(f"{wrong}: that training revealed no model")
-    opened = _opened(chain, records[0])
-    if opened is None:
-        raise _no_opening(path, records[0])
+    opened = _revealed_model(chain, found, path, wrong)
     try:
         layout = Layout.model_validate(found.statement.facts.get("revealed model"))
         tensors = layout.tensors(opened)
@@ -69,7 +94,6 @@ def check_model(chain: Chain, path: Path) -> str:
             raise IntegrityError(f"{wrong}: they differ in the tensor {printable(name)!r}")
     if metadata != layout.metadata:
         raise IntegrityError(f"{wrong}: they differ in the metadata, which names the classes")
-    return f"{path} is the model that training revealed"
 
 
 def _whole(tensor: np.ndarray | None) -> object:

@@ -1,0 +1,1 @@
+"""`kind: boosted_trees`: gradient-boosted trees, and their revealed form."""
