@@ -128,6 +128,14 @@ def test_the_model_kind_that_contributing_adds(tmp_path, monkeypatch):
     assert plan_study(tmp_path, Link(), Sizes())["rounds"] == report["rounds"]
 
 
+def test_the_first_study_with_trees(tmp_path):
+    with Study(tmp_path) as study:
+        study.edit("job.yaml", **yaml.safe_load(*blocks(DOCS / "how-to/trees.md", "yaml")))
+        local_on_threads(tmp_path)
+        assert study.report(1)["metrics"]["auc"] > 0.98
+        assert {"model.json", "importances.csv"} <= {x.name for x in study.output(0).iterdir()}
+
+
 def test_each_protocol_to_choose_from_gives_a_study(tmp_path):
     (block,) = blocks(DOCS / "how-to/choosing-a-protocol.md", "sh")
     with contextlib.chdir(tmp_path):

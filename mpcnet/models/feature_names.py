@@ -26,14 +26,12 @@ class Feature(NamedTuple):
 def gathered(
     party: Party, job: Job, data: Dataset, own: OwnExamples | None, to: Sequence[int]
 ) -> list[Feature]:
-    """The features in order, at the parties named. An array's features are named by number."""
+    """The features in order, at the parties named."""
     if public := dataset.public_coding(job, data):
         return [Feature(None, *each) for each in public.features()]
     channel, features = party.engine.channel, []
-    if job.data_section.split == "rows":
-        return [Feature(None, *each) for each in _numbered(data.features.shape[0])]
     for owner, layout in data.layouts.items():
-        named = own.coding.features() if own and own.coding else _numbered(layout.width)
+        named = own.coding.features() if own and own.coding else []
         if data.withholds_names:
             named = [(column, None) for column, _ in named]
         if owner == party.id:
@@ -49,10 +47,6 @@ def gathered(
         if party.id in to:
             features += [Feature(owner, *each) for each in named]
     return features
-
-
-def _numbered(count: int) -> list[tuple[str, str | None]]:
-    return [(str(at), None) for at in range(count)]
 
 
 def file(party: Party, job: Job, data: Dataset, own: OwnExamples | None) -> dict[str, bytes]:

@@ -79,9 +79,8 @@ def public(job: Job) -> list[str]:
     if job.trains:
         whole = job.optimizer == "newton" or job.model.spec.train_keys is not None
         parts = "are held out" if whole else "form each batch"
-        facts.append(
-            f"who has the labels{' and the weights' * bool(data.weight)}, and which rows by number {parts}"
-        )
+        held = "the labels and the weights" if data.weight else "the labels"
+        facts.append(f"who has {held}, and which rows by number {parts}")
         if not job.measured and data.classes is None:
             kept = " (unless the model keeps its own)" * ("head" in job.model.spec.keys)
             whose = ", but not who has which" * (data.split == "rows")

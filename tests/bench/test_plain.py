@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import xgboost
 from torch import nn
 
 from mpcnet.bench import cases
@@ -67,3 +68,13 @@ def test_training_is_judged_by_its_update_and_not_by_its_weights():
 def test_scale_multiplies_the_rows(workload, shape):
     assert cases.make(workload, 1.5).data["x"].shape == shape
     assert len(cases.make(workload, 1e-9).data["x"]) == 1
+
+
+def test_the_boosted_trees_are_xgboosts():
+    case = cases.make("trees", 0.2)
+    x, y = case.data["x"], case.data["y"]
+    model = xgboost.XGBClassifier(
+        n_estimators=10, max_depth=4, learning_rate=0.1, base_score=y.mean(), n_jobs=1
+    )
+    expected = model.fit(x, y).predict(x[: case.batch], output_margin=True)
+    np.testing.assert_allclose(case.answer.arrays[0], expected, atol=1e-5)

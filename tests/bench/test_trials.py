@@ -24,6 +24,7 @@ LIMITS = {
     "lenet": ((128, 1, 28, 28), 431_080, 280, 80 + CLOSING),
     "bert-layer": ((128, 768), 7_087_872, 180, 90 + CLOSING),
 }
+TREES = ((24_000, 23), 0, 2100, 2100)
 
 
 def run(setup, workload, case, repeat):
@@ -38,9 +39,9 @@ def sent(trial):
     return sum(reading["bytes_sent"] for reading in trial.parties)
 
 
-@pytest.mark.parametrize("workload", LIMITS)
+@pytest.mark.parametrize("workload", [*LIMITS, *slow("trees")])
 def test_at_full_size_a_workload_is_right_and_keeps_to_its_limits(workload):
-    shape, weights, megabytes, rounds = LIMITS[workload]
+    shape, weights, megabytes, rounds = LIMITS.get(workload, TREES)
     case = cases.make(workload)
     assert case.data["x"].shape == shape
     assert sum(array.size for array in case.weights.values()) == weights

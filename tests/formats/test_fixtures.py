@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import xgboost
 import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -69,6 +70,22 @@ def test_stored_shares_predict_as_the_model_in_the_clear(tmp_path, committed_stu
         outcome = predict_with(case, tmp_path)[0]
     columns = predictions(outcome)
     np.testing.assert_allclose(values(columns), stored(f"{case}/expected.json"), atol=2e-3)
+
+
+def test_stored_trees_load_into_xgboost_and_name_their_features():
+    folder = FIXTURES / "trees"
+    cells = table(folder / "examples0.csv") | table(folder / "examples1.csv")
+    features = [(x["column"], x["category"]) for x in stored("trees/features.json")]
+    x = [
+        [cell == category if category else float(cell or "nan") for cell in cells[column]]
+        for column, category in features
+    ]
+    model = xgboost.Booster({"nthread": 1}, model_file=folder / "model.json")
+    found = model.predict(xgboost.DMatrix(np.transpose(x)))
+    np.testing.assert_allclose(found, stored("trees/expected.json"), atol=1e-6)
+    importances = table(folder / "importances.csv")
+    assert sorted(importances["column"]) == sorted(column for column, _ in features)
+    assert sum(map(float, importances["importance"])) == pytest.approx(1, abs=1e-4)
 
 
 def opened(case):

@@ -84,17 +84,22 @@ def people(seed, split, measured=False, colours=("red", "blue"), classes=("ill",
 def lifecycle(folder, seed, split, model, commit=False, setup="replicated", audit=None, **names):
     """Train, predict, and perhaps audit."""
     tables = people(seed, split, model["kind"] == "linear", **names)
-    data = {"owners": [0, 1], "split": split, "missing": "mean", **FEW}
+    data = {
+        "owners": [0, 1],
+        "split": split,
+        **({} if model is TREES else {"missing": "mean"}),
+        **FEW,
+    }
     data |= {"id": "id"} if split == "columns" else {}
     job = {"data": data | {"label": "y", "holdout": 0.25}, "model": model, "commit": commit}
-    job |= {"train": SHORT} if model["kind"] != "logistic" else {}
+    job |= {"train": SHORT} if model not in (LOGISTIC, TREES) else {}
     inputs = [{"train": table} for table in tables]
     reveal = {"model": [0], "metrics": [1]}
     run = run_committed(folder, setup, inputs, task="train", reveal=reveal, **job)
     inputs = [{"model": x.files["model.shares"]} for x in run.results if x]
     for own, table in zip(inputs, tables, strict=False):
         own["predict"] = table
-    del data["missing"]
+    data.pop("missing", None)
     job = {"data": data, "model": {"kind": "trained"}, "commit": commit}
     run = run_committed(folder, setup, inputs, task="predict", reveal={"predictions": [0]}, **job)
     if audit:
@@ -154,11 +159,14 @@ def slow(job):
     return pytest.param(job, marks=pytest.mark.slow)
 
 
+TREES = {"kind": "boosted_trees", "n_estimators": 1, "max_depth": 2, "max_bins": 4}
 LOGISTIC, SHAP = {"kind": "logistic"}, {"kind": "kernel_shap", "rows": 8, "background": 1}
 JOBS = {
     "logistic by columns": of("columns", LOGISTIC),
     "linear by rows": of("rows", {"kind": "linear"}),
     "network by rows": of("rows", NETWORK),
+    "trees by columns": of("columns", TREES),
+    "trees by rows": of("rows", TREES),
     "split on shares": of("columns", {"kind": "split"}),
     "imported": imported,
     "program": program,

@@ -87,6 +87,14 @@ class Forest(Module):
         left = tested.reshape((nodes, *shape)).gap(limits).negative()
         return engine.protocol.regroup(left, nodes, shape)
 
+    def reachable(self) -> Bits:
+        """For each leaf and tree, whether its path goes left only at nodes that split."""
+        protocol, nodes = self.leaf.engine.protocol, (1 << self.depth) - 1
+        splits = self.feature.fixed.rearrange(np.transpose).plus(-NO_SPLIT).positive()
+        left = protocol.regroup(splits, nodes, (self.trees,))
+        steps = left.above(protocol.invert(left ^ left))[_paths(self.depth)]
+        return protocol.stacked(protocol.conjunction(steps))
+
     def forward(self, x: Tensor) -> Tensor:
         engine, leaf = x.engine, self.leaf.fixed
         left = self._tests(x.fixed)

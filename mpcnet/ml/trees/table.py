@@ -21,7 +21,8 @@ from mpcnet.online.protocols.base import PRODUCT, Share
 
 Flags = npt.NDArray[np.bool_]
 
-_BLOCK = 1 << 21  # entries that are made, and multiplied, as one array
+BLOCK = 1 << 21  # entries that are made, and multiplied, as one array
+_ENTRY_BYTES = 16  # about, since protocols differ
 _MADE_TOGETHER, _MULTIPLIED_TOGETHER = 2, 16  # blocks that share their rounds
 
 
@@ -56,7 +57,7 @@ class Cuts:
 
     def row_groups(self, rows: int, count: int) -> Iterator[list[slice]]:
         """The blocks of rows, in groups that share their rounds."""
-        size = max(_BLOCK // len(self), 1)
+        size = max(BLOCK // len(self), 1)
         blocks = [slice(*ends) for ends in pairwise([*range(0, rows, size), rows])]
         return (blocks[at : at + count] for at in range(0, len(blocks), count))
 
@@ -76,7 +77,7 @@ class Table:
         what = (
             f"a table of {rows:,} rows and {len(cuts):,} cuts (lower max_bins, or use fewer rows)"
         )
-        self.engine.protocol.require_memory(8 * rows * len(cuts), what)
+        self.engine.protocol.require_memory(_ENTRY_BYTES * rows * len(cuts), what)
 
         def made(some: slice) -> tuple[Share, Fixed]:
             entries = block(some)

@@ -120,10 +120,13 @@ class BoostedTrees(ModelKind):
         if book := ledger.of(party):
             book.facts[model_json.FACT] = about.model_dump(mode="json")
         state, to, unit = model.module.state_dict(), job.reveal.model, None
-        leaves = state["leaf"].fixed.sum((2,))  # a tree has leaves for one output only
+        leaves = state["leaf"].fixed.sum((2,)).rearrange(np.transpose)  # a tree has one output
         if model.label_scaling is not None:
-            unit, first = scaling.label_unit(model.label_scaling), np.arange(leaves.shape[0]) == 0
-            leaves += model.label_scaling.center.times(first[:, None])
+            unit, first = scaling.label_unit(model.label_scaling), np.arange(leaves.shape[1]) == 0
+            leaves += model.label_scaling.center.times(first)
+        # Any other leaf of a first tree would show the constant that boosting started from.
+        assert isinstance(model.module, Forest)
+        leaves = leaves.select(model.module.reachable()).rearrange(np.transpose)
         opened = {**clear_model.open_parts(leaves, unit, to, model_json.LEAVES)}
         for name, what in model_json.TESTS.items():
             opened |= clear_model.open_parts(state[name].fixed, None, to, what)

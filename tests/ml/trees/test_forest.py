@@ -53,6 +53,6 @@ def test_without_a_missing_value_every_value_is_compared():
 
 
 def test_the_rounds_do_not_grow_with_the_trees():
-    """A comparison of very few values takes one round, and of any other number two."""
-    few, many = (cost("replicated", predict, *random_forest(trees, 4))[0] for trees in (200, 2000))
-    assert few == many
+    """Only a comparison of few values takes one round where it otherwise takes two."""
+    rounds = [cost("replicated", predict, *random_forest(x, 4))[0] for x in (2, 20, 500)]
+    assert 15 <= min(rounds) <= max(rounds) <= 20

@@ -776,16 +776,12 @@ def test_a_program_opens_only_what_it_lists(streams, monkeypatch, setup):
     assert listed == ["whether any value left the range", "total"]
 
 
-@with_no_dealer_too(BY_TRANSFER, "fantastic4")
-@pytest.mark.usefixtures("online_only")
-@pytest.mark.parametrize("split", ["columns", "rows"])
-def test_training_opens_only_what_the_job_names(streams, monkeypatch, setup, split, tmp_path):
+def opened_in_training(streams, monkeypatch, setup, split, tmp_path, sections):
     dealt = "additive\npreprocessing: dealer\ndealer: 2"
     protocol = "additive\npreprocessing: ot" if setup in BY_TRANSFER else setup
     protocol = dealt if setup == "additive2" else protocol
     (tmp_path / "job.yaml").write_text(
-        f"protocol: {protocol}\ntask: train\ntrain: {{epochs: 1}}\n"
-        "reveal: {metrics: [1], model: [0]}\n"
+        f"protocol: {protocol}\ntask: train\n{sections}\n"
         f"data: {{owners: [0, 1], split: {split}, id: id, label: y, min_rows: 1, min_group: 1}}\n"
     )
     job, tables = load_job(tmp_path / "job.yaml"), {}
@@ -800,9 +796,30 @@ def test_training_opens_only_what_the_job_names(streams, monkeypatch, setup, spl
     def program(party):
         train.run(party, job, tables[party.id], context_of(party))
 
-    listed = check_openings(streams, monkeypatch, setup, program)
+    return check_openings(streams, monkeypatch, setup, program)
+
+
+@with_no_dealer_too(BY_TRANSFER, "fantastic4")
+@pytest.mark.usefixtures("online_only")
+@pytest.mark.parametrize("split", ["columns", "rows"])
+def test_training_opens_only_what_the_job_names(streams, monkeypatch, setup, split, tmp_path):
+    sections = "train: {epochs: 1}\nreveal: {metrics: [1], model: [0]}"
+    listed = opened_in_training(streams, monkeypatch, setup, split, tmp_path, sections)
     model = ["model weights (mantissas)", "model weights (exponents)", "model bias"]
     fit = "whether the loss was still falling, and whether it is no better than a constant's"
     metrics = ["accuracy", "auc", "loss", fit]
     ids = ["the ids that all `train` tables have"] * (split == "columns")
     assert listed == [*ids, "whether any value left the range", *metrics, *model]
+
+
+@with_no_dealer_too(BY_TRANSFER, "fantastic4")
+@pytest.mark.usefixtures("online_only")
+@pytest.mark.parametrize("split", ["columns", "rows"])
+def test_boosting_opens_only_what_the_job_names(streams, monkeypatch, setup, split, tmp_path):
+    sections = (
+        "model: {kind: boosted_trees, n_estimators: 1, max_depth: 2, max_bins: 2}\n"
+        "reveal: {importances: [1]}"
+    )
+    listed = opened_in_training(streams, monkeypatch, setup, split, tmp_path, sections)
+    ids = ["the ids that all `train` tables have"] * (split == "columns")
+    assert listed == [*ids, "whether any value left the range", "the features' importances"]
