@@ -78,9 +78,8 @@ def public(job: Job) -> list[str]:
         facts.append("how many ids all owners have; the owners learn which, and no other id")
     if job.trains:
         parts = "are held out" if job.optimizer == "newton" else "form each batch"
-        facts.append(
-            f"who has the labels{' and the weights' * bool(data.weight)}, and which rows by number {parts}"
-        )
+        held = "the labels and the weights" if data.weight else "the labels"
+        facts.append(f"who has {held}, and which rows by number {parts}")
         if not job.measured and data.classes is None:
             kept = " (unless the model keeps its own)" * ("head" in job.model.spec.keys)
             whose = ", but not who has which" * (data.split == "rows")

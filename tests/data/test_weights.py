@@ -100,11 +100,11 @@ def test_least_squares_on_workers(tmp_path, penalty, twin):
 
 
 @pytest.mark.parametrize("commit", [False, True])
-def test_a_plan_has_the_run_and_only_two_bits_go_to_all(tmp_path, commit):
+def test_a_plan_has_the_run_and_only_three_bits_go_to_all(tmp_path, commit):
     results = trained(tmp_path, "rows", tables("rows"), commit, "additive2")
     assert plan_study(tmp_path, Link(), Sizes())["revealed"] == results[0].revealed
     to_all = {x["what"] for x in results[0].revealed if 1 in x["to"] and "committ" not in x["what"]}
-    assert to_all == {ALL_ZERO, "whether the fit has converged"}
+    assert to_all == {ALL_ZERO, "whether the fit has converged", "whether any value left the range"}
 
 
 def test_testing_and_predicting_leave_the_column_unread(tmp_path):
