@@ -77,7 +77,8 @@ def public(job: Job) -> list[str]:
     if data.matches:
         facts.append("how many ids all owners have; the owners learn which, and no other id")
     if job.trains:
-        parts = "are held out" if job.optimizer == "newton" else "form each batch"
+        whole = job.optimizer == "newton" or job.model.spec.train_keys is not None
+        parts = "are held out" if whole else "form each batch"
         held = "the labels and the weights" if data.weight else "the labels"
         facts.append(f"who has {held}, and which rows by number {parts}")
         if not job.measured and data.classes is None:
