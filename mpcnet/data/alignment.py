@@ -74,6 +74,12 @@ def most_matches(job: Job, layouts: dict[int, Layout]) -> int:
     return min(max(limit, 1), *(x.train_rows for x in layouts.values()))
 
 
+def padded(job: Job, layouts: dict[int, Layout], training: int, from_store: bool) -> int:
+    """So many training rows, or the more that a store was filled for."""
+    rows = layouts[job.data_section.owners[0]].planned_rows * from_store
+    return max(training, rows and rows - held_out(rows, job.data_section.holdout))
+
+
 def held_out(rows: int, holdout: float | None) -> int:
     """How many of so many rows are held out."""
     return 0 if holdout is None else min(max(round(holdout * rows), 1), rows - 1)

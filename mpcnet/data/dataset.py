@@ -40,10 +40,7 @@ class Dataset:
 
 def padded_rows(job: Job, data: Dataset) -> int:
     """The training rows. In a run from a store, those that it was filled for, if all ids match."""
-    rows = data.layouts[job.data_section.owners[0]].planned_rows * data.features.engine.from_store
-    return max(
-        len(data.training), rows and rows - alignment.held_out(rows, job.data_section.holdout)
-    )
+    return alignment.padded(job, data.layouts, len(data.training), data.features.engine.from_store)
 
 
 def public_coding(job: Job, data: Dataset) -> Coding | None:

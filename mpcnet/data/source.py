@@ -308,14 +308,19 @@ class DataSource(ABC):
         """The rows' weights over their mean, and the inverse of that mean."""
         owners = [owner for owner, layout in self.layouts.items() if layout.weighted]
         by_owner, training, _ = self.partition
-        tasks = (partial(self._training_weights, owner, by_owner[owner]) for owner in owners)
-        if (found := weights.normalized(self.engine.together(*tasks))) is None:
+        count = len(training)
+        spare = alignment.padded(self.job, self.layouts, count, self.engine.from_store) - count
+        tasks = (
+            partial(self._training_weights, x, np.pad(by_owner[x], (0, spare), "edge"))
+            for x in owners
+        )
+        if (found := weights.normalized(self.engine.together(*tasks), count)) is None:
             problem = "all training rows have the weight 0; correct the column"
             self.engine.fail_together(self.job.error(("data", "weight"), problem))
-        values, sources = weights.spread(found[0], training, len(blank)), {}
+        values, sources = weights.spread(found[0][:count], training, len(blank)), {}
         for owner, start in zip(owners, [0] if blank.starts is None else blank.starts, strict=True):
             held = values[start : start + self.layouts[owner].rows].__getitem__
-            sources[owner] = OwnerValues((), values.scale, len(training), None, held)
+            sources[owner] = OwnerValues((), values.scale, count + spare, None, held)
         return replace(blank, sources=sources), found[1]
 
     def _indicators(self) -> list[bool]:

@@ -22,6 +22,7 @@ from mpcnet.online.functions.polynomials import scaled_smooth
 ALL_ZERO = "whether the weights of all training rows are 0"
 
 _SCALE, _INVERSE = 48, 24  # of a weight within 0..1, and of the mean's inverse mantissa
+_PART = 30  # the scale of the fraction of the rows that are no padding
 _LEAST_EXPONENT = -300
 
 
@@ -46,8 +47,11 @@ def share(engine: Engine, owner: int, count: int, own: Floats | None) -> OwnerWe
     )
 
 
-def normalized(parts: Sequence[OwnerWeights]) -> tuple[Fixed, Unit] | None:
-    """All weights in one row over their mean, and 1 over that mean. None if it is 0."""
+def normalized(parts: Sequence[OwnerWeights], count: int) -> tuple[Fixed, Unit] | None:
+    """All weights in one row over their mean, and 1 over that mean. None if it is 0.
+
+    Any after the first `count` are padding, which gives the shapes that a store was filled for.
+    """
     engine = parts[0].values.engine
     for part in parts:
         engine.monitor.ordered(Fixed.public(engine, 0, _SCALE), part.values)
@@ -59,6 +63,7 @@ def normalized(parts: Sequence[OwnerWeights]) -> tuple[Fixed, Unit] | None:
         (down,) = scaling.look_up(exponents - unit, range(-_SCALE, 1), halving)
         tasks = (partial(x.values.wide_product, down[at], _SCALE) for at, x in enumerate(parts))
         values = joined(engine.together(*tasks)).assume((1 << _SCALE) + 8)
+    values = values.times(np.arange(size := values.shape[0]) < count)
     # A few units are the rounding of zeros.
     mean = squares.mean(values, (0,), _SCALE).assume(2 << _SCALE)
     zero = Fixed.from_bits(engine, mean.below([math.ldexp(16, -_SCALE)]))[0]
@@ -66,8 +71,9 @@ def normalized(parts: Sequence[OwnerWeights]) -> tuple[Fixed, Unit] | None:
         return None
     tables = (lambda e: math.ldexp(1, -e), 2), (lambda e: -e, 0)
     offset, (lift, exponent), _ = powers.normalize(mean, *tables)
-    inverse = scaled_smooth(Fixed.public(engine, [1], 0), offset, "reciprocal", 1, _INVERSE)
-    most = values.shape[0] + values.shape[0] // 1024 + 1
+    real = Fixed(engine, Fixed.public(engine, [count / size], _PART).share, _PART, 1 << _PART)
+    inverse = scaled_smooth(real, offset, "reciprocal", 1, _INVERSE)
+    most = size + size // 1024 + 1
     lifted = values.wide_product(lift, _INVERSE).assume(2 * most << _INVERSE)
     weights = lifted.wide_product(inverse, engine.precision).assume(most << engine.precision)
     return weights, Unit(inverse.assume(2 << _INVERSE), exponent - unit)

@@ -11,8 +11,7 @@ from mpcnet.config import layer_kinds
 from mpcnet.config.job_file import Job
 from mpcnet.data.dataset import Dataset, padded_rows
 from mpcnet.errors import ConvergenceError
-from mpcnet.kernels.bilinear import MATMUL
-from mpcnet.ml import functional, glm, nn, scaling
+from mpcnet.ml import estimating, functional, glm, nn, scaling
 from mpcnet.ml.resuming import State
 from mpcnet.models.architecture import Architecture, sequence
 from mpcnet.models.checkpoints.checkpointer import Checkpointer
@@ -24,13 +23,11 @@ from mpcnet.models.parallel.work import SolverWorkers
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.functions import powers
 
 CONVERGED = "whether the fit has converged"
 
 _OCTAVES = range(-60, 100)  # of 1 over the mean weight; beyond them a penalty is 0 or the strongest
 _STRONGEST = 1 << 15  # a penalty that leaves nothing of a coefficient
-_INVERSE = 38  # the scale of 1 over a class's weight
 
 
 class LinearArchitecture(Architecture):
@@ -79,9 +76,7 @@ def _solve(
         balanced, penalty = job.train.balanced, None
         if data.weights is not None:
             weights = data.weights.part(data.training)
-            tables.append(
-                _balanced(weights[:], tables[1][:], data.classes) if balanced else weights
-            )
+            tables.append(_balanced(data, problem.rows) if balanced else weights)
             if job.model.penalized:
                 penalty, problem = _penalty(problem, data), replace(problem, C=math.inf)
         solver = glm.Solver(
@@ -113,18 +108,14 @@ def _penalty(problem: glm.Problem, data: Dataset) -> Fixed:
     return power.wide_product(unit.mantissa, glm.PENALTY).times(penalized)
 
 
-def _balanced(weights: Tensor, labels: Tensor, classes: list[str] | None) -> Tensor:
-    """Weights with the same sum, of which every class that has any gets an equal part."""
-    assert classes is not None
-    engine, rows, each = weights.engine, len(weights), weights.fixed
-    members = functional.one_hot(labels, len(classes)).fixed
-    sums = each[None].product(members, None, MATMUL, bound=2 * each.bound)
-    present = Fixed.from_bits(engine, sums.positive()).sum()
-    inverses = powers.reciprocal(sums.product(present), _INVERSE).reshape((-1, 1))
-    factors = members.product(inverses, None, MATMUL, bound=inverses.bound)[:, 0]
-    parts = each.wide_product(factors, _INVERSE).assume(2 << _INVERSE)
-    count = Fixed.public(engine, [rows], 0)
-    return Tensor(parts.wide_product(count, engine.precision).assume(each.bound))
+def _balanced(data: Dataset, padded: int) -> Tensor:
+    """Training weights with the same sum, of which every class that has any gets an equal part."""
+    assert data.weights is not None
+    rows, count = np.resize(data.training, padded), len(data.training)
+    weights = data.weights[rows] * (np.arange(padded) < count)
+    members = functional.one_hot(data.labels[rows], len(data.classes or ()))
+    each = weights * (members @ estimating.balanced(members, weights))
+    return Tensor(each.fixed.assume(weights.fixed.bound))[:count]
 
 
 def _advice(job: Job, iterations: int) -> str:

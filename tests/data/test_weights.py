@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from support import resuming
 from support.committed import run_committed
-from support.jobs import columns_of, predictions, run_job, run_training
+from support.jobs import columns_of, predictions, run_job, run_training, write
 from support.workers import workers
 
 from mpcnet.config.model_kinds import MODEL_KINDS, KindSpec
@@ -18,6 +19,7 @@ from mpcnet.models.linear import Linear
 from mpcnet.net import Link
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
+from mpcnet.runtime.offline import offline_party
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(80, 3)).round(4)
@@ -105,6 +107,23 @@ def test_a_plan_has_the_run_and_only_three_bits_go_to_all(tmp_path, commit):
     assert plan_study(tmp_path, Link(), Sizes())["revealed"] == results[0].revealed
     to_all = {x["what"] for x in results[0].revealed if 1 in x["to"] and "committ" not in x["what"]}
     assert to_all == {ALL_ZERO, "whether the fit has converged", "whether any value left the range"}
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_a_store_serves_a_run_on_fewer_rows_than_were_planned(tmp_path, balanced):
+    study, x, ids = resuming.Small(tmp_path, "additive", "dealer"), resuming.X, np.arange(40)
+    write(tmp_path / "table0", {"id": ids, "a": x[:, 0], "b": x[:, 1], "y": resuming.Y})
+    others = np.where(ids < 30, ids, ids + 100)
+    write(tmp_path / "table1", {"id": others, "c": x[:, 2], "d": x[:, 3], "w": W[:40]})
+    data = {"owners": [0, 1], "split": "columns", "label": "y", "id": "id", "weight": "w"}
+    study.edit("job.yaml", data=data, train={"balanced": balanced})
+    assert not any(isinstance(each, Exception) for each in study.run(function=offline_party))
+    assert study.finish(parties=[0, 1])["material"]["made_on_the_fly"] == 0
+    x, (bias, *slopes) = x[:30], study.model()
+    z = (x - x.mean(0)) / x.std(0)
+    twin = LogisticRegression(class_weight="balanced" if balanced else None, tol=1e-10)
+    expected = twin.fit(z, resuming.Y[:30], W[:30]).decision_function(z)
+    assert x @ slopes + bias == pytest.approx(expected, abs=2e-3)
 
 
 def test_testing_and_predicting_leave_the_column_unread(tmp_path):
