@@ -29,7 +29,6 @@ from mpcnet.kernels.jit import Words
 from mpcnet.kernels.subsets import SUBSETS
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import Share
 
 _BLINDER_BYTES = 32
@@ -154,7 +153,7 @@ def _opens(sums: Sums, points: bytes, members: Words, masks: Mapping[int, bytes]
 def _any_set(engine: Engine, words: Share, what: str) -> bool:
     """Open whether any word is not 0, and nothing else: the words tell how the values differ."""
     protocol = engine.protocol
-    clear = circuits.every(protocol, protocol.invert(protocol.decompose(words, 64)))
+    clear = protocol.conjunction(protocol.invert(protocol.decompose(words, 64))[:, None])
     count = Fixed.from_bits(engine, protocol.invert(clear)).sum((0, 1)).reshape((1,))
     flag = Fixed.from_bits(engine, (-count).negative()).reshape(())
     return bool(flag.disclose(engine.channel.group, what))

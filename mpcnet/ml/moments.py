@@ -71,7 +71,7 @@ def _toward(x: Fixed, target: Fixed, rate: float) -> Fixed:
     if (shift := _RATE_BITS - exponent) > 44:
         return x
     if saves_a_round(gap, gap, shift):
-        whole = Fixed.public(x.engine, round(math.ldexp(rate, shift)), 0).shifted(-shift)
+        whole = Fixed.public(x.engine, rate, shift)
         whole = whole.like(whole.share, shift, 1 << _RATE_BITS)  # a bound that no rate changes
         return x.toward(target, gap.wide_product(whole, x.scale, bound=gap.bound))
     # The gap has no room for a factor, so its high part is multiplied without any rounding.

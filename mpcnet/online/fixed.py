@@ -371,15 +371,19 @@ class Fixed:
 
     # Comparisons
 
+    @property
+    def _width(self) -> int:
+        """The bits of a signed number that holds any value, and one less than the least."""
+        return max(self.bits, 1) + 1
+
     def negative(self) -> Bits:
         """One row of bits, which are set where the value is below zero."""
-        return self.engine.protocol.sign(self.earliest, max(self.bits, 1) + 1)
+        return self.engine.protocol.sign(self.earliest, self._width)
 
     def positive(self) -> Bits:
         """One row of bits, which are set where the value is above zero."""
         protocol = self.engine.protocol
-        width = max(self.bits, 1) + 1  # which holds one less than the least value
-        return protocol.invert(protocol.sign(self.earliest, width, 0, _MINUS_ONE))
+        return protocol.invert(protocol.sign(self.earliest, self._width, 0, _MINUS_ONE))
 
     def below(self, thresholds: Any, skip: int = 0) -> Bits:
         """A row for each public threshold: where the value is below it.

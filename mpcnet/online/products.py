@@ -71,10 +71,14 @@ def narrow(
 
 def saves_a_round(x: "Fixed", y: "Fixed", shift: int) -> bool:
     """Whether `multiply_wide`, with its 4 more bits for each that it drops, is worth a round."""
-    engine = x.engine
-    if not engine.protocol.multiplies_wide or engine.nearest or max(x.bound, y.bound) > CAPACITY:
+    if not _has_wide(x.engine) or max(x.bound, y.bound) > CAPACITY:
         return False
     return 4 * shift * math.prod(MULTIPLY.shape(x.shape, y.shape)) <= ROUND
+
+
+def _has_wide(engine: Engine) -> bool:
+    """Whether the protocol has `multiply_wide`, and that rounds as the engine should."""
+    return engine.protocol.multiplies_wide and not engine.nearest
 
 
 def truncated(engine: Engine, shift: int) -> Outcome:
@@ -129,7 +133,7 @@ def _wrapped(operation: Bilinear, x: "Fixed", y: "Fixed", shift: int) -> tuple[S
         return (protocol.linear(partial(np.multiply, factor), exact) if shift else exact), 0
     if bound_of(operation, x, y) <= CAPACITY:
         return narrow(operation, x, y, x.scale + y.scale - shift, None).share, 1
-    if operation == MULTIPLY and protocol.multiplies_wide and shift <= 62 and not engine.nearest:
+    if operation == MULTIPLY and shift <= 62 and _has_wide(engine):
         return _multiply_wide(x, y, shift), 1
     # The longer operand is cut in two. Cut at the shift, its high part needs no rounding.
     longer = x if x.bits >= y.bits else y
