@@ -41,19 +41,20 @@ class Stream:
 
     def words(self, serial: int, slot: int, shape: tuple[int, ...]) -> Words:
         """A fresh array of the words at this address."""
-        counter, out = _COUNTER.pack(serial, slot), np.empty(shape, np.uint64)
-        if self._fill is not None:
-            self._fill(serial, slot << 48, out.ravel())
-            return out
-        cipher = self._cipher
-        cipher.reset_nonce(counter)
-        if 0 < (size := out.nbytes) <= _CHUNK:
-            cipher.update_into(_ZEROS[:size], out.data.cast("B"))
-        elif size:
-            view = out.data.cast("B")
-            for start in range(0, size, _CHUNK):
-                cipher.update_into(_ZEROS[: size - start], view[start:])
+        out = np.empty(shape, np.uint64)
+        self.fill(serial, slot, out.ravel())
         return out
+
+    def fill(self, serial: int, slot: int, out: Words) -> None:
+        """Write the words at this address into a flat array."""
+        counter = _COUNTER.pack(serial, slot)  # which refuses an address that is out of range
+        if self._fill is not None:
+            self._fill(serial, slot << 48, out)
+            return
+        cipher, view, size = self._cipher, out.view(np.uint8).data, out.nbytes
+        cipher.reset_nonce(counter)
+        for start in range(0, size, _CHUNK):
+            cipher.update_into(_ZEROS[: size - start], view[start:])
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a stream cannot be copied: its words would be used twice")

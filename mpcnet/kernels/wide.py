@@ -73,7 +73,7 @@ def deal(
     x_carries: int,
     y_carries: int,
 ) -> None:
-    """The helper turns party 0's shares into party 1's."""
+    """The helper turns the shares that are drawn into those that it sends."""
     down, up, size = np.uint64(shift), np.uint64(64 - shift), whole.size
     low_bits, kinds = (_ONE << down) - _ONE, FIELDS + x_carries + y_carries
     parts, fields = np.empty((4, _TILE), np.uint64), np.empty((kinds, _TILE), np.uint64)

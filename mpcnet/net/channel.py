@@ -174,6 +174,16 @@ class Channel:
         small = self._receive_small(frames.PUSH, peer, sizes)
         return small or self._receive(frames.PUSH, {peer: sizes})[peer]
 
+    def push_each(self, send: Send) -> None:
+        """A `push` to each of several peers, which is sent now, on all their links at once."""
+        for peer, buffers in send.items():
+            self._put(peer, frames.PUSH, buffers)
+        self.flush()
+
+    def pull_into(self, peer: int, buffers: list[Bytes]) -> None:
+        """`pull`, into buffers of the caller's."""
+        self._read(frames.PUSH, {peer: buffers})
+
     def swap(self, send: Send, receive: Receive) -> Arrived:
         """`push` and `pull` at once, so that parties which send to each other cannot block.
 
@@ -257,11 +267,11 @@ class Channel:
             self.flush()
 
     def _receive(self, kind: int, receive: Receive) -> Arrived:
-        arrived, readers = {}, {}
-        for peer, sizes in receive.items():
-            arrived[peer] = buffers = [np.empty(size, np.uint8) for size in sizes]
-            readers[peer] = frames.read_buffers(self._tag(peer, kind), buffers)
-        self._transfer(readers)
+        arrived = {peer: [np.empty(size, np.uint8) for size in receive[peer]] for peer in receive}
+        return self._read(kind, arrived)
+
+    def _read(self, kind: int, arrived: Arrived) -> Arrived:
+        self._transfer({p: frames.read_buffers(self._tag(p, kind), arrived[p]) for p in arrived})
         if self._observer is not None:
             for peer, buffers in arrived.items():
                 for buffer in buffers:

@@ -147,10 +147,8 @@ def _follow(
             case Work(parties, steps, words, products):
                 for party in parties:
                     clocks.work(party, STEP * steps + WORD * words + PRODUCT * products)
-            case Round(messages):
+            case Round(messages) | Push(messages):
                 clocks.round(messages)
-            case Push(way, size):
-                clocks.receive(way[1], clocks.send(way, size), size)
             case Take():
                 supply.take(event, serial)
                 serial += 1

@@ -5,10 +5,10 @@ and party 2, the helper, holds (λ₀, λ₁). The masks λ never depend on m, s
 nobody and runs ahead; only the pair, parties 0 and 1, take turns. This arrangement is ASTRA's
 (Chaudhari, Choudhury, Patra and Suresh, 2019).
 
-Each party shares an AES stream with each other. The helper shares a value by sending party 1 the
-value less words that it has in common with party 0. A member of the pair sends the other only what
-is under fresh words that it has in common with the helper. So all that any party receives is
-uniform to it.
+Each party shares an AES stream with each other. The helper shares a value by sending one member of
+the pair the value less words that it has in common with the other. A member of the pair sends the
+other only what is under fresh words that it has in common with the helper. So all that any party
+receives is uniform to it.
 
 Between steps a secret may be *split*: one array at each party, m at the pair and λ₀ + λ₁ at the
 helper.
@@ -29,6 +29,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.net.round_scheduler import Arrived
 from mpcnet.online.protocols.base import NO_OFFSET, TRUNCATED, Bits, Early, Share, zeros
+from mpcnet.online.protocols.dealing import HELPER, Dealing, heads
 from mpcnet.online.protocols.expansions import Expansion
 from mpcnet.online.protocols.masking import (
     Masking,
@@ -43,7 +44,6 @@ from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.preproc.kinds import Comparison, DaBits, EdaBits, Kind, Part
 from mpcnet.preproc.source import Item
 
-HELPER = 2
 ONE_MASK = "one mask"  # a share's `opening` says that its other mask is 0
 
 _FUSED = 4096  # words from which a kernel is quicker than two passes of NumPy
@@ -94,7 +94,9 @@ class Replicated(Masking):
         self._id = channel.id
         # By member of the pair: the words that it has in common with the helper.
         peers = {self._id: HELPER} if self._holds else {0: 0, 1: 1}
-        self._draw = {side: self._streams[peer].words for side, peer in peers.items()}
+        streams = {side: self._streams[peer] for side, peer in peers.items()}
+        self._draw = {side: stream.words for side, stream in streams.items()}
+        self._dealing = Dealing(channel, streams)
         self._common = self._agree_on_common_stream()
 
     @classmethod
@@ -113,14 +115,11 @@ class Replicated(Masking):
 
     def _deal(self, parts: Sequence[Part], values: Sequence[Words]) -> list[Words]:
         """Share the helper's values between the pair, who pass no values and get their shares."""
-        serial = self._next_serial()
-        if self._id == 1:
-            return list(map(Part.unpack, parts, self.channel.pull(HELPER, packed_sizes(*parts))))
-        drawn = [self._draw[0](serial, slot, part.shape) for slot, part in enumerate(parts)]
-        if self._id == 0:
-            return drawn
-        rests = map(Part.complete, parts, values, drawn)
-        self.channel.push(1, list(map(Part.pack, parts, rests)))
+        serial, sizes, dealing = self._next_serial(), packed_sizes(*parts), self._dealing
+        if self._holds:
+            return list(map(Part.unpack, parts, dealing.receive(serial, sizes)))
+        drawn = map(Part.unpack, parts, dealing.draw(serial, sizes))
+        dealing.send(list(map(Part.pack, parts, map(Part.complete, parts, values, drawn))), sizes)
         return []
 
     def _joint(self, part: Part) -> Words:
@@ -317,20 +316,15 @@ class Replicated(Masking):
         if not 1 <= shift <= 62:
             raise ValueError("shift out of range")
         serial, size, carries = self._next_serial(), math.prod(x.shape), wide_carries(x, y)
-        words = bits.words_for((wide.FIELDS + sum(carries)) * size * shift)
-        if self._id == 1:
-            whole, packed = (
-                z.view(np.uint64) for z in self.channel.pull(HELPER, [8 * size, 8 * words])
-            )
-        else:
-            whole = self._draw[0](serial, 0, (size,))
-            packed = self._draw[0](serial, 1, (words,))
+        sizes = 8 * size, 8 * bits.words_for((wide.FIELDS + sum(carries)) * size * shift)
         operands: Any = *map(_flat, x.parts + y.parts), shift, *carries
         if self._holds:
+            whole, packed = self._dealing.receive(serial, sizes)
             wide.summand(packed, whole, self._first, *operands)
         else:
+            whole, packed = self._dealing.draw(serial, sizes)
             wide.deal(packed, whole, *operands)
-            self.channel.push(1, [whole, packed])
+            self._dealing.send([whole, packed], sizes)
         return self._share(whole.reshape(x.shape))
 
     def truncate(self, x: Share, shift: int) -> Share:
@@ -472,12 +466,14 @@ class PlannedReplicated(PlannedMasking):
 
     def __init__(self, channel: PlannedChannel) -> None:
         super().__init__(channel, (0, 1))
-        for party in self._holders:
-            channel.record_push((HELPER, party), SEED_BYTES)
+        channel.record_push({(HELPER, party): SEED_BYTES for party in self._holders})
 
-    def _deal(self, parts: Sequence[Part]) -> None:
+    def _deal(self, parts: Sequence[Part], halved: bool = True) -> None:
+        """Count what the helper shares. A new share's mask, which it keeps, is never `halved`."""
         self._work(2 * sum(part.size for part in parts))
-        self.channel.record_push((HELPER, 1), packed(parts))
+        whole = packed(parts)
+        first = sum(heads(packed_sizes(*parts))) if halved else whole
+        self.channel.record_push({(HELPER, 1): first, (HELPER, 0): whole - first})
 
     def _use(self, kind: Kind, opened: Sequence[Part]) -> None:
         held = Held(self, 8 * kind.words())
@@ -497,7 +493,7 @@ class PlannedReplicated(PlannedMasking):
         size = math.prod(shape)
         self._work(3 * size)
         if owner == HELPER:
-            self._deal([Part(shape)])
+            self._deal([Part(shape)], halved=False)
             return self._new(shape)
         self.channel.record_round({(owner, 1 - owner): 8 * size})
         share = self._new(shape)
@@ -536,7 +532,7 @@ class PlannedReplicated(PlannedMasking):
         self._swap([Part(shape)])
         if shift:
             return self._truncate(shape, shift + 1)
-        self._deal([Part(shape)])
+        self._deal([Part(shape)], halved=False)
         return self._new(shape)
 
     def truncate(self, x: Share, shift: int) -> Share:
@@ -547,7 +543,7 @@ class PlannedReplicated(PlannedMasking):
 
     def _begin_truncation(self, shape: Shape, shift: int) -> Early:
         early, share, small = Early(shape, shift, None), self._new(shape), Part(shape, width=shift)
-        self._deal([Part(shape), small])
+        self._deal([Part(shape), small], halved=False)
         self._work(small.packed_bytes // 4, 0, self._holders)
 
         def end(_: Arrived) -> None:

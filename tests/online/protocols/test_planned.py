@@ -71,6 +71,7 @@ STEPS = {
     "conjunction": lambda p: [p.conjunction(flags(p, 2)[[[0, 1]] * n]) for n in (1, 2, 3, 9, 10)],
     "choose": lambda p: p.choose(p.stacked(flags(p, 4)), p.random((2, 4, 3, 70))),
     "reused condition": reused_condition,
+    "dealt in halves": lambda p: p.select(p.sign(x := p.random((40_001,)), 9), x),
     "series": lambda p: [
         p.series(p.random(shape), each, 30)
         for shape in ((), (0,), (3, 5))

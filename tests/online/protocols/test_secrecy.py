@@ -83,18 +83,18 @@ class Streams:
         self.draws = []  # (stream, serial, slot)
         self.fixed = set()  # keys
         self.removed = set()  # (serial, slot)
-        make, draw, pack, share = Stream.__init__, Stream.words, Part.pack, sharing.Sharing.share
+        make, draw, pack, share = Stream.__init__, Stream.fill, Part.pack, sharing.Sharing.share
 
         def made(stream, *key):
             make(stream, *key)
             self.keys[stream] = key
             self.held[getcurrent()].append(stream)
 
-        def drawn(stream, serial, slot, shape):
+        def drawn(stream, serial, slot, out):
             self.draws.append((stream, serial, slot))
+            draw(stream, serial, slot, out)
             if self.keys[stream] in self.fixed or (serial, slot) in self.removed:
-                return np.zeros(shape, np.uint64)
-            return draw(stream, serial, slot, shape)
+                out[:] = 0
 
         def note(part, buffer):
             # A buffer of a few bits can equal a word that a fixed party sends with no mask.
@@ -125,7 +125,7 @@ class Streams:
 
         monkeypatch.setattr(sharing.Sharing, "share", shared)
         monkeypatch.setattr(Stream, "__init__", made)
-        monkeypatch.setattr(Stream, "words", drawn)
+        monkeypatch.setattr(Stream, "fill", drawn)
         monkeypatch.setattr(Part, "pack", lambda part, share: note(part, pack(part, share)))
         packs(shares, "add_wrap", of_truncation)
         packs(shares, "shift_mask", of_truncation)
@@ -332,6 +332,30 @@ def test_the_view_of_a_wide_product_needs_each_of_its_masks(streams):
     for address in addresses:
         streams.removed = {address}
         assert not hides(streams, "replicated", wide, SECRETS[1]), address
+
+
+def halved_selection(p, x):
+    p.select(flags(p, x, 1), bare(p, x, (10, LANES)))
+
+
+def halved_wide_product(p, x):
+    p.multiply_wide(*[bare(p, x, (10 * LANES,))] * 2, 32)
+
+
+@pytest.mark.parametrize("step", [halved_selection, halved_wide_product])
+def test_a_view_of_what_is_dealt_in_halves_is_uniform_and_needs_its_masks(streams, step):
+    def hidden(party, x):
+        buffers = view(streams, "replicated", (party,), partial(step, x=x))
+        halves = [np.frombuffer(z, np.uint64) for z in buffers if len(z) >= 8 * 5 * LANES]
+        assert 5 * LANES in map(len, halves)
+        return is_uniform(planes_of(np.concatenate([z[: 5 * LANES] for z in halves])))
+
+    assert all(hidden(party, x) for party in (0, 1) for x in SECRETS)
+    assert not repeated_draws(streams)
+    last = max(serial for _, serial, _ in streams.draws)  # of the result's masks
+    streams.removed = {(last - 1, 0)}
+    assert not hidden(0, SECRETS[1])
+    assert not hidden(1, SECRETS[1])
 
 
 def test_up_to_four_of_five_see_nothing_of_a_chain_of_steps(streams):

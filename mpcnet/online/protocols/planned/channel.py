@@ -37,6 +37,10 @@ class PublicChannel(Protocol):
     def offload(self, function: Callable[..., T], *args: Any) -> T: ...
 
 
+def _framed(messages: dict[Way, int]) -> tuple[tuple[Way, int], ...]:
+    return tuple((way, framed(size)) for way, size in messages.items() if size)
+
+
 class PlannedChannel(Channel):
     """Records a `Trace`. It inherits `together`, so steps share their rounds just as in a run.
 
@@ -65,9 +69,9 @@ class PlannedChannel(Channel):
         self.record_messages(messages)
         self.exchange({}, {})
 
-    def record_push(self, way: Way, size: int) -> None:
-        """Record a push and its pull."""
-        self.trace.add(Push(way, framed(size)))
+    def record_push(self, messages: dict[Way, int]) -> None:
+        """Record pushes of these sizes that leave together, and their pulls."""
+        self.trace.add(Push(_framed(messages)))
 
     def skip(self, rounds: int) -> None:
         self.rounds += rounds
@@ -86,8 +90,7 @@ class PlannedChannel(Channel):
             self._refuse()
         super().exchange({}, {})
         if self._written < self.rounds:
-            sizes = ((way, framed(size)) for way, size in self._messages.items() if size)
-            self.trace.add(Round(tuple(sizes)))
+            self.trace.add(Round(_framed(self._messages)))
             self._messages.clear()
             self._written = self.rounds
         return {}

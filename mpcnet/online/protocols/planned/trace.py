@@ -23,11 +23,11 @@ class Round(NamedTuple):
     messages: tuple[tuple[Way, int], ...]
 
 
-class Push(NamedTuple):
-    """A message outside the rounds, for which its receiver waits."""
+@dataclass(frozen=True)
+class Push:
+    """Messages outside the rounds, for which their receivers wait. It never equals a `Round`."""
 
-    way: Way
-    size: int
+    messages: tuple[tuple[Way, int], ...]
 
 
 class Work(NamedTuple):
@@ -109,10 +109,8 @@ class Stretch:
     def sent(self) -> Counter[Way]:
         total: Counter[Way] = Counter()
         for event in self.events:
-            if isinstance(event, Round):
+            if isinstance(event, Round | Push):
                 total.update(dict(event.messages))
-            elif isinstance(event, Push):
-                total[event.way] += event.size
         return total
 
 
