@@ -241,6 +241,17 @@ def test_wide_products_at_every_shift():
     run_protocol("replicated", program)
 
 
+def test_a_wide_product_that_is_dealt_in_halves():
+    """The size is odd, so the halves meet within a packed field."""
+    x, y = fitting(62, 33_333), fitting(62, 33_333)
+
+    def program(p):
+        result = opened(p, p.multiply_wide(secret(p, x, 2), secret(p, y, 1), 21))
+        assert set((result - (x * y >> 21)) % (1 << 64)) == {0, 1}
+
+    run_protocol("replicated", program)
+
+
 @each_protocol
 def test_a_truncation_that_overflows_is_bounded_and_right_modulo_a_power_of_two(setup):
     x = np.array([*fitting(64, 3000), *fitting(2, 50) << 62], object)
