@@ -229,8 +229,11 @@ class Job(Document):
             if section is not None and key[-1] in section.model_fields_set:
                 raise Fault(key, f"has no use with task {self.task}; remove it")
         if self.data is not None:
-            if self.data.text and self.model.spec.trainable and not self.model.imported:
+            if self.data.text and self.model.spec.trainable and not self.model.spec.text:
                 raise Fault(("data", "text"), "needs a language model; set `model.kind: imported`")
+            if self.data.weight and self.model.spec.trainable and not self.model.spec.weighted:
+                problem = f"has no use with `kind: {self.model.kind}`; remove it"
+                raise Fault(("data", "weight"), f"{problem}, and `ignore` the column")
             if task.check:
                 task.check(self, self.data)
             self._check_pins(self.data)
@@ -253,10 +256,12 @@ class Job(Document):
             digest = hashlib.sha256(self.program.source).hexdigest()
             terms["program"] = {"function": self.program.function, "sha256": digest}
         if self.data is not None:
-            terms["data"] = self.data.terms()
+            terms["data"] = self.data.terms(self.model.spec.features)
             terms["train"] |= {"loss": self.loss, "optimizer": self.optimizer}
             if self.automatic or self.optimizer == "newton":
                 terms["train"]["epochs"] = None
+            if (followed := self.model.spec.train_keys) is not None:
+                terms["train"] = {key: terms["train"][key] for key in (*followed, "seed")}
             if self.optimizer == "newton":
                 penalty = "l2", self.model.C or 1.0
                 terms["model"]["penalty"], terms["model"]["C"] = (
@@ -344,7 +349,7 @@ class Job(Document):
         elif self.pretrained:
             needed["model"] = f"task {self.task} needs each party's own model.shares, so name it"
         elif party_file.id == self.model.owner:
-            what = "model" if self.model.imported else "weights"
+            what = self.model.spec.brings
             needed["model"] = f"{party} is model.owner of {self.path}, so name its {what}"
         for name in (name for name in inputs if name not in (*needed, *optional)):
             read = ", ".join([*needed, *optional])

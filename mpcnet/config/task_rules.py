@@ -17,9 +17,15 @@ def check_training(job: "Job", data: "Data") -> None:
         raise Fault(("model", "kind"), f"{job.model.kind} needs `task: predict`")
     if kind.train_keys is not None:
         for key in sorted(train.model_fields_set - {"seed", *kind.train_keys}):
-            raise Fault(("train", key), f"has no use with {name}; remove it")
+            move = "move it under `model`" if key in kind.keys else "remove it"
+            raise Fault(("train", key), f"has no use with {name}; {move}")
+    if reveal.importances and not kind.importances:
+        raise Fault(("reveal", "importances"), f"has no use with {name}; remove it")
     if kind.labels not in (None, labels):
         raise Fault(("train", "loss"), f"is for {labels}, and {name} is not; change one of the two")
+    if kind.features == "keys" and data.missing == "mean":
+        problem = f"cannot be mean with {name}, which learns what a missing value means"
+        raise Fault(("data", "missing"), f"{problem}; remove this key, or give a number")
     if job.measured and data.classes:
         raise Fault(("data", "classes"), f"has no use with {labels}")
     if job.measured and train.balanced:
@@ -47,6 +53,7 @@ def check_training(job: "Job", data: "Data") -> None:
         ("train", "max_iter"): train.max_iter,
         ("model", "penalty"): job.model.penalty,
         ("model", "C"): job.model.C,
+        ("data", "weight"): kind.convex and data.weight,
     }
     if (other := job.minibatch_key) and (given := next(filter(for_newton.get, for_newton), None)):
         problem = f"is for Newton's method, and {'.'.join(map(str, other))} asks for minibatches"
@@ -55,10 +62,10 @@ def check_training(job: "Job", data: "Data") -> None:
 
 def check_predicting(job: "Job", data: "Data") -> None:
     key, recipients = ("reveal", "predictions"), set(job.reveal.predictions)
-    if not (job.model.spec.saved or job.model.imported):
+    if not (job.model.spec.saved or job.model.spec.brings == "model"):
         problem = "task predict needs `model: {kind: trained}` or `kind: imported`; set one"
         raise Fault(("model", "kind"), problem)
-    if job.reveal.stopping and not job.model.imported:
+    if job.reveal.stopping and not job.model.spec.text:
         problem = "has no use unless an imported model writes text; remove it"
         raise Fault(("reveal", "stopping"), problem)
     if not recipients:

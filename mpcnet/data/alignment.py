@@ -74,6 +74,12 @@ def most_matches(job: Job, layouts: dict[int, Layout]) -> int:
     return min(max(limit, 1), *(x.train_rows for x in layouts.values()))
 
 
+def padded(job: Job, layouts: dict[int, Layout], training: int, from_store: bool) -> int:
+    """So many training rows, or the more that a store was filled for."""
+    rows = layouts[job.data_section.owners[0]].planned_rows * from_store
+    return max(training, rows and rows - held_out(rows, job.data_section.holdout))
+
+
 def held_out(rows: int, holdout: float | None) -> int:
     """How many of so many rows are held out."""
     return 0 if holdout is None else min(max(round(holdout * rows), 1), rows - 1)
@@ -100,7 +106,8 @@ def exchange_layouts(party: Party, job: Job, own: OwnExamples | None) -> dict[in
         categories = own.layout.categories
         if len(names.entitled(job, party.engine.channel)) < len(party.engine.channel.group):
             categories = {column: names.numbered(each) for column, each in categories.items()}
-        public = own.layout.model_dump() | {"categories": categories}
+        unsaid = set() if job.data_section.weight else {"weighted"}
+        public = own.layout.model_dump(exclude=unsaid) | {"categories": categories}
     layouts = gather(party, job.data_section.owners, public, Layout, "layout")
     for owner, layout in layouts.items():
         if layout.rows * (math.prod(layout.shape) + 1) > MAX_VALUES:
@@ -148,6 +155,13 @@ def _misfit(
         return DisagreementError(
             f"{' and '.join(labelled)} each have {what}; with `split: columns` "
             "one owner has the label, so remove or rename it in the other tables"
+        )
+    weighted = [names[owner] for owner, layout in layouts.items() if layout.weighted]
+    if job.trains and data.weight and len(weighted) != (1 + len(others) * (data.split == "rows")):
+        who = f"{' and '.join(weighted)} have" if weighted else "no owner's table has"
+        return ConfigError(
+            f"data.weight: {who} a column {data.weight!r}; exactly one owner has it with `split: "
+            "columns`, and all have it with `split: rows`"
         )
     for owner, layout in others:
         a, b = names[first], names[owner]

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from mpcnet.data import weights
 from mpcnet.data.batches import JointRows, OwnerValues, joined
 from mpcnet.data.dataset import FILLS
 from mpcnet.data.labels import Labels
@@ -21,7 +22,7 @@ class OwnerHeld(DataSource):
 
     def _fit(self, joint: JointRows, standardize: bool) -> tuple[JointRows, Scaling | None]:
         fitted = None
-        if standardize and self.form == "table":
+        if standardize and self.form == "table" and self.features != "keys":
             joint, fitted = self._standardize(joint, self.table, label=False)
         elif joint.fills is not None:
             joint = replace(joint, fills=self._joint_means(joint))
@@ -45,6 +46,10 @@ class OwnerHeld(DataSource):
         source = OwnerValues((1,), self.engine.precision, REACH + 1, take)
         labels = replace(blank, sources=dict.fromkeys(self.labelled, source))
         return self._standardize(labels, values, label=True) if standardize else (labels, None)
+
+    def _training_weights(self, owner: int, rows: Rows) -> weights.OwnerWeights:
+        own = self.own.weights if self.own and owner == self.party.id else None
+        return weights.share(self.engine, owner, len(rows), None if own is None else own[rows])
 
     def _among(self, labels: Labels, classes: list[str]) -> Rows:
         return labels.among(classes)

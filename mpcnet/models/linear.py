@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mpcnet.config import layer_kinds
 from mpcnet.config.job_file import Job
-from mpcnet.data import alignment
-from mpcnet.data.dataset import Dataset
+from mpcnet.data.dataset import Dataset, padded_rows
 from mpcnet.errors import ConvergenceError
-from mpcnet.ml import glm, nn
+from mpcnet.ml import estimating, functional, glm, nn, scaling
 from mpcnet.ml.resuming import State
 from mpcnet.models.architecture import Architecture, sequence
 from mpcnet.models.checkpoints.checkpointer import Checkpointer
@@ -22,8 +22,12 @@ from mpcnet.models.kind import ModelKind
 from mpcnet.models.parallel.work import SolverWorkers
 from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
+from mpcnet.online.fixed import Fixed
 
 CONVERGED = "whether the fit has converged"
+
+_OCTAVES = range(-60, 100)  # of 1 over the mean weight; beyond them a penalty is 0 or the strongest
+_STRONGEST = 1 << 15  # a penalty that leaves nothing of a coefficient
 
 
 class LinearArchitecture(Architecture):
@@ -60,18 +64,26 @@ def _solve(
     """Give the linear layer its optimal weights, and return the entries for the report."""
     engine = party.engine
     problem = glm.Problem(
-        rows=max(len(data.training), _planned_rows(job, data) * engine.from_store),
+        rows=padded_rows(job, data),
         features=math.prod(data.features.shape),
         classes=len(data.classes) if data.classes else None,
         C=(job.model.C or 1.0) if job.model.penalized else math.inf,
-        standardized=data.form != "values",
+        standardized=data.form != "values" and data.weights is None,
     )
     iterations = job.train.max_iter or problem.iterations
     with party.phase("train"):
+        tables: list[Any] = [data.features.part(data.training), data.labels.part(data.training)]
+        balanced, penalty = job.train.balanced, None
+        if data.weights is not None:
+            weights = data.weights.part(data.training)
+            tables.append(_balanced(data, problem.rows) if balanced else weights)
+            if job.model.penalized:
+                penalty, problem = _penalty(problem, data), replace(problem, C=math.inf)
         solver = glm.Solver(
             problem,
-            [data.features.part(data.training), data.labels.part(data.training)],
-            balanced=job.train.balanced,
+            tables,
+            balanced=balanced and data.weights is None,
+            penalty=penalty,
             workers=SolverWorkers(context.workers) if context.workers else None,
         )
         pace = Checkpointer(
@@ -86,11 +98,24 @@ def _solve(
     return {"optimizer": "newton", "steps": iterations, "stopped": None, "layers": layers}
 
 
-def _planned_rows(job: Job, data: Dataset) -> int:
-    """The training rows if all ids match. Padding to them gives the shapes in a store."""
-    assert job.data is not None
-    rows = data.layouts[job.data.owners[0]].planned_rows
-    return rows and rows - alignment.held_out(rows, job.data.holdout)
+def _penalty(problem: glm.Problem, data: Dataset) -> Fixed:
+    """Each coefficient's penalty, divided by the mean weight as the rows' losses are."""
+    unit = data.inverse_mean_weight
+    assert unit is not None
+    table = (lambda e: min(math.ldexp(problem.penalty, e), _STRONGEST)), glm.PENALTY
+    (power,) = scaling.look_up(unit.exponent, _OCTAVES, table)
+    penalized = np.arange(problem.shape[1]) < problem.features
+    return power.wide_product(unit.mantissa, glm.PENALTY).times(penalized)
+
+
+def _balanced(data: Dataset, padded: int) -> Tensor:
+    """Training weights with the same sum, of which every class that has any gets an equal part."""
+    assert data.weights is not None
+    rows, count = np.resize(data.training, padded), len(data.training)
+    weights = data.weights[rows] * (np.arange(padded) < count)
+    members = functional.one_hot(data.labels[rows], len(data.classes or ()))
+    each = weights * (members @ estimating.balanced(members, weights))
+    return Tensor(each.fixed.assume(weights.fixed.bound))[:count]
 
 
 def _advice(job: Job, iterations: int) -> str:

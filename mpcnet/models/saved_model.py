@@ -19,7 +19,7 @@ from mpcnet.commitments.records import Opening, canonical, digest_of
 from mpcnet.commitments.store import Seed
 from mpcnet.config.data_section import Split
 from mpcnet.config.job_file import Job
-from mpcnet.config.model_kinds import MODEL_KINDS
+from mpcnet.config.model_kinds import MODEL_KINDS, Features
 from mpcnet.data import alignment, arrays, dataset, names, shares_file
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import Dataset
@@ -41,7 +41,7 @@ from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.protocols.base import Share
 
-_PRIVATE = ("party", "own_columns", "coding", "label", "commitment")
+_PRIVATE = ("party", "own_columns", "coding", "label", "weight", "commitment")
 _NAMES = ("classes", "labels")  # the key of the classes, in a job's own model and an imported one
 _CODING, _OPENING = "coding/", "commitment/"
 
@@ -101,14 +101,15 @@ class Header(BaseHeader):
     own_columns: list[str]
     tensors: dict[str, Entry]
     coding: Coding | None = None  # of this party's table, or with `split: rows` of any
+    weight: str | None = None  # the column of the training's row weights
     commitment: Commitment | None = None
     # The parties whose files have the names of classes and categories, unless all have them
     named: Annotated[list[int], Field(min_length=1)] | None = None
 
     @property
-    def imported(self) -> bool:
-        """Whether the model was imported, and so says itself how examples are read and scaled."""
-        return MODEL_KINDS[self.model.kind].imported
+    def features(self) -> Features:
+        """The form in which the model takes a table."""
+        return MODEL_KINDS[self.model.kind].features
 
     @property
     def has_names(self) -> bool:
@@ -134,7 +135,7 @@ class Header(BaseHeader):
 
 @dataclass(frozen=True, repr=False)
 class Trained:
-    """A secret model. The module works on standardized features and labels."""
+    """A secret model. The module works on standardized labels, and on its kind's features."""
 
     architecture: Description | Imported
     module: nn.Module
@@ -182,6 +183,7 @@ def encode(
         precision=party.engine.precision,
         split=job.data.split,
         label=job.data.label,
+        weight=job.data.weight,
         owners=[
             Owner(id=owner, shape=layout.shape, columns=layout.columns)
             for owner, layout in data.layouts.items()
@@ -192,7 +194,9 @@ def encode(
         tensors={name: Entry(scale=x.scale, bound=x.bound) for name, x in values.items()},
         named=named if len(named) < len(channel.group) else None,
     )
-    spelt = header.model_dump(mode="json", exclude={"commitment"})
+    spelt = header.model_dump(
+        mode="json", exclude={"commitment", *["weight"] * (not header.weight)}
+    )
     if book := ledger.of(party):
         book.model = values, _digest(spelt)
     if not context.outputs:
@@ -366,6 +370,7 @@ def restore(party: Party, saved: Saved, architecture: Description) -> Trained:
     def scaling(prefix: str, shape: tuple[int, ...]) -> Scaling:
         return Scaling(*(shares.take(prefix + name, shape) for name in Scaling._fields))
 
-    of_features = scaling("", architecture.shape) if architecture.form == "table" else None
+    scaled = architecture.form == "table" and saved.header.features == "standardized"
+    of_features = scaling("", architecture.shape) if scaled else None
     of_label = scaling("label.", (1,)) if architecture.classes is None else None
     return Trained(architecture, module, of_features, of_label, shares.coding)
