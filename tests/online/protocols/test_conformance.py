@@ -241,6 +241,17 @@ def test_wide_products_at_every_shift():
     run_protocol("replicated", program)
 
 
+def test_a_wide_product_that_is_dealt_in_halves():
+    """The size is odd, so the halves meet within a packed field."""
+    x, y = fitting(62, 33_333), fitting(62, 33_333)
+
+    def program(p):
+        result = opened(p, p.multiply_wide(secret(p, x, 2), secret(p, y, 1), 21))
+        assert set((result - (x * y >> 21)) % (1 << 64)) == {0, 1}
+
+    run_protocol("replicated", program)
+
+
 @each_protocol
 def test_a_truncation_that_overflows_is_bounded_and_right_modulo_a_power_of_two(setup):
     x = np.array([*fitting(64, 3000), *fitting(2, 50) << 62], object)
@@ -554,7 +565,7 @@ def test_circuits_on_every_pattern_of_bits(setup, rows):
 
     def program(p):
         bits = secret_bits(p, x)
-        same(opened_bits(p, circuits.every(p, bits)), [numbers == (1 << rows) - 1])
+        same(opened_bits(p, p.conjunction(bits[:, None])), [numbers == (1 << rows) - 1])
         same(opened_bits(p, circuits.highest(p, bits)), bits_of(leading, 0, rows))
         same(opened_bits(p, circuits.scan(p, bits[None])[0]), np.cumprod(x, 0))
         if rows < 8:
