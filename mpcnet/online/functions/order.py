@@ -129,3 +129,25 @@ def least(x: Fixed, keep: int, swaps: Swaps | None = None) -> tuple[Fixed, Fixed
         layers, places = selection(count, keep)
     rows = _sorted(rows, x.bound, layers, swaps)[:, places]
     return rows[0].assume(x.bound).shifted(-x.scale), rows[1].assume(max(count - 1, 0)), places
+
+
+def sort_by(key: Fixed, *columns: Fixed) -> list[Fixed]:
+    """The key and every column, in the stable ascending order of a key that has one axis.
+
+    Each column has the key's length as its first axis, and may have further axes.
+    """
+    engine, count = key.engine, key.shape[0]
+    widths = [int(np.prod(x.shape[1:])) for x in columns]
+    lines = [x.reshape((count, width)) for x, width in zip(columns, widths, strict=True)]
+    share = engine.protocol.linear(
+        lambda first, *rest: np.concatenate([first, *(part.T for part in rest)]),
+        with_positions(key).share,
+        *(x.share for x in lines),
+    )
+    rows = _sorted(Fixed(engine, share, 0, key.bound), key.bound, batcher(count))
+    results, start = [key.like(rows[0].share, key.scale, key.bound)], 2
+    for x, width in zip(columns, widths, strict=True):
+        column = rows[start : start + width].rearrange(np.transpose).reshape(x.shape)
+        results.append(x.like(column.share, x.scale, x.bound))
+        start += width
+    return results
