@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 _UNDEFINED = {
     "auc": "all of these rows are of one class",
+    "ks": "all of these rows are of one class",
+    "average_precision": "none of these rows is positive",
+    "r2": "all of these rows have the same label",
     "precision": "none of these rows is predicted to be positive",
     "recall": "none of these rows is positive",
 }
@@ -48,7 +51,11 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
             text = f"undefined, as {_UNDEFINED[name]}"
         else:
             text = f"{value:{'.4f' if 0.01 <= value < 1e6 else '.4g'}}"
-        yield f"{scored['metrics_on']} {name}: {text}"
+        if (each := scored.get("fold_metrics", {}).get(name)) and value is not None:
+            text += f" (from {min(each):.4g} to {max(each):.4g} in {len(each)} folds)"
+        elif each:
+            text += " in one of the folds"
+        yield f"{'mean' if each else scored['metrics_on']} {name}: {text}"
     yield from scored.get("warnings", ())
     yield from first.get("learnt", ())
     audits = (report.get("audit", {}) for report in reports)

@@ -13,6 +13,7 @@ from mpcnet.config.yaml_file import ONE_OR_MORE, Fault, Section, each_once, one_
 
 USUAL_TOKENS = 128
 MAX_ID_COLUMNS = 16
+MAX_FOLDS = 20
 
 Split = Literal["columns", "rows"]
 Match = Literal["position"]
@@ -78,6 +79,8 @@ class Data(Section):
     """The classes, in order. By default they are the labels that the owners have."""
     holdout: float | None = Field(default=None, gt=0, lt=1)
     """The fraction of the rows that is kept out of training, for the metrics."""
+    folds: int | None = Field(default=None, ge=2, le=MAX_FOLDS)
+    """The folds of a cross-validation, which then gives the metrics. The model uses all rows."""
     max_rows: int | None = Field(default=None, ge=1, le=100_000_000)
     """The most rows that the job may use. It also bounds the plan and the preprocessing."""
     min_rows: int = Field(default=50, ge=1)
@@ -135,6 +138,8 @@ class Data(Section):
             raise Fault(("match",), "clashes with data.id, which matches the rows; keep one")
         if self.match and not self.by_position:
             raise Fault(("match",), "has no use unless several owners split the columns; remove it")
+        if self.folds and self.holdout:
+            raise Fault(("folds",), "clashes with data.holdout; keep one of the two")
         columns = [
             *(("id", name) for name in self.id_columns),
             ("label", self.label),

@@ -359,9 +359,9 @@ class Job(Document):
             raise party_file.error(("inputs", name), f"would not be read{advice}")
         for name in (name for name in needed if name not in inputs):
             raise party_file.error(("inputs", name), f"is missing; {needed[name]} here")
-        if "test" in inputs and data.holdout is not None:
+        for key in (key for key in ("holdout", "folds") if "test" in inputs and getattr(data, key)):
             raise party_file.error(
-                ("inputs", "test"), f"clashes with data.holdout of {self.path}; keep one of the two"
+                ("inputs", "test"), f"clashes with data.{key} of {self.path}; keep one of the two"
             )
         if "train" in inputs and self.train.sweeps and not (data.holdout or "test" in inputs):
             raise self.error(

@@ -31,7 +31,23 @@ Optimizer = Literal["newton", "adam", "sgd"]
 Penalty = Literal["l2", "none"]
 Loss = Literal["cross_entropy", "mse", "l1", "smooth_l1"]
 Decay = Literal["step", "exponential", "cosine"]
-Metric = Literal["accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse"]
+Metric = Literal[
+    "accuracy",
+    "top_k_accuracy",
+    "precision",
+    "recall",
+    "auc",
+    "ks",
+    "average_precision",
+    "brier",
+    "roc",
+    "calibration",
+    "loss",
+    "rmse",
+    "mae",
+    "r2",
+]
+OF_NUMBERS = {"rmse", "mae", "r2"}  # the metrics of labels that are measurements, beside `loss`
 
 
 def _as_set(items: tuple[Any, ...], problem: str = "has an entry twice") -> tuple[Any, ...]:

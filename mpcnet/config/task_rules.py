@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from mpcnet.config.sections import OF_NUMBERS
 from mpcnet.config.yaml_file import Fault
 
 if TYPE_CHECKING:
@@ -30,10 +31,17 @@ def check_training(job: "Job", data: "Data") -> None:
         raise Fault(("data", "classes"), f"has no use with {labels}")
     if job.measured and train.balanced:
         raise Fault(("train", "balanced"), f"has no use with {labels}")
-    if wrong := metrics - {"loss", "rmse"} if job.measured else metrics & {"rmse"}:
+    if wrong := metrics - {"loss", *OF_NUMBERS} if job.measured else metrics & OF_NUMBERS:
         raise Fault(("metrics",), f"{min(wrong)} does not apply to {labels}; remove it")
     if metrics and not reveal.metrics:
         raise Fault(("metrics",), "needs reveal.metrics; name who gets them")
+    if data.folds and not reveal.metrics:
+        raise Fault(("data", "folds"), "needs reveal.metrics; name who gets them")
+    if data.folds and train.sweeps:
+        problem = "must be one number with data.folds; a list is chosen among on data.holdout"
+        raise Fault(("train", "learning_rate"), problem)
+    if data.folds and not job.protocol_spec.shares:
+        raise Fault(("data", "folds"), f"needs shares, and {job.protocol} has none; use holdout")
     if "top_k" in job.model_fields_set and "top_k_accuracy" not in metrics:
         raise Fault(("top_k",), "needs top_k_accuracy among `metrics`; add that or remove this key")
     if train.stops and not reveal.stopping:

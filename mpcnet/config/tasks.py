@@ -21,6 +21,7 @@ MODEL_FILES = (
     "features.json",
     "importances.csv",
 )
+CURVE_FILES = ("roc.csv", "calibration.csv")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ TASKS = {
         "mpcnet.tasks.train",
         keys=(
             *("data", "model", "reveal", "commitments", "train", "metrics", "top_k"),
-            *(f"data.{key}" for key in ("classes", "holdout")),
+            *(f"data.{key}" for key in ("classes", "holdout", "folds")),
             *(f"model.{key}" for key in ("head", "freeze", "penalty", "C")),
             *(f"reveal.{key}" for key in ("model", "metrics", "learning_rate", "labels")),
             *("reveal.importances", "reveal.stopping"),
@@ -56,7 +57,7 @@ TASKS = {
         reveals="model ",
         table="train",
         check=task_rules.check_training,
-        files=MODEL_FILES,
+        files=(*MODEL_FILES, *CURVE_FILES),
         checkpoints=True,
         trains=True,
     ),
@@ -71,7 +72,7 @@ TASKS = {
         table="predict",
         check=task_rules.check_predicting,
         files=("predictions.csv",),
-        keeps=MODEL_FILES,
+        keeps=(*MODEL_FILES, *CURVE_FILES),
         checkpoints=True,
         predicts=True,
     ),
@@ -91,7 +92,7 @@ TASKS = {
         table="predict",
         check=task_rules.check_auditing,
         files=("audit.csv", "audit.png"),
-        keeps=(*MODEL_FILES, "predictions.csv", "receipt.json"),
+        keeps=(*MODEL_FILES, *CURVE_FILES, "predictions.csv", "receipt.json"),
         one_worker="an audit is one computation on a few rows",
         audits=True,
     ),

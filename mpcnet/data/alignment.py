@@ -50,6 +50,8 @@ def require_rows(party: Party, job: Job, blocks: list[tuple[int, int]]) -> None:
         return
     rows, held = sum(x for x, _ in blocks), sum(held_out(x, data.holdout) for x, _ in blocks)
     scored = held or sum(x for _, x in blocks) or rows
+    if data.folds:
+        held, scored = -(-rows // data.folds), rows // data.folds
     verb = "have in common" if data.matches else "bring"
     lower = "or lower it if all owners accept that"
     if len(data.owners) > 1 and (rows < data.min_rows or 2 * (rows - held) < data.min_rows):

@@ -16,28 +16,52 @@ import numpy as np
 from mpcnet.errors import ConfigError, ShapeError
 from mpcnet.ml import functional as F
 from mpcnet.ml.layers.module import secret
+from mpcnet.ml.ranking import Ranking
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call, operation
-from mpcnet.online.fixed import CAPACITY, Fixed
-from mpcnet.online.functions import exact, order, powers
+from mpcnet.online.fixed import Fixed
+from mpcnet.online.functions import exact, powers
 from mpcnet.online.graph import no_grad
 from mpcnet.online.ops.operands import Operand
 from mpcnet.online.tensor import BOOL, INT
 
-__all__ = ["accuracy", "auc", "compute", "precision", "recall", "rmse", "top_k_accuracy"]
+__all__ = [
+    "accuracy",
+    "auc",
+    "average_precision",
+    "brier",
+    "compute",
+    "ks",
+    "mae",
+    "precision",
+    "r2",
+    "recall",
+    "rmse",
+    "top_k_accuracy",
+]
 
+_OF_ORDER = ("auc", "ks", "average_precision")
 NAMES = {
-    "binary": ("accuracy", "precision", "recall", "auc", "loss"),
-    "multiclass": ("accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss"),
-    "regression": ("rmse", "loss"),
+    "binary": ("accuracy", "precision", "recall", *_OF_ORDER, "brier", "loss"),
+    "multiclass": (
+        "accuracy",
+        "top_k_accuracy",
+        "precision",
+        "recall",
+        *_OF_ORDER,
+        "brier",
+        "loss",
+    ),
+    "regression": ("rmse", "mae", "r2", "loss"),
 }
 
 _WINDOW = 64  # units by which an approximate quotient may be off
+_WORST = 1000  # times the targets' spread, from which errors count alike in `r2`
 _AT_ONCE = 1 << 15  # rows whose losses are computed together, which bounds the memory
 
 
 class _Partial(Tensor):
-    """A score from 0 to 1, which is undefined where `count` is 0."""
+    """A score of at most 1, which is undefined, and 0, where `count` is 0."""
 
     __slots__ = ("count",)
 
@@ -46,9 +70,9 @@ class _Partial(Tensor):
         self.count = count
 
     def reveal(self, to: int | Sequence[int] | None = None, *, name: str | None = None) -> Any:
-        marked: Tensor = self - (self.count < 1)
+        marked: Tensor = self + 2 * (self.count < 1)
         values = marked.reveal(to, name=name)
-        return None if values is None else np.where(values < 0, np.nan, values)
+        return None if values is None else np.where(values > 1.5, np.nan, values)
 
 
 def stacked(scores: Sequence[Tensor]) -> Tensor:
@@ -145,30 +169,19 @@ def recall(outputs: Tensor, targets: Operand) -> Tensor:
     return _of_hits(outputs, targets, False)
 
 
-def _lowered(x: Any, rows: int) -> Any:
-    """x shifted down by `rows` rows, with zeros above."""
-    return np.concatenate([np.zeros((rows, *x.shape[1:]), int), x[:-rows]])
+def _ranked(ranking: Ranking, name: str, binary: bool) -> Tensor:
+    part, whole = getattr(ranking, name)()
+    ratios = _ratio(part, whole)
+    return _Partial(ratios[0], whole[0]) if binary else _macro(ratios, whole > 0)
 
 
-def _areas(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """For each column, the area under its curve, and the pairs of a positive and a negative row."""
-    rows = len(scores)
-    keys = exact.units(scores.fixed).within(CAPACITY >> 3).times(2) + labels.fixed
-    keys = order.ascending(keys)  # among tied rows, the negative ones come first
-    values = exact.floor(keys.shifted(-1))
-    positive = Tensor((keys - values.times(2)).assume(1), INT)
-    tied = Tensor(values[1:], INT) - Tensor(values[:-1], INT) < 1
-    # Doubling counts, for each row, the negative rows up to it that are tied with it.
-    run: Any = np.concatenate([np.zeros((1, scores.shape[1]), int), tied])
-    level: Any = 1 - positive
-    for reach in (1 << bit for bit in range((rows - 1).bit_length())):
-        more, run = run * _lowered(np.stack([level, run], 1), reach).swapaxes(0, 1)
-        level = Tensor((level + more).fixed.assume(rows), INT)
-        run = Tensor(run.fixed.assume(1), INT)
-    wins = np.vecdot(positive.T, (2 * (1 - positive).cumsum(0) - level).T)
-    count = positive.sum(0)
-    pairs = Tensor((count * (rows - count)).fixed.assume(rows * rows // 4 + 1), INT)
-    return _ratio(wins, 2 * pairs), pairs
+def _ranking(x: Tensor, y: Tensor) -> Ranking:
+    return Ranking(x[:, None], y[:, None]) if x.ndim == 1 else Ranking(x, _hot(y, x.shape[1]))
+
+
+def _of_order(name: str, outputs: Tensor, targets: Operand) -> Tensor:
+    x, y = _prepared(outputs, targets)
+    return _ranked(_ranking(x, y), name, x.ndim == 1)
 
 
 @operation("auc")
@@ -178,12 +191,28 @@ def auc(outputs: Tensor, targets: Operand) -> Tensor:
     For several classes, it is the mean of each against the rest, over the classes that occur. Rows
     are ranked by the scores as given, so give probabilities or their logarithms.
     """
+    return _of_order("auc", outputs, targets)
+
+
+@operation("ks")
+def ks(outputs: Tensor, targets: Operand) -> Tensor:
+    """The largest gap between the true and the false positive rate. It ranks as `auc` does."""
+    return _of_order("ks", outputs, targets)
+
+
+@operation("average_precision")
+def average_precision(outputs: Tensor, targets: Operand) -> Tensor:
+    """The mean over the positive rows of the precision at their score. It ranks as `auc` does."""
+    return _of_order("average_precision", outputs, targets)
+
+
+@operation("brier")
+def brier(outputs: Tensor, targets: Operand) -> Tensor:
+    """The mean squared error of the probabilities that logits give, summed over several classes."""
     x, y = _prepared(outputs, targets)
-    if x.ndim == 1:
-        area, pairs = _areas(x[:, None], y[:, None])
-        return _Partial(area[0], pairs[0])
-    areas, pairs = _areas(x, _hot(y, x.shape[1]))
-    return _macro(areas, pairs > 0)
+    errors = x.sigmoid() - y if x.ndim == 1 else x.softmax(1) - _hot(y, x.shape[1])
+    score: Tensor = errors.square().sum() / len(x)
+    return score
 
 
 def _paired(outputs: Tensor, targets: Operand) -> tuple[Tensor, Tensor]:
@@ -198,6 +227,24 @@ def rmse(outputs: Tensor, targets: Operand) -> Tensor:
     """The root of the mean squared error, for errors of any size."""
     x, y = _paired(outputs, targets)
     return (x.astype(float) - y).norm() * (1 / math.sqrt(x.size))
+
+
+@operation("mae")
+def mae(outputs: Tensor, targets: Operand) -> Tensor:
+    """The mean absolute error."""
+    x, y = _paired(outputs, targets)
+    score: Tensor = abs(x.astype(float) - y).mean()
+    return score
+
+
+@operation("r2")
+def r2(outputs: Tensor, targets: Operand) -> Tensor:
+    """The part of the targets' variance that is explained, down to -10⁶. It needs a variance."""
+    x, y = (z.astype(float) for z in _paired(outputs, targets))
+    left, total = call(np.stack, [x - y, y - y.mean(0)]).reshape(2, -1).norm(2, 1)
+    varies = total > math.ldexp(4 * math.isqrt(x.size) + 4, -x.engine.precision)
+    ratio = (left / np.maximum(total, left / _WORST)).clip(None, _WORST)
+    return _Partial((1 - ratio.square()) * varies, varies.astype(INT))
 
 
 def mean_loss(loss: Callable[..., Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
@@ -244,10 +291,24 @@ def compute(
         "top_k_accuracy": partial(top_k_accuracy, k=top_k),
         "precision": precision,
         "recall": recall,
-        "auc": lambda x, y: auc(x if kind == "binary" else x.log_softmax(1), y),
+        "brier": brier,
         "rmse": rmse,
+        "mae": mae,
+        "r2": r2,
         "loss": partial(mean_loss, losses[kind]),
     }
+    ranked = [name for name in wanted if name in _OF_ORDER]
+
+    def single(name: str) -> dict[str, Tensor]:
+        return {name: functions[name](x, y)}
+
+    def from_one_sort() -> dict[str, Tensor]:
+        ranking = _ranking(x if kind == "binary" else x.log_softmax(1), y)
+        scores = (partial(_ranked, ranking, name, kind == "binary") for name in ranked)
+        return dict(zip(ranked, x.engine.together(*scores), strict=True))
+
+    tasks: list[Callable[[], dict[str, Tensor]]] = [from_one_sort] if ranked else []
+    tasks += [partial(single, name) for name in wanted if name in functions]
     with no_grad():
-        results = x.engine.together(*(partial(functions[name], x, y) for name in wanted))
-    return dict(zip(wanted, results, strict=True))
+        found = {name: score for part in x.engine.together(*tasks) for name, score in part.items()}
+    return {name: found[name] for name in wanted}

@@ -146,8 +146,8 @@ def evaluate(
 ) -> dict[str, Tensor]:
     """The mean `loss` and the `metrics`, as secrets. For `Replicas`, each has a value per replica.
 
-    `kind` is as in `metrics.compute`. By default `rmse` means regression, and otherwise the shape
-    of the outputs decides.
+    `kind` is as in `metrics.compute`. By default `rmse`, `mae` or `r2` means regression, and
+    otherwise the shape of the outputs decides.
     """
     names = [name for name in _names(metrics) if name != "loss" or loss is None]
     if loss is None and not names:
@@ -156,7 +156,7 @@ def evaluate(
 
     def score(output: Tensor) -> dict[str, Tensor]:
         guess = "binary" if output.size == len(output) else "multiclass"
-        guess = "regression" if "rmse" in names else guess
+        guess = "regression" if {*scoring.NAMES["regression"]} & {*names} - {"loss"} else guess
         tasks: list[Callable[[], dict[str, Tensor]]] = []
         if loss is not None:
             tasks.append(

@@ -8,6 +8,7 @@ import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
+from mpcnet.models import curves
 
 _USUAL_METRICS = {
     "binary": ("accuracy", "auc", "loss"),
@@ -28,6 +29,8 @@ def metric_names(job: Job, classes: list[str] | None) -> tuple[str, ...]:
     if "top_k_accuracy" in names and count <= max(job.top_k, 2):
         problem = f"needs more than two classes and more than top_k, and there are {count}"
         raise Fault(("metrics",), f"top_k_accuracy {problem}; remove it, or lower top_k")
+    for name in (name for name in curves.NAMES if name in names and count > 2):
+        raise Fault(("metrics",), f"{name} needs two classes, and there are {count}; remove it")
     return names
 
 

@@ -209,7 +209,7 @@ class Channel:
 
     def publish(self, value: object) -> dict[int, object]:
         """Broadcast a public msgpack value in one round, and return all members' values by id."""
-        if self._scheduler.depth:
+        if self.branched:
             raise ProgramError("a value cannot be published inside `together`")
         packed = control.pack(value)
         self.drain()
@@ -222,6 +222,11 @@ class Channel:
         if self.confirm is not None:
             self.confirm(messages)
         return {party: self._unpack(party, message) for party, message in messages.items()}
+
+    @property
+    def branched(self) -> bool:
+        """Whether the running code is one of several tasks of `together`."""
+        return bool(self._scheduler.depth)
 
     def together(self, *tasks: Callable[[], Any]) -> list[Any]:
         """Run independent tasks, merging their rounds, and return their results.

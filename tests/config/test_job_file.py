@@ -61,6 +61,7 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "truncate": False,
             "classes": None,
             "holdout": 0.2,
+            "folds": None,
             "max_rows": None,
             "min_rows": 50,
             "min_group": 10,
@@ -76,6 +77,8 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "freeze": [],
             "penalty": "l2",
             "C": 1,
+            **{"n_estimators": 50, "max_depth": 4, "learning_rate": 0.2, "max_bins": 32},
+            **{"reg_lambda": 1, "min_child_weight": None},
         },
         "predict": {"output": None, "max_new_tokens": 10, "temperature": 0, "batch_size": None},
         "train": {
@@ -98,6 +101,7 @@ def test_terms_hold_the_defaults_as_plain_data(load):
         "reveal": {
             "model": [0],
             "metrics": [0, 1],
+            "importances": [],
             "learning_rate": [],
             "stopping": False,
             "predictions": [],

@@ -88,6 +88,14 @@ def test_stored_trees_load_into_xgboost_and_name_their_features():
     assert sum(map(float, importances["importance"])) == pytest.approx(1, abs=1e-4)
 
 
+def test_the_stored_curves_are_of_the_same_bins():
+    roc, bins = (table(FIXTURES / f"trees/{name}.csv") for name in ("roc", "calibration"))
+    assert roc["threshold"][:0:-1] == bins["low"]
+    positives = np.array([bins["count"], bins["observed"]], float).prod(0)[::-1].cumsum()
+    rates = np.array(roc["true_positive_rate"][1:], float)
+    np.testing.assert_allclose(rates, positives / positives[-1], atol=1e-5)
+
+
 def opened(case):
     """A model's tensors, by the page's description alone."""
     paths = sorted((FIXTURES / case).glob("model?.shares"))

@@ -3,11 +3,15 @@ from functools import partial
 import numpy as np
 import pytest
 from scipy.special import softmax
+from scipy.stats import ks_2samp
 from sklearn import metrics as sk
 from support.runs import cost, encoded, evaluate, every_protocol
 
 import mpcnet
 from mpcnet.ml import metrics
+
+# The others are quotients of counts.
+TOLERANCES = {"loss": 1e-3, "average_precision": 1e-5, "brier": 1e-5}
 
 
 def computed(setup, kind, outputs, targets, names=None, **options):
@@ -23,7 +27,7 @@ def assert_close(found, expected):
     assert list(found) == list(expected)
     for name, value in expected.items():
         assert found[name].shape == ()
-        assert found[name] == pytest.approx(value, abs=1e-3 if name == "loss" else 2e-6), name
+        assert found[name] == pytest.approx(value, abs=TOLERANCES.get(name, 2e-6)), name
 
 
 @every_protocol
@@ -37,6 +41,9 @@ def test_binary_metrics_with_many_ties(setup, dtype):
         "precision": sk.precision_score(y, x > 0),
         "recall": sk.recall_score(y, x > 0),
         "auc": sk.roc_auc_score(y, x),
+        "ks": ks_2samp(x[y], x[~y]).statistic,
+        "average_precision": sk.average_precision_score(y, x),
+        "brier": sk.brier_score_loss(y, 1 / (1 + np.exp(-x))),
         "loss": sk.log_loss(y, 1 / (1 + np.exp(-x))),
     }
     assert_close(computed(setup, "binary", x[:, None], y.astype(dtype)), expected)
@@ -53,9 +60,22 @@ def test_metrics_of_several_classes(setup):
         "precision": sk.precision_score(y, x.argmax(1), average="macro"),
         "recall": sk.recall_score(y, x.argmax(1), average="macro"),
         "auc": sk.roc_auc_score(y, softmax(x, 1), multi_class="ovr"),
+        "ks": np.mean([ks_2samp(p[y == c], p[y != c])[0] for c, p in enumerate(softmax(x, 1).T)]),
+        "average_precision": sk.average_precision_score(y, softmax(x, 1)),
+        "brier": sk.brier_score_loss(y, softmax(x, 1)),
         "loss": sk.log_loss(y, softmax(x, 1)),
     }
     assert_close(computed(setup, "multiclass", x, y), expected)
+
+
+@pytest.mark.parametrize(("unit", "error"), [(1, 0.3), (1e5, 0.3), (1, 30), (0.01, 1e7)])
+def test_metrics_of_numbers(unit, error):
+    rng = np.random.default_rng(4)
+    y = encoded(rng.normal(size=50) * unit + 100)
+    x = encoded(y + rng.normal(size=50) * unit * error)
+    found = computed("replicated", "regression", x, y, ["mae", "r2"])
+    assert found["mae"] == pytest.approx(sk.mean_absolute_error(y, x), rel=1e-4)
+    assert found["r2"] == pytest.approx(max(sk.r2_score(y, x), 1 - 1e6), rel=1e-4)
 
 
 def test_absent_classes_are_left_out_of_a_mean():
@@ -100,6 +120,9 @@ def test_areas_at_the_edges(x, y, area):
         (metrics.auc, [1.0], [True]),
         (metrics.auc, [1.0, -2.0], [False, False]),
         (metrics.auc, [[1.0, 0, 0], [0, 1, 0]], [2, 2]),
+        (metrics.ks, [1.0, -2.0], [True, True]),
+        (metrics.average_precision, [1.0, -2.0], [False, False]),
+        (metrics.r2, [1.0, -2.0, 0], [0.1] * 3),
         (metrics.precision, [-1.0, -2.0], [True, False]),
         (metrics.recall, [1.0, -2.0], [False, False]),
     ],

@@ -15,8 +15,7 @@ import numpy as np
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.ml.training import shuffled
 from mpcnet.online.fixed import Fixed, Integers
-from mpcnet.online.functions import exact, order
-from mpcnet.online.protocols import circuits
+from mpcnet.online.functions import conditions, exact, order
 
 SAMPLE = 4096  # rows from which quantiles are found in secret
 
@@ -61,17 +60,19 @@ def _cuts(line: Fixed, bins: int, missing: int) -> Fixed:
     earlier = line.rearrange(lambda part: np.pad(part[:-copies], ((copies, 0), (0, 0))))
     first_copies = np.arange(rows)[:, None] < copies
     rise = line.gap(earlier).times(~first_copies).plus(first_copies)
-    present, risen = engine.together(partial(line.below, (missing,)), rise.positive)
-    flags = Fixed.from_bits(engine, circuits.both(engine.protocol, present, risen).above(present))
-    line = (line + flags[1]).plus(-1).assume(missing)
-    ranks = flags[0].linear(partial(np.cumsum, axis=0), growth=rows)
+    absent = line.plus(-missing)  # each is negative where the value counts
+    counts, present = engine.together(
+        lambda: Fixed.from_bits(engine, conditions.all_negative(absent.stack(-rise)))[0],
+        partial(exact.count_below, line, [missing]),
+    )
+    line = (line + present).plus(-1).assume(missing)
+    ranks = counts.linear(partial(np.cumsum, axis=0), growth=rows)
     targets = ranks[-1].times(np.arange(1, bins)[:, None])
-    passed = ranks[:-1, None].times(bins).gap(targets).positive()
+    reached = exact.count_below(ranks[:-1, None].times(bins).gap(targets), [1])
     steps = (line[1:] - line[:-1])[:, None]
-    reached = Fixed.from_bits(engine, engine.protocol.invert(passed))[0]
     found = (
         line[:1] + reached.product(steps, None, Bilinear("multiply", (0,)), bound=2 * missing)[0]
     )
     before = line[:1].linear(lambda a, b: np.concatenate([a, b[:-1]]), found)
-    cuts = found + exact.count_below(found - before, [1])
+    cuts: Fixed = found + exact.count_below(found - before, [1])
     return cuts.assume(missing).rearrange(np.transpose)

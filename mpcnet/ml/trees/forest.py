@@ -11,7 +11,7 @@ from mpcnet.ml.layers.module import Module
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import Fixed, Integers
-from mpcnet.online.protocols.base import Bits
+from mpcnet.online.functions import conditions, exact
 from mpcnet.online.tensor import INT
 
 NO_SPLIT = -1  # the feature of a node that sends all rows right. Its threshold is 0
@@ -75,31 +75,29 @@ class Forest(Module):
             self._selector = made_from, by_node
         return self._selector[1]
 
-    def _tests(self, x: Fixed) -> Bits:
-        """A row for each node, with a bit for each tree and example: whether it goes left."""
-        engine, table = x.engine, x.rearrange(np.transpose)
+    def _tests(self, x: Fixed) -> Fixed:
+        """For each node, tree and example, a number that is negative if the example goes left."""
+        table = x.rearrange(np.transpose)
         if self.missing is not None:
-            gaps = engine.protocol.invert(table.below((self.missing,)))
-            table = both_ways(table, Fixed.from_bits(engine, gaps)[0], self.missing)
+            gaps = (-exact.count_below(table, [self.missing])).plus(1)
+            table = both_ways(table, gaps, self.missing)
         tested = self.selector().product(table, None, MATMUL, bound=table.bound)
-        nodes, shape = (1 << self.depth) - 1, (self.trees, x.shape[0])
         limits = self.threshold.fixed.rearrange(lambda part: part.T[..., None])
-        left = tested.reshape((nodes, *shape)).gap(limits).negative()
-        return engine.protocol.regroup(left, nodes, shape)
+        return tested.reshape((-1, self.trees, x.shape[0])).gap(limits)
 
-    def reachable(self) -> Bits:
+    def reachable(self) -> conditions.Condition:
         """For each leaf and tree, whether its path goes left only at nodes that split."""
-        protocol, nodes = self.leaf.engine.protocol, (1 << self.depth) - 1
-        splits = self.feature.fixed.rearrange(np.transpose).plus(-NO_SPLIT).positive()
-        left = protocol.regroup(splits, nodes, (self.trees,))
-        steps = left.above(protocol.invert(left ^ left))[_paths(self.depth)]
-        return protocol.stacked(protocol.conjunction(steps))
+        nodes, paths = (1 << self.depth) - 1, _paths(self.depth)
+        splits = (-self.feature.fixed.rearrange(np.transpose)).plus(NO_SPLIT)
+        always = Fixed.public(splits.engine, np.full((1, self.trees), -1), 0)
+        tests = splits.linear(lambda *rows: np.concatenate(rows), always)
+        return conditions.patterns(tests, np.minimum(paths, nodes))
 
     def forward(self, x: Tensor) -> Tensor:
-        engine, leaf = x.engine, self.leaf.fixed
-        left = self._tests(x.fixed)
-        steps = left.above(engine.protocol.invert(left))[_paths(self.depth)]
-        reached = Fixed.from_bits(engine, engine.protocol.conjunction(steps))
-        reached = reached.rearrange(lambda part: part.reshape(-1, len(x)).T)
+        leaf = self.leaf.fixed
+        paths = conditions.patterns(self._tests(x.fixed), _paths(self.depth))
+        reached = Fixed.from_bits(x.engine, paths).rearrange(
+            lambda part: part.reshape(-1, len(x)).T
+        )
         values = leaf.rearrange(lambda part: part.swapaxes(0, 1).reshape(-1, leaf.shape[2]))
         return Tensor(reached.product(values, None, MATMUL, bound=leaf.bound * self.trees))

@@ -19,10 +19,8 @@ from mpcnet.ml.trees.forest import NO_SPLIT
 from mpcnet.ml.trees.settings import Settings
 from mpcnet.ml.trees.table import Cuts, Table
 from mpcnet.online.fixed import Fixed, Integers
-from mpcnet.online.functions import maxima, powers
+from mpcnet.online.functions import conditions, maxima, powers
 from mpcnet.online.functions.exact import size_of, units
-from mpcnet.online.protocols import circuits
-from mpcnet.online.protocols.base import Bits
 
 _DIGITS = 20  # bits to which a gain's denominator is right
 _FINER = 10  # bits by which a leaf's quotient is finer than the leaf
@@ -144,14 +142,13 @@ class Grower:
         last_bin = h[..., splits.below] - h[..., splits.below_last_cut]
         has = h_left.stack(total - h_left, last_bin, h_left - h[..., splits.below])
 
-        def allowed() -> Bits:
-            short = engine.protocol.regroup(units(has).plus(-needs).negative(), 4, h_left.shape)
-            return circuits.every(engine.protocol, engine.protocol.invert(short))
-
+        spare = -units(has).plus(1 - needs)  # which is negative where a need is met
         a, c = h_left.plus(self.settings.reg_lambda), total.plus(2 * self.settings.reg_lambda)
         lightest = math.ldexp(least, -h.scale) + self.settings.reg_lambda
         valid, contrast, factor = engine.together(
-            allowed, partial(_contrast, g_left, g, a, c), partial(_factor, a, c - a, lightest)
+            partial(conditions.all_negative, spare),
+            partial(_contrast, g_left, g, a, c),
+            partial(_factor, a, c - a, lightest),
         )
         largest = 4 * float(size_of(g_left) + size_of(g)) * math.sqrt(size_of(c) / lightest + 1)
         scale = min(engine.precision, 59 - math.frexp(largest)[1])
@@ -163,7 +160,7 @@ class Grower:
         chosen = after.linear(lambda x, y: np.diff(x, append=y), ones)
         return chosen, g_left.stack(h_left)
 
-    def _route(self, chosen: Fixed, members: Fixed) -> Bits:
+    def _route(self, chosen: Fixed, members: Fixed) -> conditions.Condition:
         """Whether each row goes left at its node. The bits are ready to select by."""
         splits, numbers = self._splits, self.table.bin_numbers
         order = np.argsort(splits.reads[1:], kind="stable") + 1
@@ -176,9 +173,8 @@ class Grower:
 
         tested = chosen.linear(by_feature).product(numbers, None, MATMUL, bound=numbers.bound)
         gaps = tested.reshape(members.shape) - _public_entry(chosen, splits.place)[..., None]
-        left = members.product(gaps, None, _OVER_NODES, bound=gaps.bound)[0].negative()
-        self.engine.protocol.prepare(left)
-        return left
+        left = members.product(gaps, None, _OVER_NODES, bound=gaps.bound)[0]
+        return conditions.prepared(left)
 
     def _node(self, chosen: Fixed, sums: Fixed, left_sums: Fixed) -> tuple[Fixed, Fixed, Fixed]:
         """The features, thresholds and directions of missing values.
@@ -195,9 +191,7 @@ class Grower:
             partial(_entry, chosen, thresholds),
             partial(_entry, chosen, units(missing).plus(-1).stack(-units(lead))),
         )
-        heavier = circuits.every(
-            engine.protocol, engine.protocol.regroup(facts.negative(), 2, threshold.shape)
-        )
+        heavier = conditions.all_negative(facts)
         left = _public_entry(chosen, splits.missing_left) + Fixed.from_bits(engine, heavier)[0]
         return _public_entry(chosen, splits.feature), threshold, left.assume(1)
 

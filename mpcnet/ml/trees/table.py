@@ -4,26 +4,25 @@ An entry says whether the row's feature is below the cut. So the sums of all tha
 left, for every split at once, are one matrix product, and it is the only step that reads them all.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial, reduce
-from itertools import pairwise
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml.trees import binning, keys
 from mpcnet.ml.trees.forest import both_ways
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed, Integers
-from mpcnet.online.protocols.base import PRODUCT, Share
+from mpcnet.online.functions import blocks
+from mpcnet.online.functions.blocks import Block
 
 Flags = npt.NDArray[np.bool_]
 
 BLOCK = 1 << 21  # entries that are made, and multiplied, as one array
 _ENTRY_BYTES = 16  # about, since protocols differ
-_MADE_TOGETHER, _MULTIPLIED_TOGETHER = 2, 16  # blocks that share their rounds
+_TOGETHER = 2  # blocks that are made in shared rounds
 
 
 class Cuts:
@@ -55,12 +54,6 @@ class Cuts:
         """The cuts that are no quantiles, in their columns. Those of indicators are for keys."""
         return np.where(self.indicators[self.feature], keys.ONE, missing) * ~self.at_quantile
 
-    def row_groups(self, rows: int, count: int) -> Iterator[list[slice]]:
-        """The blocks of rows, in groups that share their rounds."""
-        size = max(BLOCK // len(self), 1)
-        blocks = [slice(*ends) for ends in pairwise([*range(0, rows, size), rows])]
-        return (blocks[at : at + count] for at in range(0, len(blocks), count))
-
 
 class Table:
     """It takes the cuts' secret `thresholds`, and a function that makes a `block` of rows.
@@ -73,21 +66,20 @@ class Table:
     ) -> None:
         self.engine: Engine = thresholds.engine
         self.cuts, self.thresholds, self.rows = cuts, thresholds, rows
-        self.largest = PRODUCT // (2 * rows)  # the bound of the values that `sums` takes
+        self.largest = blocks.largest(rows)  # the bound of the values that `sums` takes
         what = (
             f"a table of {rows:,} rows and {len(cuts):,} cuts (lower max_bins, or use fewer rows)"
         )
         self.engine.protocol.require_memory(_ENTRY_BYTES * rows * len(cuts), what)
 
-        def made(some: slice) -> tuple[Share, Fixed]:
-            entries = block(some)
-            return self.engine.protocol.as_factor(entries.share), self._bin_numbers(entries)
+        def made(start: int) -> tuple[Block, Fixed]:
+            entries = block(slice(start, min(start + size, rows)))
+            return Block(entries), self._bin_numbers(entries)
 
-        groups = (
-            [partial(made, some) for some in group]
-            for group in cuts.row_groups(rows, _MADE_TOGETHER)
-        )
-        parts = [part for tasks in groups for part in self.engine.together(*tasks)]
+        size = max(BLOCK // len(cuts), 1)
+        tasks = [partial(made, start) for start in range(0, rows, size)]
+        groups = (tasks[at : at + _TOGETHER] for at in range(0, len(tasks), _TOGETHER))
+        parts = [part for group in groups for part in self.engine.together(*group)]
         self._blocks, numbers = zip(*parts, strict=True)
         self.bin_numbers = numbers[0].linear(lambda *x: np.concatenate(x, 1), *numbers[1:])
 
@@ -119,18 +111,4 @@ class Table:
 
     def sums(self, values: Fixed) -> Fixed:
         """For each cut, the sum along the last axis of the values of the rows that are below it."""
-        engine, protocol = self.engine, self.engine.protocol
-        # A product that is truncated takes less arithmetic. That of doubled values is still exact.
-        doubled = values.reshape((-1, self.rows)).times(2)
-        blocks, begun = iter(self._blocks), list[Share]()
-        for group in self.cuts.row_groups(self.rows, _MULTIPLIED_TOGETHER):
-            tasks = [
-                partial(protocol.begin, MATMUL, doubled[:, x].share, next(blocks), 1) for x in group
-            ]
-            begun = [protocol.linear(_total, *begun, *engine.together(*tasks))]
-        found = values.like(protocol.finish(begun[0], 1), values.scale, values.bound * self.rows)
-        return found.reshape((*values.shape[:-1], len(self.cuts)))
-
-
-def _total(*parts: np.ndarray) -> np.ndarray:
-    return np.asarray(reduce(np.add, parts))
+        return blocks.product(values, self._blocks)

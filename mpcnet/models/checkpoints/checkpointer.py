@@ -94,7 +94,7 @@ class Checkpointer:
         else:
             rounds = self._channel.rounds - self._rounds
             polls = steps - self._step >= self._patience or rounds >= POLL_ROUNDS
-        if not polls:
+        if not polls or self._channel.branched:  # loops in shared rounds have no checkpoints
             return
         self._engine.monitor.settle()
         due = self._poll(self._every is not None or time.monotonic() >= self._due)

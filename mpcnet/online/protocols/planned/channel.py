@@ -55,7 +55,6 @@ class PlannedChannel(Channel):
         self.trace = Trace()
         self.told: Counter[Way] = Counter()
         self.workers: list[Planned] = []  # each with a channel of its own
-        self.branched = 0  # how many `together`s are running
         self.looping = False  # whether a turn of a loop is being recorded
         self._messages: Counter[Way] = Counter()
         self._written = 0  # rounds
@@ -97,14 +96,6 @@ class PlannedChannel(Channel):
 
     def barrier(self) -> None:
         self.public.publish(None)
-
-    def together(self, *tasks: Callable[[], Any]) -> list[Any]:
-        several = len(tasks) > 1
-        self.branched += several
-        try:
-            return super().together(*tasks)
-        finally:
-            self.branched -= several
 
     def publish(self, value: object) -> dict[int, object]:
         if self.branched:
