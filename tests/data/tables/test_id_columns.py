@@ -176,9 +176,9 @@ def test_each_part_of_an_id_is_checked(tmp_path):
 
 
 def test_an_id_of_one_column_is_a_plain_name_in_the_terms():
-    assert Data(owners=[0], id=["Key"]).terms()["id"] == "key"
+    assert Data(owners=[0], id=["Key"]).terms("standardized")["id"] == "key"
     assert Data(owners=[0], id="Key").model_dump(mode="json")["id"] == "Key"
-    assert Data(owners=[0], id=["A", "b"]).terms()["id"] == ["a", "b"]
+    assert Data(owners=[0], id=["A", "b"]).terms("standardized")["id"] == ["a", "b"]
 
 
 @pytest.mark.parametrize(
