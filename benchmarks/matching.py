@@ -29,7 +29,7 @@ def main():
     options = parser.parse_args()
     print("ids each  seconds  CPU seconds of all  CPU µs an id  MB of all")
     for count in options.ids:
-        # Matching takes nothing from the protocol, and this one starts without material.
+        # Matching takes nothing from the protocol, and this one needs no preprocessing.
         run = mpcnet.run_local(
             partial(program, count), [{}] * options.owners, "emulated", network=options.network
         )

@@ -79,7 +79,7 @@ def with_one_worker(study, result):
 
 
 @pytest.mark.slow
-def test_local_outlives_a_killed_lane_of_the_dealer(tmp_path):
+def test_local_outlives_a_killed_worker_of_the_dealer(tmp_path):
     with with_workers(tmp_path, "additive", None, "dealer", epochs=2) as study:
         study.edit_parties(lane_ports="9200-9201", cluster={"ray": "127.0.0.1:9"})  # both unused
         local = study.start("local")
@@ -105,7 +105,7 @@ def test_local_outlives_a_killed_lane_of_the_dealer(tmp_path):
         (signal.SIGINT, 130, "was interrupted"),
     ],
 )
-def test_a_party_that_ends_is_named_and_leaves_no_lane(tmp_path, number, status, phrase):
+def test_a_party_that_ends_is_named_and_leaves_no_worker(tmp_path, number, status, phrase):
     with with_workers(tmp_path, epochs=1000) as study:
         parties = study.parties()
         await_checkpoint(study, *parties)
@@ -122,7 +122,7 @@ def test_a_party_that_ends_is_named_and_leaves_no_lane(tmp_path, number, status,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-def test_no_lane_outlives_local(tmp_path, number):
+def test_no_worker_outlives_local(tmp_path, number):
     with with_workers(tmp_path, epochs=1000) as study:
         local = study.start("local")
         await_checkpoint(study, local)
@@ -134,7 +134,7 @@ def test_no_lane_outlives_local(tmp_path, number):
 
 
 @pytest.mark.slow
-def test_a_frozen_lane_is_timed_out_and_the_receipt_verifies(tmp_path):
+def test_a_frozen_worker_is_timed_out_and_the_receipt_verifies(tmp_path):
     with with_workers(tmp_path) as study:
         study.edit("job.yaml", commit=True)
         study.edit_parties(timeout=15)
@@ -177,7 +177,7 @@ def test_two_workers_train_and_predict_as_one_does(tmp_path, setup):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS[:2], ids=lambda setup: setup[-1])
-def test_kills_of_random_lanes_at_random_moments_lose_nothing(tmp_path, setup):
+def test_kills_of_random_workers_at_random_moments_lose_nothing(tmp_path, setup):
     """Nine for each protocol, three to a run, each after one of the lines that party 0 prints."""
     dice, seen, worst = random.Random(setup[0]), Counter(), 0
     moments = {"loading kernels": 2, "starting 2 workers": 0.3, "computing": 3, "evaluating": 0.2}

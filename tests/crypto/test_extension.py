@@ -14,7 +14,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from support.ring import uniform
 from support.transfers import quick_base_transfers
-from support.uniformity import LANES, is_uniform, planes_of
+from support.uniformity import SAMPLES, is_uniform, planes_of
 
 from mpcnet.crypto import extension, groups
 from mpcnet.crypto.base_transfers import Choice, Offer
@@ -187,8 +187,8 @@ def test_a_key_serves_at_most_two_to_the_16_blocks_however_long_the_pads(ends, c
 @pytest.mark.parametrize("choice", [0, 1])
 def test_both_pads_and_the_message_are_jointly_uniform(ends, choice):
     receiver, sender = ends
-    message, _ = receiver.choose(np.full(LANES, choice, np.uint64), 2)
-    pads = sender.answer(message, LANES, 2)
+    message, _ = receiver.choose(np.full(SAMPLES, choice, np.uint64), 2)
+    pads = sender.answer(message, SAMPLES, 2)
     assert is_uniform(np.concatenate([planes_of(pads.swapaxes(1, 2)), message.reshape(32, -1)]))
 
 
@@ -196,7 +196,7 @@ def test_both_pads_and_the_message_are_jointly_uniform(ends, choice):
 def test_the_senders_seeds_do_not_unmask_the_choices_unless_it_has_them_all(ends, leak):
     receiver, sender = ends
     guess = extension.Receiver(receiver._name, receiver._seeds if leak else sender._seeds)
-    ones = np.ones(LANES, np.uint64)
+    ones = np.ones(SAMPLES, np.uint64)
     rest = receiver.choose(ones, 1)[0] ^ guess.choose(ones - ones, 1)[0]
     assert is_uniform(rest.reshape(32, -1)) != leak
 

@@ -207,7 +207,7 @@ def test_a_stored_blueprint_builds_the_same_model(family):
     )
 
 
-def test_the_order_of_bits_in_a_stocks_records():
+def test_the_order_of_bits_in_a_stores_records():
     values = np.random.default_rng(0).integers(0, 8, 2 * 2048 + 130).astype(np.uint64)
 
     def run(fields):

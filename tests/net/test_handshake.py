@@ -94,7 +94,7 @@ def test_a_crowd_keeps_no_peer_out_at_the_start_or_later(endpoints, start, monke
             assert held < before + 200 + min(room, 200) + 90
 
 
-def test_a_member_cannot_fill_the_door_or_send_an_endless_handshake(endpoints, start):
+def test_a_member_cannot_take_every_handshake_slot_or_send_an_endless_handshake(endpoints, start):
     first, second = endpoints(2)
     address, context = (first.members[0].host, first.members[0].port), tls.contexts(second)[0]
     listening = threading.Event()

@@ -134,14 +134,14 @@ class Worker:
         pytest.fail(f"it got {x.reveal()}")
 
 
-@pytest.mark.parametrize("where", ["lane", "main"])
-def test_operands_pass_between_a_main_and_its_lanes(where):
+@pytest.mark.parametrize("where", ["worker", "main"])
+def test_operands_pass_between_a_main_process_and_its_workers(where):
     def program(party):
-        x, lanes = party.input("x", 0), context_of(party).workers
-        lanes.install(Worker())
+        x, workers = party.input("x", 0), context_of(party).workers
+        workers.install(Worker())
         if where == "main":
-            lanes.call("open", [(x + party.id,), None])
-        pytest.fail(f"it got {lanes.call('add', [None, (x, party.id)])[1].reveal()}")
+            workers.call("open", [(x + party.id,), None])
+        pytest.fail(f"it got {workers.call('add', [None, (x, party.id)])[1].reveal()}")
 
     with pytest.raises(DisagreementError, match="public operands differ"):
         run_program("replicated", OnWorkers(program, 2), INPUTS)

@@ -83,7 +83,7 @@ def test_a_party_refuses_too_large_an_item_before_it_orders():
         run(*[taking(TruncationPair(1 << 30, 20))] * 2)
 
 
-def test_in_a_loop_material_is_ordered_turns_before_its_use():
+def test_in_a_loop_items_are_ordered_turns_before_their_use():
     loop = [SMALL, DaBits(2, 8)]
 
     def party(source, channel):

@@ -45,11 +45,11 @@ class MemoryTransport:
         self.diverged = disagreement
         self.history = deque(maxlen=HISTORY)
         self.scheduler = getcurrent()
-        self.strand = None
+        self.greenlet = None
         self.awaited = ()
 
     def wait(self, readers, writers):
-        self.strand, self.awaited = getcurrent(), tuple(readers)
+        self.greenlet, self.awaited = getcurrent(), tuple(readers)
         self.scheduler.switch()
 
     def ready(self):
@@ -86,7 +86,7 @@ def run_in_memory(bodies, group=None):
     for me in ids:
         streams = {peer: Pipe(queues[peer, me], queues[me, peer]) for peer in ids if peer != me}
         transport = MemoryTransport(streams, partial(disagreement, me))
-        transport.strand = running[me] = greenlet(partial(main, me))
+        transport.greenlet = running[me] = greenlet(partial(main, me))
         transports.append(transport)
         outcome.channels.append(Channel(me, members, group, transport, partial(observe, me)))
     try:
@@ -99,12 +99,12 @@ def run_in_memory(bodies, group=None):
                 me = min(running)
                 raise disagreement(me, transports[me].awaited[0], f"deadlock, as {waits}")
             for me in ready:
-                transports[me].strand.switch()
+                transports[me].greenlet.switch()
                 if running[me].dead:
                     del running[me]
     finally:
         for me in running:
-            if transports[me].strand:
+            if transports[me].greenlet:
                 with suppress(Exception):
-                    transports[me].strand.throw(RuntimeError("another party failed"))
+                    transports[me].greenlet.throw(RuntimeError("another party failed"))
     return outcome

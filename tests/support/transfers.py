@@ -1,4 +1,4 @@
-"""Material by oblivious transfer, with all parties in this process."""
+"""Preprocessing by oblivious transfer, with all parties in this process."""
 
 import itertools
 from contextlib import contextmanager

@@ -1,21 +1,21 @@
-"""Whether rows of bits, each with a bit for every one of `LANES` samples, are jointly uniform."""
+"""Whether rows of bits, each with a bit for every one of `SAMPLES` samples, are jointly uniform."""
 
 import numpy as np
 
 from mpcnet.kernels import bits
 
-LANES = 4096
+SAMPLES = 4096
 
 
 def planes_of(values, width=64):
-    """A row for each of the low bits of each run of `LANES` words."""
+    """A row for each of the low bits of each run of `SAMPLES` words."""
     zero = np.zeros(1, np.uint64)
-    runs = [bits.slice_bits(run, 0, width, zero)[:, 0] for run in values.reshape(-1, LANES)]
-    return np.concatenate([np.empty((0, LANES // 64), np.uint64), *runs])
+    runs = [bits.slice_bits(run, 0, width, zero)[:, 0] for run in values.reshape(-1, SAMPLES)]
+    return np.concatenate([np.empty((0, SAMPLES // 64), np.uint64), *runs])
 
 
 def rows_of(part, values):
-    return values.reshape(-1, LANES // 64) if part.boolean else planes_of(values, part.width)
+    return values.reshape(-1, SAMPLES // 64) if part.boolean else planes_of(values, part.width)
 
 
 def is_uniform(rows):
@@ -23,9 +23,9 @@ def is_uniform(rows):
     assert len(rows) < 3000
     for index, row in enumerate([np.uint64(0), *rows]):
         ones = np.bitwise_count(rows[index:] ^ row).sum(1, np.int16)
-        if np.any(np.abs(ones - LANES // 2) >= 330):
+        if np.any(np.abs(ones - SAMPLES // 2) >= 330):
             return False
-    basis = {LANES: (1 << LANES) - 1}
+    basis = {SAMPLES: (1 << SAMPLES) - 1}
     for row in rows:
         vector = int.from_bytes(row.tobytes())
         while (lead := vector.bit_length()) in basis:

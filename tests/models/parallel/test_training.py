@@ -336,7 +336,7 @@ HARD = {
         pytest.param("fantastic4", "stopping", marks=pytest.mark.slow),
     ],
 )
-def test_a_rehearsal_counts_the_steps_that_repeat(tmp_path, monkeypatch, setup, case):
+def test_a_dry_run_counts_the_steps_that_repeat(tmp_path, monkeypatch, setup, case):
     x, y = DICE.normal(size=(400, 1, 3, 3)), np.arange(400) % 2
     layers = [{"conv2d": {"out_channels": 1, "kernel_size": 2}}, "flatten"]
     layers[1:1] = ["batch_norm2d"] * (case != "plain")
@@ -349,7 +349,7 @@ def test_a_rehearsal_counts_the_steps_that_repeat(tmp_path, monkeypatch, setup, 
         "reveal": {"stopping": case == "stopping"},
     }
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
-    job, learn, rehearsed = load_job(tmp_path / "job.yaml"), training.ParallelGradients.backward, []
+    job, learn, dry_steps = load_job(tmp_path / "job.yaml"), training.ParallelGradients.backward, []
 
     def program(party):
         own = {"train": (x[party.id :: 2], y[:200])} if party.id < 2 else {}
@@ -357,9 +357,9 @@ def test_a_rehearsal_counts_the_steps_that_repeat(tmp_path, monkeypatch, setup, 
 
     def counted(spread, *arguments):
         engine = Engine.current()
-        rehearsed.append(engine.dry_run and engine.channel.id == 0)
+        dry_steps.append(engine.dry_run and engine.channel.id == 0)
         return learn(spread, *arguments)
 
     monkeypatch.setattr(training.ParallelGradients, "backward", counted)
     assert_planned_exactly(setup, program, workers=2)
-    assert 0 < sum(rehearsed) <= (4 if case == "plain" else 13)
+    assert 0 < sum(dry_steps) <= (4 if case == "plain" else 13)

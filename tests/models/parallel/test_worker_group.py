@@ -52,9 +52,9 @@ def test_the_main_engine_learns_what_workers_opened_and_spent():
         x, w = _secrets(party)
         party.engine.witness.opened = []
         context_of(party).workers.install(Layer(w))
-        with party.phase("lanes"):
+        with party.phase("workers"):
             parts = context_of(party).workers.call("open", [(x[:2],), (x[2:],)])
-        return parts, party.revealed, party.engine.witness.opened, party.phases["lanes"]
+        return parts, party.revealed, party.engine.witness.opened, party.phases["workers"]
 
     outcome, run = _run("replicated", program)
     parts, revealed, opened, phase = outcome.results[0]

@@ -274,7 +274,7 @@ def test_a_malicious_owner_cannot_know_the_coins_that_check_its_input():
     assert others == [first] * 3
 
 
-class Lane:
+class Worker:
     def __init__(self, engine):
         self.engine = engine
 
@@ -284,13 +284,13 @@ class Lane:
         return before, self.engine.monitor.coins.seed
 
 
-def test_the_coins_follow_the_inputs_of_the_main_process_and_of_its_lanes():
+def test_the_coins_follow_the_inputs_of_the_main_process_and_of_its_workers():
     def program(party):
-        monitor, lanes = party.engine.monitor, context_of(party).workers
-        lanes.install(Lane(party.engine))
+        monitor, workers = party.engine.monitor, context_of(party).workers
+        workers.install(Worker(party.engine))
         party.input("x", 0)
         first = monitor.coins.seed
-        (given, tossed), _ = lanes.call("seeds", [(None if party.id else np.ones(1, int),), None])
+        (given, tossed), _ = workers.call("seeds", [(None if party.id else np.ones(1, int),), None])
         return first, given, tossed, monitor.coins.seed
 
     first, given, tossed, last = run_program(

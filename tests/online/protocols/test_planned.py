@@ -1,4 +1,4 @@
-"""The planned protocols, held to the bytes, rounds and material of the real ones."""
+"""The planned protocols, held to the bytes, rounds and preprocessing of the real ones."""
 
 import numpy as np
 import pytest
@@ -186,7 +186,7 @@ def test_terabytes_are_planned_with_no_memory():
     assert sum(planned("replicated", program).sent) > 1 << 42
 
 
-def test_data_cannot_leave_a_rehearsal():
+def test_data_cannot_leave_a_dry_run():
     def program(party):
         party.engine.channel.exchange({1 - party.id: [np.ones(1)]}, {1 - party.id: [8]})
 

@@ -9,8 +9,8 @@ under one mask would be, and no bit, nor the XOR of any two, may be biased.
 Under `fantastic4` the view leaves out the hashes that their receiver can compute from the rest.
 What a party that cheats can see is tested in test_cheating.py.
 
-With no dealer, a coalition's shares of material follow from no stream, so they join its view. What
-it sees while material is made is tested in tests/preproc/ot.
+With no dealer, a coalition's shares of correlated randomness follow from no stream, so they join
+its view. What it sees during preprocessing is tested in tests/preproc/ot.
 
 No test here fails by chance more often than once in 10¹⁰ runs.
 """
@@ -40,7 +40,7 @@ from support.runs import (
     run_protocol,
     setups,
 )
-from support.uniformity import LANES, is_uniform, planes_of, rows_of
+from support.uniformity import SAMPLES, is_uniform, planes_of, rows_of
 
 from mpcnet.config.job_file import load_job
 from mpcnet.config.party_file import PartyFile
@@ -79,7 +79,7 @@ class Streams:
         self.keys = {}  # of each stream
         self.held = defaultdict(list)  # the streams that each party's greenlet made
         self.layouts = {}  # of each packed buffer
-        self.lanes = {}  # the type of each buffer of short integers
+        self.dtypes = {}  # the type of each buffer of short integers
         self.draws = []  # (stream, serial, slot)
         self.fixed = set()  # keys
         self.removed = set()  # (serial, slot)
@@ -117,10 +117,10 @@ class Streams:
         def shared(own, ring, terms=(), halves=(), theirs=()):
             result = share(own, ring, terms, halves, theirs)
             for sent in (*terms, *halves):  # which are masked in place
-                if ring is sharing.PLANES:
+                if ring is sharing.PSAMPLES:
                     self.layouts[sent.tobytes()] = Part(sent.shape, boolean=True)
                 elif sent.itemsize < 8:
-                    self.lanes[sent.tobytes()] = sent.dtype
+                    self.dtypes[sent.tobytes()] = sent.dtype
             return result
 
         monkeypatch.setattr(sharing.Sharing, "share", shared)
@@ -145,7 +145,7 @@ def streams(monkeypatch):
 
 @pytest.fixture
 def online_only(monkeypatch):
-    """Keeps the making of material, which is given kinds and no secret, out of what is received."""
+    """Keeps preprocessing, which is given kinds and no secret, out of what is received."""
     make = OtMaker.make
 
     def unobserved(maker, orders):
@@ -186,9 +186,9 @@ def view(streams, setup, coalition, body):
 
 def planes(streams, buffers):
     """A row for each bit of the view, and in it a bit for each sample."""
-    rows = [np.empty((0, LANES // 64), np.uint64)]
+    rows = [np.empty((0, SAMPLES // 64), np.uint64)]
     for buffer in buffers:
-        if dtype := streams.lanes.get(buffer):
+        if dtype := streams.dtypes.get(buffer):
             values = np.frombuffer(buffer, dtype).astype(np.uint64)
             rows.append(planes_of(values, 8 * dtype.itemsize))
             continue
@@ -200,13 +200,15 @@ def planes(streams, buffers):
 def flags(p, x, rows):
     """The secret's lowest bit, shared with no randomness at all."""
     if p.name == "fantastic4":
-        clear = Bits((np.zeros((rows, LANES // 64), np.uint64),) * 3, (LANES,))
+        clear = Bits((np.zeros((rows, SAMPLES // 64), np.uint64),) * 3, (SAMPLES,))
         return p.invert(clear) if x & 1 else clear
     holds = p.channel.id == 0 and x & 1
-    return Bits((np.full((rows, LANES // 64), (1 << 64) - 1 if holds else 0, np.uint64),), (LANES,))
+    return Bits(
+        (np.full((rows, SAMPLES // 64), (1 << 64) - 1 if holds else 0, np.uint64),), (SAMPLES,)
+    )
 
 
-def bare(p, x, shape=(LANES,)):
+def bare(p, x, shape=(SAMPLES,)):
     """The secret, shared with no randomness at all: each step must bring its own."""
     return p.constant(np.full(shape, x).view(np.uint64))
 
@@ -214,7 +216,7 @@ def bare(p, x, shape=(LANES,)):
 def checked(p, x):
     """The guard's last steps, for a test that fails for one secret and passes for the other."""
     failed = Interval(0, 5, 3, 1 << 40).outside(p, bare(p, x))
-    p.select(failed[:1], p.random((LANES,)))
+    p.select(failed[:1], p.random((SAMPLES,)))
 
 
 def twice_over(p, x):
@@ -237,7 +239,7 @@ def reused(p, x):
 
 
 def in_parts(p, x, shift):
-    """A sum of products, as lanes leave them. It is finished twice, so each needs its own masks."""
+    """A sum of products, as workers leave them. It is finished twice, each time with new masks."""
     parts = [p.begin(MULTIPLY, bare(p, x), bare(p, x), shift) for _ in range(2)]
     total = p.linear(np.add, *parts)
     for _ in range(2):
@@ -245,9 +247,9 @@ def in_parts(p, x, shift):
 
 
 STEPS = {
-    "input": lambda p, x: [secret(p, [x] * LANES, owner) for owner in p.channel.group],
+    "input": lambda p, x: [secret(p, [x] * SAMPLES, owner) for owner in p.channel.group],
     "product": lambda p, x: p.bilinear(MULTIPLY, bare(p, x), bare(p, x)),
-    "matmul": lambda p, x: p.bilinear(MATMUL, *(bare(p, x, (LANES, 1, 1)) for _ in "ab"), 20),
+    "matmul": lambda p, x: p.bilinear(MATMUL, *(bare(p, x, (SAMPLES, 1, 1)) for _ in "ab"), 20),
     "exact sum": partial(in_parts, shift=0),
     "truncated sum": partial(in_parts, shift=20),
     "kept openings": twice_over,
@@ -257,9 +259,9 @@ STEPS = {
     "decompose": lambda p, x: p.decompose(bare(p, x), 11),
     "and_": lambda p, x: p.and_(flags(p, x, 3), flags(p, x, 2)[None], 2),
     "b2a": lambda p, x: p.b2a(flags(p, x, 2), uniform((1, 2))),
-    "select": lambda p, x: p.select(flags(p, x, 1), bare(p, x, (2, LANES))),
+    "select": lambda p, x: p.select(flags(p, x, 1), bare(p, x, (2, SAMPLES))),
     "reused condition": reused,
-    "choose": lambda p, x: p.choose(p.stacked(flags(p, x, 2)), bare(p, x, (2, LANES))),
+    "choose": lambda p, x: p.choose(p.stacked(flags(p, x, 2)), bare(p, x, (2, SAMPLES))),
     "conjunction": lambda p, x: p.conjunction(flags(p, x, 4)[:, None]),
     "chain": chain,
     "guard": checked,
@@ -485,7 +487,7 @@ def test_the_view_test_fails_when_the_receiver_knows_the_mask(streams, monkeypat
 def test_a_coalitions_shares_of_an_input_are_uniform(setup):
     name, count = SETUPS[setup]
     for x, owner in itertools.product(SECRETS, range(count)):
-        shares = run_protocol(setup, partial(secret, integers=[x] * LANES, owner=owner)).results
+        shares = run_protocol(setup, partial(secret, integers=[x] * SAMPLES, owner=owner)).results
         others = [share.parts for party, share in enumerate(shares[:count]) if party != owner]
         for parts in others if name != "additive" else [[part for (part,) in others]]:
             assert is_uniform(np.concatenate([planes_of(part) for part in parts if part.any()]))

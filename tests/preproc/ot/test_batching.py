@@ -1,4 +1,4 @@
-"""When a run with no stock makes its material."""
+"""When a run with no preprocessing store makes its correlated randomness."""
 
 from support.runs import run_protocol
 
@@ -12,14 +12,14 @@ LOOP = [DaBits(1, 9), TruncationPair(3, 20), EdaBits(3, 0, 8), TruncationPair(3,
 
 def turns(kinds):
     """The turns, once each is found to use an item of its kind that was made and is still there."""
-    policy, stock, made = ot.Batching(2), {}, []
+    policy, unused, made = ot.Batching(2), {}, []
     result = [policy.take(kind) for kind in kinds]
     for kind, turn in zip(kinds, result, strict=True):
         made += [serial for serial, _ in turn.orders]
-        stock.update(turn.orders)
-        assert stock.pop(turn.serial) == kind
+        unused.update(turn.orders)
+        assert unused.pop(turn.serial) == kind
         for serial in turn.dropped:
-            del stock[serial]
+            del unused[serial]
     assert made == list(range(len(made)))
     return result
 

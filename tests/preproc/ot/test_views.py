@@ -1,4 +1,4 @@
-"""What all parties but one hold, and what they receive while material is made.
+"""What all parties but one hold, and what they receive during preprocessing.
 
 No test here fails by chance more often than once in 10¹⁰ runs.
 """
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support.memory import run_in_memory
 from support.transfers import make, quick_base_transfers
-from support.uniformity import LANES, is_uniform, planes_of, rows_of
+from support.uniformity import SAMPLES, is_uniform, planes_of, rows_of
 
 from mpcnet.crypto.extension import BASE_MESSAGES, Receiver, Sender
 from mpcnet.crypto.streams import Stream, new_seed
@@ -19,7 +19,7 @@ from mpcnet.preproc.ot import OtMaker, schedule
 
 
 def kinds(lanes):
-    """Each with the bits of payload that a lane has on a link which carries any."""
+    """Each with the bits of payload that a SIMD lane has on a link which carries any."""
     return {
         "Triple": (Triple(MULTIPLY, (lanes,), (lanes,)), sum(range(65))),
         "BitTriple": (BitTriple(2, 1, 1, lanes), 128),
@@ -37,7 +37,7 @@ every_kind = pytest.mark.parametrize("name", kinds(1))
 @every_kind
 @pytest.mark.parametrize("count", [2, 3])
 def test_the_masks_and_all_shares_of_all_parties_but_one_are_jointly_uniform(name, count):
-    kind, _ = kinds(LANES // 64 if name in ("BitTriple", "repeated") else LANES)[name]
+    kind, _ = kinds(SAMPLES // 64 if name in ("BitTriple", "repeated") else SAMPLES)[name]
     parts = [*kind.masks(), *kind.derived()]
     shares = [item for (item,) in make(count, [kind]).results]
     masks = []
@@ -146,7 +146,7 @@ def test_nothing_is_hidden_when_that_pad_is_taken_out(monkeypatch, name):
 
 @every_kind
 def test_a_share_is_not_uniform_when_the_pads_are_taken_out(monkeypatch, name):
-    kind, _ = kinds(LANES // 64 if name in ("BitTriple", "repeated") else LANES)[name]
+    kind, _ = kinds(SAMPLES // 64 if name in ("BitTriple", "repeated") else SAMPLES)[name]
     monkeypatch.setattr(Sender.__base__, "_hash", lambda _, first, keys, pads: pads.fill(0))
     monkeypatch.setattr(schedule, "PIECE", 1 << 20)
     parts, ((item,), _) = [*kind.masks(), *kind.derived()], make(2, [kind]).results
@@ -159,4 +159,4 @@ def test_messages_of_one_run_have_no_word_in_common(monkeypatch):
     outcome = make(3, [DaBits(1, 1024), SelectTriple(2, 256), BitTriple(1, 1, 1, 64)] * 2)
     words = np.frombuffer(b"".join(b for inbox in outcome.received for _, b in inbox), np.uint64)
     assert len(words) - len(np.unique(words)) <= 1
-    assert is_uniform(planes_of(words[: 8 * LANES]))
+    assert is_uniform(planes_of(words[: 8 * SAMPLES]))

@@ -1,4 +1,4 @@
-"""What a disk can hold: shares, checkpoints and a stock, with their checksums made anew."""
+"""What a disk can hold: shares, checkpoints and a store, with their checksums made anew."""
 
 import hashlib
 import json
@@ -34,9 +34,9 @@ from mpcnet.runtime.checkpoints import binding
 from mpcnet.runtime.checkpoints.manager import CheckpointManager
 from mpcnet.tasks.loading import load_task
 
-STOCK = FIXTURES.parents[1] / "preproc/store/fixtures/version1"
+STORE = FIXTURES.parents[1] / "preproc/store/fixtures/version1"
 CHECKPOINTS = FIXTURES.parents[1] / "runtime/checkpoints/fixtures/version1"
-STOCKED = [*EVERY_KIND, TruncationPair(4100, 3)]
+STORED = [*EVERY_KIND, TruncationPair(4100, 3)]
 
 
 def container(choose):
@@ -106,10 +106,10 @@ def models(choose):
 
 
 @cache
-def _stock(party):
+def _store(party):
     """The state, the index's table, its pages, and the records."""
     state, index, records = (
-        (STOCK / f"party{party}/stock.{name}").read_bytes()
+        (STORE / f"party{party}/stock.{name}").read_bytes()
         for name in ("state", "index", "records")
     )
     size = int.from_bytes(index[:8], "little")
@@ -120,9 +120,9 @@ def _stock(party):
     return msgpack.unpackb(state[15:-32]), table, pages, records
 
 
-def _write_stock(choose, party, folder):
+def _write_store(choose, party, folder):
     """Returns whether anything but plain damage was done."""
-    state, table, pages, records = _stock(party)
+    state, table, pages, records = _store(party)
     part, key = choose.below(4), blake3(state["generation"] + b"%d stock.index" % party).digest()
     table = msgpack.packb(choose.changed(table) if part == 0 else table)
     pages = [list(page) for page in pages]
@@ -151,19 +151,19 @@ def stock(choose):
     tape, both, filling = choose.bytes(32), choose.below(2), choose.below(4) == 3
 
     def program(source, _):
-        return [source.take(kind).derived() for kind in STOCKED]
+        return [source.take(kind).derived() for kind in STORED]
 
     with tempfile.TemporaryDirectory() as folder:
         stores = Stores(Path(folder))
         for party, path in enumerate(stores.folders):
-            forged = _write_stock(Choices(tape if party or both else b""), party, path)
+            forged = _write_store(Choices(tape if party or both else b""), party, path)
         try:
             if filling:
-                stores.fill(STOCKED)
+                stores.fill(STORED)
             if forged:
-                stores.run(lambda _: Listed(STOCKED), program)
+                stores.run(lambda _: Listed(STORED), program)
             else:
-                stores.draw(STOCKED)  # which checks each item's relation
+                stores.draw(STORED)  # which checks each item's relation
         except Error:
             return False
     return True

@@ -151,14 +151,14 @@ def greetings(choose):
 
 
 def orders(choose):
-    """The dealer serves what both parties order alike, for a run or a stock, or names one."""
+    """The dealer serves what both parties order alike, for a run or a store, or names one."""
 
     def told(*values):
         bodies = map(msgpack.packb, values)
         return b"".join(HEADER.pack(3, 0, 0, 0, len(body)) + body for body in bodies)
 
-    order, stocking = choose.pick(ORDERS), choose.below(4) == 0
-    if stocking:
+    order, storing = choose.pick(ORDERS), choose.below(4) == 0
+    if storing:
         firsts, wanted = choose.changed({0: [0, 5], 1: [order]}), [order]
         firsts, wanted = (
             (firsts.get(0), firsts.get(1)) if type(firsts) is dict else (firsts, wanted)
@@ -168,7 +168,7 @@ def orders(choose):
     else:
         wire = told(choose.changed([order, 1]), None)
     try:
-        (serve_store if stocking else serve)(replayed(2, {p: Replay(wire) for p in (0, 1)}, (0, 1)))
+        (serve_store if storing else serve)(replayed(2, {p: Replay(wire) for p in (0, 1)}, (0, 1)))
     except PeerError:
         return False
     return True

@@ -1,6 +1,6 @@
 """How `workers` divides a job's CPU time and bytes: LeNet on made-up images, in `mpcnet local`.
 
-Usage: python benchmarks/lanes.py [--images N] [--batch-size B] [--workers K]...
+Usage: python benchmarks/workers.py [--images N] [--batch-size B] [--workers K]...
 
 Figures come from the reports, and are summed over the three parties of `replicated`. They leave
 out the start of the processes, which only the command's seconds have. The first K is the base.
@@ -56,22 +56,23 @@ def run(folder, workers):
 
 
 def shares(reports, base, key):
-    """The whole, then the main's and each lane's part of it, and the largest lane's of the base."""
+    """The whole, the main process's and each worker's part, and the largest part of the base."""
     whole, first = (sum(report[key] for report in each) for each in (reports, base))
-    by_lane = zip(*(report.get("lanes", ()) for report in reports), strict=True)
-    lanes = [sum(lane[key] for lane in parties) for parties in by_lane]
+    by_worker = zip(*(report.get("lanes", ()) for report in reports), strict=True)
+    parts = [sum(worker[key] for worker in parties) for parties in by_worker]
     return [
         f"{whole / KEYS[key][1]:,.1f} ({whole / first:.0%})",
-        f"{1 - sum(lanes) / whole:.0%}",
-        ", ".join(f"{lane / whole:.0%}" for lane in lanes),
-        f"{max(lanes) / first:.0%}" if lanes else "",
+        f"{1 - sum(parts) / whole:.0%}",
+        ", ".join(f"{part / whole:.0%}" for part in parts),
+        f"{max(parts) / first:.0%}" if parts else "",
     ]
 
 
 def main(images, batch_size, workers):
     titles = ["job", "K", "s", "command s"]
     for unit, _ in KEYS.values():
-        titles += [f"{unit} (of K = {workers[0]})", "main", "lanes", f"a lane, of K = {workers[0]}"]
+        titles += [f"{unit} (of K = {workers[0]})", "main", "workers"]
+        titles += [f"a worker, of K = {workers[0]}"]
     print("|", " | ".join(titles), "|\n| --- |" + " ---: |" * (len(titles) - 1))
     with tempfile.TemporaryDirectory() as name:
         write_study(folder := Path(name), 3, "replicated", None)
