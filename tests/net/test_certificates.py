@@ -49,13 +49,14 @@ def test_both_ends_name_the_cause_and_neither_waits(endpoints, start, options, c
     ],
 )
 def test_what_only_the_handshake_finds_is_named_too(
-    endpoints, start, monkeypatch, options, seen, told
+    endpoints, start, monkeypatch, clock, options, seen, told
 ):
     """As when the holder's clock is wrong."""
     monkeypatch.setattr(identity, "flaw", lambda certificate: None)
     peer, holder = reissued(endpoints(2, timeout=1), **options)
     theirs, own = start(run, peer, {}, body), start(run, replace(holder, timeout=20), {}, body)
     assert f"party 0 (clinic) refused this party's certificate {told}" in str(own())
+    clock.start()
     assert seen in str(theirs())
 
 

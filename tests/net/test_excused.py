@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from mpcnet.errors import ConfigError, DisagreementError, ExcusedError
-from mpcnet.net import run, withdraw
+from mpcnet.net import control_thread, run, withdraw
 from mpcnet.net.mesh import Mesh
 
 
@@ -55,8 +55,15 @@ def test_one_that_comes_late_ends_and_disturbs_nobody(endpoints, start, terms, k
     assert [wait() for wait in waits] == [2, 2]
 
 
-def test_a_peer_that_stops_because_of_it_is_not_waited_for(endpoints, start):
-    parties = endpoints()
+def test_a_peer_that_stops_because_of_it_is_not_waited_for(endpoints, start, monkeypatch, clock):
+    parties, stop = endpoints(), control_thread.ControlThread.stop
+
+    def stopping(*arguments):
+        stop(*arguments)
+        clock.start()  # party 1 has heard the dealer, which may now leave
+
+    monkeypatch.setattr(control_thread.ControlThread, "stop", stopping)
+    monkeypatch.setattr(control_thread, "LINGER", 40.0)  # party 1 stays until party 0 has come
     dealer = start(withdraw, parties[2], ConfigError("a bad file"), 0.5)
     needy = start(run, parties[1], {}, body, group=(0, 1))
     dealer()

@@ -166,7 +166,7 @@ def cutting(channel):
     body(channel)
     if channel.id == 0:
         channel._streams[1].socket.shutdown(socket.SHUT_RDWR)
-    return body(channel), channel.reconnections
+    return body(channel), wait_until(lambda: channel.reconnections)
 
 
 @pytest.mark.parametrize(
@@ -179,24 +179,22 @@ def test_names_and_ipv6_serve_at_the_start_and_later(endpoints, start, host, lis
 
 def test_a_name_is_looked_up_at_each_call_and_every_address_is_tried(endpoints, start, monkeypatch):
     """The parties listen at 127.0.0.1. An address that always refused does not show them gone."""
-    answers = [["::1", "127.0.0.1"]]
+    known, failures = ["::1", "127.0.0.1"], []
 
     async def resolve(host, port):
         assert host == "party.example"
-        found = (socket.getaddrinfo(each, port, type=socket.SOCK_STREAM) for each in answers[-1])
-        if not answers[-1]:
-            answers.pop()
-            raise socket.gaierror
-        return [entries[0] for entries in found]
+        with suppress(IndexError):
+            raise failures.pop()
+        return [socket.getaddrinfo(each, port, type=socket.SOCK_STREAM)[0] for each in known]
 
     def failing_names(channel):
         body(channel)
         if channel.id == 0:
-            answers.extend([[]] * 6)
+            failures.extend([socket.gaierror] * 6)
         return cutting(channel)
 
     monkeypatch.setattr(handshake.sockets, "resolve", resolve)
     parties = moved(endpoints(2), "party.example", "127.0.0.1")
     waits = [start(run, party, {}, failing_names) for party in parties]
     assert [wait() for wait in waits] == [(2, 1)] * 2
-    assert len(answers) == 1
+    assert not failures

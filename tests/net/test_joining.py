@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import pytest
+from support.processes import wait_until
 
 from mpcnet.errors import DisagreementError, InputError, PeerError
 from mpcnet.net import handshake, identity, run, terms, withdraw
@@ -17,10 +18,10 @@ def body(channel):
     return sum(channel.publish(1).values())
 
 
-def waiting(start, endpoint, job=None):
+def waiting(start, endpoint, **options):
     """Start a party, and return once it listens."""
     listening = threading.Event()
-    wait = start(run, endpoint, job or {}, body, on_wait=lambda line: listening.set())
+    wait = start(run, endpoint, {}, body, on_wait=lambda line: listening.set(), **options)
     assert listening.wait(10)
     return wait
 
@@ -40,7 +41,7 @@ def test_parties_start_in_any_order(endpoints, start, order):
 def test_an_absent_party_is_announced_and_named(endpoints, start):
     first, second, _ = endpoints(timeout=1.5)
     lines = []
-    patient = start(run, replace(second, timeout=600), {}, body)
+    patient = waiting(start, replace(second, timeout=600))
     for error in (start(run, first, {}, body, on_wait=lines.append)(), patient()):
         assert (type(error), error.party) == (PeerError, 2)
         assert str(error).startswith("party 2 (helper) did not join in time (127.0.0.1:")
@@ -101,7 +102,7 @@ def test_one_identity_started_twice(endpoints, start, twin):
     assert all(f"two parties both claim id {twin}" in str(wait()) for wait in waits)
 
 
-def test_a_late_twin_does_not_end_a_run(endpoints, start):
+def test_a_late_twin_does_not_end_a_run(endpoints, start, clock):
     parties, running, done = endpoints(2), threading.Event(), threading.Event()
 
     def long(channel):
@@ -111,7 +112,11 @@ def test_a_late_twin_does_not_end_a_run(endpoints, start):
 
     waits = [start(run, party, {}, long) for party in parties]
     assert running.wait(10)
-    error = start(run, replace(moved(parties[0], endpoints), timeout=1), {}, body)()
+    twin = replace(moved(parties[0], endpoints), timeout=1)
+    refused = start(run, twin, {}, body, handshaker=(calls := handshake.Handshaker(twin)))
+    wait_until(lambda: calls.obstacles)
+    clock.start()
+    error = refused()
     done.set()
     assert "two parties both claim id 0" in str(error)
     assert [wait() for wait in waits] == [True, True]
@@ -147,19 +152,21 @@ def test_strangers_are_dropped_and_do_not_end_the_wait(endpoints, start):
         assert [run(second, {}, body), wait()] == [2, 2]
 
 
-def test_the_timeout_mentions_what_was_refused(endpoints, start, monkeypatch):
-    monkeypatch.setattr(handshake, "HANDSHAKE_SECONDS", 0.4)
+def test_the_timeout_mentions_what_was_refused(endpoints, start, monkeypatch, clock):
     first, second = endpoints(2, timeout=1.5)
     address = first.members[0].host, first.members[0].port
-    wait = waiting(start, first)
+    wait = waiting(start, first, handshaker=(calls := handshake.Handshaker(first)))
     knock(address, ssl.TLSVersion.TLSv1_2, second)
     knock(address, ssl.TLSVersion.TLSv1_3)
+    wait_until(lambda: len(calls.refusals) == 2)
+    monkeypatch.setattr(handshake, "HANDSHAKE_SECONDS", 0.4)
     with socket.create_connection(address, 10) as idle:
         assert idle.recv(1) == b""
+    clock.start()
     assert all(f"({why})" in str(wait()) for why in ("not TLS 1.3", "no certificate", "no answer"))
 
 
-def test_a_party_with_an_unknown_certificate_is_told_so(endpoints, start):
+def test_a_party_with_an_unknown_certificate_is_told_so(endpoints, start, clock):
     *others, third = endpoints(timeout=2)
     new = endpoints(1)[0]
     member = replace(third.members[2], certificate=identity.read_certificate(new.certificate))
@@ -168,16 +175,21 @@ def test_a_party_with_an_unknown_certificate_is_told_so(endpoints, start):
     )
     waits = [waiting(start, party) for party in others]
     assert "refused this party's certificate" in str(start(run, third, {}, body)())
+    clock.start()
     for error in (wait() for wait in waits):
         assert (type(error), error.party) == (PeerError, 2)
         assert "refused connections from 127.0.0.1 (an unknown certificate)" in str(error)
 
 
-def test_a_member_at_anothers_address_is_not_taken_for_it(endpoints, start):
+def test_a_member_at_anothers_address_is_not_taken_for_it(endpoints, start, clock):
     first, second, _ = endpoints(timeout=1.5)
     wrong = replace(first.members[2], port=first.members[1].port)
     other = start(run, second, {}, body)
-    error = start(run, replace(first, members=(*first.members[:2], wrong)), {}, body)()
+    first = replace(first, members=(*first.members[:2], wrong))
+    misled = start(run, first, {}, body, handshaker=(calls := handshake.Handshaker(first)))
+    wait_until(lambda: "answers there" in calls.obstacles.get(2, ""))
+    clock.start()
+    error = misled()
     assert "party 1 (lab) answers there" in str(error)
     assert (error.party, other().party) == (2, 2)
 

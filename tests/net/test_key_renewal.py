@@ -154,12 +154,13 @@ def test_a_replay_may_span_keys(endpoints, start, monkeypatch, seed):
         assert [wait() for wait in waits] == run_in_memory([body] * 3, [0, 1]).results
 
 
-def test_with_no_way_to_a_new_key_the_run_ends_and_the_old_one_is_not_used(endpoints, start):
+def test_with_no_way_to_a_new_key_the_run_ends_and_the_old_one_is_not_used(endpoints, start, clock):
     with closing(Network(endpoints(2, timeout=1.0))) as net:
 
         def body(channel):
             for relay in net.relays:
                 relay.holding = True
+            clock.start()
             program([100_000])(channel)
 
         began = time.monotonic()

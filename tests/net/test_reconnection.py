@@ -13,7 +13,8 @@ from support.processes import wait_until
 from support.relay import Network
 
 from mpcnet.errors import InputError, PeerError
-from mpcnet.net import Link, control_thread, peer_connection, run, tls
+from mpcnet.net import Link, control_thread, peer_connection, run, session, tls
+from mpcnet.net.handshake import Handshaker
 from mpcnet.net.message_stream import MessageStream
 
 
@@ -175,13 +176,14 @@ def test_a_partition_is_waited_out(network, start, old_ones_return):
 
 
 @pytest.mark.parametrize("what", ["all", "data"])
-def test_a_break_that_lasts_times_out(network, play, what):
+def test_a_break_that_lasts_times_out(network, play, clock, what):
     net = network(timeout=1.0)
 
     def spoil():
         for relay in net.relays:
             relay.holding = True
         net.hold() if what == "all" else data_of(net).cut()
+        clock.start()
 
     first, second = play(net, around(spoil))
     assert isinstance(second, PeerError)
@@ -224,7 +226,9 @@ def test_a_drop_in_the_closing_barrier(network, play, frames):
     assert {channel.reconnections for channel in play(net, body)} <= {1, 2}
 
 
-def test_a_notice_survives_a_drop(network, play):
+def test_a_notice_survives_a_drop(network, play, monkeypatch):
+    for module in (control_thread, session):  # party 0 leaves as soon as its peer has the notice
+        monkeypatch.setattr(module, "LINGER", 40.0)
     net = network()
 
     def fail():
@@ -262,7 +266,7 @@ def test_a_drop_while_a_third_party_is_awaited(network, start):
     assert [wait() for wait in waits] == unbroken(3)
 
 
-def test_a_second_process_is_never_spliced_in(network, endpoints, start):
+def test_a_second_process_is_never_spliced_in(network, endpoints, start, clock):
     net, talked, release = network(), threading.Event(), threading.Event()
     elsewhere = "127.0.0.1", endpoints(1)[0].members[0].port
     ran = []
@@ -270,7 +274,8 @@ def test_a_second_process_is_never_spliced_in(network, endpoints, start):
     def swap():
         assert talked.wait(20)  # or the cut could take party 0's last message with it
         second = replace(net.parties[1], listen=elsewhere, timeout=1.0)
-        ran.append(start(run, second, {}, ran.append))
+        (listening := Handshaker(second)).listen()  # or party 0 could find the port closed
+        ran.append(start(run, second, {}, ran.append, handshaker=listening))
         net.relays[0].holding, net.relays[1].target = True, elsewhere
         net.cut()
 
@@ -283,6 +288,7 @@ def test_a_second_process_is_never_spliced_in(network, endpoints, start):
     old = start(run, net.parties[1], {}, first)
     error = start(run, net.parties[0], {}, around(swap))()
     release.set()
+    clock.start()
     assert (type(error), error.party) == (PeerError, 1)
     assert "a new process cannot join a run under way" in str(error)
     assert [type(ran[0]()), len(ran), type(old())] == [PeerError, 1, InputError]

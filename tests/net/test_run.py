@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.memory import run_in_memory
+from support.processes import wait_until
 
 from mpcnet.errors import (
     CheatError,
@@ -16,7 +17,7 @@ from mpcnet.errors import (
     PeerError,
     RangeError,
 )
-from mpcnet.net import run, tls, withdraw
+from mpcnet.net import control_thread, run, tls, transport, withdraw
 
 
 @pytest.fixture
@@ -86,7 +87,8 @@ def test_a_sender_runs_ahead_only_as_far_as_the_buffers_go(play):
         return ahead, sum(int(channel.pull(0, [1 << 20])[0][-1]) for _ in range(128))
 
     def slow(channel):
-        time.sleep(1.5)
+        wait_until(lambda: len(pushed) >= tls.READ_AHEAD >> 20)
+        time.sleep(1.5)  # in which a sender that nothing holds back would go further
         channel.send_public(1, None)
 
     ahead, total = play(sender, receiver, slow)[1]
@@ -116,7 +118,9 @@ def test_an_exchange_leaves_nothing_behind_while_its_caller_computes(play):
     assert play(sender, receiver) == [True, None]
 
 
-def test_a_busy_party_is_not_taken_for_dead(play):
+def test_a_busy_party_is_not_taken_for_dead(play, monkeypatch):
+    monkeypatch.setattr(control_thread, "HEARTBEAT", 0.05)  # a pause counts as two at most
+
     def busy(channel):
         time.sleep(2.5)
         return channel.publish(1)
@@ -222,7 +226,9 @@ def test_a_failure_reaches_offload_local_work_and_the_barrier(play):
     assert [(type(error), error.party) for error in results[:3]] == [(PeerError, 3)] * 3
 
 
-def test_parties_that_stop_on_one_public_value_each_raise_their_own_error(play):
+def test_parties_that_stop_on_one_public_value_each_raise_their_own_error(play, monkeypatch):
+    monkeypatch.setattr(transport, "GRACE", 20.0)  # for the slowest to end its round
+
     def body(channel):
         channel.publish(None)
         raise RangeError

@@ -137,8 +137,9 @@ def test_a_link_changes_no_result_byte_count_or_round(play, link):
         ("0ms,80kbit", 18_000, 1.8),
     ],
 )
-def test_nothing_is_early_and_no_wait_is_a_deadlock_or_a_silence(play, link, size, least):
+def test_nothing_is_early_and_no_wait_is_a_deadlock_or_a_silence(play, clock, link, size, least):
     def sender(channel):
+        clock.start()
         sent = time.monotonic()
         channel.push(1, [np.ones(size, np.uint8)])
         return sent

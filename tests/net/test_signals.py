@@ -45,7 +45,6 @@ def on_wait(line):
         print("ready", flush=True)
 
 endpoint = Endpoint(2, members, folder / "party2.key", folder / "party2.pem", ("127.0.0.1", own))
-print("started", flush=True)
 try:
     run(endpoint, {}, body, on_wait=on_wait)
 except (KeyboardInterrupt, PeerError) as error:
@@ -57,14 +56,12 @@ except (KeyboardInterrupt, PeerError) as error:
 def victim():
     processes = []
 
-    def launch(endpoint, activity, once_started=lambda: None):
+    def launch(endpoint, activity):
         ports = [str(member.port) for member in endpoint.members]
         ports.insert(0, str(endpoint.listen[1]) if endpoint.listen else ports[2])
         command = [sys.executable, "-c", VICTIM, endpoint.key.parent, activity, *ports]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         processes.append(process := subprocess.Popen(command, **pipes))
-        assert process.stdout.readline() == "started\n"
-        once_started()
         assert process.stdout.readline() == "ready\n"
         time.sleep(0.1)
         return process
@@ -135,8 +132,12 @@ def test_a_frozen_party_is_waited_for_until_it_is_back(endpoints, start, victim,
             lines.append(line)
             process.send_signal(signal.SIGCONT)
 
+    def on_news(line):
+        if frozen.is_set():
+            lines.append(line)
+
     waits = [
-        start(run, first, {}, body, on_wait=on_wait, on_news=lines.append),
+        start(run, first, {}, body, on_wait=on_wait, on_news=on_news),
         start(run, second, {}, body),
     ]
     process = victim(third, "answering")
@@ -156,13 +157,12 @@ def test_sigterm_tells_the_peers(endpoints, start, victim):
     assert_blames_party_2(waits, "was stopped with SIGTERM")
 
 
-def test_a_frozen_party_is_named_and_learns_of_it(endpoints, start, victim):
+def test_a_frozen_party_is_named_and_learns_of_it(endpoints, start, victim, clock):
     first, second, third = endpoints(timeout=600)
-    waits, others = [], (replace(first, timeout=3), second)  # too short for a process to start
-    process = victim(
-        third, "waiting", lambda: waits.extend(start(run, party, {}, ping_pong) for party in others)
-    )
+    waits = [start(run, party, {}, ping_pong) for party in (replace(first, timeout=3), second)]
+    process = victim(third, "waiting")
     process.send_signal(signal.SIGSTOP)
+    clock.start()
     assert_blames_party_2(waits, "stopped answering")
     process.send_signal(signal.SIGCONT)
     assert "reporting that party 2 (helper) stopped answering" in process.communicate(timeout=20)[0]
