@@ -32,8 +32,6 @@ LAB, CLINIC, HELPER = "party 1 (lab)", "party 0 (clinic)", "party 2 (helper)"
 def _brisk(monkeypatch):
     monkeypatch.setattr(measurement, "MAX_BYTES", 1 << 18)
     monkeypatch.setattr(probe, "PAUSE", 0.03)
-    monkeypatch.setattr(probe, "LINGER", 0.5)
-    monkeypatch.setattr(probe, "GRACE", 1.0)
     monkeypatch.setattr(checking, "LITTLE_ROOM", 1)
 
 
@@ -246,8 +244,14 @@ def test_a_wrong_certificate_is_explained_on_both_sides(pair):
 def test_the_holder_of_a_wrong_certificate_is_not_told_the_job(pair, monkeypatch):
     other_certificate(pair)
     relist(pair, 0, 1, certificate="other.pem")
-    note, heard = probe.Probe._note, []
-    monkeypatch.setattr(probe.Probe, "_note", lambda *all: heard.append(all[2]) or note(*all))
+    heard = []
+
+    class Overheard(probe.MessageStream):
+        async def receive(self, *limit):
+            heard.append(message := await super().receive(*limit))
+            return message
+
+    monkeypatch.setattr(probe, "MessageStream", Overheard)
     together(pair)
     assert {key for message in heard for key in message} == {"probe", "lists", "lapse"}
 

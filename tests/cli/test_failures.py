@@ -41,7 +41,7 @@ def spoil_a_cell(study, text):
 
 def test_an_absent_party_is_named(study):
     study.edit_parties(timeout=4)
-    for process in [study.party(0), study.party(1)]:
+    for process in study.at_once(0, 1):
         finish(process).failed_with(3, "party 2 (helper)")
 
 
@@ -51,7 +51,7 @@ def test_a_party_with_an_unknown_certificate_is_named(study):
     roster = yaml.safe_load((study.folder / "party2.yaml").read_text())["parties"]
     roster[2]["certificate"] = "new.pem"
     study.edit("party2.yaml", key="new.key", parties=roster)
-    clinic, lab, helper = map(finish, study.parties())
+    clinic, lab, helper = map(finish, study.at_once(0, 1, 2))
     clinic.failed_with(3, "party 2 (helper)", "certificate")
     lab.failed_with(3, "party 2 (helper)", "certificate")
     helper.failed_with(3, "certificate")
@@ -60,8 +60,10 @@ def test_a_party_with_an_unknown_certificate_is_named(study):
 def test_a_difference_in_the_job_is_named_by_its_key(study):
     job = (study.folder / "job.yaml").read_text()
     (study.folder / "other.yaml").write_text(job + "train: {max_iter: 11}\n")
-    processes = [study.party(0), study.party(1, "--job", "other.yaml"), study.party(2)]
-    clinic, lab, helper = map(finish, processes)
+    peers = [study.party(0), study.party(2)]
+    for process in peers:
+        read_until(process, "waiting for")
+    lab, clinic, helper = map(finish, [study.party(1, "--job", "other.yaml"), *peers])
     clinic.failed_with(3, "train.max_iter", "party 1 (lab)")
     helper.failed_with(3, "train.max_iter", "party 1 (lab)")
     lab.failed_with(3, "train.max_iter")

@@ -13,6 +13,7 @@ from textwrap import dedent
 
 import numpy as np
 import pytest
+from support.clock import StoppedClock
 from support.processes import Study, finish, mpcnet, started
 from support.transfers import quick_base_transfers
 
@@ -128,7 +129,7 @@ def threads(dealt, in_threads):
     return in_threads
 
 
-def test_a_store_serves_one_run_and_the_next_needs_the_dealer(dealt, threads):
+def test_a_store_serves_one_run_and_the_next_needs_the_dealer(dealt, threads, monkeypatch):
     states = [(store(dealt, party) / "stock.state").read_bytes() for party in (0, 1)]
     assert [result.made for result in threads(offline_party, [0, 1, 2])] == [0] * 3
     for options in ({"emulate": True}, {"use_store": False}):
@@ -142,6 +143,14 @@ def test_a_store_serves_one_run_and_the_next_needs_the_dealer(dealt, threads):
     check_result(dealt)
     assert len(threads.notices) == 2
     dealt.edit_parties(timeout=1)
+    clock, waits = StoppedClock(monkeypatch), []
+
+    def waiting(text):
+        waits.append(text)
+        if waits.count("waiting for party 2 (dealer)") == 2:
+            clock.start()
+
+    threads.waiting = waiting
     for error in threads(runner.run_party, [0, 1]):
         assert type(error) is PeerError
         assert "party 2 (dealer) did not join" in str(error)
@@ -175,10 +184,18 @@ def test_a_store_of_another_release_is_used_where_it_fits(dealt, threads, monkey
     assert first.report["material"]["drawn"] > 0 < first.report["material"]["made_on_the_fly"]
 
 
-def test_damage_is_an_integrity_error_at_its_party(dealt, threads):
+def test_damage_is_an_integrity_error_at_its_party(dealt, threads, monkeypatch):
+    def run_party(*arguments):
+        """Party 1 stays to tell its peer until that has ended."""
+        try:
+            return runner.run_party(*arguments)
+        finally:
+            clock.start()
+
+    clock = StoppedClock(monkeypatch)
     size = (path := store(dealt, 1) / "stock.records").stat().st_size
     os.truncate(path, 100)
-    peer, own = threads(runner.run_party, [0, 1])
+    peer, own = threads(run_party, [0, 1])
     assert (type(own), own.status) == (IntegrityError, 4)
     assert f"to 100 of its {size:,} bytes; run `mpcnet offline` at every party, or" in str(own)
     assert str(peer) == "party 1 (lab) stopped because an integrity check failed"

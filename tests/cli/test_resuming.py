@@ -4,6 +4,7 @@ import os
 import random
 import re
 import shutil
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.processes import LIMIT, Study, finish, read_until, wait_until
+from support.processes import LIMIT, Study, finish, read_until, started, wait_until
 
 TRAIN = {"epochs": 3, "batch_size": 64, "learning_rate": 0.05, "checkpoint_every": 2}
 
@@ -33,13 +34,37 @@ def steps_saved(study):
     return {x.name for x in study.written() if x.suffix == ".shares" and x.name[0] != "."}
 
 
+def await_two_more(study, before, *parties):
+    def saved():
+        assert all(party.poll() is None for party in parties), list(map(finish, parties))
+        return len(steps_saved(study) - before) > 1
+
+    wait_until(saved)
+
+
+# The command, but it halts after seven steps, so that the job cannot end before it is killed.
+HALTING = """
+import itertools, threading
+from mpcnet.cli import main
+from mpcnet.cli.display import Display
+
+def progress(display, done, total, activity="training", steps=itertools.count(1)):
+    if activity == "training" and next(steps) == 7:
+        threading.Event().wait()
+
+Display.progress = progress
+main()
+"""
+
+
 def test_a_killed_party_stops_all_and_the_same_command_goes_on(study):
     study.edit("job.yaml", train={**TRAIN, "epochs": 4})
     for victim in (2, 0):
-        before, parties = steps_saved(study), study.parties()
-        wait_until(lambda: len(steps_saved(study) - before) > 1)  # noqa: B023
-        parties[victim].kill()
-        assert sorted(finish(party).status for party in parties) == [-9, 3, 3]
+        before, peers = steps_saved(study), [study.party(p) for p in range(3) if p != victim]
+        with started([sys.executable, "-c", HALTING, "party", "--id", victim], study.folder) as own:
+            await_two_more(study, before, own, *peers)
+            own.kill()
+            assert [finish(party).status for party in (own, *peers)] == [-9, 3, 3]
     for party, ended in enumerate(succeed(study.parties())):
         step = study.report(party)["resumed_from"]
         assert f"resuming from the checkpoint of step {step};" in ended.out

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 from support.processes import Study, alive, finish, read_until, recorded_pids
@@ -48,7 +49,8 @@ def test_local_tells_of_a_frozen_child_and_sigterm_unwinds_all(study):
     os.kill(pids[0], signal.SIGSTOP)
     read_until(process, "party 1 (lab): waiting for party 0 (clinic)")
     for pid in (process.pid, *pids):  # as systemd does
-        os.kill(pid, signal.SIGTERM)
+        with suppress(ProcessLookupError):  # `local` may have ended it already
+            os.kill(pid, signal.SIGTERM)
     finish(process).failed_with(143, "stopped by SIGTERM")
     assert (unwound(study), study.written()) == (2, [])
     assert not any(map(alive, pids))

@@ -3,10 +3,13 @@
 import contextlib
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import time
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,6 +101,15 @@ class Study(contextlib.ExitStack):
         super().__init__()
         self.folder = folder
         self.count = len(write_study(folder, parties, protocol, preprocessing))
+        if sys.platform == "linux":
+            self._hold_ports()
+
+    def _hold_ports(self):
+        """A party can listen on a port that is only bound, but no new study will choose it."""
+        for party in range(self.count):
+            weakref.finalize(self, (holder := socket.socket()).close)
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(self.address(party))
 
     def edit(self, name, **changes):
         """Set top-level keys of a YAML file; None removes one."""
@@ -124,6 +136,20 @@ class Study(contextlib.ExitStack):
 
     def parties(self):
         return [self.party(party) for party in range(self.count)]
+
+    def at_once(self, *parties):
+        """Parties that begin to call each other together, however long each takes to start.
+
+        Each is stopped once it listens. Time for which a party is stopped is not part of `timeout`.
+        """
+        processes = []
+        for party in parties:
+            read_until(process := self.party(party), "waiting for")
+            process.send_signal(signal.SIGSTOP)
+            processes.append(process)
+        for process in processes:
+            process.send_signal(signal.SIGCONT)
+        return processes
 
     def local(self, *arguments):
         return finish(self.start("local", *arguments))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from support.clock import StoppedClock
 from support.jobs import standardized, train_twin, zeroed
 from support.resuming import ROWS, Small, X, Y
 from support.thread_workers import FREEZE, KILL, on_threads
@@ -135,6 +136,7 @@ def test_predictions_go_on_in_order(tmp_path, monkeypatch, logits):
 def test_a_frozen_worker_is_lost_also_before_it_has_a_mesh(tmp_path, monkeypatch):
     on_threads(monkeypatch, {(1, 1, 0, "listen", 1): FREEZE})
     monkeypatch.setattr(supervisor, "STARTING", 0)
+    StoppedClock(monkeypatch)  # so the short timeout holds for workers' answers, and for no mesh
     study = with_workers(tmp_path, emulate=True)
     study.edit("party1.yaml", timeout=3)
     assert study.finish()["attempts"] == 2
@@ -231,7 +233,18 @@ def test_a_cheat_on_a_worker_ends_the_job_for_good(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("error", [IntegrityError("damaged"), OutOfMemoryError("full")])
 def test_a_graver_failure_beside_a_lost_worker_reaches_all(tmp_path, monkeypatch, error):
-    on_threads(monkeypatch, {(1, 0, 0, "call", 2): KILL, (1, 1, 1, "call", 2): error})
+    both = threading.Barrier(2, timeout=60)
+
+    class AtOnce(dict):
+        """Else the loss could end the attempt before the other worker has come to its failure."""
+
+        def get(self, call):
+            if call in self:
+                both.wait()
+            return super().get(call)
+
+    on_threads(monkeypatch, AtOnce({(1, 0, 0, "call", 2): KILL, (1, 1, 1, "call", 2): error}))
+    monkeypatch.setattr(supervisor, "MOMENT", 1.0)
     ended = with_workers(tmp_path).run()
     assert ended[1] is error
     for heard in ended[::2]:
@@ -257,9 +270,8 @@ def test_a_party_that_fails_is_no_lost_worker(tmp_path, monkeypatch):
 
 def test_workers_that_cannot_meet_name_the_firewall(tmp_path, monkeypatch):
     pools = on_threads(monkeypatch)
-    monkeypatch.setattr(
-        worker.Handshaker, "open", closed_to_workers(worker.Handshaker.open, tmp_path)
-    )
+    opening = closed_to_workers(worker.Handshaker.open, tmp_path, StoppedClock(monkeypatch))
+    monkeypatch.setattr(worker.Handshaker, "open", opening)
     monkeypatch.setattr(supervisor, "GRACE", 0.1)
     study = with_workers(tmp_path, emulate=True)
     study.edit_parties(timeout=3)
@@ -268,12 +280,14 @@ def test_workers_that_cannot_meet_name_the_firewall(tmp_path, monkeypatch):
     assert len(pools) == 3
 
 
-def closed_to_workers(opened, folder):
-    """The workers of party 1 answer no call."""
+def closed_to_workers(opened, folder, clock):
+    """The workers of party 1 answer no call. The clock starts when the first of them should."""
 
     def opening(handshaker, *arguments):
         if handshaker._endpoint.id != 1 or handshaker._endpoint.key.is_relative_to(folder):
             opened(handshaker, *arguments)
+        else:
+            clock.start()
 
     return opening
 
