@@ -117,7 +117,7 @@ class Streams:
         def shared(own, ring, terms=(), halves=(), theirs=()):
             result = share(own, ring, terms, halves, theirs)
             for sent in (*terms, *halves):  # which are masked in place
-                if ring is sharing.PSAMPLES:
+                if ring is sharing.PLANES:
                     self.layouts[sent.tobytes()] = Part(sent.shape, boolean=True)
                 elif sent.itemsize < 8:
                     self.dtypes[sent.tobytes()] = sent.dtype
