@@ -3,6 +3,8 @@ import uuid
 
 import pytest
 
+from mpcnet.kernels.threads import set_threads
+
 
 @pytest.fixture(autouse=True, scope="module")
 def _imports_stay():
@@ -18,6 +20,13 @@ def _state_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(folders / "fixtures"))
         yield folders
+
+
+@pytest.fixture
+def kernel_threads():
+    """`set_threads`, whose effect ends with the test."""
+    yield set_threads
+    set_threads(1)
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import pytest
 
 from mpcnet.crypto import lattice
 from mpcnet.crypto.lattice import ERROR_COINS, FLOOD_BITS, MAX_CIPHERTEXTS
-from mpcnet.kernels import residues, threads
+from mpcnet.kernels import residues
 from mpcnet.kernels.residues import DEGREE, MODULUS, PRIMES
 
 ALL = np.arange(DEGREE)
@@ -169,8 +169,8 @@ def test_the_extreme_floods_decrypt(owner, monkeypatch, flood):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_a_reply_has_only_the_kept_coefficients_and_they_are_masked(owner, monkeypatch, count):
-    monkeypatch.setattr(threads, "_threads", count)
+def test_a_reply_has_only_the_kept_coefficients_and_they_are_masked(owner, kernel_threads, count):
+    kernel_threads(count)
     kept, factors = ALL[::32], np.arange(32, dtype=np.uint64).reshape(32, 1, 1)
     replies, share = lattice.reply(owner.public, owner.ciphertext, factors, DEGREE, kept)
     assert replies.nbytes == 32 * lattice.reply_bytes(256) == 32 * 10 * (DEGREE + 256)

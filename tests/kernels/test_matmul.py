@@ -11,7 +11,6 @@ from mpcnet.errors import ShapeError
 from mpcnet.kernels import matmul as module
 from mpcnet.kernels import tiles
 from mpcnet.kernels.matmul import matmul
-from mpcnet.kernels.threads import set_threads
 
 EXTREMES = np.array([0, 1, 2**31, 2**32 - 1, 2**32, 2**63 - 1, 2**63, 2**64 - 1], np.uint64)
 
@@ -50,11 +49,9 @@ def every_tile(request, monkeypatch):
 
 
 @pytest.fixture
-def three_threads(monkeypatch):
+def three_threads(monkeypatch, kernel_threads):
     monkeypatch.setattr(module, "_GRAIN", 16)
-    set_threads(3)
-    yield
-    set_threads(1)
+    kernel_threads(3)
 
 
 @pytest.mark.usefixtures("every_tile")

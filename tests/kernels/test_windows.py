@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.ring import same, uniform, unsigned
 
-from mpcnet.kernels import threads, windows
+from mpcnet.kernels import windows
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.kernels.windows import IMAGE, OUTPUT, WEIGHT, Axis, Convolution
 from mpcnet.net import control
@@ -70,10 +70,10 @@ def test_any_array_from_the_other_two(seed):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_blocks_and_threads_may_cut_rows_and_images(monkeypatch, count):
+def test_blocks_and_threads_may_cut_rows_and_images(monkeypatch, kernel_threads, count):
     for name, value in {"_BLOCK": 1, "_PANEL": 5, "_GRAIN": 1}.items():
         monkeypatch.setattr(windows, name, value)
-    monkeypatch.setattr(threads, "_threads", count)
+    kernel_threads(count)
     for c in (PLAIN, PLAIN._replace(groups=1), PLAIN._replace(groups=4, filters=8)):
         for roles in ROLES:
             check(c, roles)

@@ -66,15 +66,14 @@ def test_the_maximum_of_values_whose_bound_is_zero(setup):
 
 
 @each_protocol
-@pytest.mark.parametrize("few", [0, 8192], ids=["by bits", "by comparisons"])
+@pytest.mark.parametrize("least", [powers._FEW + 1, 0], ids=["by bits", "by comparisons"])
 @pytest.mark.parametrize("signed", [False, True])
-def test_the_leading_bit_at_every_power_of_two(monkeypatch, setup, few, signed):
-    monkeypatch.setattr(powers, "_FEW", few)
-
+def test_the_leading_bit_at_every_power_of_two(setup, least, signed):
     def program(party):
         for bits, scale in [(1, 0), (2, 5), (41, 20), (62, 31)]:
             sizes = {(1 << bit) + d for bit in range(bits + 1) for d in (-1, 0, 1)}
             x = np.array([s * size for size in sorted(sizes) if size < 1 << bits for s in (1, -1)])
+            x = np.resize(x, max(x.size, least))
             offset, (exponent, found), negative = powers.normalize(
                 shared(party, x, scale, (1 << bits) - 1),
                 (lambda e: e, 0),
@@ -102,8 +101,8 @@ def roots():
     return np.clip(x, 1 - 2**37, 2**37 - 1).astype(np.int64), y
 
 
-def check_roots(setup, factor):
-    x, y = roots()
+def check_roots(setup, factor, least=0):
+    x, y = (np.resize(each, max(each.size, least)) for each in roots())
 
     def program(party):
         operands = shared(party, x, 30, 2**37 - 1), shared(party, y, 48, CAPACITY)
@@ -114,12 +113,14 @@ def check_roots(setup, factor):
 
 
 @pytest.mark.parametrize(
-    ("setup", "few"),
-    [*itertools.product(["emulated", "replicated", "additive2"], [0, 1 << 14]), ("fantastic4", 0)],
+    ("setup", "many"),
+    [
+        *itertools.product(["emulated", "replicated", "additive2"], [True, False]),
+        ("fantastic4", True),
+    ],
 )
-def test_adams_root_at_every_size_by_each_search(monkeypatch, setup, few):
-    monkeypatch.setattr(moments, "_FEW", few)
-    check_roots(setup, lambda party: 0.001)
+def test_adams_root_at_every_size_by_each_search(setup, many):
+    check_roots(setup, lambda party: 0.001, many * (moments._FEW + 1))
 
 
 @pytest.mark.parametrize("setup", ["replicated", "additive2"])

@@ -1,7 +1,9 @@
 """A run that resumes does what an unbroken one does, and checkpoints change no run's traffic."""
 
+import itertools
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -19,6 +21,7 @@ from mpcnet.ml import steps
 from mpcnet.models import architecture
 from mpcnet.models.checkpoints import checkpointer, states
 from mpcnet.net import Link
+from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
@@ -139,11 +142,14 @@ def test_the_guard_may_be_turned_off_for_a_checkpoint_but_not_on(tmp_path, guard
 
 
 def test_one_partys_clock_decides_for_all_and_the_plan_stays_exact(tmp_path, monkeypatch, often):
-    study, poll = Small(tmp_path), checkpointer.Checkpointer._poll
+    def monotonic():
+        """Time passes at party 1 alone."""
+        return next(seconds) if Engine.current().channel.id == 1 else 0
+
+    study, seconds = Small(tmp_path), itertools.count()
     study.train(checkpoint_every=None, epochs=2)
-    monkeypatch.setattr(
-        checkpointer.Checkpointer, "_poll", lambda x, due: poll(x, due and x._channel.id == 1)
-    )
+    monkeypatch.setattr(checkpointer, "SECONDS", 1)
+    monkeypatch.setattr(checkpointer, "time", SimpleNamespace(monotonic=monotonic))
     planned = plan_study(tmp_path, Link.parse("loopback"), Sizes())
     assert study.finish()["rounds"] == planned["rounds"]
     sent = [study.report(party)["bytes_sent"] for party in range(3)]
