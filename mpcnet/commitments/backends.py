@@ -37,7 +37,7 @@ def data_source(
     if not job.commit:
         return (ShapeOnlyHeld if dry_run else OwnerHeld)(party, job, own, observer, features, known)
     if features == "keys" and job.model.spec.features == "raw":
-        problem = "cannot be true for an imported ensemble of trees; remove it"
+        problem = "cannot be true for imported trees or an ONNX-ML pipeline; remove it"
         party.engine.fail_together(job.error(("commit",), problem))
     from mpcnet.commitments.dry_run import ShapeOnlyCommitted
     from mpcnet.commitments.examples import Committed

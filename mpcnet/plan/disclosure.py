@@ -104,6 +104,20 @@ def public(job: Job) -> list[str]:
     return facts
 
 
+def of_imported(job: Job, report: Mapping[str, Any]) -> list[str]:
+    """What every computing party learns of imported trees, or of a pipeline."""
+    model = report.get("imported", {})
+    facts = [
+        f"that the model has {x['trees']:,} trees of depth up to {x['depth']}, and its outputs and "
+        "link function, but no tree's shape, features, thresholds or leaves"
+        for x in model.get("forests", ())
+    ]
+    if model.get("named_columns"):
+        split = job.data_section.split == "columns" and len(job.data_section.owners) > 1
+        facts.append("the names of the model's features" + ", and which owner has each" * split)
+    return facts
+
+
 def incomplete(steered: Sequence[Place]) -> list[str]:
     """The warning that precedes the reveals of a program whose control flow is not known."""
     if not steered:

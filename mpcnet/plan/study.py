@@ -82,7 +82,7 @@ def plan_study(
         "depends_on_opened": [place._asdict() for place in steered],
         "learnt": {
             "trust": disclosure.trust(job, members),
-            "public": disclosure.public(job),
+            "public": [*disclosure.public(job), *disclosure.of_imported(job, entries)],
             "revealed": [
                 *disclosure.incomplete(steered),
                 *disclosure.revealed(job, revealed, members),

@@ -113,6 +113,14 @@ class Clear(ABC):
         """Shapes and types of inputs to check the conversion on, if there is an original to run."""
         return ()
 
+    def made_up(self, random: np.random.Generator, like: Weight) -> Array | None:
+        """An input to check the conversion on, if values near 1 would reach little of the model."""
+        return None
+
+    def on_keys(self) -> "Clear":
+        """Trees or a pipeline for a table of keys, as a job gives it. Other models stay the same."""
+        return self
+
     def extended(self, *request: Any) -> "Clear":
         """This model, once its blueprint has what a call of the module has asked for."""
         return self

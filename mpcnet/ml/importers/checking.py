@@ -98,9 +98,11 @@ def at_load(engine: Engine, clear: Clear, build: Build) -> Sequence[Weight]:
     return [Weight(x.shape, x.dtype.name) for x in sample]
 
 
-def _made_up(random: np.random.Generator, like: Weight, draw: int) -> Array:
+def _made_up(clear: Clear, random: np.random.Generator, like: Weight, draw: int) -> Array:
     """Floats are positive from the second draw on. Integers are 0 or 1 before the third."""
     allowed(like.shape)
+    if (own := clear.made_up(random, like)) is not None:
+        return own
     if np.dtype(like.dtype).kind == "f":
         values = random.uniform(0.1, 1, like.shape) if draw else random.normal(size=like.shape)
         return np.asarray(np.rint(values * 2**10) / 2**10, like.dtype)
@@ -122,7 +124,7 @@ def on_made_up(
         layers = []
         with suppress(Exception):
             for draw in range(3):
-                inputs = [_made_up(random, like, draw) for like in types]
+                inputs = [_made_up(clear, random, like, draw) for like in types]
                 if not (layer := _mismatch(engine, clear, build, inputs, made_up=True)):
                     return types
                 layers.append(layer)

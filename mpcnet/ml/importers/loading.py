@@ -60,14 +60,14 @@ _FORMATS = {
     "pytorch": ("graph", "Traced"),
 }
 _PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
-_SOURCES = "a torch.nn.Module, an ONNX file, or a Hugging Face name or folder"
+_SOURCES = "a torch.nn.Module, an ONNX file, XGBoost's JSON, or a Hugging Face name or folder"
 
 
 def load(party: Party, name: str, owner: int, sample: str | None = None) -> Module:
     """The owner's input of that name, as a module: its architecture public, its weights secret.
 
-    The input is a `torch.nn.Module`, an ONNX file, or a Hugging Face name or folder. If it cannot
-    be used, every party raises an `mpcnet.Error` before any secret moves, and may go on.
+    The input is a `torch.nn.Module`, an ONNX file, XGBoost's JSON file, or a Hugging Face name or
+    folder. If it cannot be used, every party raises an `mpcnet.Error` before any secret moves.
     `sample` names another input of the owner's, an array or several, to check the conversion on.
     """
 
@@ -150,7 +150,8 @@ def read(source: object) -> Clear:
         kind, source = _locate(source)
     else:
         raise InputError(f"a model must be {_SOURCES}, not {type(source).__name__}")
-    clear: Clear = import_module(f"{__package__}.{kind}.reading").read(source)
+    reader = "xgboost_json" if kind == "xgboost" else f"{kind}.reading"
+    clear: Clear = import_module(f"{__package__}.{reader}").read(source)
     return clear
 
 
@@ -175,10 +176,12 @@ def _locate(source: "str | os.PathLike[str]") -> tuple[str, Path | str]:
         )
     if suffix == ".safetensors" or path.name == "config.json":
         raise InputError(f"{path}: give the folder that holds config.json and the weights")
+    if suffix == ".ubj":
+        raise InputError(f'{path}: save the XGBoost model as JSON, with `save_model("model.json")`')
     if os.path.exists(path):
-        return "onnx", path
+        return "xgboost" if suffix == ".json" else "onnx", path
     plainly_a_path = text.startswith(("/", ".", "~")) or text.count("/") > 1 or "\\" in text
-    if plainly_a_path or suffix == ".onnx" or not isinstance(source, str):
+    if plainly_a_path or suffix in (".json", ".onnx") or not isinstance(source, str):
         raise InputError(f"{path}: there is no such file or folder; a model is {_SOURCES}")
     return "hub", text
 

@@ -18,6 +18,8 @@ from mpcnet.ml.importers.hub.config_files import read_json
 from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.ml.importers.hub.pictures import ImageSettings, read_settings
 from mpcnet.ml.importers.hub.text import Tokenizer, read_tokenizer
+from mpcnet.ml.importers.onnx.graph import Graph, Table
+from mpcnet.ml.trees import forest
 from mpcnet.models.context import RunContext
 from mpcnet.online import Party
 
@@ -70,6 +72,16 @@ class Imported(Accessories):
         return Imported.model_validate(fields | {"text": loading.encode(blueprint)})
 
     @property
+    def table(self) -> Table | None:
+        """The input of trees or of a pipeline, which a job feeds as keys."""
+        return _table(self.blueprint)
+
+    @property
+    def forests(self) -> list[tuple[int, int]]:
+        """The number of trees and the depth of each."""
+        return self.blueprint.forests() if isinstance(self.blueprint, Graph) else []
+
+    @property
     def takes_integers(self) -> bool:
         declared = getattr(self.blueprint, "inputs", None)  # of an ONNX graph
         return bool(declared and declared[0].dtype != "float64")
@@ -115,7 +127,12 @@ class Imported(Accessories):
         """A batch size for running the model, which bounds its memory."""
         if self.tokenizer is not None:
             return max(_TOKENS_AT_ONCE // self.shape[-1], 1)
-        return min(max(_VALUES_AT_ONCE // math.prod(self.shape), 1), _ROWS_AT_ONCE)
+        most = min([_ROWS_AT_ONCE, *(forest.rows_at_once(*sizes) for sizes in self.forests)])
+        return min(max(_VALUES_AT_ONCE // math.prod(self.shape), 1), most)
+
+
+def _table(blueprint: Blueprint) -> Table | None:
+    return blueprint.table() if isinstance(blueprint, Graph) else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,8 +162,10 @@ def read_early(source: Path | str) -> Brought:
 
 
 def read(source: Path | str) -> Found:
-    clear = loading.read(source)
+    clear = loading.read(source).on_keys()
     use, folders = clear.blueprint.use(), inputs.folders_of(source, clear)
+    if _table(clear.blueprint):  # the files beside it are another model's
+        folders = []
     given: dict[str, object] = {"gives": use.gives, "labels": use.labels}
     if use.gives == "unknown":
         named = inputs.first_found(_named_outputs, folders)

@@ -103,9 +103,11 @@ def _modules(job: Job, folder: Path) -> list[Path]:
 
 
 def _model_files(source: Path) -> list[Path]:
-    """A model's folder; or an ONNX file, its external data, and the small files beside it."""
+    """A model's folder; XGBoost's file; or an ONNX file, its external data, and those beside it."""
     if source.is_dir():
         return sorted(x for x in source.iterdir() if x.suffix in _OF_A_MODEL and x.is_file())
+    if source.suffix.lower() == ".json":
+        return [source]
     import onnx
 
     graph = onnx.load(source, format="protobuf", load_external_data=False).graph

@@ -21,7 +21,7 @@ from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.models import predictions_file as file
 from mpcnet.models import saved_model
 from mpcnet.models.context import RunContext
-from mpcnet.models.imported import description, feeding, running, spans
+from mpcnet.models.imported import description, feeding, running, spans, tables
 from mpcnet.models.imported.description import Brought, Imported
 from mpcnet.models.imported.meaning import EMBEDDINGS, Meaning
 from mpcnet.models.imported.running import ImportedModule
@@ -40,13 +40,21 @@ def start(
     with party.phase("load"):
         model, clear = description.agree(party, job.model.owner, brought, context)
         _check(party, job, model)
-        model, features, source = feeding.feed(party, job, model, own, context.observer)
+        order = None
+        if model.table is None:
+            model, features, source = feeding.feed(party, job, model, own, context.observer)
+        else:
+            features, source, order = tables.feed(party, job, model.table, own, context.observer)
+            model = model.model_copy(update={"shape": features.shape})
         _check_recipients(party, job, model, features)
     context.observer.stage("sharing the weights")
     with party.phase("weights"):
         inner = loading.fill(party, job.model.owner, model.blueprint, clear)
-    module = ImportedModule(inner, model.tokenizer is not None).requires_grad_(False).eval()
+    module = ImportedModule(inner, model.tokenizer is not None, order).requires_grad_(False).eval()
     report = running.compare(party, model, module, clear, features)
+    if model.table is not None:
+        forests = [{"trees": trees, "depth": depth} for trees, depth in model.forests]
+        report["imported"] = {"forests": forests, "named_columns": bool(model.table.columns)}
     return _predictor(party, job, model, module, source.own, features, report)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from mpcnet.data.batches import JointRows
+from mpcnet.data.own_data import Rows
 from mpcnet.errors import ShapeError
 from mpcnet.ml import nn
 from mpcnet.ml.importers import deviation
@@ -22,8 +23,9 @@ _COMPARED_BATCHES = 4
 class ImportedModule(nn.Module):
     """An imported model with an optional new head, whose parameters' names start with `HEAD`."""
 
-    def __init__(self, model: nn.Module, text: bool) -> None:
-        self.model, self.text = model, text
+    def __init__(self, model: nn.Module, text: bool, order: Rows | None = None) -> None:
+        """`order` has the batch's column for each of the model's features."""
+        self.model, self.text, self._order = model, text, order
         self.head: nn.Module | None = None
 
     def _walk(self, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -41,6 +43,8 @@ class ImportedModule(nn.Module):
         return self
 
     def arguments(self, batch: Tensor) -> tuple[Tensor, ...]:
+        if self._order is not None:
+            batch = batch[:, self._order]
         return unpack(batch) if self.text else (batch,)
 
     def marks(self, batch: Tensor) -> Tensor:

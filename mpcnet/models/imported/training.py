@@ -48,6 +48,12 @@ def start(
     context.observer.stage("reading the model and the examples")
     with party.phase("load"):
         model, clear = description.agree(party, owner, brought, context)
+        if model.table is not None:
+            raise Fault(
+                ("model", "kind"),
+                "imported trees and ONNX-ML pipelines cannot be trained further; set `task: "
+                "predict`, or train a model of another kind, such as boosted_trees",
+            )
         fresh = job.model.head == "new" or model.gives in description.HEADLESS
         if model.gives in spans.KINDS and not fresh:
             problem = f"the model gives {model.gives}, and training takes one label for each text"

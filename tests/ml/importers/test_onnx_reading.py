@@ -15,8 +15,9 @@ from support.runs import error
 from mpcnet.errors import InputError, ShapeError
 from mpcnet.ml.importers import loading
 from mpcnet.ml.importers.blueprint import UnsupportedModelError
-from mpcnet.ml.importers.onnx import network, quantizing
+from mpcnet.ml.importers.onnx import machine_learning, network, quantizing
 from mpcnet.ml.importers.onnx.operators import OPERATORS
+from mpcnet.ml.importers.onnx.parsing import ML
 from mpcnet.ml.importers.onnx.reading import read
 
 X = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
@@ -33,6 +34,8 @@ def test_the_documentation_lists_every_operator():
         "Dequantize",
         "EndLoop",
         "ExactAtTies",
+        "Forest",
+        "FromKeys",
         "Joined",
         "OverRoot",
         "RootMeanSquare",
@@ -44,6 +47,7 @@ def test_the_documentation_lists_every_operator():
     }
     rewritten = {"Constant", "ConstantOfShape", "DequantizeLinear", "Dropout", "QuantizeLinear"}
     rewritten |= {"SequenceEmpty", "Upsample", *quantizing.QUANTIZED, *quantizing.ON_INTEGERS}
+    rewritten |= {name.removeprefix(ML) for name in machine_learning.OPERATORS}
     assert sorted(documented_operators()) == sorted(OPERATORS.keys() - own | rewritten)
 
 

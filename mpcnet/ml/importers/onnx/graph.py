@@ -6,7 +6,7 @@ Values are numbered in this order: inputs, public constants, secret weights, the
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -39,6 +39,25 @@ class Input(Public):
     name: Name
     dtype: Literal["bool", "int64", "float64"]
     shape: Annotated[tuple[Size | None, ...], Field(max_length=MAX_AXES)] | None
+
+
+class Table(Input):
+    """The one input of trees or of a pipeline: rows of floats, or if its dtype says so of keys."""
+
+    columns: tuple[Annotated[str, Field(max_length=1000)], ...] | None
+    takes_missing: bool
+
+    @property
+    def width(self) -> int:
+        return (self.shape or (0,))[-1] or 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.shape or ()) != 2 or not self.width:
+            raise ValueError("a table needs a number of columns")
+        if self.columns and not len(self.columns) == len(set(self.columns)) == self.width:
+            raise ValueError("a table needs a different name for each column")
+        return self
 
 
 class Constant(Public):
@@ -100,7 +119,7 @@ class Graph(Blueprint):
     """Validation proves that no shape, axis or size depends on a secret."""
 
     format: Literal[1, 2] = 1
-    inputs: Annotated[tuple[Input, ...], Field(min_length=1, max_length=MAX_ENDS)]
+    inputs: Annotated[tuple[Input | Table, ...], Field(min_length=1, max_length=MAX_ENDS)]
     constants: Annotated[tuple[Constant, ...], Field(max_length=MAX_NODES)]
     secrets: Annotated[tuple[Secret, ...], Field(max_length=MAX_NODES)]
     nodes: Annotated[tuple[Node, ...], Field(max_length=MAX_NODES)]
@@ -149,6 +168,14 @@ class Graph(Blueprint):
             names.append(f"{node.op}_{counts[node.op]}")
             counts[node.op] += 1
         return names
+
+    def table(self) -> Table | None:
+        return self.inputs[0] if isinstance(self.inputs[0], Table) else None
+
+    def forests(self) -> list[tuple[int, int]]:
+        """The number of trees and the depth of each."""
+        sizes: list[Any] = [node.attributes for node in self.nodes if node.op == "Forest"]
+        return [(x["trees"], x["depth"]) for x in sizes]
 
     def takes_text(self) -> bool:
         return {x.name for x in self.inputs} - set(OPTIONAL) == {TEXT[0]}

@@ -49,7 +49,8 @@ class Operation(Module):
     """One node."""
 
     def __init__(self, name: str, node: Node) -> None:
-        self._name, self._node = name, node
+        self._name, self._node, self._function = name, node, OPERATORS[node.op].for_node()
+        self._runs_alone = node.op == "Forest"
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._node.attributes.items())
@@ -59,11 +60,11 @@ class Operation(Module):
         try:
             if isinstance(first, Tensor) or any(isinstance(x, Tensor) for x in rest):
                 first = first if operator.plain else secret(first)
-                return operator.function(first, *rest, **self._node.attributes)
+                return self._function(first, *rest, **self._node.attributes)
             if not operator.plain:
-                return operator.function(secret(first), *rest, **self._node.attributes)
+                return self._function(secret(first), *rest, **self._node.attributes)
             with np.errstate(all="raise", under="ignore"):
-                return operator.function(first, *rest, **self._node.attributes)
+                return self._function(first, *rest, **self._node.attributes)
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             if isinstance(error, Error) and not isinstance(error, ShapeError | UnsupportedError):
                 raise type(error)(f"the model's node {self._name}: {error}") from error

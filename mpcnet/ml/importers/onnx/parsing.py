@@ -18,6 +18,8 @@ from mpcnet.ml.importers.onnx.graph import MAX_NAME, OWN_NAMES, Input
 from mpcnet.ml.importers.onnx.operators.elementwise import DTYPES
 
 NEWEST_OPSET = 29
+ML = "ai.onnx.ml."  # what the name of an operator of ONNX-ML starts with
+TEXT_CONSTANTS = "constants of type string"
 
 _LABEL_KEYS = ("id2label", "labels", "names", "classes", "class_names")
 _LISTS = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}

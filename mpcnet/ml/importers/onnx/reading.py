@@ -1,5 +1,6 @@
 """An ONNX model at its owner: checked, rewritten, and divided into a blueprint and weights."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,13 +15,17 @@ from mpcnet.ml.importers.blueprint import VERSION, Array, Clear, UnsupportedMode
 from mpcnet.ml.importers.deviation import named
 from mpcnet.ml.importers.draft import Draft, Step, Stored
 from mpcnet.ml.importers.onnx import calls, quantizing, roles
+from mpcnet.ml.importers.onnx.columns import LARGEST_KEY
 from mpcnet.ml.importers.onnx.graph import Constant, Graph, Input, Node, Secret
 from mpcnet.ml.importers.onnx.operators import OPERATORS
+from mpcnet.ml.trees import keys
+from mpcnet.ml.trees.forest import rows_at_once
 from mpcnet.online.engine import Engine
 
 if TYPE_CHECKING:
     import onnx
 
+_CHECKED_ROWS = 64
 _MASKED = 2.0**21  # a value with entries from here on holds masks, and is not compared
 
 
@@ -49,26 +54,26 @@ def read(source: "Path | onnx.ModelProto") -> Clear:
         raise InputError(f"{where}: is beyond mpcnet's limits: {place}: {first['msg']}") from None
     except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
         fault = str(error).partition("\n")[0][:300].rstrip(".")
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, AttributeError, OverflowError):
         fault = "a node lacks an input or an attribute, or has one of the wrong kind"
     raise InputError(f"{where}: is not a valid ONNX model: {fault}. Export or copy it again")
 
 
-class _Model(Clear):
+class Drafted(Clear):
+    """A model whose blueprint is a graph, made from a draft."""
+
     blueprint: Graph
+    _landmarks: Sequence[tuple[Array, Array]] = ()  # a table's columns, and keys that matter there
 
-    def __init__(self, model: "onnx.ModelProto", version: int = VERSION) -> None:
-        from mpcnet.ml.importers.onnx import parsing, simplifying
-
-        draft, inputs = parsing.parse(model)
-        self._source, draft.version = model, version
-        simplifying.simplify(draft)
+    def _finish(self, draft: Draft) -> None:
+        """Rewrite the draft, and decide which constants are public and how the rest is shared."""
+        version = draft.version
         for rule in (*rewrites.rules(version), quantizing.fold, quantizing.fuse, quantizing.lower):
             draft.rewrite(rule)
         draft.prune()
         if version > 1:
             roles.mark_rounded(draft)
-        public = roles.public_constants(draft)
+        self._public = public = roles.public_constants(draft)
         draft.rewrite(partial(roles.refine, public=public))
         for step in draft.steps:
             draft.faults.update(_faults(step))
@@ -80,8 +85,6 @@ class _Model(Clear):
         for name, form in found.items() if version > 1 else ():
             self._split(name, form)
         self._weights: dict[str, str] = {}  # by the blueprint's names, the draft's
-        labels = parsing.labels(model)
-        self.blueprint = self._graph(inputs, public, _gives(draft, model, labels), labels)
 
     def _split(self, name: str, form: forms.Form) -> None:
         """A constant becomes the result of a step on its two parts. The first has its name."""
@@ -92,7 +95,7 @@ class _Model(Clear):
         self._parts |= {part: (form, name, at) for at, part in enumerate(parts)}
         self._draft.steps.insert(0, Step("Joined", parts, (name,), {"form": form}))
 
-    def _graph(self, inputs: list[Input], public: set[str], gives: Any, labels: Any) -> Graph:
+    def _graph(self, inputs: Sequence[Input], gives: Any, labels: Any) -> Graph:
         """Constants come in the order of their use, and only weights keep their names."""
         draft, constants = self._draft, {}
         secrets: list[Secret] = []
@@ -101,7 +104,7 @@ class _Model(Clear):
         for name in (name for name in used if name in draft.constants and name not in made):
             x = draft.constants[name]
             dtype: Any = x.dtype.name
-            if name in public:
+            if name in self._public:
                 values = tuple((x.read() * 1).ravel().tolist())
                 constants[name] = Constant(dtype=dtype, shape=x.shape, values=values)
                 continue
@@ -110,7 +113,7 @@ class _Model(Clear):
                 own += "_"
             self._weights[own], dtype = name, "float64" if real else dtype
             secrets.append(Secret(name=own, dtype=dtype, shape=x.shape, trained=x.trained and real))
-        names = [*(x.name for x in inputs), *constants, *self._weights.values()]
+        names = [*draft.ranks, *constants, *self._weights.values()]
         names += [name for step in draft.steps for name in step.outputs]
         numbers = {name: at for at, name in enumerate(names) if name}
         nodes = [
@@ -147,9 +150,6 @@ class _Model(Clear):
             self._factors.check(engine, own, name, values)
         return forms.held(engine, values, own not in self._exposed)
 
-    def in_version_1(self) -> Clear:
-        return _Model(self._source, 1)
-
     def likely_inputs(self) -> list[list[Weight]]:
         def sized(x: Input, free: int) -> Weight:
             return Weight(
@@ -158,6 +158,52 @@ class _Model(Clear):
 
         choices = (tuple(sized(x, n) for x in calls.in_order(self.blueprint)) for n in (8, 64, 224))
         return list(map(list, dict.fromkeys(choices)))
+
+    def made_up(self, random: np.random.Generator, like: Weight) -> Array | None:
+        """Rows of a table whose values lie on both sides of the trees' thresholds."""
+        table = self.blueprint.table()
+        if not (table and self._landmarks and like.shape[1:] == (table.width,)):
+            return None
+        if np.dtype(like.dtype).kind != np.dtype(table.dtype).kind:
+            return None
+        columns, marks = map(np.concatenate, zip(*self._landmarks, strict=True))
+        counts = np.bincount(columns, minlength=table.width)
+        rows = min([_CHECKED_ROWS, *(rows_at_once(*x) for x in self.blueprint.forests())])
+        drawn = counts.cumsum() - counts + random.integers(0, counts.clip(1), (rows, table.width))
+        found = np.append(marks[columns.argsort()], 0)[drawn] * (counts > 0)
+        below = random.integers(0, 2, found.shape)
+        if table.dtype == "float64":  # far enough from a threshold that rounding does not matter
+            steps = np.floor(np.ldexp(keys.values(found).astype(float).clip(-1e6, 1e6), 10))
+            return np.asarray(np.ldexp(steps + 1.5 - 2 * below, -10))
+        gaps = random.random(found.shape) < 0.1
+        gaps &= all(node.op != "FromKeys" for node in self.blueprint.nodes)
+        return np.where(gaps, keys.MISSING, (found - below).clip(-LARGEST_KEY, LARGEST_KEY))
+
+
+class _Model(Drafted):
+    def __init__(
+        self, model: "onnx.ModelProto", version: int = VERSION, on_keys: bool = False
+    ) -> None:
+        from mpcnet.ml.importers.onnx import parsing, simplifying
+        from mpcnet.ml.importers.onnx.machine_learning import Pipeline
+
+        draft, inputs = parsing.parse(model)
+        self._source, draft.version = model, version
+        simplifying.simplify(draft)
+        self._pipeline, labels = None, parsing.labels(model)
+        if any(step.op.startswith(parsing.ML) for step in draft.steps):
+            self._pipeline = pipeline = Pipeline(model, draft, inputs, on_keys)
+            inputs, labels = [pipeline.table], pipeline.labels or labels
+            self._landmarks = pipeline.landmarks
+        self._finish(draft)
+        gives = self._pipeline.gives if self._pipeline else _gives(draft, model, labels)
+        self.blueprint = self._graph(inputs, gives, labels)
+
+    def on_keys(self) -> Clear:
+        return _Model(self._source, on_keys=True) if self._pipeline else self
+
+    def in_version_1(self) -> Clear:
+        return _Model(self._source, 1)
 
     def reference(self, *inputs: Array) -> dict[str, npt.NDArray[np.float64]]:
         """Of the nodes that compute, and of the outputs.
@@ -177,7 +223,9 @@ class _Model(Clear):
         whole = [x.astype(declared.dtype) for x, declared in pairs]
         parts, names = calls.batches(graph, whole), [x.name for x in graph.inputs]
         batches = [dict(zip(names, part, strict=True)) for part in parts]
-        first, *rest = evaluate(self._source, batches, set(layers.values()))
+        if pipeline := self._pipeline:
+            outputs, batches = pipeline.outputs, [pipeline.inputs(*part) for part in parts]
+        first, *rest = evaluate(self._source, batches, {*layers.values(), *outputs})
         results = {
             layer: first[name]
             for layer, name in layers.items()

@@ -8,6 +8,7 @@ from mpcnet.ml.importers.onnx.operators import (  # noqa: F401
     resize,
     scaling,
     shapes,
+    tables,
 )
 from mpcnet.ml.importers.onnx.operators.table import OPERATORS
 

@@ -44,7 +44,11 @@ class Operator:
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+        return inspect.signature(self.for_node()).parameters
+
+    def for_node(self) -> Callable[..., Any]:
+        """The function. If it is a class, each node has an object of its own to call."""
+        return self.function() if isinstance(self.function, type) else self.function
 
     def roles(self, count: int) -> list[Any]:
         """Of the first `count` inputs, or of as many as there can be."""

@@ -1,0 +1,101 @@
+"""The owners' tables as keys, for trees or a pipeline, with their columns in the model's order."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from mpcnet.commitments.backends import data_source
+from mpcnet.config.job_file import Job
+from mpcnet.data import alignment, images, own_data
+from mpcnet.data.batches import JointRows
+from mpcnet.data.own_data import OwnExamples, Rows
+from mpcnet.data.source import DataSource
+from mpcnet.errors import ConfigError, InputError
+from mpcnet.ml.importers.onnx.graph import Table
+from mpcnet.observer import Observer
+from mpcnet.online import Party
+
+
+def feed(
+    party: Party, job: Job, table: Table, own: OwnExamples | None, observer: Observer
+) -> tuple[JointRows, DataSource, Rows | None]:
+    """The joint examples, their source, and the joint column of each of the model's features if
+    that is not the column of the same number."""
+    source = data_source(party, job, own, observer, features="keys")
+    source.align()
+    features, own, order = source.arrange(), source.own, None
+    if own is not None and not table.takes_missing:
+        _require_complete(own)
+    if table.columns:
+        features, order = _by_name(party, features, own, table.columns)
+    if features.shape != (table.width,):
+        party.engine.fail_together(
+            ConfigError(
+                f"the examples have {features.shape[0]:,} columns, and the model takes "
+                f"{table.width:,}; name no column but the features, data.id and data.label"
+            )
+        )
+    return features, source, order
+
+
+def _require_complete(own: OwnExamples) -> None:
+    for row, column in np.argwhere(np.isnan(own.features))[:1]:
+        raise InputError(
+            f"{own.place(int(row))}, column {own.columns[column][:100]!r}: the value is missing, "
+            "and the model has no imputer; fill it in, or give a number as data.missing"
+        )
+
+
+def _by_name(
+    party: Party, features: JointRows, own: OwnExamples | None, names: tuple[str, ...]
+) -> tuple[JointRows, Rows | None]:
+    """Each owner sorts its columns. Owners that split them tell everyone which ones they have."""
+    wanted, has = list(names), np.zeros(len(names), bool)
+    alone = features.starts is not None or len(features.sources) == 1
+    if own is not None and party.id in features.sources:
+        if party.engine.dry_run or images.holds_arrays(own.path):
+            has[features.sides()[party.id]] = True
+        else:
+            places = _places(own, wanted, alone)
+            has[places], mine = True, features.sources[party.id]
+            assert mine.take is not None
+            mine = replace(mine, take=partial(_reordered, mine.take, places.argsort()))
+            features = replace(features, sources={**features.sources, party.id: mine})
+    if alone:
+        return features, None
+    kind: Any = Annotated[list[bool], Field(min_length=len(names), max_length=len(names))]
+    said = alignment.gather(party, features.sources, has.tolist(), kind, "list of columns")
+    joint = np.concatenate([np.flatnonzero(flags) for flags in said.values()])
+    counts = np.bincount(joint, minlength=len(names))
+    for name, count in zip(names, counts, strict=True):
+        if count != 1:
+            party.engine.fail_together(
+                ConfigError(
+                    f"{'several owners have' if count else 'no owner has'} the column "
+                    f"{name[:100]!r}, which the model needs from one; `rename` or `ignore` columns "
+                    "for the input"
+                )
+            )
+    return features, joint.argsort()
+
+
+def _places(own: OwnExamples, wanted: list[str], alone: bool) -> Rows:
+    if alone and (name := own_data.missing(wanted, own.columns)):
+        raise InputError(
+            f"{own.path} has no column {name!r}, which the model needs; add it, or give the "
+            "file's name for it under `rename` for this input"
+        )
+    if name := own_data.missing(own.columns, wanted):
+        raise InputError(
+            f"{own.path} has a column {name!r} that the model does not take; list it under "
+            "`ignore` or `rename` for this input, or name it as data.id if it identifies the rows"
+        )
+    return own_data.places(own.columns, wanted)
+
+
+def _reordered(take: Callable[[Rows], np.ndarray], order: Rows, rows: Rows) -> np.ndarray:
+    return take(rows)[:, order]
