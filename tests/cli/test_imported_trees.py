@@ -66,7 +66,7 @@ def test_a_model_predicts_as_it_does_at_home_and_as_planned(study, make):
 
 
 def test_commitments_are_refused(study):
-    x, y = table(50)
+    x, y = table(50, sizes=np.ones(3))
     set_up(study, boosted(x, y)[1], x, commit=True)
     ended = study.local()
     assert ended.status != 0

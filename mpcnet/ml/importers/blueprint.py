@@ -118,7 +118,7 @@ class Clear(ABC):
         return None
 
     def on_keys(self) -> "Clear":
-        """Trees or a pipeline for a table of keys, as a job gives it. Other models stay the same."""
+        """Trees or a pipeline for a table of keys, as a job gives it. Others do not change."""
         return self
 
     def extended(self, *request: Any) -> "Clear":

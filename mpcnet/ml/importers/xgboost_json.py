@@ -66,7 +66,7 @@ class _Sizes(BaseModel):
 
 class _Attributes(BaseModel):
     best_iteration: Annotated[int, Field(ge=0)] | None = None
-    classes: Json[list[str] | None] = Field(None, alias="mpcnet.classes")
+    classes: Json[list[str] | None] = Field(default=None, alias="mpcnet.classes")
 
 
 class _Objective(BaseModel):
@@ -111,11 +111,11 @@ def read(path: Path) -> Clear:
 def _base(learner: _Learner, link: str) -> Array:
     """What the trees are added to. The file has it as a prediction, except for several classes."""
     sizes = learner.learner_model_param
-    score, outputs = np.float32(sizes.base_score), max(sizes.num_class, sizes.num_target, 1)
-    if score.size not in (1, outputs):
+    outputs = max(sizes.num_class, sizes.num_target, 1)
+    if len(sizes.base_score) not in (1, outputs):
         raise ValueError("base_score has not one value for each output")
     with np.errstate(all="ignore"):
-        score = np.broadcast_to(score, outputs).astype(np.float64)
+        score: Array = np.resize(sizes.base_score, outputs).astype(np.float32).astype(np.float64)
         return {"Sigmoid": np.log(score / (1 - score)), "Exp": np.log(score)}.get(link, score)
 
 

@@ -46,7 +46,7 @@ def _require_complete(own: OwnExamples) -> None:
     for row, column in np.argwhere(np.isnan(own.features))[:1]:
         raise InputError(
             f"{own.place(int(row))}, column {own.columns[column][:100]!r}: the value is missing, "
-            "and the model has no imputer; fill it in, or give a number as data.missing"
+            "and the model has no rule for that; fill it in, or give a number as data.missing"
         )
 
 

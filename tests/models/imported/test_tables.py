@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from lightgbm import LGBMClassifier
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -127,6 +128,15 @@ def test_only_a_pipeline_with_an_imputer_takes_missing_values(tmp_path):
     assert error(numbers(found, "p_"), fitted[1:].predict_proba(np.nan_to_num(X))) < 2e-5
 
 
+def test_a_random_forest_refuses_the_missing_values_whose_directions_its_export_lost(tmp_path):
+    model = RandomForestClassifier(**SMALL, random_state=0).fit(X, Y > 0)
+    path = saved(exported(model, X), tmp_path)
+    found = predicted(tmp_path, path, columns(WHOLE))
+    assert error(numbers(found, "p_"), model.predict_proba(WHOLE)) < 2e-5
+    with pytest.raises(InputError, match="the value is missing, and the model has no rule"):
+        predicted(tmp_path, path, columns(X))
+
+
 def test_an_emulated_run_tells_the_owner_the_error(tmp_path):
     run = watch_predicting(tmp_path, "emulated", named(tmp_path)[0], columns(X))
     (layer,) = run.results[1].report["deviation"]["layers"]
@@ -151,6 +161,6 @@ def test_two_forests_of_one_size_give_messages_of_the_same_sizes(tmp_path, expor
 def test_training_is_refused(tmp_path):
     path = named(tmp_path)[0]
     job = {"data": {"owners": [0], "label": "y"}, "model": {"kind": "imported", "owner": 1}}
-    inputs = [{"train": columns(X) | {"y": classes(Y, 2)}}, {"model": path}]
+    inputs = [{"train": columns(WHOLE / 10) | {"y": classes(Y, 2)}}, {"model": path}]
     with pytest.raises(ConfigError, match="cannot be trained further"):
         watch_job(tmp_path, "emulated", inputs, task="train", reveal={"model": [0]}, **job)

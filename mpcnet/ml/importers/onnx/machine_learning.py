@@ -67,6 +67,7 @@ class Pipeline:
         self, model: onnx.ModelProto, draft: Draft, inputs: list[Input], on_keys: bool
     ) -> None:
         self._draft, self._on_keys, self._name = draft, on_keys, draft.fresh()
+        self._producer = model.producer_name
         self._columns: dict[str, Columns] = {}
         self._computed: set[str] = set()  # those of them that a step makes
         self._folded, self._takes_missing, self._has_probabilities = 0, False, False
@@ -178,7 +179,7 @@ class Pipeline:
                 yield Step("Where", (other, draft.add(1.0), inner), (last,))
                 yield Step("Div", (x, last), (output,))
             case op, _:
-                self._has_probabilities |= op in ("Sigmoid", "Softmax")
+                self._has_probabilities |= op in ("Exp", "Sigmoid", "Softmax")
                 yield step
 
     def _fold(self, step: Step) -> Columns | None:
@@ -286,7 +287,10 @@ class Pipeline:
             least, most = (pick(leaf.sum(2), 1).sum() for pick in (np.min, np.max))
             self._has_probabilities |= np.allclose([least, most], 1, atol=1e-3)
         if columns is not None:
-            self._takes_missing, x = True, self._name
+            # skl2onnx drops the directions that a random forest has for missing values.
+            directed = any(given.get("nodes_missing_value_tracks_true", ()))
+            self._takes_missing |= directed or self._producer != "skl2onnx"
+            x = self._name
             self.landmarks.append(trees.splits())
         on_keys, scores = self._on_keys and columns is not None, draft.fresh()
         yield ensembles.forest(draft, trees, leaf, nodes, (x, scores), on_keys)

@@ -28,6 +28,7 @@ LARGEST = 1e12  # of a number in `limbs`
 
 _LIMB_SCALES = -10, 20, 50
 _FINEST = 40  # fractional bits of a feature that a forest reads
+_SHORT = 4  # significant digits
 _MANTISSA = 23  # bits of a float32, after its leading 1
 _LOWEST, _STEP, _STEPS = -24, 8, 8  # a key becomes a float from 2⁻²⁴ to below 2⁴⁰
 
@@ -62,14 +63,18 @@ def boundaries(thresholds: Array, ties_left: Array) -> list[Array]:
     """For a forest on floats: where each threshold key parts the real numbers, and the side of
     those that fixed point rounds to the same number as that boundary.
 
-    That is the side of a feature that equals the file's threshold, unless a whole number lies next
-    to the boundary, as 0 does to LightGBM's -10⁻³⁵.
+    That is the side of a feature that equals the file's threshold, unless a likelier value is as
+    near: a whole number, as 0 is to LightGBM's -10⁻³⁵, or a short decimal beside a midpoint that
+    was rounded. Tests of the form x ≤ threshold have such midpoints.
     """
     below, above = (keys.values(x).astype(np.float64) for x in (thresholds - 1, thresholds))
     boundary = np.nan_to_num((below + above) / 2).clip(-2 * LARGEST, 2 * LARGEST)
     whole = np.rint(boundary)
     beside = (abs(boundary) < 2.0**-_FINEST) | ((whole == below) != (whole == above))
-    return [limbs(boundary), np.where(beside, whole < boundary, ties_left)]
+    unit = 10 ** (np.floor(np.log10(abs(boundary).clip(2.0**-_FINEST))) + 1 - _SHORT)
+    short = np.rint(boundary / unit) * unit
+    passed = (keys.of(short) >= thresholds) & np.isclose(short, boundary, 2.0**-21, 0)
+    return [limbs(boundary), np.where(beside, whole < boundary, ties_left & ~passed)]
 
 
 def _thresholds(boundary: Tensor, ties_left: Tensor, scale: int, bound: int) -> Fixed:
