@@ -14,7 +14,7 @@ from support.runs import error, run_program, setups
 from xgboost import XGBClassifier, XGBRegressor
 
 from mpcnet import ml
-from mpcnet.errors import InputError
+from mpcnet.errors import InputError, ShapeError
 from mpcnet.ml.importers import ensembles, loading, xgboost_json
 from mpcnet.ml.importers.blueprint import UnsupportedModelError
 from mpcnet.ml.trees import keys
@@ -108,6 +108,35 @@ def test_the_bound_of_an_input_lets_a_program_give_small_or_large_features(tmp_p
     run = run_program("replicated", program, [{"x": x}, {"model": saved(model, tmp_path)}])
     for found in run.results[0]:
         assert error(found[:, 0], model.predict(x)) < 2e-5
+
+
+@pytest.mark.parametrize("precision", [16, 24])
+def test_other_precisions(tmp_path, precision):
+    x = table(sizes=np.ones(5))[0]
+    path = saved(model := XGBClassifier(**SMALL).fit(x, classes(Y, 2)), tmp_path)
+    for run in (on_keys, on_floats):
+        found = run(path, x, "replicated", precision=precision)
+        assert error(found, model.predict_proba(x)) < max(8 * 2.0**-precision, 2e-5)
+
+
+def test_whole_numbers_are_features_too_and_large_batches_run_in_parts(tmp_path):
+    x = np.random.default_rng(0).integers(-3, 10**7, (2500, 2)) // [1, 10**6]
+    model = XGBRegressor(**SMALL).fit(x, np.sin(x).sum(1))
+    assert (
+        error(on_floats(saved(model, tmp_path), x // [10, 1])[:, 0], model.predict(x // [10, 1]))
+        < 1e-5
+    )
+
+
+def test_a_peer_cannot_ask_for_a_forest_beyond_the_limits(tmp_path):
+    clear = loading.read(saved(XGBRegressor(**SMALL).fit(X, Y), tmp_path)).on_keys()
+    text = loading.encode(clear.blueprint)
+    with pytest.raises(InputError, match="no Forest with depth=99"):
+        loading.decode(text.replace('"depth":3', '"depth":99'))
+    for depth, fault in ((20, "over the limits"), (4, "is not secret integers of shape")):
+        clear.blueprint = loading.decode(text.replace('"depth":3', f'"depth":{depth}'))
+        with pytest.raises(ShapeError, match=fault):
+            on_floats(clear, keys.of(X))
 
 
 def test_a_second_call_reuses_what_the_first_made_of_the_weights(tmp_path):

@@ -1,7 +1,5 @@
 """Jobs on imported trees and pipelines."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
@@ -15,6 +13,7 @@ from support.ensembles import CLASSES, classes, exported, saved, table
 from support.imported import numbers, predicted, watch_predicting
 from support.jobs import predictions, watch_job
 from support.runs import error
+from support.workers import workers
 from xgboost import XGBClassifier, XGBRegressor
 
 from mpcnet.errors import ConfigError, InputError
@@ -57,11 +56,30 @@ def test_predictions_are_named_by_the_classes(tmp_path):
     assert error(numbers(found, "p_"), model.predict_proba(X)) < 2e-5
 
 
-def test_a_revealed_model_keeps_its_classes(tmp_path):
-    model = XGBClassifier(**SMALL).fit(X, classes(Y, 2))
-    model.get_booster().set_attr(**{"mpcnet.classes": json.dumps(["no", "yes"])})
-    found = predicted(tmp_path, saved(model, tmp_path), columns(X))
-    assert found["prediction"] == np.array(["no", "yes"])[model.predict(X)].tolist()
+@pytest.mark.parametrize("count", [2, 3])
+def test_trees_that_were_trained_in_secret_and_revealed_come_back(tmp_path, count):
+    job = {"data": {"owners": [0], "label": "y"}, "reveal": {"model": [0]}}
+    job["model"] = {
+        "kind": "boosted_trees",
+        "n_estimators": 2,
+        "max_depth": 3,
+        "min_child_weight": 1,
+    }
+    inputs = [{"train": columns(X) | {"y": CLASSES[classes(Y, count)]}}]
+    trained = watch_job(tmp_path, "emulated", inputs, task="train", **job).results[0]
+    (path := tmp_path / "model.json").write_bytes(trained.files["model.json"])
+    found, model = predicted(tmp_path, path, columns(X)), XGBClassifier()
+    model.load_model(path)
+    assert list(found)[1:] == [f"p_{name}" for name in CLASSES[:count]]
+    assert np.ptp(model.predict_proba(X)) > 0.1
+    assert error(numbers(found, "p_"), model.predict_proba(X)) < 2e-5
+
+
+def test_workers_share_the_batches(tmp_path):
+    path, expected = named(tmp_path)
+    with workers(2):
+        found = predicted(tmp_path, path, columns(X), setup="replicated", predict={"batch_size": 7})
+    assert error(np.float64(found["prediction"]), expected) < 1e-5
 
 
 def test_columns_are_matched_by_name_and_an_array_by_position(tmp_path):
