@@ -116,7 +116,8 @@ def _base(learner: _Learner, link: str) -> Array:
         raise ValueError("base_score has not one value for each output")
     with np.errstate(all="ignore"):
         score: Array = np.resize(sizes.base_score, outputs).astype(np.float32).astype(np.float64)
-        return {"Sigmoid": np.log(score / (1 - score)), "Exp": np.log(score)}.get(link, score)
+        inverses: dict[str, Array] = {"Sigmoid": np.log(score / (1 - score)), "Exp": np.log(score)}
+    return inverses.get(link, score)
 
 
 def _trees(learner: _Learner, base: Array) -> Trees:

@@ -5,7 +5,6 @@ Where ONNX-ML leaves a result open, as it does for two classes, this follows onn
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +12,8 @@ import onnx
 from mpcnet.ml.importers import ensembles
 from mpcnet.ml.importers.blueprint import Array, UnsupportedModelError
 from mpcnet.ml.importers.draft import Draft, Step
-from mpcnet.ml.importers.ensembles import LEAF, MAX_FEATURES, Trees
+from mpcnet.ml.importers.ensembles import MAX_FEATURES
+from mpcnet.ml.importers.onnx.attributes import CLASSIFIERS, classes_of, numbers, refusal, trees_of
 from mpcnet.ml.importers.onnx.columns import Columns
 from mpcnet.ml.importers.onnx.graph import Input, Table
 from mpcnet.ml.importers.onnx.operators import tables
@@ -30,33 +30,15 @@ OPERATORS = [
     )
 ]
 
-_CLASSIFIERS = ML + "LinearClassifier", ML + "TreeEnsembleClassifier"
-_TESTS = {"LT": np.less, "LEQ": np.less_equal, "GT": np.greater, "GTE": np.greater_equal}
 _LINKS = {"NONE": "Identity", "LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax"}
 _FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
-
-
-def _refusal(step: Step, fault: str) -> UnsupportedModelError:
-    return UnsupportedModelError([f"{step.op.removeprefix(ML)} {fault}"])
-
-
-def _numbers(step: Step, name: str, default: Any = ()) -> Array:
-    """An attribute of floats, which may be given as a tensor."""
-    tensor = step.attributes.get(f"{name}_as_tensor")
-    values = tensor.read() if tensor else step.attributes.get(name, default)
-    return np.array(values, np.float64).ravel()
-
-
-def _classes(step: Step) -> tuple[str, ...]:
-    lists = (x for name, x in step.attributes.items() if name.startswith("classlabels_") and x)
-    return tuple(map(str, next(lists, ())))
 
 
 def _link(step: Step, scores: str, count: int) -> Step:
     """The step from this many scores to the node's last output."""
     transform = step.attributes.get("post_transform", "NONE")
     if transform not in _LINKS or (count == 1 and transform != "NONE"):
-        raise _refusal(step, f"with post_transform={transform:.40}" + " of one score" * (count < 2))
+        raise refusal(step, f"with post_transform={transform:.40}" + " of one score" * (count < 2))
     return Step(_LINKS[transform], (scores,), step.outputs[-1:])
 
 
@@ -106,15 +88,15 @@ class Pipeline:
         """Keep a classifier's scores as its one output, and return its classes."""
         draft = self._draft
         maps = {x.outputs[0]: x for x in draft.steps if x.op == ML + "ZipMap"}
-        labels = next(map(_classes, maps.values()), None)
+        labels = next(map(classes_of, maps.values()), None)
         draft.outputs = [maps[x].inputs[0] if x in maps else x for x in draft.outputs]
         step = draft.maker(name := draft.outputs[0])
         while step and step.op in ("Cast", "Reshape"):
             step = draft.maker(name := step.inputs[0])
         stored = {x.name: x for x in model.graph.initializer}
         if len(draft.outputs) == 2 and step:
-            if step.op in _CLASSIFIERS and name == step.outputs[0]:
-                labels, draft.outputs = _classes(step), draft.outputs[1:]
+            if step.op in CLASSIFIERS and name == step.outputs[0]:
+                labels, draft.outputs = classes_of(step), draft.outputs[1:]
                 # For two classes with no probabilities, skl2onnx gives the second's score alone.
                 picked = draft.maker(draft.outputs[0], ML + "ArrayFeatureExtractor")
                 if picked and picked.inputs[0] == step.outputs[1]:
@@ -129,15 +111,15 @@ class Pipeline:
         if all(stored[x].data_type != onnx.TensorProto.STRING for x in read & stored.keys()):
             draft.faults.discard(TEXT_CONSTANTS)
         for step in draft.steps:
-            if step.op in _CLASSIFIERS and step.outputs[0] in read:
-                raise _refusal(step, "whose label is used without its scores")
+            if step.op in CLASSIFIERS and step.outputs[0] in read:
+                raise refusal(step, "whose label is used without its scores")
         return labels
 
     def _lower(self, step: Step) -> Iterator[Step]:
         draft, op, (x,) = self._draft, step.op.removeprefix(ML), step.padded(1)
         given, output = step.attributes, step.outputs[-1]
         if op == "Imputer" and not np.isnan(given.get("replaced_value_float", 0)):
-            raise _refusal(step, "of a value other than NaN")
+            raise refusal(step, "of a value other than NaN")
         if x in self._columns and (columns := self._fold(step)) is not None:
             self._folded += columns.stages.size // 4 + len(columns)
             if self._folded > MAX_FOLDED:
@@ -164,8 +146,8 @@ class Pipeline:
         inner, other, last = draft.fresh(), draft.fresh(), draft.fresh()
         match step.op.removeprefix(ML), step.attributes.get("norm", "MAX"):
             case "Scaler", _:
-                yield Step("Sub", (x, draft.add(_numbers(step, "offset", 0))), (inner,))
-                yield Step("Mul", (inner, draft.add(_numbers(step, "scale", 1))), (output,))
+                yield Step("Sub", (x, draft.add(numbers(step, "offset", 0))), (inner,))
+                yield Step("Mul", (inner, draft.add(numbers(step, "scale", 1))), (output,))
             case "Imputer", _:
                 yield Step("Identity", (x,), (output,))
             case "ArrayFeatureExtractor", _ if second in draft.constants:
@@ -190,11 +172,11 @@ class Pipeline:
         rows = (), (1,), (1, 1), (len(columns),), (1, len(columns))
         match step.op.removeprefix(ML):
             case "Scaler":
-                offset, scale = _numbers(step, "offset", 0), _numbers(step, "scale", 1)
+                offset, scale = numbers(step, "offset", 0), numbers(step, "scale", 1)
                 return columns.then(subtract=offset, multiply=scale)
             case "Imputer":
                 self._takes_missing = True
-                return columns.then(fill=_numbers(step, "imputed_value_floats"))
+                return columns.then(fill=numbers(step, "imputed_value_floats"))
             case "Add" | "Sub" | "Mul" | "Div" as op if operand.dtype.kind == "f":
                 name = {"Mul": "multiply", "Div": "divide"}.get(op, "subtract")
                 operands = {name: -operand if op == "Add" else operand}
@@ -255,15 +237,15 @@ class Pipeline:
         yield Step("ReduceSum", (terms,), (output,), {"axes": (-2,), "keepdims": 0})
 
     def _linear(self, step: Step) -> Iterator[Step]:
-        draft, classes, bias = self._draft, _classes(step), _numbers(step, "intercepts")
+        draft, classes, bias = self._draft, classes_of(step), numbers(step, "intercepts")
         count = len(bias) or len(classes) or step.attributes.get("targets", 1)
-        matrix = _numbers(step, "coefficients").reshape(count, -1).T
+        matrix = numbers(step, "coefficients").reshape(count, -1).T
         bias = bias if len(bias) else np.zeros(count)
         if not (np.isfinite(matrix).all() and np.isfinite(bias).all()):
             raise ValueError("a coefficient is not finite")
         if len(classes) == 2 and count == 1:
             if step.attributes.get("post_transform") != "LOGISTIC":
-                raise _refusal(step, "with one score for two classes that is not LOGISTIC")
+                raise refusal(step, "with one score for two classes that is not LOGISTIC")
             matrix, bias = matrix * [-1, 1], bias * [-1, 1]
         if len(bias) != (len(classes) or step.attributes.get("targets", 1)):
             raise ValueError("a linear model has not one intercept for each output")
@@ -276,8 +258,8 @@ class Pipeline:
         draft, (x,), given = self._draft, step.inputs, step.attributes
         columns = self._columns.get(x)
         if columns is not None and columns.double:
-            raise _refusal(step, "on float64 features (export the model for float32 ones)")
-        trees, classes = _trees(step, columns), _classes(step)
+            raise refusal(step, "on float64 features (export the model for float32 ones)")
+        trees, classes = trees_of(step, columns), classes_of(step)
         nodes, leaf = trees.padded(None if columns is None else self._width)
         transform, shares = given.get("post_transform", "NONE"), trees.weights[2].min() >= 0
         if len(classes) == 2 and leaf.shape[2] == 1:
@@ -295,76 +277,3 @@ class Pipeline:
         on_keys, scores = self._on_keys and columns is not None, draft.fresh()
         yield ensembles.forest(draft, trees, leaf, nodes, (x, scores), on_keys)
         yield from self._plain(_link(step, scores, leaf.shape[2]))
-
-
-def _trees(step: Step, columns: Columns | None) -> Trees:
-    """A node's trees. If it reads `columns`, they test the input's keys."""
-    given, prefix = step.attributes, "class" if step.op in _CLASSIFIERS else "target"
-
-    def whole(name: str) -> Array:
-        return np.array(given[name], np.int64)
-
-    modes = np.array([mode.removeprefix("BRANCH_")[:8] for mode in given["nodes_modes"]])
-    if np.isin(modes, ["EQ", "NEQ"]).any():
-        raise UnsupportedModelError([f"{ensembles.CATEGORICAL}, which ONNX-ML writes as BRANCH_EQ"])
-    if not np.isin(modes, [*_TESTS, "LEAF"]).all():
-        raise ValueError("a node of a tree has an unknown mode")
-    tree, ids, values = (
-        whole("nodes_treeids"),
-        whole("nodes_nodeids"),
-        _numbers(step, "nodes_values"),
-    )
-    tracks = np.array(given.get("nodes_missing_value_tracks_true") or [0] * len(tree)) != 0
-    feature, yes, no = (whole(f"nodes_{x}ids") for x in ("feature", "truenode", "falsenode"))
-    weights = _numbers(step, f"{prefix}_weights")
-    at = [whole(f"{prefix}_{name}") for name in ("treeids", "nodeids", "ids")]
-    for lists in ((modes, tree, ids, values, tracks, feature, yes, no), (weights, *at)):
-        if len({x.shape for x in lists}) > 1:
-            raise ValueError("the lists of an ensemble differ in length")
-    places = {pair: n for n, pair in enumerate(zip(tree.tolist(), ids.tolist(), strict=True))}
-    if len(places) < len(tree):
-        raise ValueError("two nodes of a tree have one id")
-
-    def find(trees: Array, nodes: Array) -> Array:
-        pairs = zip(trees.tolist(), nodes.tolist(), strict=True)
-        return np.array([places.get(pair, len(places)) for pair in pairs], np.int64)
-
-    def test(x: Array) -> Array:
-        outcomes = [function(x, values) for function in _TESTS.values()]
-        return np.asarray(np.select(kinds, outcomes, False) | (tracks & np.isnan(x)))
-
-    inner, kinds = modes != "LEAF", [modes == mode for mode in _TESTS]
-    read = Columns.raw(feature) if columns is None else columns.picked(feature * inner)
-    threshold, holds_below, missing_left = read.split(test)
-    yes, no = (np.where(inner, find(tree, x), LEAF) for x in (yes, no))
-    roots, leaves = np.unique(tree, return_index=True)[1], find(*at[:2])
-    if (leaves == len(places)).any():
-        raise ValueError("a weight belongs to no node")
-    if (aggregate := given.get("aggregate_function", "SUM")) not in ("SUM", "AVERAGE"):
-        raise _refusal(step, f"with aggregate_function={aggregate:.40}")
-    return Trees(
-        roots,
-        np.where(holds_below, yes, no),
-        np.where(holds_below, no, yes),
-        read.sources,
-        threshold,
-        missing_left,
-        np.isin(modes, ["LEQ", "GTE"]) == holds_below,
-        (leaves, at[2], weights / (len(roots) if aggregate == "AVERAGE" else 1)),
-        _base(step, at[2], np.isin(np.flatnonzero(~inner), leaves[at[2] == 1]).all()),
-    )
-
-
-def _base(step: Step, outputs: Array, always_second: Any) -> Array:
-    """The base value of each output. Two classes usually have one output, the second's score."""
-    base, classes = _numbers(step, "base_values"), len(_classes(step))
-    count = classes or step.attributes["n_targets"]
-    if classes == 2:
-        softmax = step.attributes.get("post_transform") == "SOFTMAX"
-        if not outputs.any() and len(base) < 2 and not softmax:
-            count = 1
-        elif len(base) or not always_second:
-            raise _refusal(step, "for two classes with scores that ONNX-ML leaves undefined")
-    if len(base) not in (0, count) or not 0 < count <= MAX_FEATURES:
-        raise ValueError("an ensemble has an impossible number of outputs or of base values")
-    return base if len(base) else np.zeros(count)
