@@ -7,12 +7,15 @@ It stays with the party that raised it: peers are told only the class's `told` p
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
+Raised = tuple[str, list[tuple[str, int, str]]]  # a type, and each frame's file, line and function
+
 
 class Error(Exception):
-    """Any failure that mpcnet expects and explains."""
+    """Any failure that mpcnet expects and explains. `trace` is its way through a user's program."""
 
     status: ClassVar[int] = 2
     told: ClassVar[str] = "failed"
+    trace: Sequence[Raised] = ()
 
 
 class ConfigError(Error):

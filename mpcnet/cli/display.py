@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TextIO
 
 from mpcnet.cli.log import Log, Pace, discard, printable
-from mpcnet.errors import Error, OutOfMemoryError
+from mpcnet.errors import Error, OutOfMemoryError, ProgramError
 from mpcnet.observer import Observer
+from mpcnet.tasks import tracebacks
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -46,11 +47,13 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def complain(error: Error) -> None:
-    """Print an expected failure, unless it has been printed."""
+    """Print an expected failure, unless it has been printed. A program's has its traceback."""
     if _SHOWN not in getattr(error, "__notes__", ()):
         error.add_note(_SHOWN)
         with contextlib.suppress(OSError):
             say(f"mpcnet: {error}", sys.stderr)
+            if isinstance(error, ProgramError) and error.trace:
+                say(tracebacks.text(error.trace), sys.stderr)
 
 
 class Display(Observer):

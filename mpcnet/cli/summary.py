@@ -69,6 +69,9 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
         yield f"{name} wrote to {short(finished.folder)}: {', '.join(finished.files)}"
         if finished.earlier:
             yield f"  its last run moved to {short(finished.earlier)}"
+    fullest = max(parties.values(), key=lambda x: (len(x.files), "metrics" in x.report))
+    if fullest.page:
+        yield f"To read the report, open {short(fullest.page)} in a browser."
 
 
 def summarize_stores(parties: Mapping[str, "OfflineResult"]) -> Iterator[str]:

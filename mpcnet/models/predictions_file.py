@@ -15,6 +15,11 @@ def _inert(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
+def original(cell: str) -> str:
+    """The text that a cell was written for."""
+    return cell[1:] if cell.startswith("'") and _inert(cell[1:]) == cell else cell
+
+
 def texts(name: str, cells: Iterable[str]) -> list[str]:
     """A column of text, with its name first."""
     return [_inert(text) for text in (name, *cells)]

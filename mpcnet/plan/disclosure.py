@@ -14,12 +14,12 @@ from mpcnet.plan.taint import Place
 _RECEIPT = "the receipt: the job, the roster, and each commitment with its shapes, but no value"
 
 
-def trust(job: Job, members: Sequence[Member]) -> list[str]:
+def trust(job: Job, members: Sequence[Member | str]) -> list[str]:
     checked = ["An input or a saved model that differs from its commitment stops the run."]
     return [*_protocol(job, members), *(checked if job.commit else ())]
 
 
-def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
+def _protocol(job: Job, members: Sequence[Member | str]) -> list[str]:
     spec = job.protocol_spec
     if spec.malicious:
         lines = [
@@ -133,6 +133,14 @@ def revealed(
     job: Job, entries: Sequence[Mapping[str, Any]], members: Sequence[Member]
 ) -> list[str]:
     """A line for each group of parties that something is opened to."""
+    return [
+        f"To {', '.join(str(members[party]) for party in to)}: {'; '.join(names)}."
+        for to, names in opened(job, entries).items()
+    ]
+
+
+def opened(job: Job, entries: Sequence[Mapping[str, Any]]) -> dict[tuple[int, ...], list[str]]:
+    """What is opened to each group of parties."""
     groups: dict[tuple[int, ...], dict[str, None]] = {}
     for entry in entries:
         what = entry["what"].removesuffix(" (mantissas)").removesuffix(" (exponents)")
@@ -149,11 +157,7 @@ def revealed(
         if what.startswith("audit: "):
             what = what.removeprefix("audit: ") + _audit_tells(what)
         groups.setdefault(tuple(entry["to"]), {})[what] = None
-    return [
-        f"To {', '.join(str(members[party]) for party in to)}: {'; '.join(names)}."
-        for to, names in groups.items()
-        if to
-    ]
+    return {to: list(names) for to, names in groups.items() if to}
 
 
 def _audit_tells(what: str) -> str:
@@ -163,7 +167,7 @@ def _audit_tells(what: str) -> str:
 
 
 def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, Any]]) -> list[str]:
-    lines, opened = [], {entry["what"] for entry in entries}
+    lines, names = [], {entry["what"] for entry in entries}
     if steered:
         lines.append(
             f"The figures are no upper bound: {control_flow.cause(steered)}, and it was shown "
@@ -182,10 +186,10 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
             "The seconds are those of the encryption on one core of each party, and more `threads` "
             "shorten them. The time and memory of the parties' own layers are left out."
         )
-    if job.train.stops or opened & {stopping.DIVERGED, stopping.LOW}:
+    if job.train.stops or names & {stopping.DIVERGED, stopping.LOW}:
         lines.append("Training may stop early. The figures are for all its epochs.")
-    if generation.ENDED in opened:
+    if generation.ENDED in names:
         lines.append("Generation may stop early. The figures are for all of max_new_tokens.")
-    if conjugate.STOPPED in opened:
+    if conjugate.STOPPED in names:
         lines.append("`cg` may stop early. The figures are for all its iterations.")
     return lines

@@ -41,6 +41,7 @@ class _Relay(Observer):
         # A copy in the nearest of mpcnet's own classes, which the parent is sure to know.
         kind = next(k for k in type(error).__mro__ if k.__module__ == errors.__name__)
         copy = kind(str(error))
+        copy.trace = error.trace
         if isinstance(error, errors.PeerError):
             copy.party = error.party
         if isinstance(error, errors.CheatError):

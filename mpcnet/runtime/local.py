@@ -61,7 +61,7 @@ def run_local(
     `network` makes the links behave as `lan`, `wan`, or one such as `80ms,50mbit`.
 
     If a party fails, this raises the `mpcnet.Error` of the first cause, with that party's name.
-    No process outlives the call.
+    Its cause shows the traceback in that party's program. No process outlives the call.
     """
     programs.check(program)
     _check_inputs(inputs)

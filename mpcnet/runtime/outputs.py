@@ -20,8 +20,8 @@ from mpcnet.config.tasks import TASKS
 from mpcnet.data.atomic import sync
 from mpcnet.errors import OutputError
 
-REPORT = "report.json"
-RESULT_NAMES = (REPORT, *(name for task in TASKS.values() for name in task.files), "receipt.json")
+REPORT, PAGE = "report.json", "report.html"
+RESULT_NAMES = (REPORT, PAGE, *(x for task in TASKS.values() for x in task.files), "receipt.json")
 EARLIER, CHECKPOINTS = "earlier", "checkpoints"
 
 _PARTIAL, _CLAIM = ".partial-", ".in-use-by-party"

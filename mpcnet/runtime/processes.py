@@ -20,6 +20,7 @@ from typing import Any
 from mpcnet.children import Child
 from mpcnet.errors import DisagreementError, Error, IntegrityError, PeerError
 from mpcnet.observer import Observer
+from mpcnet.tasks import tracebacks
 
 LOOPBACK = "127.0.0.1"
 GRACE = 3.0  # seconds that the other parties get to end by themselves once one has failed
@@ -165,6 +166,9 @@ class _Child(Child):
         if kind == "failed":
             (error,) = details
             error.args = (f"{self.name}: {error}",)
+            if error.trace:
+                text = f"in {self.name}\n{tracebacks.text(error.trace)}"
+                error.__cause__ = tracebacks.ProgramTraceback(text)
             self.error = self.error or error
         elif kind == "ended":
             (self.value,) = details

@@ -53,6 +53,10 @@ class Finished:
     files: list[str]
     earlier: Path | None
 
+    @property
+    def page(self) -> Path | None:
+        return self.folder / outputs.PAGE if outputs.PAGE in self.files else None
+
 
 def run_party(
     party: int,
@@ -125,6 +129,7 @@ def _attempt(
         report = {**report, "task": job.task, **keeper.facts, **entries}
         report |= attempts.facts() if session.supervisor else {}
         files = {**files, outputs.REPORT: json.dumps(report, indent=2).encode() + b"\n"}
+        files |= _page(job, endpoint.members, report, files, observer)
         earlier = outputs.write_outputs(own.output, files, job.task_spec.keeps)
         finished = Finished(report, own.output, sorted(files), earlier)
 
@@ -159,6 +164,24 @@ def _attempt(
             raise
         keeper.finish()
     return finished
+
+
+def _page(
+    job: Job,
+    members: Sequence[net.Member],
+    report: dict[str, Any],
+    files: dict[str, bytes],
+    observer: Observer,
+) -> dict[str, bytes]:
+    """`report.html`, unless it cannot be made, which must not cost the run its results."""
+    try:
+        from mpcnet.runtime.report.page import render
+
+        return {outputs.PAGE: render(job, members, report, files, observer.notice)}
+    except Exception as error:  # its own text could hold anything
+        cause = f"mpcnet failed with {type(error).__name__}"
+        observer.notice(f"there is no {outputs.PAGE}, as {cause}; the other results are complete")
+        return {}
 
 
 def locate(party: int, config: Path, ports: Sequence[int] | None) -> tuple[PartyFile, net.Endpoint]:

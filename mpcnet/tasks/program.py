@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpcnet.errors import ConfigError, Error, PeerError, ProgramError
 from mpcnet.models.context import Outcome, RunContext
+from mpcnet.tasks import tracebacks
 
 if TYPE_CHECKING:
     from mpcnet.commitments.owner import Make
@@ -109,10 +110,13 @@ def blaming_program() -> Iterator[None]:
         raise
     except Error as error:
         error.args = (f"{_place(error)}{error}",)
+        error.trace = tracebacks.capture(error)
         raise
     except (Exception, SystemExit) as error:
         what = f"{type(error).__name__}: {error}".removesuffix(": ")
-        raise ProgramError(f"{_place(error)}{what}") from error
+        failure = ProgramError(f"{_place(error)}{what}")
+        failure.trace = tracebacks.capture(error)
+        raise failure from error
 
 
 def is_users_file(file: str) -> bool:

@@ -1,0 +1,204 @@
+"""The tables of `task: describe`."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from mpcnet.runtime.report import charts, wording
+from mpcnet.runtime.report.blocks import Block, Cell, Section, Table, Text
+from mpcnet.runtime.report.view import Row, View, text, value
+from mpcnet.runtime.report.wording import EMPTY, left_out, number, short
+
+MOST_ROWS, MOST_COLUMNS, MOST_CORRELATED = 50, 9, 14
+MOST_PAIRS, MOST_CURVES, MOST_STEPS, MOST_TIMES = 10, 6, 150, 8
+
+T = TypeVar("T")
+
+_HEADS = {
+    "count": "Rows",
+    "missing": "Missing",
+    "mean": "Mean",
+    "std": "Standard deviation",
+    "q25": "Lower quartile",
+    "median": "Median",
+    "q75": "Upper quartile",
+    "bin": "Values",
+    "events": "Events",
+    "information_value": "Information value",
+    "weight_of_evidence": "Weight of evidence",
+}
+_MEANINGS = {
+    "summary": "A quarter of a column's values lie below its lower quartile, half below its "
+    "median, and a quarter above its upper quartile.",
+    "crosstab": "Each cell counts the rows that have both values.",
+    "information_value": "How well each column on its own tells the two outcomes apart. By a "
+    "common rule of thumb, under 0.02 is of no use, and over 0.3 is strong.",
+    "weight_of_evidence": "How far the odds of the outcome in each group lie from those of all "
+    "rows, as a logarithm. At 0 they are the same.",
+}
+
+
+def section(view: View, file: str, kind: str, title: str) -> Iterator[Section]:
+    draw = _DRAWN.get(kind)
+    blocks = list(draw(view, file) if draw else _table(view, file, kind))
+    tables = (block for block in blocks if isinstance(block, Table))
+    if any(EMPTY in cell[:2] for table in tables for row in table.rows for cell in row):
+        note = (
+            f"A dash is a cell that is empty in {file}, and does not mean zero. It was withheld "
+            f"from everyone, to protect groups of fewer than {view.job.data_section.min_group:,} "
+            "rows, or it has no value, like the mean of no numbers."
+        )
+        blocks.append(Text(note, "note"))
+    yield Section(wording.sentence(short(title)), blocks)
+
+
+def _table(view: View, file: str, kind: str) -> Iterator[Block]:
+    """A file as it is. Where its last column is the point of it, that is drawn too."""
+    head, *lines = view.lines(file)
+    owned = kind not in ("group_by", "crosstab") and head[:2] == ["owner", "column"]
+    texts = 2 + (head[2] == "bin") if owned else 1
+    which = "the first {}"
+    if kind == "information_value":
+        which = "the {} highest"
+        lines.sort(key=lambda line: -(value(line[-1]) or 0))
+    width = texts + MOST_COLUMNS
+
+    def title(at: int, name: str) -> Cell:
+        if kind == "crosstab" or (not owned and at == 0):
+            name = text(name)
+        elif kind == "group_by" and name.startswith("mean_"):
+            name = f"Mean of {short(name.removeprefix('mean_'))}"
+        else:
+            name = _HEADS.get(name) or wording.sentence(text(name))
+        return Cell(name or "(missing)", style="number" * (at >= texts))
+
+    def cells(line: Sequence[str]) -> list[Cell]:
+        names = [Cell(text(x) or "(missing)") for x in line[owned:texts]]
+        if owned:
+            names[0] = names[0]._replace(below=view.owner(line[0]), style="inline")
+        return [*names, *(Cell(number(value(x), 4), style="number") for x in line[texts:width])]
+
+    titles = [title(at, name) for at, name in enumerate(head[:width])][owned:]
+    body = [cells(line) for line in lines[:MOST_ROWS]]
+    if kind in ("information_value", "weight_of_evidence") or (kind, len(head)) == ("group_by", 3):
+        drawn = charts.bars([value(line[-1]) for line in lines[:MOST_ROWS]])
+        titles, body = [*titles, Cell()], [[*x, bar] for x, bar in zip(body, drawn, strict=True)]
+    if kind in _MEANINGS:
+        yield Text(_MEANINGS[kind])
+    yield Table(titles, body)
+    yield from left_out(MOST_ROWS, len(lines), which, "rows", file)
+    yield from left_out(MOST_COLUMNS, len(head) - texts, "the first {}", "columns of numbers", file)
+
+
+def _correlation(view: View, file: str) -> Iterator[Block]:
+    _, *lines = view.lines(file)
+    names = [text(line[0]) for line in lines]
+
+    def shaded(cell: str) -> Cell:
+        if (found := value(cell)) is None:
+            return Cell(EMPTY, style="shade")
+        shade = f"{'up' if found > 0 else 'down'}{min(int(abs(found) * 5 + 0.5), 5)}"
+        return Cell(wording.fixed(found, 2), style=f"shade {shade}")
+
+    yield Text(
+        "At 1 two columns rise together along a straight line, at −1 one falls as the other rises, "
+        "and at 0 they have no such relation."
+    )
+    shown = lines[:MOST_CORRELATED]
+    wide = len(shown) > 6  # so the columns go by their numbers
+    labels = [f"{at}. {name}" if wide else name for at, name in enumerate(names[: len(shown)], 1)]
+    head = [Cell(str(at) if wide else name, style="shade") for at, name in enumerate(labels, 1)]
+    body = [
+        [Cell(label), *map(shaded, line[1 : len(shown) + 1])]
+        for label, line in zip(labels, shown, strict=True)
+    ]
+    yield Table([Cell(), *head], body, "matrix")
+    yield from left_out(len(shown), len(lines), "the first {}", "columns", file)
+    if len(lines) > len(shown):
+        pairs = (
+            (abs(float(cell)), a, b)
+            for b, line in enumerate(lines)
+            for a, cell in enumerate(line[1 : b + 1])
+            if cell
+        )
+        body = [
+            [Cell(names[a]), Cell(names[b]), shaded(lines[b][a + 1])]
+            for _, a, b in heapq.nlargest(MOST_PAIRS, pairs)
+        ]
+        yield Table(
+            [Cell("The strongest of all pairs"), Cell(), Cell("Correlation", style="shade")], body
+        )
+
+
+def _survival(view: View, file: str) -> Iterator[Block]:
+    groups: dict[str, list[Row]] = {}
+    for row in view.rows(file):
+        groups.setdefault(row["group"], []).append(row)
+    shown = dict(itertools.islice(groups.items(), MOST_CURVES))
+    names = [text(name) or ("(missing)" if len(groups) > 1 else "all rows") for name in shown]
+    series = [_curve(name, rows) for name, rows in zip(names, shown.values(), strict=True)]
+    caption = (
+        "Kaplan–Meier estimates of the share that has not had the event yet. The shading is the "
+        "95% confidence interval. A curve is known only at the times of its steps."
+    )
+    yield charts.over_time(caption, "Time", "Still without the event", series)
+    by_time = [{value(row["time"]): row for row in rows} for rows in shown.values()]
+    times = sorted({time for each in by_time for time in each if time is not None})
+
+    def cell(row: Row | None) -> Cell:
+        if row is None or (share := value(row["survival"])) is None:
+            return Cell(EMPTY, style="number")
+        return Cell(wording.percent(share), number(value(row["at_risk"])), "number")
+
+    chosen = _spread(times, MOST_TIMES)
+    head = [Cell(wording.plain(time), style="number") for time in chosen]
+    body = [
+        [Cell(name), *(cell(each.get(time)) for time in chosen)]
+        for name, each in zip(names, by_time, strict=True)
+    ]
+    yield Table([Cell("Without the event at time", "rows at risk"), *head], body)
+    yield from left_out(len(chosen), len(times), "{} in the table", "times", file)
+    yield from left_out(MOST_CURVES, len(groups), "the first {}", "groups", file)
+
+
+def _curve(name: str, rows: Sequence[Row]) -> charts.Series:
+    def known(*keys: str) -> list[list[float]]:
+        found = ([x for key in keys if (x := value(row[key])) is not None] for row in rows)
+        return _spread([x for x in found if len(x) == len(keys)], MOST_STEPS)
+
+    points, ends = known("time", "survival"), known("time", "ci_low", "ci_high")
+    if not points:
+        return charts.Series(f"{name} (withheld)", ())
+    low, high = (charts.steps([(x[0], x[side]) for x in ends]) for side in (1, 2))
+    return charts.Series(
+        name, charts.steps([(0, 1), *((x, y) for x, y in points)]), high + low[::-1]
+    )
+
+
+def _spread(items: list[T], most: int) -> list[T]:
+    """At most so many of the items, evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return items
+    return [items[round(n * (len(items) - 1) / (most - 1))] for n in range(most)]
+
+
+def _log_rank(view: View, file: str) -> Iterator[Block]:
+    (row,) = view.rows(file)
+    statistic, freedom, chance = (
+        value(row[key]) for key in ("statistic", "degrees_of_freedom", "p_value")
+    )
+    if chance is not None:
+        verdict = "differ significantly" if chance < 0.05 else "do not differ significantly"
+        yield Text(f"The groups' curves {verdict} at the 5% level.")
+    head = [Cell(x) for x in ("Chi-squared", "Degrees of freedom", "p-value")]
+    yield Table(
+        head, [[Cell(number(statistic)), Cell(number(freedom)), Cell(wording.p_value(chance))]]
+    )
+
+
+_DRAWN: dict[str, Callable[[View, str], Iterator[Block]]] = {
+    "correlation": _correlation,
+    "kaplan_meier": _survival,
+    "log_rank": _log_rank,
+}
