@@ -23,7 +23,9 @@ def files(job: Job, names: Collection[str], logits: Tensor, labels: Tensor) -> d
     to, count = job.reveal.metrics, len(logits) // job.data_section.min_group
     order = shuffled(len(logits), job.train.seed, "ties", 0)
     found = ranking.bins(logits, labels, min(max(count, 1), _BINS), order)
-    positives = found.positives.reveal(to, name="the positive rows in each bin of the curves")
+    positives = found.positives.reveal(
+        to, name="how many rows are positive in each bin of the curves"
+    )
     edges = found.edges.reveal(to, name="the probabilities between those bins")
     means = None
     if "calibration" in names:

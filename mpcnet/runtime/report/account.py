@@ -77,7 +77,7 @@ def title(view: View) -> str:
     if not job.trains:
         return _TASKS.get(job.task, sentence(job.task))
     kind = _KINDS.get(job.model.kind, sentence(job.model.kind))
-    return f"{kind} for {view.label}" if job.data_section.label else kind
+    return f"{kind} for “{view.label}”" if job.data_section.label else kind
 
 
 def introduction(view: View) -> list[Text]:
@@ -116,7 +116,7 @@ def learnt(view: View) -> Iterator[Section]:
         blocks += [Table([Cell("For"), Cell("What")], allowed, "facts")] if allowed else []
     elif groups := disclosure.opened(job, view.report["revealed"]):
         body = [
-            [Cell(view.named(to)), Cell(_opened(view, names))]
+            [Cell(view.named(to)), Cell(items=_opened(view, names))]
             for to, names in list(groups.items())[:MOST_GROUPS]
         ]
         blocks.append(Table([Cell("Opened to"), Cell("What")], body, "facts"))
@@ -128,7 +128,7 @@ def learnt(view: View) -> Iterator[Section]:
     if view.report.get("learnt"):
         blocks.append(Bullets(view.report["learnt"]))
     public = [*disclosure.public(job), *disclosure.of_imported(job, view.report)]
-    blocks += [Heading("What every computing party learnt"), Bullets([*map(sentence, public)])]
+    blocks += [Heading("What every computing party learnt"), Bullets(public)]
     blocks.append(Heading("Who had to be trusted"))
     if view.report["protocol"] == EMULATED:
         blocks.append(Text("Everybody, as this run was emulated. In a real run of the job:"))
@@ -138,13 +138,15 @@ def learnt(view: View) -> Iterator[Section]:
     yield Section("Who learnt what", [*blocks, Bullets(disclosure.trust(job, view.names))])
 
 
-def _opened(view: View, names: list[str]) -> str:
+def _opened(view: View, names: list[str]) -> list[str]:
     scores = [x for x in names if x in METRICS and view.job.trains]
     words = [x if len(x) < 300 else short(x) for x in names if x not in scores]
+    if view.job.program is None:  # the backticks are mpcnet's own
+        words = [x.replace("`train`", "training").replace("`", "") for x in words]
     if scores:
         words.append(f"the model's metrics ({', '.join(METRICS[x][0] for x in scores)})")
-    more = f"; and {len(words) - MOST_OPENED:,} more, which report.json lists"
-    return "; ".join(words[:MOST_OPENED]) + more * (len(words) > MOST_OPENED)
+    more = [f"and {len(words) - MOST_OPENED:,} more, which report.json lists"]
+    return words[:MOST_OPENED] + more * (len(words) > MOST_OPENED)
 
 
 def what_ran(view: View) -> Iterator[Section]:
@@ -153,7 +155,10 @@ def what_ran(view: View) -> Iterator[Section]:
         for party, name in enumerate(view.names)
     ]
     facts = [[Cell(name), Cell(fact)] for name, fact in _facts(view) if fact]
-    tables = Table([Cell("Party"), Cell("Role")], parties, "facts"), Table([], facts, "facts")
+    tables = [
+        Table([Cell("Party"), Cell("Role")], parties, "facts"),
+        Table([Cell("The job"), Cell()], facts, "facts"),
+    ]
     yield Section("What was run, and by whom", tables)
 
 

@@ -32,6 +32,7 @@ class Cell(NamedTuple):
     bar: Bar | None = None
     interval: Interval | None = None
     ticks: Sequence[Tick] = ()
+    items: Sequence[str] = ()  # of a list
 
 
 class Text(NamedTuple):

@@ -11,13 +11,13 @@ Point = tuple[float, float]
 
 _MARGIN = 7  # percent of a cell, which leaves room for the outer labels of its axis
 _RATIOS = (1.02, 1.05, 1.1, 1.25, 1.5, 2, 3, 4, 5, 10, 25, 100)
-_SHARES = [(x / 5, f"{20 * x}%") for x in range(6)]
 
 
 class Series(NamedTuple):
     name: str
     points: Sequence[Point]
     band: Sequence[Point] = ()  # its outline
+    dots: Sequence[Point] = ()
 
 
 def bars(values: Sequence[float | None]) -> list[Cell]:
@@ -72,9 +72,15 @@ class Forest:
         return Cell(style="chart", interval=drawn)
 
 
-def square(caption: str, x_label: str, y_label: str, points: Sequence[Point]) -> Plot:
-    """Shares against shares, with the diagonal to compare them to."""
-    return _plot(caption, 260, x_label, y_label, _SHARES, [Series("", points)], diagonal=True)
+def square(caption: str, x_label: str, y_label: str, points: Sequence[Point], joined: bool) -> Plot:
+    """Shares against shares, with the diagonal. The axes end early where all shares are small."""
+    ticks = _shares(min(round_up(max(0.001, *map(max, points))), 1))
+    series = Series("", points if joined else (), dots=points)
+    return _plot(caption, 260, x_label, y_label, ticks, ticks, [series], diagonal=True)
+
+
+def _shares(end: float) -> list[Tick]:
+    return [(end * n / 5, f"{plain(20 * end * n)}%") for n in range(6)]
 
 
 def over_time(caption: str, x_label: str, y_label: str, series: Sequence[Series]) -> Plot:
@@ -82,7 +88,7 @@ def over_time(caption: str, x_label: str, y_label: str, series: Sequence[Series]
     last = max((x for each in series for x, _ in each.points), default=0) or 1
     step = round_up(last / 8)
     ticks = [(n * step, plain(n * step)) for n in range(math.ceil(last / step - 1e-9) + 1)]
-    return _plot(caption, 640, x_label, y_label, ticks, series, diagonal=False)
+    return _plot(caption, 640, x_label, y_label, ticks, _shares(1), series, diagonal=False)
 
 
 def steps(points: Sequence[Point]) -> list[Point]:
@@ -99,21 +105,19 @@ def _plot(
     x_label: str,
     y_label: str,
     x_ticks: Sequence[Tick],
+    y_ticks: Sequence[Tick],
     series: Sequence[Series],
     diagonal: bool,
 ) -> Plot:
-    height, end = 260, x_ticks[-1][0]
+    height, end, top = 260, x_ticks[-1][0], y_ticks[-1][0]
 
     def placed(points: Sequence[Point]) -> list[Point]:
-        return [(round(width * x / end, 1), round(height * (1 - y), 1)) for x, y in points]
+        return [(round(width * x / end, 1), round(height * (1 - y / top), 1)) for x, y in points]
 
     def listed(points: Sequence[Point]) -> str:
         return " ".join(f"{x:g},{y:g}" for x, y in placed(points))
 
-    curves = [
-        Curve(x.name, listed(x.points), listed(x.band), placed(x.points) if diagonal else ())
-        for x in series
-    ]
+    curves = [Curve(x.name, listed(x.points), listed(x.band), placed(x.dots)) for x in series]
     across = [(round(width * x / end, 1), label) for x, label in x_ticks]
-    up = [(round(height * (1 - y), 1), label) for y, label in _SHARES]
+    up = [(round(height * (1 - y / top), 1), label) for y, label in y_ticks]
     return Plot(caption, width, height, x_label, y_label, across, up, curves, diagonal)

@@ -80,7 +80,7 @@ def estimates(view: View) -> Iterator[Section]:
         "that have none. The coefficient is for one unit of its column. An association need not "
         "be a cause."
     )
-    yield Section(f"What goes with {view.label}", [*blocks, Text(note, "note")])
+    yield Section(f"What goes with “{view.label}”", [*blocks, Text(note, "note")])
 
 
 def _with_intervals(view: View, rows: Sequence[Row], scale: _Scale) -> Iterator[Block]:
@@ -193,10 +193,9 @@ def weights(view: View) -> Iterator[Section]:
     matrix, scale = tensors["weight"], _Scale(view)
     rows = [{k: "" if x is None else str(x) for k, x in f.items()} for f in features[:MOST_TERMS]]
 
-    def name(row: Row, step: str = "") -> Cell:
+    def name(row: Row) -> Cell:
         category = f" = {short(row['category'])}" if row["category"] else ""
-        below = " · ".join(filter(None, (step, view.owner(row["owner"]))))
-        return Cell(short(row["column"]) + category, below, "inline")
+        return Cell(short(row["column"]) + category, view.owner(row["owner"]), "inline")
 
     blocks: list[Block]
     if len(matrix) > 1:
@@ -222,9 +221,9 @@ def weights(view: View) -> Iterator[Section]:
                 step, effect = f"per {plain(times)} more", weight * times
             way = "higher" if effect > 0 else "lower" if effect < 0 else ""
             figures = Cell(scale.show(effect), style="number strong"), Cell(way, style=way)
-            body.append([name(row, step), *figures, Cell(number(weight), style="number")])
+            body.append([name(row), Cell(step), *figures, Cell(number(weight), style="number")])
         title = Cell(wording.sentence(scale.title), style="number")
-        head = [Cell("Column"), title, Cell(), Cell("Coefficient", style="number")]
+        head = [Cell("Column"), Cell("Step"), title, Cell(), Cell("Coefficient", style="number")]
         blocks = [Text(scale.meaning()), Table(head, body)]
         if "bias" in tensors:
             blocks.append(Text(f"The intercept is {number(float(tensors['bias'][0]))}.", "note"))

@@ -54,14 +54,14 @@ def metrics(view: View) -> Iterator[Section]:
             "is to the top left corner, the better; the diagonal is chance."
         )
         labels = "Negative rows called positive", "Positive rows found"
-        blocks.append(charts.square(caption, *labels, points))
+        blocks.append(charts.square(caption, *labels, points, joined=True))
     if points := _points(view, "calibration.csv", "predicted", "observed"):
         caption = (
             "Calibration. Each dot is a group of rows with similar predictions. On the diagonal, "
             "the predicted probability is what was observed."
         )
         labels = "Predicted probability", "Observed share of positive rows"
-        blocks.append(charts.square(caption, *labels, points))
+        blocks.append(charts.square(caption, *labels, points, joined=False))
     if blocks:
         yield Section("How well the model predicts", blocks)
 

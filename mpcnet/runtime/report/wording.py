@@ -55,7 +55,7 @@ def percent(share: float | None) -> str:
 def ratio(logarithm: float) -> str:
     if abs(logarithm) > math.log(1e6):
         return "over 10⁶" if logarithm > 0 else "under 10⁻⁶"
-    if abs(logarithm) < 0.02:
+    if abs(logarithm) < 0.01:
         return f"{math.exp(logarithm):.3f}"
     return fixed(math.exp(logarithm), 2) if abs(logarithm) < 2.3 else number(math.exp(logarithm))
 
