@@ -197,7 +197,7 @@ class PeerConnection:
         """Use a new stream as the connection, or for the key, that was agreed."""
         if use == "watch":
             self._suspect_data, self._next_call = True, 0.0
-            self.reconnections += 1
+            self.reconnections += not self.finished  # it closes the connection once it leaves
             await self.hold(stream)
         elif use == _WATCH_KEY:
             self._next_call = 0.0

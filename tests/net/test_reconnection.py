@@ -1,5 +1,6 @@
 """Connections that drop, through a relay before each party."""
 
+import asyncio
 import random
 import threading
 import time
@@ -331,3 +332,29 @@ def test_what_is_kept_for_replay_is_bounded_and_let_go(network, play, monkeypatc
     assert total == 160 << 16
     assert window <= most < window + 2 * tls.CHUNK
     assert window <= ahead < 2 * window + 2 * tls.CHUNK
+
+
+def test_a_call_that_is_answered_just_before_the_peer_leaves(endpoints, start, monkeypatch):
+    receive, answered, news, held = MessageStream.receive, threading.Event(), [], []
+
+    async def late(self, *limit):
+        message = await receive(self, *limit)
+        if set(message) == {"process", "broken"}:
+            answered.set()
+            while held[0].control is not None:
+                await asyncio.sleep(0.01)
+        return message
+
+    monkeypatch.setattr(MessageStream, "receive", late)
+
+    def body(channel):
+        if channel.id == 0:
+            control = channel._transport._control
+            held.append(control.mesh.connections[1])
+            control._earliest = time.monotonic() + 3  # as while a third party's goodbye is due
+            control.post(control._spawn, held[0]._call(time.monotonic()))
+            assert answered.wait(20)
+
+    for wait in [start(run, p, {}, body, on_news=news.append) for p in endpoints(2)]:
+        assert wait() is None
+    assert news == []
