@@ -20,6 +20,8 @@ from mpcnet.online.graph import no_grad
 from mpcnet.online.loops import outline
 from mpcnet.online.tensor import INT
 
+_LEAF = 4096  # a size that a leaf may have, however many trees there are
+
 
 class Booster:
     """Fits trees to `targets`: one-hot classes, or one standardized number, in a row for each row.
@@ -42,6 +44,9 @@ class Booster:
         self._count = count or table.rows
         self._real = np.arange(table.rows) < self._count
         self._rounds: list[Trees] = []
+        self._largest_leaf = max(
+            self.engine.bound // settings.n_estimators, _LEAF << self.engine.precision
+        )
         # Each step lowers the weighted squared error, which bounds the mean size of a residual.
         spread = 2 * REACH if self._classes is None and weights is not None else 2
         reach = spread * table.rows, weight_of(2 * table.rows, self._classes)
@@ -56,7 +61,8 @@ class Booster:
         with no_grad():
             self._prior = self._best_constant()
             spread = self._prior.rearrange(lambda part: np.repeat(part[:, None], rows, 1))
-            self._scores = spread.like(spread.share, spread.scale, 2 * self.engine.bound)
+            bound = self.engine.bound + count * self._largest_leaf
+            self._scores = spread.like(spread.share, spread.scale, bound)
             if checkpoints:
                 checkpoints.resume(self._load)
             loop = self.engine.loop()
@@ -113,8 +119,7 @@ class Booster:
     def _step(self) -> tuple[Trees, Fixed]:
         """One tree for each output, and the scores with them. Their bound holds for all trees."""
         scores = self._scores.rearrange(np.asarray)  # a dry run may give a step's result again
-        largest = self.engine.bound // self._settings.n_estimators
-        trees, reached = self._grower.grow(self._gradients(scores), largest)
+        trees, reached = self._grower.grow(self._gradients(scores), self._largest_leaf)
         return trees, (scores + reached).assume(scores.bound)
 
     def _stacked(self) -> Trees:

@@ -119,3 +119,27 @@ def test_each_setting_has_its_meaning(classes, changes):
 )
 def test_the_engines_settings_change_no_tree(options):
     compare("replicated", 2, options=options)
+
+
+def test_many_trees_leave_room_for_a_large_leaf():
+    """Only the first of them is grown. One row's label is 20 spreads from the mean."""
+    x = np.arange(401)[:, None] == 0
+    y = (x - x.mean()) / x.std()
+
+    class Stop(Exception):
+        pass
+
+    def stop(done, count):
+        raise Stop
+
+    def first_scores(x, y):
+        table = Table.of_secrets(
+            x.fixed.assume(1).__getitem__, len(x), Cuts(np.zeros(1, bool), 2, False), 3, 0
+        )
+        booster = Booster(table, Settings(n_estimators=10_000, max_depth=1), y)
+        with pytest.raises(Stop):
+            booster.fit(progress=stop)
+        return Tensor(booster._state()["scores"][0, :2])
+
+    found = evaluate("replicated", first_scores, x.astype(int), y, precision=24)
+    np.testing.assert_allclose(found, [0.2 * 20 / 2, 0.2 * -20 / 401], atol=1e-4)
