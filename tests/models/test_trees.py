@@ -16,8 +16,9 @@ from support.trees import Reference
 from support.workers import workers
 
 from mpcnet.config.sections import Model
-from mpcnet.errors import ConfigError, InputError
+from mpcnet.errors import ConfigError, InputError, RangeError
 from mpcnet.ml.trees import binning, keys, settings
+from mpcnet.ml.trees.table import Cuts
 from mpcnet.models.trees import model_json
 from mpcnet.net import Link
 from mpcnet.plan.sizes import Sizes
@@ -200,6 +201,28 @@ def test_a_leaf_that_no_row_reaches_is_opened_as_zero(tmp_path, monkeypatch):
     train(tmp_path, x, y + 100, None, "columns", model=MODEL | {"min_child_weight": 15})
     leaves = model_json.floats(seen[0], model_json.LEAVES)
     assert (leaves != 0).sum(1).tolist() == [2, 2, 2]
+
+
+def test_the_leaves_lie_on_no_grid_that_shows_the_labels_spread(tmp_path, monkeypatch):
+    seen, encode = [], model_json.About.encode
+    monkeypatch.setattr(model_json.About, "encode", lambda *x: seen.append(x[1]) or encode(*x))
+    x, y = rows(300, 0)
+    model = MODEL | {"n_estimators": 6, "max_depth": 5, "min_child_weight": 1}
+    train(tmp_path, x, y, None, "columns", model=model, options={"precision": 12})
+    leaves = model_json.floats(seen[0], model_json.LEAVES)[1:]
+    units = leaves[leaves != 0] / y.std() * 2**12
+    assert len(units) > 80
+    assert abs(np.exp(2j * np.pi * units).mean()) < 0.5  # it is 1 on a grid
+
+
+def test_an_owners_table_must_be_that_of_some_values(tmp_path, monkeypatch):
+    """Else a split could count many rows as below its cut, and send only one of them left."""
+    spread = Cuts.spread
+    monkeypatch.setattr(Cuts, "spread", lambda cuts, quantiles: spread(cuts, quantiles[:, ::-1]))
+    x, y = rows(40, 0)
+    model = MODEL | {"n_estimators": 1, "max_depth": 1}
+    with pytest.raises(RangeError):
+        train(tmp_path, x, labelled(y, 2), 2, "columns", "fantastic4", model=model)
 
 
 def test_metrics_are_those_of_the_revealed_model(tmp_path):

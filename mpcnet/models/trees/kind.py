@@ -123,7 +123,8 @@ class BoostedTrees(ModelKind):
         leaves = state["leaf"].fixed.sum((2,)).rearrange(np.transpose)  # a tree has one output
         if model.label_scaling is not None:
             unit, first = scaling.label_unit(model.label_scaling), np.arange(leaves.shape[1]) == 0
-            leaves += model.label_scaling.center.times(first)
+            # At a finer scale, the dither would be too small to hide the leaves' grid.
+            leaves += model.label_scaling.center.rescale(leaves.scale).times(first)
         # Any other leaf of a first tree would show the constant that boosting started from.
         assert isinstance(model.module, Forest)
         leaves = leaves.select(model.module.reachable()).rearrange(np.transpose)
@@ -186,7 +187,12 @@ def _table(features: JointRows, count: int, cuts: Cuts, seed: int) -> Table:
 
     def block(rows: slice) -> Fixed:
         size = rows.stop - rows.start
-        return shared((size,), lambda: own(rows)[:, parts[me].feature] < thresholds(), 1)
+        below = shared((size,), lambda: own(rows)[:, parts[me].feature] < thresholds(), 1)
+        if engine.monitor.distrusts:
+            # Else a split could send other rows left than it has counted, and so only one.
+            later = np.flatnonzero(cuts.place)
+            engine.monitor.ordered(below[:, later - 1], below[:, later])
+        return below
 
     edges = shared((), partial(engine.channel.offload, thresholds), keys.MISSING)
     return Table(cuts, edges, len(features), block)
