@@ -287,6 +287,10 @@ class DataSource(ABC):
             classes = classes or self.classes()
             labels = replace(blank, sources=self._class_labels(classes, places))
         weighted, unit = self._weights(blank) if self.data.weight else (None, None)
+        if weighted and label_scaling:
+            count = alignment.padded(self.job, self.layouts, len(training), self.engine.from_store)
+            rows = np.resize(training, count)
+            weights.require_resolved(labels[rows], weighted[rows])
         return Dataset(
             features=features,
             labels=labels,

@@ -12,11 +12,12 @@ import numpy as np
 
 from mpcnet.data.batches import joined
 from mpcnet.data.own_data import Rows
-from mpcnet.ml import scaling
+from mpcnet.ml import estimating, scaling
 from mpcnet.ml.scaling import Floats, Unit
+from mpcnet.online import Tensor
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
-from mpcnet.online.functions import maxima, powers, squares
+from mpcnet.online.functions import maxima, powers, squares, wide
 from mpcnet.online.functions.polynomials import scaled_smooth
 
 ALL_ZERO = "whether the weights of all training rows are 0"
@@ -88,3 +89,21 @@ def spread(weights: Fixed, training: Rows, count: int) -> Fixed:
         return whole
 
     return weights.rearrange(placed)
+
+
+def require_resolved(labels: Tensor, weights: Tensor) -> None:
+    """Refuse standardized labels whose spread is nearly all due to rows that hardly count.
+
+    Such rows, as with a placeholder for a label and the weight 0, leave the others too few digits.
+    """
+    weights = weights * len(weights) / weights.sum()
+    centred = labels - estimating.mean_under(labels, weights)
+    weighted, plain = labels.engine.together(
+        *(partial(estimating.spread_under, centred, x) for x in (weights, None))
+    )
+    least = math.ldexp(1, min(10 - labels.engine.precision, -6))
+    complaint = (
+        "rows of little or no weight have labels that are far from all others, which then keep too "
+        "few digits: remove those rows, or correct their labels"
+    )
+    wide.require((weighted < least * plain).fixed, complaint)

@@ -13,7 +13,7 @@ from support.workers import workers
 
 from mpcnet.config.model_kinds import MODEL_KINDS, KindSpec
 from mpcnet.data.weights import ALL_ZERO
-from mpcnet.errors import ConfigError, InputError
+from mpcnet.errors import ConfigError, InputError, RangeError
 from mpcnet.models.fitting import Fitted
 from mpcnet.models.linear import Linear
 from mpcnet.net import Link
@@ -180,3 +180,11 @@ def test_who_must_have_the_column(tmp_path):
 def test_jobs_that_cannot_follow_weights(tmp_path, job, problem):
     with pytest.raises(ConfigError, match=f"data.weight: .*{problem}"):
         trained(tmp_path, "rows", tables("rows"), **job)
+
+
+@pytest.mark.parametrize("kind", ["linear", "boosted_trees"])
+def test_a_placeholder_for_a_label_is_refused_though_its_row_has_no_weight(tmp_path, kind):
+    inputs = tables("columns", y=np.where(W == 0, 999_999_999, SCORES))
+    model = {"kind": kind} | ({} if kind == "linear" else {"n_estimators": 1, "max_depth": 1})
+    with pytest.raises(RangeError, match="rows of little or no weight have labels that are far"):
+        trained(tmp_path, "columns", inputs, model=model, train={"loss": "mse"})
