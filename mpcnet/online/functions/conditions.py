@@ -1,6 +1,7 @@
 """Secret conditions that combine several comparisons, for `Fixed.select` and `Fixed.from_bits`."""
 
 from mpcnet.online.fixed import Fixed, Integers
+from mpcnet.online.protocols import circuits
 from mpcnet.online.protocols.base import Bits
 
 Condition = Bits
@@ -13,7 +14,7 @@ def _signs(x: Fixed) -> Bits:
 
 def all_negative(x: Fixed) -> Condition:
     """Where all entries along the first axis are below 0."""
-    return x.engine.protocol.conjunction(_signs(x)[:, None])
+    return circuits.every(x.engine.protocol, _signs(x))
 
 
 def patterns(x: Fixed, literals: Integers) -> Condition:

@@ -50,6 +50,11 @@ def both(protocol: Protocol, x: Bits, y: Bits) -> Bits:
     return protocol.and_(x, y[None], len(x) // len(y))[0]
 
 
+def every(protocol: Protocol, x: Bits) -> Bits:
+    """One row: the AND of all rows."""
+    return protocol.conjunction(x[:, None])
+
+
 def highest(protocol: Protocol, x: Bits) -> Bits:
     """Of the rows that are set, keep only the last."""
     seen = protocol.invert(scan(protocol, protocol.invert(x)[None, ::-1])[0, ::-1])
