@@ -106,6 +106,7 @@ def test_the_demo_needs_no_extra(installed):
     assert "Usage" in installed.run("mpcnet", "party", "--help")
     installed.run("mpcnet", "demo")
     assert (installed.folder / "mpcnet-demo/out/party0/report.json").is_file()
+    assert "Odds ratio" in (installed.folder / "mpcnet-demo/out/party0/report.html").read_text()
 
 
 def test_a_text_model_on_a_workbook(installed, tmp_path):

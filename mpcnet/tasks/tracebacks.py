@@ -24,11 +24,15 @@ def capture(error: BaseException) -> list[Raised]:
     """The exception, after those that led to it. mpcnet's own errors show only the user's lines."""
     chain: list[Raised] = []
     link: BaseException | None = error
-    while link is not None and len(chain) < _LONGEST_CHAIN:
+    for _ in range(_LONGEST_CHAIN):
+        if link is None:
+            break
         frames = [
             (frame.f_code.co_filename, line, frame.f_code.co_name)
             for frame, line in traceback.walk_tb(link.__traceback__)
         ]
+        if link is not error and all(map(_is_mpcnets, frames[:1])):  # mpcnet has explained it
+            break
         frames = list(itertools.dropwhile(_is_mpcnets, frames))
         if isinstance(link, Error):
             frames = list(itertools.filterfalse(_is_mpcnets, frames))

@@ -30,7 +30,7 @@ def test_a_program_runs_among_several_and_a_dealer(tmp_path, count):
     with np.load(study.output(count - 1) / "result.npz") as result:
         assert dict(result) == {"file": count - 1}
     assert study.report(0)["phases"]["score"]["rounds"] > 0
-    assert [path.name for path in study.output(count).iterdir()] == ["report.json"]
+    assert {path.name for path in study.output(count).iterdir()} == {"report.html", "report.json"}
 
 
 def test_an_exception_stays_with_its_party_and_nobody_writes(study):
@@ -41,11 +41,41 @@ def test_an_exception_stays_with_its_party_and_nobody_writes(study):
             return 1
     """)
     clinic, lab, helper = map(finish, study.parties())
-    lab.failed_with(2, "program.py, line 3", "KeyError", "confidential")
+    file = study.folder / "program.py"
+    assert lab.status == 2
+    assert lab.err.splitlines() == [
+        f"mpcnet: {file}, line 3: KeyError: 'confidential'",
+        "Traceback (most recent call last):",
+        f'  File "{file}", line 3, in main',
+        '    raise KeyError("confidential")',
+        "KeyError",
+    ]
     for peer in (clinic, helper):
         peer.failed_with(3, "party 1 (lab)", "its program failed")
         assert "confidential" not in peer.err + peer.out
     assert not study.written()
+
+
+def test_local_shows_the_traceback_of_the_party_that_failed(study):
+    study.use_program("""
+        def share(total, among):
+            return total / among
+
+        def main(party):
+            salary = 12345 * 6
+            return share(salary, party.id - 1)
+    """)
+    ended, file = study.local("--emulate"), study.folder / "program.py"
+    assert ended.status == 2
+    assert ended.err.splitlines() == [
+        f"mpcnet: party 1 (lab): {file}, line 2: ZeroDivisionError: division by zero",
+        "Traceback (most recent call last):",
+        f'  File "{file}", line 6, in main',
+        "    return share(salary, party.id - 1)",
+        f'  File "{file}", line 2, in share',
+        "    return total / among",
+        "ZeroDivisionError",
+    ]
 
 
 def test_a_secret_tensor_cannot_be_returned(tmp_path):

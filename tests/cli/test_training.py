@@ -10,6 +10,7 @@ import ssl
 import numpy as np
 from safetensors.numpy import load_file
 from sklearn.datasets import load_breast_cancer
+from support.pages import Page
 from support.processes import finish, mpcnet, read_until
 
 TOTALS = {"seconds", "cpu_seconds", "bytes_sent", "rounds"}
@@ -83,7 +84,11 @@ def test_a_dealer_reports_and_a_second_run_on_a_terminal_keeps_the_first(tmp_pat
     dealt.edit("job.yaml", train=BRIEF)
     ended = mpcnet("local", "dealt", cwd=tmp_path)
     assert (ended.status, ended.err) == (0, "")
-    assert "party 2 (dealer) wrote to dealt/out/party2: report.json\n" in ended.out
+    assert "party 2 (dealer) wrote to dealt/out/party2: report.html, report.json\n" in ended.out
+    assert ended.out.endswith("open dealt/out/party0/report.html in a browser.\n")
+    pages = [Page((dealt.output(party) / "report.html").read_bytes()) for party in range(3)]
+    assert ["Accuracy" in page.of("dt") for page in pages] == [True, True, False]
+    assert ["The model's coefficients" in page.of("h2") for page in pages] == [True, False, False]
     assert dealt.report(2)["bytes_sent"] > 0
     assert dealt.report(2)["revealed"] == []
     first = {path.name: path.read_bytes() for path in dealt.output(0).iterdir()}
@@ -96,6 +101,7 @@ def test_a_dealer_reports_and_a_second_run_on_a_terminal_keeps_the_first(tmp_pat
     assert "moved to out/party0/earlier/1" in shown
     kept = {path.name: path.read_bytes() for path in (dealt.output(0) / "earlier/1").iterdir()}
     assert kept == first
+    assert b"This run was emulated" in (dealt.output(0) / "report.html").read_bytes()
     emulated = dealt.report(0)
     assert (secure["protocol"], emulated["protocol"]) == ("additive", "emulated")
     assert (secure["network"], emulated["network"]) == ("loopback", "lan")

@@ -1,10 +1,12 @@
 """`run_local`, from the places that users call it from."""
 
 import asyncio
+import linecache
 import os
 import signal
 import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -125,6 +127,52 @@ def test_the_root_cause_is_raised_even_while_a_peer_is_stuck():
     expected = rf"^party 2: .*test_local.py, line {line}: KeyError: 'lost'$"
     with pytest.raises(errors.ProgramError, match=expected):
         run_local(program, INPUTS, "replicated")
+
+
+def test_an_exception_shows_the_way_through_the_program_and_no_value():
+    def look_up(table, key):
+        return table[key]
+
+    def program(party):
+        own = party.input("x", owner=0).reveal(to=0)
+        if own is not None:
+            try:
+                look_up({}, float(own[0]))
+            except KeyError as error:
+                raise ValueError("no such key") from error
+
+    with pytest.raises(errors.ProgramError) as raised:
+        run_local(program, [{"x": np.array([7654.25])}, {}], "emulated")
+    line = look_up.__code__.co_firstlineno
+    assert str(raised.value.__cause__).splitlines() == [
+        "in party 0",
+        "Traceback (most recent call last):",
+        f'  File "{__file__}", line {line + 7}, in program',
+        "    look_up({}, float(own[0]))",
+        f'  File "{__file__}", line {line + 1}, in look_up',
+        "    return table[key]",
+        *("KeyError", "", "That led to:", ""),
+        "Traceback (most recent call last):",
+        f'  File "{__file__}", line {line + 9}, in program',
+        '    raise ValueError("no such key") from error',
+        "ValueError",
+    ]
+    printed = "".join(traceback.format_exception(raised.value.with_traceback(None)))
+    assert "return table[key]" in printed
+    assert "7654" not in printed
+
+
+def test_a_misuse_in_a_notebook_shows_the_cell_and_none_of_mpcnets_lines(monkeypatch):
+    lines = ["def program(party):\n", "    x = party.input('x', 0)\n", "    return x @ x\n"]
+    monkeypatch.setitem(linecache.cache, "<cell 1>", (0, None, lines, "<cell 1>"))
+    exec(compile("".join(lines), "<cell 1>", "exec"), names := {"__name__": "__main__"})
+    with pytest.raises(errors.ShapeError) as raised:
+        run_local(names["program"], INPUTS[:2], "emulated")
+    assert str(raised.value.__cause__).splitlines()[2:] == [
+        '  File "<cell 1>", line 3, in program',
+        "    return x @ x",
+        "ShapeError",
+    ]
 
 
 def test_a_bad_input_is_its_owners_error():

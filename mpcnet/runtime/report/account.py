@@ -35,7 +35,13 @@ _PHASES = {
     "evaluate": "Measuring the model",
     "save": "Saving and opening results",
     "predict": "Predicting",
-    "describe": "Computing the statistics",
+    "match": "Matching the rows",
+    "summary": "Summary",
+    "correlation": "Correlations",
+    "group_by": "Groups",
+    "crosstab": "Cross tables",
+    "information_value": "Information values",
+    "kaplan_meier": "Survival curves",
     "audit": "Auditing",
     "commit": "Checking commitments",
     "keys": "Making keys",
@@ -245,8 +251,6 @@ def cost(view: View) -> Iterator[Section]:
 
 
 def files(view: View) -> Iterator[Section]:
-    known = _FILES | {
-        x["file"]: f"{sentence(short(x['title']))}." for x in view.report.get("tables", ())
-    }
+    known = _FILES | {x["file"]: short(x["title"]) for x in view.report.get("tables", ())}
     body = [[Cell(short(name)), Cell(known.get(name, ""))] for name in sorted(view.files)]
     yield Section("The files beside this page", [Table([], body, "facts")])

@@ -31,7 +31,7 @@ def predictions(view: View) -> Iterator[Section]:
         cells = [line[at] for line in itertools.islice(lines, MOST_CELLS // len(head))]
         classes = any(name.startswith("p_") for name in head[at:])
         totals = list(_totals(view, [cell for cell in cells if cell], classes))
-        if totals and next(lines, None):
+        if totals and any(lines):
             totals.append(Text(f"These figures are of the first {len(cells):,} rows.", "note"))
         blocks += totals
     yield Section("Predictions", blocks)

@@ -91,14 +91,6 @@ def over_time(caption: str, x_label: str, y_label: str, series: Sequence[Series]
     return _plot(caption, 640, x_label, y_label, ticks, _shares(1), series, diagonal=False)
 
 
-def steps(points: Sequence[Point]) -> list[Point]:
-    """The corners of a curve that keeps each value until the next."""
-    before = [*points[:1], *points]
-    return [
-        p for (x, y), (_, last) in zip(points, before, strict=False) for p in ((x, last), (x, y))
-    ]
-
-
 def _plot(
     caption: str,
     width: int,

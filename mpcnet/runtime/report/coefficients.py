@@ -168,7 +168,7 @@ def _steps(view: View, terms: dict[int, _Term], ratios: bool) -> dict[int, float
     The step is 1 wherever that will do, so that a column of zeros and ones keeps its unit.
     """
     root = math.sqrt(view.report.get("rows") or 1000)
-    sizes = {at: max(x.error * root, abs(x.estimate)) for at, x in terms.items()}
+    sizes = {at: max(x.error * root, abs(x.estimate) * ratios) for at, x in terms.items()}
     unit = 2.0  # on the scale of a ratio's logarithm
     if not ratios and sizes:
         categories = [size / 2 for at, size in sizes.items() if terms[at].row["category"]]
@@ -220,7 +220,8 @@ def weights(view: View) -> Iterator[Section]:
                 times = 1 if keeps else 10.0 ** -math.ceil(math.log10(abs(weight)))
                 step, effect = f"per {plain(times)} more", weight * times
             way = "higher" if effect > 0 else "lower" if effect < 0 else ""
-            figures = Cell(scale.show(effect), style="number strong"), Cell(way, style=way)
+            shown = "" if step == "reference" else scale.show(effect)
+            figures = Cell(shown, style="number strong"), Cell(way, style=way)
             body.append([name(row), Cell(step), *figures, Cell(number(weight), style="number")])
         title = Cell(wording.sentence(scale.title), style="number")
         head = [Cell("Column"), Cell("Step"), title, Cell(), Cell("Coefficient", style="number")]

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ from mpcnet.runtime.report.view import Row, View, text, value
 from mpcnet.runtime.report.wording import EMPTY, left_out, number, short
 
 MOST_ROWS, MOST_COLUMNS, MOST_CORRELATED = 50, 9, 14
-MOST_PAIRS, MOST_CURVES, MOST_STEPS, MOST_TIMES = 10, 6, 150, 8
+MOST_PAIRS, MOST_CURVES, MOST_DOTS, MOST_TIMES = 10, 6, 60, 8
 
 T = TypeVar("T")
 
@@ -31,11 +32,12 @@ _HEADS = {
 _MEANINGS = {
     "summary": "A quarter of a column's values lie below its lower quartile, half below its "
     "median, and a quarter above its upper quartile.",
-    "crosstab": "Each cell counts the rows that have both values.",
+    "crosstab": "Each cell counts the rows that have both values. Rare values are not listed.",
+    "group_by": "Each line is a group of rows with one value. Rare values are not listed.",
     "information_value": "How well each column on its own tells the two outcomes apart. By a "
     "common rule of thumb, under 0.02 is of no use, and over 0.3 is strong.",
-    "weight_of_evidence": "How far the odds of the outcome in each group lie from those of all "
-    "rows, as a logarithm. At 0 they are the same.",
+    "weight_of_evidence": "Below 0, events are more common in a group than among all rows, and "
+    "above 0 they are rarer.",
 }
 
 
@@ -45,12 +47,12 @@ def section(view: View, file: str, kind: str, title: str) -> Iterator[Section]:
     tables = (block for block in blocks if isinstance(block, Table))
     if any(EMPTY in cell[:2] for table in tables for row in table.rows for cell in row):
         note = (
-            f"A dash is a cell that is empty in {file}, and does not mean zero. It was withheld "
+            f"A dash is a cell that {file} leaves empty, and does not mean zero. It was withheld "
             f"from everyone, to protect groups of fewer than {view.job.data_section.min_group:,} "
             "rows, or it has no value, like the mean of no numbers."
         )
         blocks.append(Text(note, "note"))
-    yield Section(wording.sentence(short(title)), blocks)
+    yield Section("Counts of " * (kind == "crosstab") + short(title), blocks)
 
 
 def _table(view: View, file: str, kind: str) -> Iterator[Block]:
@@ -140,40 +142,41 @@ def _survival(view: View, file: str) -> Iterator[Block]:
     series = [_curve(name, rows) for name, rows in zip(names, shown.values(), strict=True)]
     caption = (
         "Kaplan–Meier estimates of the share that has not had the event yet. The shading is the "
-        "95% confidence interval. A curve is known only at the times of its steps."
+        "95% confidence interval. A curve is known at its dots, and straight lines join them."
     )
     yield charts.over_time(caption, "Time", "Still without the event", series)
-    by_time = [{value(row["time"]): row for row in rows} for rows in shown.values()]
-    times = sorted({time for each in by_time for time in each if time is not None})
+    by_time = [{value(x["time"]): x for x in rows if x["survival"]} for rows in shown.values()]
+    known = Counter(time for each in by_time for time in each if time is not None)
+    times, most = sorted(known), max(known.values(), default=0)
+    common = [time for time in times if known[time] == most]
 
     def cell(row: Row | None) -> Cell:
         if row is None or (share := value(row["survival"])) is None:
             return Cell(EMPTY, style="number")
         return Cell(wording.percent(share), number(value(row["at_risk"])), "number")
 
-    chosen = _spread(times, MOST_TIMES)
+    chosen = _spread(common if len(common) > 2 else times, MOST_TIMES)
     head = [Cell(wording.plain(time), style="number") for time in chosen]
     body = [
         [Cell(name), *(cell(each.get(time)) for time in chosen)]
         for name, each in zip(names, by_time, strict=True)
     ]
     yield Table([Cell("Without the event at time", "rows at risk"), *head], body)
-    yield from left_out(len(chosen), len(times), "{} in the table", "times", file)
+    yield from left_out(len(chosen), len(times), "{} in its table", "times", file)
     yield from left_out(MOST_CURVES, len(groups), "the first {}", "groups", file)
 
 
 def _curve(name: str, rows: Sequence[Row]) -> charts.Series:
     def known(*keys: str) -> list[list[float]]:
         found = ([x for key in keys if (x := value(row[key])) is not None] for row in rows)
-        return _spread([x for x in found if len(x) == len(keys)], MOST_STEPS)
+        return _spread([x for x in found if len(x) == len(keys)], MOST_DOTS)
 
     points, ends = known("time", "survival"), known("time", "ci_low", "ci_high")
     if not points:
         return charts.Series(f"{name} (withheld)", ())
-    low, high = (charts.steps([(x[0], x[side]) for x in ends]) for side in (1, 2))
-    return charts.Series(
-        name, charts.steps([(0, 1), *((x, y) for x, y in points)]), high + low[::-1]
-    )
+    band = [(0, 1), *((x, high) for x, _, high in ends), *((x, low) for x, low, _ in ends[::-1])]
+    dots = [(x, y) for x, y in points]
+    return charts.Series(name, [(0, 1), *dots], band, dots)
 
 
 def _spread(items: list[T], most: int) -> list[T]:

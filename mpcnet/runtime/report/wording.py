@@ -33,7 +33,7 @@ def number(value: float | None, digits: int = 3) -> str:
     else:
         mantissa, _, exponent = f"{size:.{digits - 1}e}".partition("e")
         text = f"{mantissa} × 10{str(int(exponent)).translate(_RAISED)}"
-    return "−" * (value < 0) + text
+    return f"−{text}" if value < 0 else text
 
 
 def plain(value: float) -> str:
