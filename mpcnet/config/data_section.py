@@ -81,9 +81,9 @@ class Data(Section):
     max_rows: int | None = Field(default=None, ge=1, le=100_000_000)
     """The most rows that the job may use. It also bounds the plan and the preprocessing."""
     min_rows: int = Field(default=50, ge=1)
-    """The fewest rows that several owners may train on. `holdout` must leave half as many."""
+    """The fewest rows that several owners may use jointly. `holdout` must leave half."""
     min_group: int = Field(default=10, ge=1)
-    """The fewest rows behind a revealed metric or best learning rate."""
+    """The fewest rows behind a revealed metric, statistic or best learning rate."""
     missing: Annotated[Literal["refuse", "mean"] | float, BeforeValidator(_rule)] = "refuse"
     """What to do with a missing value. A number is filled in. By default only trees accept one."""
     unseen: Annotated[Unseen, one_of(Unseen)] = "refuse"

@@ -14,9 +14,11 @@ from mpcnet.config import split_section as split_keys
 from mpcnet.config import yaml_file
 from mpcnet.config.audit_section import Audit
 from mpcnet.config.data_section import Data
+from mpcnet.config.model_kinds import Features
 from mpcnet.config.party_file import PartyFile
 from mpcnet.config.protocols import EMULATED, FOR_JOBS, PROTOCOLS, ProtocolSpec
 from mpcnet.config.sections import Metrics, Model, Pins, Predict, Reveal, Train
+from mpcnet.config.statistics_section import Statistics
 from mpcnet.config.tasks import TASKS, TaskSpec, foreign_keys
 from mpcnet.config.yaml_file import Document, Fault, Key, PartyId, Section, choices_in, one_of
 
@@ -40,7 +42,7 @@ class Program(Section):
 
 
 class Job(Document):
-    """A job. `program` is set exactly when the task is program, and `data` otherwise."""
+    """A job. `program` is set exactly when the task is program, and all others have `data`."""
 
     protocol: Annotated[str, one_of(FOR_JOBS), choices_in(FOR_JOBS)]
     """The protocol, which decides how many parties there are and whom they trust."""
@@ -75,6 +77,7 @@ class Job(Document):
     top_k: int = Field(default=5, ge=1, le=1000)
     """The k of `top_k_accuracy`."""
     audit: Audit | None = None
+    statistics: Statistics | None = None
     reveal: Reveal = Field(default_factory=Reveal)
 
     @property
@@ -110,6 +113,11 @@ class Job(Document):
     def audits(self) -> bool:
         """Whether the task's inputs are those of earlier, committed runs."""
         return self.task_spec.audits
+
+    @property
+    def features(self) -> Features:
+        """The form in which tables are read. That of keys leaves all values as they are."""
+        return "keys" if self.task_spec.columns else self.model.spec.features
 
     @property
     def loss(self) -> str:
@@ -221,7 +229,7 @@ class Job(Document):
     def _task_is_complete(self) -> Self:
         split_keys.check(self)
         task = self.task_spec
-        needed = "data" if task.table else "program"
+        needed = "program" if "program" in task.keys else "data"
         if getattr(self, needed) is None:
             raise Fault((needed,), f"is missing; task {self.task} needs it")
         for key in foreign_keys(task):
@@ -249,13 +257,17 @@ class Job(Document):
 
     def terms(self) -> dict[str, Any]:
         """The job's meaning as plain data: equal for two files exactly when they mean the same."""
-        unused: dict[str, Any] = {"program": True, **split_keys.unused(self)}
+        unused: dict[str, Any] = {"program": True, "statistics": True, **split_keys.unused(self)}
         terms = self.model_dump(mode="json", exclude=unused)
         if self.program is not None:
             terms = {key: value for key, value in terms.items() if key not in _SECTIONS}
             digest = hashlib.sha256(self.program.source).hexdigest()
             terms["program"] = {"function": self.program.function, "sha256": digest}
-        if self.data is not None:
+        if self.statistics is not None:
+            terms["statistics"] = [statistic.terms() for statistic in self.statistics]
+        if self.data is not None and self.task_spec.columns:
+            terms["data"] = self.data.terms("standardized")  # where `missing` is as it is stated
+        elif self.data is not None:
             terms["data"] = self.data.terms(self.model.spec.features)
             terms["train"] |= {"loss": self.loss, "optimizer": self.optimizer}
             if self.automatic or self.optimizer == "newton":
@@ -338,9 +350,11 @@ class Job(Document):
         needed, optional = {}, []
         training = ["train_labels", "test", *(["test_labels"] if "test" in inputs else [])]
         if party_file.id in data.owners:
-            table = str(self.task_spec.table)
+            table = next(filter(inputs.__contains__, self.task_spec.tables), self.task_spec.table)
             needed[table] = f"{party} is among data.owners of {self.path}, so name its table"
             optional = training if self.trains else []
+        if self.program is not None:
+            optional = [name for name in inputs if name not in self.task_spec.tables]
         if self.audit is not None:  # who has training rows stands in the training's receipt
             needed["receipt"] = "task audit needs the prediction's receipt.json, so name it"
             optional = ["train", *training] if self.audit.reads_training else []

@@ -258,6 +258,8 @@ class Reveal(Section):
     """The parties that get `predictions.csv`. `task: predict` requires some."""
     audit: PartyIds = ()
     """The parties that get an audit's answer. `task: audit` requires some."""
+    statistics: PartyIds = ()
+    """The parties that get the tables of `task: describe`, which requires some."""
     labels: PartyIds = ()
     """Under `paillier`, the hosts that may learn the labels."""
     activations: PartyIds = ()

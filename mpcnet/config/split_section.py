@@ -99,8 +99,9 @@ def unused(job: "Job") -> dict[str, Any]:
 def check(job: "Job") -> None:
     """Raises a Fault unless the protocol, the model and the other keys go together."""
     encrypted = not job.protocol_spec.shares
-    if encrypted and job.task_spec.table is None:
-        raise Fault(("task",), f"paillier trains and runs split networks, no programs; {_SHARING}")
+    if encrypted and job.task_spec.columns:
+        other = "programs" if job.task == "program" else "statistics"
+        raise Fault(("task",), f"paillier trains and runs split networks, no {other}; {_SHARING}")
     if job.data is not None and (encrypted or job.model.spec.split):
         _check_network(job, job.data)
     if not encrypted:

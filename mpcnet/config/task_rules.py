@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from mpcnet.config.column_names import canonical
 from mpcnet.config.yaml_file import Fault
 
 if TYPE_CHECKING:
@@ -73,6 +74,34 @@ def check_predicting(job: "Job", data: "Data") -> None:
     if data.id and data.split == "columns" and (blind := recipients - set(data.owners)):
         problem = f"party {min(blind)} has no ids to tell the rows by; add it to data.owners"
         raise Fault(key, problem)
+
+
+def _check_columns(job: "Job", data: "Data", key: str) -> None:
+    """A task with no model follows the keys of `data` that join the tables, and one more."""
+    joining = {"owners", "split", "id", "match", "max_rows", "min_rows"}
+    for other in sorted(data.model_fields_set - joining - {key}):
+        raise Fault(("data", other), f"has no use with task {job.task}; remove it")
+    if job.commit:
+        raise Fault(("commit",), f"cannot be true for the tables of task {job.task}; remove it")
+
+
+def check_program(job: "Job", data: "Data") -> None:
+    _check_columns(job, data, "missing")
+    if (data.missing, data.split) == ("mean", "rows"):
+        raise Fault(("data", "missing"), "cannot be mean for a program by rows; give a number")
+
+
+def check_describing(job: "Job", data: "Data") -> None:
+    _check_columns(job, data, "min_group")
+    if job.statistics is None:
+        raise Fault(("statistics",), "is missing; list them, as in [summary, correlation]")
+    if not job.reveal.statistics:
+        raise Fault(("reveal", "statistics"), "is missing; list the parties that get the tables")
+    for place, statistic in enumerate(job.statistics):
+        for use in statistic.uses():
+            if canonical(use.name) in map(canonical, data.id_columns):
+                problem = f"{use.name!r} is data.id, which is not described; name another column"
+                raise Fault(("statistics", place), problem)
 
 
 def check_auditing(job: "Job", data: "Data") -> None:

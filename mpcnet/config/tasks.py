@@ -31,15 +31,21 @@ class TaskSpec:
     keys: tuple[str, ...]  # its keys in the job; tasks that do not list one refuse it
     result: str  # the name of what it reveals, in a receipt
     reveals: str  # how the names of the reveals in that result start
-    table: str | None = None  # the input that holds an owner's examples, unless it has no `data`
+    table: str  # the input that holds an owner's examples
     check: Callable[["Job", "Data"], None] | None = None  # raises a Fault
-    files: tuple[str, ...] = ()  # the results that it may write
+    files: tuple[str, ...] = ()  # the results that it may write, but for its report's `tables`
     keeps: tuple[str, ...] = ()  # the results of earlier runs that it builds on
     checkpoints: bool = False
     one_worker: str | None = None  # the reason, if it cannot use several workers
     trains: bool = False  # it fits a model, and the examples' coding and scaling
     predicts: bool = False  # it runs a finished model on new examples
     audits: bool = False  # its inputs are those of earlier, committed runs
+    columns: bool = False  # it takes a table's columns as they were read, and has no model
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """The names that an owner may give to its input `table`."""
+        return (self.table, "table") if self.columns else (self.table,)
 
 
 TASKS = {
@@ -77,11 +83,24 @@ TASKS = {
     ),
     "program": TaskSpec(
         "mpcnet.tasks.program",
-        keys=("program", "commitments"),
+        keys=("program", "data", "commitments"),
         result="results",
         reveals="",
+        table="train",
+        check=task_rules.check_program,
         files=("result.npz",),
         one_worker="a program has no batches that could be handed to workers",
+        columns=True,
+    ),
+    "describe": TaskSpec(
+        "mpcnet.tasks.describe.task",
+        keys=("data", "statistics", "reveal", "reveal.statistics"),
+        result="statistics",
+        reveals="",
+        table="train",
+        check=task_rules.check_describing,
+        one_worker="statistics have no batches that could be handed to workers",
+        columns=True,
     ),
     "audit": TaskSpec(
         "mpcnet.tasks.audit.task",

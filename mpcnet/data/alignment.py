@@ -40,13 +40,13 @@ def gather(
 
 
 def require_rows(party: Party, job: Job, blocks: list[tuple[int, int]]) -> None:
-    """Refuse a training whose results would tell about single rows.
+    """Refuse a job whose results would tell about single rows.
 
     `blocks` has the rows of the `train` and `test` tables: of each owner, or those that match.
     """
     data = job.data
     assert data is not None
-    if not job.trains:
+    if not (job.trains or job.task_spec.columns):
         return
     rows, held = sum(x for x, _ in blocks), sum(held_out(x, data.holdout) for x, _ in blocks)
     scored = held or sum(x for _, x in blocks) or rows
@@ -55,8 +55,9 @@ def require_rows(party: Party, job: Job, blocks: list[tuple[int, int]]) -> None:
     if len(data.owners) > 1 and (rows < data.min_rows or 2 * (rows - held) < data.min_rows):
         few = f"{rows:,} rows" if rows < data.min_rows else f"rows of which {rows - held:,} train"
         check = "check the ids" if data.matches and rows < data.min_rows else "use more rows"
+        what = "A model" if job.trains else "A result"
         problem = (
-            f"is {data.min_rows:,}, and the owners {verb} {few}. A model of so few would show "
+            f"is {data.min_rows:,}, and the owners {verb} {few}. {what} of so few would show "
             f"single rows; {check}, {lower}"
         )
         party.engine.fail_together(job.error(("data", "min_rows"), problem))
@@ -172,8 +173,9 @@ def _misfit(
         elif not unmatched and (layout.train_rows, layout.rows) != (model.train_rows, model.rows):
             kind = "train" if layout.train_rows != model.train_rows else "test"
             ours, theirs = (getattr(side, f"{kind}_rows") for side in (model, layout))
+            name = job.task_spec.table if kind == "train" else kind
             problem = (
-                f"the `{job.task if kind == 'train' else kind}` table of {a} has {ours:,} rows and "
+                f"the `{name}` table of {a} has {ours:,} rows and "
                 f"that of {b} has {theirs:,}; with `split: columns` all owners list the same rows, "
                 "unless data.id names a column to match them by. A row of empty cells counts, but "
                 "a blank line at the end does not, nor does a workbook's last row if it is empty"

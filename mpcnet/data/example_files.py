@@ -46,7 +46,7 @@ class ExampleReader:
         self._weight = weight
         self._flat = features == "keys"  # any array is a table, with a column for each value
         self._categories = "raw" not in (features, job.model.spec.features)
-        self._gaps = _rule(job, features, coding) != "refuse"
+        self._gaps = job.task_spec.columns or _rule(job, features, coding) != "refuse"
         self._limit = 2.0 ** (61 - 2 * job.precision) - 1 if self._raw else REACH
         columns = coding.columns if coding else []
         self._kinds: dict[str, Collection[str] | None]
@@ -82,7 +82,8 @@ class ExampleReader:
 
         data, gaps = self._data, self._gaps
         # Predictions that have no ids are told apart by their position too.
-        by_position = data.by_position or (not self._job.trains and not data.id and gaps)
+        predicted = self._job.task_spec.table == "predict"
+        by_position = data.by_position or (predicted and not data.id and gaps)
         return read_table(
             path,
             id_column=data.id,

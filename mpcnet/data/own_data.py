@@ -108,7 +108,7 @@ def read(
     fixed point, and labels are yet to be checked against the model's. A table must have the
     columns of a trained model's `coding`, and may have the column `weight` of its training.
     """
-    names = ("train", "test") if job.trains else ("predict",)
+    names = ("train", "test") if job.trains else job.task_spec.tables
     weight = job.data_section.weight or weight
     with Faults() as faults:
         reader, files = ExampleReader(job, label, weight, features, coding, faults), []

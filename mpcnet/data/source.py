@@ -16,7 +16,7 @@ import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.model_kinds import Features
-from mpcnet.data import alignment, own_rows, vocabulary, weights
+from mpcnet.data import alignment, columns, own_rows, vocabulary, weights
 from mpcnet.data.batches import JointRows, OwnerValues
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import FILLS, Dataset
@@ -71,6 +71,15 @@ class DataSource(ABC):
         self.align()
         return replace(self._for_model(shape, scaling), shape=shape)
 
+    def for_columns(self) -> OwnExamples | None:
+        """This party's table on the rows that are used, with its columns as they were read."""
+        self.align()
+        if self.data.split == "rows":
+            self.own = columns.alike(
+                self.party, self.job, self.own, self.layouts[self.data.owners[0]]
+            )
+        return self.own
+
     def align(self, prepared: OwnExamples | None = None) -> None:
         """Match the owners' rows, and then encode their tables.
 
@@ -83,7 +92,7 @@ class DataSource(ABC):
             self.observer.notice(text)
         if own is not None and vocabulary.hides_column_kinds(job):
             self.own = replace(own, layout=own.layout.model_copy(update={"categories": {}}))
-        if self.features == "keys" and job.model.spec.features != "keys":
+        if self.features == "keys" and job.features != "keys":
             self._agree_on_missing()
         self._exchange_layouts(unmatched=data.matches)
         planned = {"planned_rows": alignment.most_matches(job, self.layouts) * data.matches}
@@ -93,6 +102,7 @@ class DataSource(ABC):
             blocks = [*self.layouts.values()][: None if data.split == "rows" else 1]
             alignment.require_rows(party, job, [(x.train_rows, x.test_rows) for x in blocks])
         tables = any(layout.form == "table" for layout in self.layouts.values())
+        tables &= not job.task_spec.columns
         if tables:
             self._encode()
         if tables or data.matches:
@@ -120,7 +130,7 @@ class DataSource(ABC):
     def _match(self) -> None:
         """Keep the rows whose ids all owners have, in the first tables and in the test tables."""
         found, counts = [np.arange(0), np.arange(0)], [0, 0]
-        for test, name in enumerate((self.job.task, "test")):
+        for test, name in enumerate((self.job.task_spec.table, "test")):
             sizes = {k: x.test_rows if test else x.train_rows for k, x in self.layouts.items()}
             if not min(sizes.values()):
                 continue
@@ -165,10 +175,10 @@ class DataSource(ABC):
             categories = vocabulary.agree_on_categories(party, job, own, public, categories)
         if own is None or own.layout.form != "table":
             return
-        columns = public.columns if by_rows else own.columns
-        dates = [columns[at] for at in places(own.dates, columns)]
+        names = public.columns if by_rows else own.columns
+        dates = [names[at] for at in places(own.dates, names)]
         joint_means = alignment.fits_joint_means(job)
-        wanted = Coding.of(columns, categories, data.missing_in(self.features), joint_means, dates)
+        wanted = Coding.of(names, categories, data.missing_in(self.features), joint_means, dates)
         used = own.coding or own_rows.fitted(own, wanted, training)
         for remark in own_rows.remarks(own, used, training):
             self.observer.notice(remark)
@@ -198,6 +208,12 @@ class DataSource(ABC):
     def table(self) -> np.ndarray | None:
         """This party's features, if they stem from columns."""
         return self.own.features if self.own is not None and self.own.columns else None
+
+    @property
+    def rows(self) -> int:
+        """The number of joint rows."""
+        counts = [layout.rows for layout in self.layouts.values()]
+        return sum(counts) if self.data.split == "rows" else counts[0]
 
     @property
     def labelled(self) -> list[int]:
@@ -237,8 +253,7 @@ class DataSource(ABC):
                 largest, divisor = (1, 255) if layout.form == "pixels" else (REACH + 1, 1)
                 take = partial(_take, own.features, divisor) if own else None
                 sources[owner] = OwnerValues(layout.shape, engine.precision, largest, take)
-        counts, starts = [layout.rows for layout in self.layouts.values()], self._starts
-        rows = np.arange(counts[0] if starts is None else sum(counts))
+        rows, starts = np.arange(self.rows), self._starts
         shape, fills = alignment.example_shape(self.job, self.layouts), self.coding.get(FILLS)
         if alignment.fits_joint_means(self.job) and self.form == "table":
             fills = Fixed.public(engine, np.zeros((1, *shape)), engine.precision)

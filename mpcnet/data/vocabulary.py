@@ -22,7 +22,7 @@ def hides_column_kinds(job: Job) -> bool:
     """
     data, features = job.data_section, job.model.spec.features
     gaps = data.missing_in(features) in ("mean", "keep") and features != "raw"
-    return gaps and job.trains and data.split == "rows"
+    return (job.task_spec.columns or (gaps and job.trains)) and data.split == "rows"
 
 
 def agree_on_categories(
@@ -31,8 +31,21 @@ def agree_on_categories(
     """At an owner: the categories of each column, for tables that are split by rows."""
     if not (public.categories or hides_column_kinds(job)):
         return mine
-    united = own and _united(party, job, own, public, mine)
+    columns = list(public.categories)
+    if own is not None and hides_column_kinds(job):
+        categorical = [str(at) for at in places(list(own.spellings), public.columns)]
+        categorical = _union(party, job, categorical, len(public.columns)) or []
+        columns = [name for at, name in enumerate(public.columns) if str(at) in categorical]
+        own_rows.check_kinds(own, columns)
+    return unite_categories(party, job, columns, mine)
+
+
+def unite_categories(
+    party: Party, job: Job, columns: list[str], mine: dict[str, list[str]]
+) -> dict[str, list[str]]:
+    """At an owner: for each of these columns, the categories that any owner gives."""
     owners = job.data_section.owners
+    united = _united(party, job, columns, mine) if party.id in owners else None
     if not all(gather(party, owners, united is not None, bool, "word of the union").values()):
         problem = f"between them the owners have over {coding.MAX_FEATURES:,} categories"
         party.engine.fail_together(ConfigError(f"{problem}; group some"))
@@ -40,15 +53,9 @@ def agree_on_categories(
 
 
 def _united(
-    party: Party, job: Job, own: OwnExamples, public: Layout, mine: dict[str, list[str]]
+    party: Party, job: Job, columns: list[str], mine: dict[str, list[str]]
 ) -> dict[str, list[str]] | None:
     """At an owner: all owners' categories by column, unless they are too many."""
-    columns = list(public.categories)
-    if hides_column_kinds(job):
-        categorical = [str(at) for at in places(list(own.spellings), public.columns)]
-        categorical = _union(party, job, categorical, len(public.columns)) or []
-        columns = [name for at, name in enumerate(public.columns) if str(at) in categorical]
-        own_rows.check_kinds(own, columns)
     numbers = {canonical(name): str(number) for number, name in enumerate(columns)}
     texts = [f"{numbers[canonical(name)]} {x}" for name, some in mine.items() for x in some]
     united = _union(party, job, texts, coding.MAX_FEATURES) if columns else []

@@ -1,10 +1,11 @@
 """A program's handle on the run."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from typing import Protocol as Interface
 
 import numpy as np
 import numpy.typing as npt
@@ -35,6 +36,14 @@ _INTEGER_BOUNDS = {
 }
 
 
+class Tables(Interface):
+    """The owners' tables, which a job with a `data` section gives to its program."""
+
+    def columns(self, owner: int, names: list[str], bound: float | None) -> Tensor: ...
+
+    def categories(self, owner: int, name: str) -> list[str]: ...
+
+
 class Party:
     """One party of a run. Every party runs the same program on its own `Party`."""
 
@@ -63,6 +72,7 @@ class Party:
         self.random = Random(self.engine)
         self.phases: dict[str, dict[str, float]] = {}
         self.inputs = inputs
+        self.tables: Tables | None = None
         self._committed = committed
 
     def __repr__(self) -> str:
@@ -89,6 +99,29 @@ class Party:
                 with self.engine.witness.admitting(name, owner):
                     return share_array(self.engine, owner, tuple(shape), kind, values, bound)
         raise PeerError(f"{channel.members[owner]} declared an impossible input", owner)
+
+    def table(self, owner: int, columns: str | Sequence[str], bound: float | None = None) -> Tensor:
+        """These columns of an owner's table as a secret, on the rows that the job has matched.
+
+        A single name gives one axis, and a list gives two. Numbers and dates are floats, within a
+        `bound` as for `input`. Categories are integers: their places in `categories`.
+        """
+        names = [columns] if isinstance(columns, str) else columns
+        if not (isinstance(names, list | tuple) and {type(x) for x in names} == {str}):
+            raise ConfigError("`party.table` takes a column's name, or a list of one or more")
+        tensor = self._tables().columns(owner, list(names), checked_bound("a table", bound))
+        return tensor[:, 0] if isinstance(columns, str) else tensor
+
+    def categories(self, owner: int, column: str) -> list[str]:
+        """The categories of a column of an owner's table, in order. All parties learn them."""
+        return self._tables().categories(owner, column)
+
+    def _tables(self) -> Tables:
+        if self.tables is None:
+            raise ConfigError(
+                "the owners' tables need a job with a `data` section; add one, or use `party.input`"
+            )
+        return self.tables
 
     def _read(self, name: str, bound: float | None) -> npt.NDArray[Any]:
         """This party's input as an array that is within range."""

@@ -8,7 +8,7 @@ from mpcnet.data.vocabulary import hides_column_kinds
 from mpcnet.ml import generation, stopping
 from mpcnet.net import Member
 from mpcnet.online.functions import conjugate
-from mpcnet.plan import control_flow
+from mpcnet.plan import control_flow, tables
 from mpcnet.plan.taint import Place
 
 _RECEIPT = "the receipt: the job, the roster, and each commitment with its shapes, but no value"
@@ -34,7 +34,8 @@ def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
             )
         if (data := job.data) is not None and data.matches:
             lines.append("Rows are matched by a protocol that the owners are trusted to follow.")
-        if data is not None and job.trains and data.split == "rows" and data.owners[1:]:
+        unites = job.trains or job.task_spec.columns
+        if data is not None and unites and data.split == "rows" and data.owners[1:]:
             lines.append(
                 "Classes and categories are united by a protocol that the owners are trusted to "
                 "follow."
@@ -70,7 +71,9 @@ def public(job: Job) -> list[str]:
             *([_RECEIPT] if job.commit else ()),
         ]
     facts = ["the job file", "each owner's number of rows, and its number of columns or its shape"]
-    if data.split == "rows":
+    if job.task_spec.columns:
+        facts += _of_columns(job)
+    elif data.split == "rows":
         facts.append("the names of the columns, and their categories, but not who has which")
     elif job.trains and job.model.spec.features == "keys":
         facts.append("which of an owner's features stand for categories, but not their names")
@@ -104,6 +107,24 @@ def public(job: Job) -> list[str]:
     return facts
 
 
+def _of_columns(job: Job) -> list[str]:
+    """What a task that takes columns by their names makes public of them."""
+    facts = ["who has each column that is named, and which of those in use hold categories"]
+    if job.data_section.split == "rows":
+        which = "all" if job.program else "all but the rarest"
+        facts = [
+            "the names of the columns, and which hold categories; the owners learn "
+            f"{which} of the categories in use, but not who has which"
+        ]
+    if job.program:
+        return [
+            *facts,
+            "the program, and the shape and type of each input",
+            "the categories that `party.categories` is asked for",
+        ]
+    return [*facts, "the number of categories of each column that forms groups"]
+
+
 def incomplete(steered: Sequence[Place]) -> list[str]:
     """The warning that precedes the reveals of a program whose control flow is not known."""
     if not steered:
@@ -135,6 +156,11 @@ def revealed(
         if what.startswith("audit: "):
             what = what.removeprefix("audit: ") + _audit_tells(what)
         groups.setdefault(tuple(entry["to"]), {})[what] = None
+    if job.statistics:
+        least = job.data_section.min_group
+        names = "the names of the columns and categories in these tables"
+        last = f"{names}. A cell that rests on fewer than {least:,} rows is suppressed"
+        groups.setdefault(job.reveal.statistics, {})[last] = None
     return [
         f"To {', '.join(str(members[party]) for party in to)}: {'; '.join(names)}."
         for to, names in groups.items()
@@ -162,6 +188,11 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
     if job.trains and job.model.spec.features == "keys":
         lines.append(
             "Features that are given as a size count as numbers. Those of categories cost less."
+        )
+    if job.data is not None and job.task_spec.columns:
+        lines.append(
+            "A table that is given as a size counts as numbers. It stands for any column that no "
+            f"table here has, with {tables.GROUPS} values where that forms groups."
         )
     if not job.protocol_spec.shares:
         lines.append(

@@ -23,7 +23,9 @@ from mpcnet.online import Party
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.stand_ins import Example, encoded, is_here, stand_ins, with_saved_model
+from mpcnet.plan.tables import tables
 from mpcnet.tasks import predict, program, train
+from mpcnet.tasks.describe import task as describe
 from mpcnet.tasks.loading import Run, bind
 
 Files = Mapping[int, PartyFile]
@@ -41,8 +43,10 @@ class PartyTask:
 
 def roles(job: Job, group: tuple[int, ...], files: Files, sizes: Sizes) -> dict[int, PartyTask]:
     _check_flags(job, group, sizes)
-    if job.program is not None:
-        return {party: _program(job, party, files.get(party), sizes) for party in group}
+    if job.task_spec.columns:
+        owners, unknown = tables(job, files, sizes) if job.data else ({}, set())
+        make = _description if job.program is None else partial(_program, files, sizes, unknown)
+        return {party: make(job, party, owners.get(party)) for party in group}
     if job.audits:
         from mpcnet.tasks.audit import task as audit
 
@@ -87,7 +91,7 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
     for flag, (parties, useful) in flags.items():
         if parties and not useful:
             raise ConfigError(f"{flag} has no use with the job in {job.path}; remove it")
-        allowed = data.owners if data else group
+        allowed = data.owners if data and flag != "--input" else group
         if strangers := set(parties) - {None, *allowed}:
             raise ConfigError(
                 f"{flag} names party {min(strangers)}, and only the parties {list(allowed)} can "
@@ -98,13 +102,13 @@ def _check_flags(job: Job, group: tuple[int, ...], sizes: Sizes) -> None:
 class _Inputs(Mapping[str, Any]):
     """A program's inputs at one party. For one that is not here, it asks for the shape."""
 
-    def __init__(self, party: int, file: PartyFile | None, sizes: Sizes) -> None:
+    def __init__(self, job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> None:
         self._party, self._file = party, file
         self._values: dict[str, Any] = {"model": sizes.model} if sizes.model else {}
         for owner in (None, party):
             given = ((name, x) for (to, name), x in sizes.inputs.items() if to == owner)
             self._values |= {name: blank(*array) for name, array in given}
-        for name in file.inputs if file else ():
+        for name in program.named_inputs(job, file) if file else ():
             assert file is not None
             source = file.source(name)
             if name not in self._values and (isinstance(source, str) or source.exists()):
@@ -134,7 +138,14 @@ class _Inputs(Mapping[str, Any]):
         return sum(getattr(self._values[name], "nbytes", 0) for name in self._used)
 
 
-def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> PartyTask:
+def _description(job: Job, party: int, own: OwnExamples | None) -> PartyTask:
+    size = own.features.nbytes if own else 0
+    return PartyTask(bind(job, describe.Inputs(own)), {}, partial(int, size))
+
+
+def _program(
+    files: Files, sizes: Sizes, unknown: set[int], job: Job, party: int, own: OwnExamples | None
+) -> PartyTask:
     assert job.program is not None
     function = program.load_function(job.program.file, job.program.source, job.program.function)
 
@@ -149,8 +160,9 @@ def _program(job: Job, party: int, file: PartyFile | None, sizes: Sizes) -> Part
                 )
             raise
 
-    inputs = _Inputs(party, file, sizes)
-    return PartyTask(bind(job, program.Inputs(run, inputs)), inputs, inputs.nbytes)
+    inputs, size = _Inputs(job, party, files.get(party), sizes), own.features.nbytes if own else 0
+    task = bind(job, program.Inputs(run, inputs, own, party in unknown))
+    return PartyTask(task, inputs, lambda: inputs.nbytes() + size)
 
 
 class _Weightless(Clear):

@@ -126,9 +126,21 @@ def write_outputs(
         raise _failure(folder, error) from None
 
 
+def _tables(folder: Path) -> list[str]:
+    """The files that the folder's report lists as tables, whose names follow from a job."""
+    with contextlib.suppress(*_UNREADABLE):
+        if (folder / REPORT).is_file():
+            listed = {
+                table["file"] for table in json.loads((folder / REPORT).read_bytes())["tables"]
+            }
+            return sorted(path.name for path in folder.glob("*.csv") if path.name in listed)
+    return []
+
+
 def _swap(folder: Path, staging: Path, names: list[str], keep: Collection[str]) -> Path | None:
     """Moves the old results out and the staged ones in; on any failure, moves all back."""
-    leaving = dict.fromkeys([*(name for name in RESULT_NAMES if name not in keep), *names])
+    known = (*RESULT_NAMES, *_tables(folder))
+    leaving = dict.fromkeys([*(name for name in known if name not in keep), *names])
     old = [name for name in leaving if os.path.lexists(folder / name)]
     archive = None
     with contextlib.ExitStack() as undo:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from mpcnet.commitments.owner import Make
     from mpcnet.config.job_file import Job
     from mpcnet.config.party_file import PartyFile
+    from mpcnet.data.own_data import OwnExamples
 
 Program = Callable[[Any], Any]
 
@@ -33,25 +34,42 @@ _PACKAGE = os.path.join(Path(__file__).parents[1], "")
 class Inputs:
     function: Program
     named: Mapping[str, Any]
+    own: "OwnExamples | None" = None
+    unknown: bool = False  # in a plan: the table is elsewhere, so it may have any column
 
 
 def load(job: "Job", party_file: "PartyFile") -> Inputs:
     """Run the top level of the program's file, and read this party's inputs."""
     assert job.program is not None
     function = load_function(job.program.file, job.program.source, job.program.function)
-    return Inputs(function, _read(party_file))
+    if job.data is None:
+        return Inputs(function, _read(job, party_file))
+    from mpcnet.data import columns
+
+    return Inputs(function, _read(job, party_file), columns.read(job, party_file))
 
 
-def _read(file: "PartyFile") -> dict[str, Any]:
+def named_inputs(job: "Job", file: "PartyFile") -> list[str]:
+    """The inputs for `party.input`, which are all but an owner's table."""
+    return [name for name in file.inputs if job.data is None or name not in job.task_spec.tables]
+
+
+def _read(job: "Job", file: "PartyFile") -> dict[str, Any]:
     from mpcnet.data.arrays import read_input
 
-    return {name: read_input(file.source(name), file.reading(name)) for name in file.inputs}
+    return {x: read_input(file.source(x), file.reading(x)) for x in named_inputs(job, file)}
 
 
 def run(party: Any, job: "Job", inputs: Inputs, context: RunContext) -> Outcome:
+    report = {}
+    if job.data is not None:
+        from mpcnet.tasks.program_tables import ProgramTables
+
+        party.tables = ProgramTables(party, job, inputs.own, inputs.unknown, context.observer)
+        report["rows"] = party.tables.rows
     with blaming_program():
         returned = inputs.function(party)
-    return Outcome(result_files(returned), {})
+    return Outcome(result_files(returned), report)
 
 
 def makers(job: "Job", party_file: "PartyFile", inputs: Inputs | None = None) -> dict[str, "Make"]:
@@ -60,7 +78,7 @@ def makers(job: "Job", party_file: "PartyFile", inputs: Inputs | None = None) ->
 
     from mpcnet.tasks.committed_inputs import of_named
 
-    named = _read(party_file) if inputs is None else inputs.named
+    named = _read(job, party_file) if inputs is None else inputs.named
     return {
         name: of_named(job, name, source, party_file.bound(name))
         for name, source in named.items()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.committed import run_committed
 from support.imported import onnx_file
-from support.jobs import FEW, columns_of
+from support.jobs import FEW, columns_of, run_job
 from support.resuming import Small
 from support.split import run_split, with_models
 
@@ -133,6 +133,26 @@ def program(folder, seed):
     run_committed(folder, "replicated", inputs, task="program", program="p.py:f", commit=False)
 
 
+def described(split):
+    def job(folder, seed):
+        (folder / "p.py").write_text(
+            "def f(party):\n    party.table(1, 'g'), party.table(1, 'c')\n"
+        )
+        inputs = [{"train": table} for table in people(seed, split, classes=("yes", "no"))]
+        data = {"owners": [0, 1], "split": split, "id": "id" if split == "columns" else None}
+        statistics = ["summary", "correlation", {"group_by": "c", "mean": "g"}]
+        statistics += [{"crosstab": ["c", "y"]}, {"information_value": "y"}]
+        statistics += [{"kaplan_meier": {"time": "t", "event": "y", "by": "c"}}]
+        for own in inputs[: 1 if split == "columns" else 2]:
+            own["train"]["t"] = np.abs(own["train"]["x0"]).tolist()
+        job = {"statistics": statistics, "reveal": {"statistics": [0, 2]}}
+        run_job(folder, "replicated", inputs, task="describe", data=data | FEW, **job)
+        data |= {"min_rows": 1, "missing": 0}
+        run_job(folder, "replicated", inputs, task="program", program="p.py:f", data=data)
+
+    return job
+
+
 def paillier(folder, seed):
     inputs = [{"train": table} for table in people(seed, "columns")]
     data = {"id": "id", "missing": "mean"}
@@ -170,6 +190,8 @@ JOBS = {
     "split on shares": of("columns", {"kind": "split"}),
     "imported": imported,
     "program": program,
+    "describe by columns": described("columns"),
+    "describe by rows": slow(described("rows")),
     "paillier": paillier,
     "checkpoints": with_checkpoints,
     "kernel_shap": slow(of("columns", NETWORK, commit=True, audit=SHAP)),

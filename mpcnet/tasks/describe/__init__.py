@@ -1,0 +1,1 @@
+"""`task: describe`: statistics of the joint table, with a module for each."""
