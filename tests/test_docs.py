@@ -136,6 +136,25 @@ def test_the_first_study_with_trees(tmp_path):
         assert {"model.json", "importances.csv"} <= {x.name for x in study.output(0).iterdir()}
 
 
+def test_the_first_study_is_described_and_given_to_a_program(tmp_path):
+    frame = load_breast_cancer(as_frame=True).frame
+    worst = frame[["worst radius", "worst texture"]]
+    means, page = worst.groupby(1 - frame["target"]).mean(), DOCS / "reference/tensors.md"
+    Study(tmp_path)
+    (tmp_path / "job.yaml").write_text(*blocks(DOCS / "how-to/describing.md", "yaml"))
+    local_on_threads(tmp_path)
+    out = tmp_path / "out/party0"
+    found = np.loadtxt(out / "group_by_malignant.csv", delimiter=",", skiprows=1)
+    np.testing.assert_allclose(found, np.c_[[0, 1], [357, 212], means["worst radius"]])
+    (tmp_path / "job.yaml").write_text(*blocks(page, "yaml"))
+    (tmp_path / "gap.py").write_text(next(x for x in blocks(page, "python") if "def gap" in x))
+    local_on_threads(tmp_path)
+    np.testing.assert_allclose(
+        np.load(out / "result.npz")["arr_0"], means.loc[1] - worst.mean(), 1e-4
+    )
+    assert (len(list(out.glob("*.csv"))), len(list(out.glob("earlier/1/*.csv")))) == (0, 5)
+
+
 def test_each_protocol_to_choose_from_gives_a_study(tmp_path):
     (block,) = blocks(DOCS / "how-to/choosing-a-protocol.md", "sh")
     with contextlib.chdir(tmp_path):

@@ -20,7 +20,7 @@ import yaml
 from torch import nn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import committed, formats, hub, imported, jobs, memory, processes, split
+from support import committed, describing, formats, hub, imported, jobs, memory, processes, split
 
 from mpcnet.ml.importers import loading
 from mpcnet.observer import Observer
@@ -249,6 +249,20 @@ def blueprints(out, work):
         dump(out / f"{family}.expected.json", {"x": x.tolist(), "y": y.numpy().round(6).tolist()})
 
 
+def described(out, work):
+    frame = describing.patients(150)[["income", "region", "days", "arm", "died"]]
+    frame.to_csv(out / "examples.csv", index=False)
+    statistics = ["summary", "correlation", {"group_by": "region", "mean": ["income"]}]
+    statistics += [{"crosstab": ["arm", "died"]}, {"information_value": "died"}]
+    statistics += [{"kaplan_meier": {"time": "days", "event": "died", "by": "arm"}}]
+    dump(out / "statistics.json", statistics)
+    tables = describing.tables_of(frame, "columns")
+    outcome = describing.watch(work, tables, "columns", statistics, "replicated").results[0]
+    dump(out / "tables.json", outcome.report["tables"])
+    for name, content in outcome.files.items():
+        (out / name).write_bytes(content)
+
+
 def wire(out, work):
     def record(channel):
         stream, written = channel._streams[1 - channel.id], bytearray()
@@ -267,6 +281,7 @@ def wire(out, work):
 CASES = {
     "replicated": study,
     "committed": commitments,
+    "described": described,
     "additive": partial(measurements, "additive"),
     "emulated": partial(measurements, "emulated"),
     **{case.__name__: case for case in (fantastic4, paillier, onnx, bert, blueprints, wire)},

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 import msgpack
 import numpy as np
+import pandas
 import pytest
 import safetensors
 import safetensors.numpy
@@ -27,7 +28,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, utils
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from py_arkworks_bls12381 import G1Point, Scalar
-from support import formats
+from support import describing, formats
 from support.committed import run_committed
 from support.formats import FIXTURES, Replay, predict_with, replayed, stored
 from support.jobs import FEW, predictions
@@ -86,6 +87,18 @@ def test_stored_trees_load_into_xgboost_and_name_their_features():
     importances = table(folder / "importances.csv")
     assert sorted(importances["column"]) == sorted(column for column, _ in features)
     assert sum(map(float, importances["importance"])) == pytest.approx(1, abs=1e-4)
+
+
+def test_the_stored_statistics_are_made_again(tmp_path):
+    folder, asked = FIXTURES / "described", stored("described/statistics.json")
+    tables = describing.tables_of(
+        describing.read((folder / "examples.csv").read_bytes()), "columns"
+    )
+    outcome = describing.watch(tmp_path, tables, "columns", asked).results[0]
+    assert outcome.report["tables"] == stored("described/tables.json")
+    for name, content in outcome.files.items():
+        then, now = map(describing.read, ((folder / name).read_bytes(), content))
+        pandas.testing.assert_frame_equal(now[then.columns], then, rtol=1e-3)
 
 
 def opened(case):

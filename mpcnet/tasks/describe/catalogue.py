@@ -35,7 +35,7 @@ _PROBLEMS = {
         "has other values than 0 and 1, yes and no, or true and false; name the one that means an "
         "event with the key `positive`"
     ),
-    "positive": "never has the value under `positive`; correct that",
+    "positive": "never has the value under `positive` in an owner's table; correct that",
 }
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from mpcnet.config.statistics_section import KaplanMeier, Statistic
 from mpcnet.models import predictions_file
 from mpcnet.online import Tensor
-from mpcnet.online.fixed import Fixed, Integers
+from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import exact, order, powers
 from mpcnet.online.tensor import INT
 from mpcnet.tasks.describe import log_rank, names, ranks, results
@@ -22,8 +22,6 @@ from mpcnet.tasks.describe.results import Table
 STEPS = 50  # from time 0 to the end of the round times
 
 _WHAT = "the survival curves"
-_DROPPED = 16  # bits of a key, which leaves a time 11 digits
-_LATEST = ranks.MISSING >> _DROPPED
 _SCALE = 50  # of the logarithm of a curve
 _ALL_GONE = 40  # what the event of the last row at risk takes from that logarithm
 _GRIDS = np.array(
@@ -33,10 +31,6 @@ _GRIDS = np.array(
         for digit in (1, 2, 5)
     ]
 )
-
-
-def _keys(times: Any) -> Integers:
-    return ranks.keys(times) >> _DROPPED
 
 
 def tables(joint: Joint, statistic: Statistic) -> list[Table]:
@@ -73,10 +67,10 @@ def _sorted(
     A row is in no group if it lacks a value, or if its group has too few rows that lack none.
     """
     time, event = joint.catalogue[asked.time], joint.catalogue[asked.event]
-    keys = _keys(joint.cells(time)) if joint.holds(time) else np.arange(0)
+    keys = ranks.keys(joint.cells(time)) if joint.holds(time) else np.arange(0)
     outcome = joint.outcome(event, positive) if joint.holds(event) else np.zeros(0)
     blocks = [
-        Block(time, 1, _LATEST, lambda rows: keys[None, rows]),
+        Block(time, 1, ranks.MISSING, lambda rows: keys[None, rows]),
         joint.present(time),
         Block(event, 1, 1, lambda rows: outcome[None, rows] == 1),
         joint.present(event),
@@ -90,7 +84,7 @@ def _sorted(
     members = members.product(grouped[0]) if grouped else members
     large: Any = Tensor(members.sum((1,), keepdims=True), INT) >= joint.least
     members = members.product(large.fixed)
-    key = (times.times(2) - ended).plus(1).assume(2 * _LATEST + 1)[0]
+    key = (times.times(2) - ended).plus(1).assume(2 * ranks.MISSING + 1)[0]
     key, ended, members = order.sort_by(key, ended[0], members.rearrange(np.transpose))
     return key, ended.product(members.sum((1,)).assume(1)), members
 
@@ -102,13 +96,13 @@ def _times(joint: Joint, asked: KaplanMeier, line: Tensor, at_risk: Fixed) -> tu
     """
     engine = joint.engine
     if asked.times:
-        return np.array(asked.times), Tensor(Fixed.public(engine, _keys(asked.times), 0), INT)
+        return np.array(asked.times), Tensor(Fixed.public(engine, ranks.keys(asked.times), 0), INT)
     falling = Tensor(-at_risk.sum((1,)).assume(joint.size)[None], INT)
     limit = Tensor(Fixed.public(engine, [[-joint.least]], 0), INT)
     place = ranks.rank(falling, limit) - 1
     last = ranks.pick(line, place) * (place >= 0)
-    edges = (2 * _keys(_GRIDS[:-1, -1]) + 2).tolist()
-    tables = [(list(range(len(_GRIDS))), 0), *((x.tolist(), 0) for x in _keys(_GRIDS).T)]
+    edges = (2 * ranks.keys(_GRIDS[:-1, -1]) + 2).tolist()
+    tables = [(list(range(len(_GRIDS))), 0), *((x.tolist(), 0) for x in ranks.keys(_GRIDS).T)]
     grid, *keys = last.fixed[0].by_interval(edges, *tables)
     opened = grid.reveal(joint.recipients, "the round times of the survival curves")
     times = _GRIDS[0 if opened is None else opened[0] % len(_GRIDS)]

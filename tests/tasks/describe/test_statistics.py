@@ -187,6 +187,13 @@ def test_survival_with_many_ties_groups_and_gaps(tmp_path, split):
     check_survival(describe(tmp_path, frame, split, {"kaplan_meier": SURVIVAL}), frame)
 
 
+def test_a_group_that_is_never_at_risk_with_an_event_adds_no_degree_of_freedom(tmp_path):
+    early = FRAME["arm"] == "b"
+    frame = FRAME.assign(days=(FRAME["days"] + 1).mask(early, 0), died=FRAME["died"].mask(early, 0))
+    found = describe(tmp_path, frame, "rows", {"kaplan_meier": SURVIVAL})
+    check_survival(found, frame[~early])
+
+
 def test_a_whole_curve_where_single_rows_may_show(tmp_path):
     frame = FRAME.assign(days=FRAME["days"] // 25, died=FRAME["died"] | (FRAME["days"] > 500))
     asked = {"kaplan_meier": {"time": "days", "event": "died"}}

@@ -92,13 +92,17 @@ def test_too_few_rows(tmp_path):
 def test_a_column_that_two_owners_have(tmp_path):
     tables = tables_of(FRAME[["income", "calls"]], "columns")
     tables[1] = tables[1].rename(columns={"calls": "Income"})
-    with pytest.raises(ConfigError, match=r"each have a column 'income'.* as in (\w+)\.income"):
-        watch(tmp_path, tables, "columns", [{"summary": "income"}])
-    files = watch(tmp_path, tables, "columns", ["correlation"]).results[0].files
-    names = list(read(files["correlation.csv"])["column"])
-    assert [name.partition(".")[2] for name in names] == ["income", "Income"]
-    files = watch(tmp_path, tables, "columns", [{"summary": names[::-1]}]).results[0].files
-    found = read(files["summary.csv"])
+    statistics = [{"summary": ["lab.income", "Clinic.income"]}, "correlation"]
+    job = JOB | {"data": data_of("columns"), "statistics": [{"summary": "income"}]}
+    study = study_of(tmp_path, tables, **job)
+    with pytest.raises(ConfigError, match=r"clinic and lab each have .* as in clinic\.income"):
+        plan_study(tmp_path, Link(), Sizes())
+    study.edit("job.yaml", statistics=statistics)
+    local_on_threads(tmp_path)
+    found, pairs = (
+        read((study.output(0) / x).read_bytes()) for x in ("summary.csv", "correlation.csv")
+    )
+    assert list(pairs) == ["column", "clinic.income", "lab.Income"]
     assert list(found["owner"]) == [1, 0]
     np.testing.assert_allclose(found["mean"], FRAME[["calls", "income"]].mean())
 
