@@ -20,6 +20,7 @@ from mpcnet.version import VERSION
 
 if TYPE_CHECKING:
     from mpcnet.online import Party, Tensor
+    from mpcnet.online.ops.groups import group_by, shuffle
     from mpcnet.runtime.local import Run, run_local
 
 __version__ = VERSION
@@ -38,7 +39,9 @@ __all__ = [
     "ShapeError",
     "Tensor",
     "UnsupportedError",
+    "group_by",
     "run_local",
+    "shuffle",
 ]
 
 # These load on first use, because importing the compiler takes longer than most commands do.
@@ -47,6 +50,8 @@ _HOMES = {
     "Tensor": "online",
     "Run": "runtime.local",
     "run_local": "runtime.local",
+    "group_by": "online.ops.groups",
+    "shuffle": "online.ops.groups",
 }
 
 

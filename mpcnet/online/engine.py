@@ -75,6 +75,11 @@ class Engine:
         """Uniform words that no party knows."""
         return (_draw.get() or self.protocol.random)(shape)
 
+    @property
+    def tapes(self) -> bool:
+        """Whether the caller is in a block of `taping`."""
+        return _draw.get() is not None
+
     @contextmanager
     def taping(self, earlier: list[Share] | None) -> Iterator[list[Share]]:
         """Keep the block's `random` values on a tape, or take them from an earlier block's.

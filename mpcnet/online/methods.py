@@ -9,6 +9,7 @@ import numpy as np
 from mpcnet.errors import ShapeError, UnsupportedError
 from mpcnet.online.dispatch import Target, call
 from mpcnet.online.graph import Secret
+from mpcnet.online.habits import Habits
 
 if TYPE_CHECKING:
     from mpcnet.online.tensor import Tensor
@@ -75,7 +76,7 @@ def _sizes(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if several else arguments
 
 
-class Methods(Secret):
+class Methods(Secret, Habits):
     """The base class of `Tensor` that has its operators and methods, and no state."""
 
     __slots__ = ()
@@ -103,7 +104,7 @@ class Methods(Secret):
         )
 
     __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = _refuse
-    __contains__ = item = tolist = numpy = _refuse
+    __contains__ = _refuse
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise UnsupportedError(
@@ -168,6 +169,7 @@ class Methods(Secret):
     ceil = _tensor_method(np.ceil)
     copy = _tensor_method(np.copy)
     cos = _tensor_method(np.cos)
+    cumprod = _tensor_method(np.cumprod)
     cumsum = _tensor_method(np.cumsum)
     diag = _tensor_method(np.diag)
     diagonal = _tensor_method(np.diagonal)
@@ -188,6 +190,7 @@ class Methods(Secret):
     norm = _tensor_method("norm")
     pow = _tensor_method(np.power)
     prod = _tensor_method(np.prod)
+    quantile = _tensor_method(np.quantile)
     ravel = _tensor_method(np.ravel)
     reciprocal = _tensor_method(np.reciprocal)
     relu = _tensor_method("relu")
@@ -195,6 +198,7 @@ class Methods(Secret):
     roll = _tensor_method(np.roll)
     round = _tensor_method(np.round)
     rsqrt = _tensor_method("rsqrt")
+    searchsorted = _tensor_method(np.searchsorted)
     sigmoid = _tensor_method("sigmoid")
     sign = _tensor_method(np.sign)
     sin = _tensor_method(np.sin)

@@ -47,6 +47,7 @@ class Monitor:
 
     claims: Sequence[Any] = ()  # those that wait to be checked
     checks = 0  # how often `check` or `settle` was called
+    barred = False  # whether it may not `settle`, as a worker's may not before the main process's
     distrusts = False  # whether it checks inputs
 
     def __init__(self, engine: "Engine") -> None:

@@ -23,6 +23,7 @@ from mpcnet.online.dispatch import operation, user_line
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.graph import Leaf, Node
+from mpcnet.online.habits import Size
 from mpcnet.online.methods import Methods
 from mpcnet.online.paired import Masked
 
@@ -277,8 +278,10 @@ class Tensor(Methods):
         return len(self._shape)
 
     @property
-    def size(self) -> int:
-        return math.prod(self._shape)
+    def size(self) -> Size:
+        size = Size(math.prod(self._shape))
+        size.lengths = self._shape
+        return size
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape})"

@@ -19,6 +19,7 @@ _NAMES = {
     "DaBits": "daBits",
     "EdaBits": "edaBits",
     "Harmonics": "Fourier series",
+    "Permutation": "permutations",
     "Powers": "exponentials",
     "SelectTriple": "selection triples",
     "TruncationPair": "truncation pairs",

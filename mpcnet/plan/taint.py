@@ -27,7 +27,7 @@ REVEAL = "reveal"  # the method
 NOTHING: Value = frozenset()
 _MARKS = frozenset({SECRET, OPENED, DERIVED})
 _HISTORY = "loss", "stopped", "epochs", "steps"  # what `fit` opens with `reveal_loss`
-_LAYOUT = {"shape", "ndim", "size", "dtype", "len"}
+_LAYOUT = {"shape", "ndim", "dim", "size", "numel", "dtype", "len"}
 _PUBLIC = {*_LAYOUT, *_HISTORY, "id", "inputs", "phases", "revealed"}
 # These write or collect their arguments, so a secret among them is not computed on.
 _STORES = re.compile(

@@ -53,8 +53,10 @@ def deal(streams: list[Stream], kind: Kind, serial: int) -> list[Words]:
     """The corrections of one item, packed, for the holder of the last stream."""
     masks = []
     for index, part in enumerate(kind.masks()):
-        total = _mask(streams[0], kind, serial, index, part)
-        for stream in streams[1:]:
+        knower = kind.knower(index)
+        first, *others = streams if knower is None else [streams[knower % len(streams)]]
+        total = _mask(first, kind, serial, index, part)
+        for stream in others:
             part.add(total, _mask(stream, kind, serial, index, part))
         masks.append(total)
     corrections = []

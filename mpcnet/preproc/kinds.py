@@ -4,7 +4,7 @@ An item of any kind has *masks*, which are uniform, and *derived* values, which 
 the masks. Every protocol step opens something under the masks first and needs the derived values
 only afterwards, so they can travel while the opening does.
 
-Only a dealer makes `Conjunction`, `Comparison`, `Harmonics` and `Powers`.
+Only a dealer makes `Conjunction`, `Comparison`, `Harmonics`, `Powers` and `Permutation`.
 """
 
 import math
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpcnet.crypto.permutations import permutations, permuted
+from mpcnet.crypto.streams import SEED_BYTES, Stream
 from mpcnet.kernels import bits, series
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.gates import monomials
@@ -77,6 +79,10 @@ class Kind(ABC):
 
     def borrowed(self, index: int) -> Address | None:
         """The address of the earlier mask that is reused in place of this one, if any."""
+        return None
+
+    def knower(self, index: int) -> int | None:
+        """The place among the parties of the one whose share is this whole mask, if any."""
         return None
 
     def words(self) -> int:
@@ -342,6 +348,38 @@ class Powers(Kind):
         out = np.empty((series.CELLS, self.size), np.uint64)
         series.powers(masks[0], self.growth, self.scale, out)
         return (out,)
+
+
+@dataclass(frozen=True)
+class Permutation(Kind):
+    """The seed of a permutation for each line, a mask, and the mask in the order of those.
+
+    The seed is not shared. It belongs to the party at the place `owner`.
+    """
+
+    lines: int
+    count: int
+    width: int
+    owner: int
+
+    def masks(self) -> tuple[Part, ...]:
+        return Part((SEED_BYTES // 8,)), *self.derived()
+
+    def derived(self) -> tuple[Part, ...]:
+        return (Part((self.lines, self.count, self.width)),)
+
+    def derive(self, *masks: Words) -> tuple[Words, ...]:
+        seed, values = masks
+        if not values.size:
+            return (values,)
+        stream = Stream("permutation", seed.tobytes())
+        return (permuted(values, permutations(stream, 0, self.lines, self.count)),)
+
+    def knower(self, index: int) -> int | None:
+        return None if index else self.owner
+
+    def working_words(self) -> int:
+        return 3 * self.words()
 
 
 _KINDS: dict[str, type[Kind]] = {kind.__name__: kind for kind in Kind.__subclasses__()}

@@ -16,6 +16,7 @@ from mpcnet.preproc.kinds import (
     DaBits,
     EdaBits,
     Harmonics,
+    Permutation,
     Powers,
     SelectTriple,
     Triple,
@@ -67,6 +68,7 @@ ONLY_DEALT = [
     Conjunction(3, 2),
     Harmonics(5, 22, 53, 2, 3),
     Powers(5, 21, 12),
+    Permutation(2, 5, 3, 1),
 ]
 
 
@@ -177,6 +179,9 @@ def opened_masks(kind, shares):
         reduce(np.bitwise_xor if part.boolean else np.add, arrays)
         for part, *arrays in zip(parts, *shares, strict=True)
     ]
+    for slot in range(count):
+        if (knower := kind.knower(slot)) is not None:
+            values[slot] = shares[knower][slot]
     expected = kind.derive(*values[:count])
     for part, value, wanted in zip(parts[count:], values[count:], expected, strict=True):
         keep = np.uint64((1 << part.width) - 1)

@@ -93,6 +93,12 @@ def squares(x: Fixed, axes: Axes) -> Terms:
     return _gather(x, _square(_limbs(x, count(x, axes)), partial(_along, axes)))
 
 
+def products(x: Fixed, y: Fixed, axes: Axes) -> Terms:
+    """The sum of x · y along the axes, which stay with length 1."""
+    left, right = x.engine.together(*(partial(_limbs, z, count(x, axes)) for z in (x, y)))
+    return _gather(x, (partial(_along, axes, a, b) for a, b in product(left, right)))
+
+
 def distances(x: Fixed, y: Fixed) -> Terms:
     """The squared distance of each row of x from each row of y, by matrix products."""
     left, right = x.engine.together(*(partial(_limbs, z, x.shape[-1]) for z in (x, y)))

@@ -1,10 +1,9 @@
-"""Rules for sorting. A gradient runs back through the network, by the forward pass's swaps.
+"""Rules for sorts and shuffles. A gradient goes back to the position that its value came from.
 
 Equal values keep their order, which decides whose gradient is whose.
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,27 +12,9 @@ from mpcnet.online.dispatch import gradient
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import order
 from mpcnet.online.gradients.tools import Recorded, Run
+from mpcnet.online.ops import groups
 from mpcnet.online.ops.order import Ranked, check_kind, with_axis_first
 from mpcnet.online.tensor import INT, Tensor
-
-
-def _least(x: Fixed, keep: int) -> tuple[Fixed, Fixed, Callable[[Fixed], Fixed]]:
-    """`order.least`, and a function that moves a gradient back to the original positions."""
-    shape, swaps = x.shape, order.Swaps()
-    values, positions, places = order.least(x, keep, swaps)
-
-    def place(part: Any) -> Any:
-        whole = np.zeros((1, *shape), np.uint64)
-        whole[0, places] = part
-        return whole
-
-    def back(g: Fixed) -> Fixed:
-        g, decisions = g.rearrange(place), (wrong for _, wrong in reversed(swaps))
-        for layer, _ in reversed(swaps):
-            g = order.swapped(g, layer, lambda _: next(decisions))
-        return g[0]
-
-    return values, positions, back
 
 
 @gradient(np.sort)
@@ -42,7 +23,7 @@ def _sort(
 ) -> Recorded:
     check_kind(kind, stable)
     (line, turn), shape = with_axis_first(a, axis), a.shape
-    values, _, back = _least(line, line.shape[0])
+    values, _, back = order.reversibly(line, line.shape[0])
     return Tensor(turn(values)), [(a, lambda g: Tensor(turn(back(turn(g.fixed))).reshape(shape)))]
 
 
@@ -53,6 +34,20 @@ def _topk(
     line, turn = with_axis_first(a, operator.index(axis))
     if not 0 <= (k := operator.index(k)) <= line.shape[0]:
         return NotImplemented
-    values, positions, back = _least(-line if largest else line, k)
+    values, positions, back = order.reversibly(-line if largest else line, k)
     result = Ranked(Tensor(turn(-values if largest else values)), Tensor(turn(positions), INT))
     return result, [(a, lambda g: Tensor(turn(back(turn(g.fixed)))))]
+
+
+@gradient(groups.shuffle)
+def _shuffle(run: Run, *arrays: Any) -> Recorded:
+    first = groups.tables(*arrays)[0]
+    *results, positions = run(
+        *arrays, Tensor(Fixed.public(first.engine, range(len(first)), 0), INT)
+    )
+
+    def pull(g: Tensor) -> Tensor:
+        return Tensor(order.move_to(positions.precise, g.fixed)[0])
+
+    ways = {at: ([(x, pull)],) for at, x in enumerate(arrays)}
+    return tuple(results) if results[1:] else results[0], ways

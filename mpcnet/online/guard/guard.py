@@ -50,7 +50,6 @@ class RequiredChecks(Monitor):
         self._phases: dict[str | None, None] = {}
         self._complaints: dict[str, None] = {}
         self._ranges = self._narrow = False  # which kinds of claims the verdict is about
-        self._barred = False
         self._failure: RangeError | None = None
         self.coins = Coins.tossed(self._protocol)
 
@@ -122,7 +121,7 @@ class RequiredChecks(Monitor):
     def settle(self) -> None:
         if self._failure is not None:
             raise self._failure
-        if self._barred:
+        if self.barred:
             raise AssertionError(
                 "a worker may reveal only once the main engine's guard has settled"
             )
@@ -190,7 +189,7 @@ class RequiredChecks(Monitor):
 
     def follow(self, context: MonitorContext) -> None:
         super().follow(context)
-        self._barred = context.unsettled
+        self.barred = context.unsettled
         if context.seed != self.coins.seed:
             self.coins = Coins(self._protocol, context.seed)
 

@@ -21,7 +21,7 @@ class Ranked(NamedTuple):
     indices: Tensor
 
 
-def _lined_up(a: Tensor, axis: Axes, keepdims: bool, name: str) -> Tensor:
+def lined_up(a: Tensor, axis: Axes, keepdims: bool, name: str) -> Tensor:
     line = axes_first(a, axis, keepdims)
     if not len(line):
         raise ShapeError(f"there is no {name} of no elements")
@@ -31,14 +31,14 @@ def _lined_up(a: Tensor, axis: Axes, keepdims: bool, name: str) -> Tensor:
 @implements(np.max, np.amax)
 def max_(a: Tensor, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
     refuse(out=out)
-    line = _lined_up(a, axis, keepdims, "maximum")
+    line = lined_up(a, axis, keepdims, "maximum")
     return line.any(0) if a.dtype == BOOL else Tensor(maxima.largest(line.precise), a.dtype)
 
 
 @implements(np.min, np.amin)
 def min_(a: Tensor, axis: Axes = None, out: None = None, keepdims: bool = False) -> Tensor:
     refuse(out=out)
-    line = _lined_up(a, axis, keepdims, "minimum")
+    line = lined_up(a, axis, keepdims, "minimum")
     return line.all(0) if a.dtype == BOOL else Tensor(-maxima.largest(-line.precise), a.dtype)
 
 
@@ -52,7 +52,7 @@ def _one_axis(a: Tensor, axis: int | None) -> int | None:
 def argmax(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool = False) -> Tensor:
     """The position of the maximum as a secret integer. Among ties it is the first."""
     refuse(out=out)
-    line = _lined_up(a, _one_axis(a, axis), keepdims, "maximum")
+    line = lined_up(a, _one_axis(a, axis), keepdims, "maximum")
     return Tensor(maxima.first_largest(line.precise), INT)
 
 
@@ -60,7 +60,7 @@ def argmax(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool 
 def argmin(a: Tensor, axis: int | None = None, out: None = None, keepdims: bool = False) -> Tensor:
     """The position of the minimum as a secret integer. Among ties it is the first."""
     refuse(out=out)
-    line = _lined_up(a, _one_axis(a, axis), keepdims, "minimum")
+    line = lined_up(a, _one_axis(a, axis), keepdims, "minimum")
     return Tensor(maxima.first_largest(-line.precise), INT)
 
 
@@ -82,7 +82,7 @@ def check_kind(kind: Any, stable: bool | None) -> None:
 
 @implements(np.sort)
 def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
-    """Every kind is Batcher's network: about n·log₂²(n)/4 comparisons in log₂²(n)/2 steps."""
+    """The kind does not matter: the length decides between a network and a shuffle."""
     check_kind(kind, stable)
     line, back = with_axis_first(a, axis)
     return Tensor(back(order.ascending(line)), a.dtype)
@@ -112,5 +112,5 @@ def topk(a: Tensor, k: int, axis: int = -1, largest: bool = True, sorted: bool =
 def median(a: Tensor, axis: Axes = None, out: None = None, *, keepdims: bool = False) -> Tensor:
     """The median, which costs a sort. An empty input is an error."""
     refuse(out=out)
-    line = sort(_lined_up(a, axis, keepdims, "median"), 0)
+    line = sort(lined_up(a, axis, keepdims, "median"), 0)
     return line[(len(line) - 1) // 2 : len(line) // 2 + 1].mean(0)

@@ -95,6 +95,23 @@ def cumsum(a: Tensor, axis: int | None = None, dtype: Any = None, out: None = No
     return Tensor(x.linear(lambda part: part.cumsum(index), growth=x.shape[index]), a.dtype)
 
 
+@implements(np.cumprod)
+def cumprod(a: Tensor, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
+    """Sklansky's prefix network: products of ever longer runs, which are as those of `prod`."""
+    a = _numbers(a, dtype, out)
+    whole = a if a.shape and axis is not None else a.ravel()
+    index = normalize_axis_index(axis or 0, whole.ndim)
+    line: Any = whole.swapaxes(0, index)
+    count, span = len(line), 1
+    while span < count:
+        places = np.arange(count)
+        upper = places[places & span != 0]
+        places[upper] = count + np.arange(len(upper))
+        line = np.concatenate([line, line[upper] * line[upper // span * span - 1]])[places]
+        span *= 2
+    return rearranged(lambda part: part.swapaxes(0, index), line)
+
+
 @implements(np.trace)
 def trace(
     a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None

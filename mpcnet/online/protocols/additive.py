@@ -18,6 +18,7 @@ from mpcnet.kernels import shares
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
+from mpcnet.online.protocols import shuffling
 from mpcnet.online.protocols.base import Bits, Share, zeros
 from mpcnet.online.protocols.expansions import Expansion
 from mpcnet.online.protocols.masking import Masking, PlannedMasking, selection
@@ -155,6 +156,10 @@ class Additive(Masking):
         expansion.add(phases + expansion.phase, features, total)
         return self.truncate(Share(total.reshape(x.shape)), shift)
 
+    def shuffle(self, x: Share) -> Share | None:
+        own = shuffling.with_dealer(self.channel, self.source, *x.parts)
+        return None if own is None else Share(own)
+
     def select(self, condition: Bits, x: Share) -> Share:
         kind = selection(condition, x)
         rows, size = kind.rows, kind.size
@@ -225,4 +230,17 @@ class PlannedAdditive(PlannedMasking):
     def select(self, condition: Bits, x: Share) -> Share:
         kind = selection(condition, x)
         self._use(kind, kind.masks())
+        return self._new(x.shape)
+
+    def shuffle(self, x: Share) -> Share | None:
+        if not self.has_dealer:
+            return None
+        trace, size, group = self.channel.trace, math.prod(x.shape), self._holders
+        serials = list(map(trace.take, shuffling.kinds(x.shape, len(group))))
+        held = Held(self, 16 * size * len(group))
+        for owner, serial in zip(group, serials, strict=True):
+            self._work(6 * size)
+            self.channel.record_round({(peer, owner): 8 * size for peer in group if peer != owner})
+            trace.add(Finish(trace.items - serial))
+        del held
         return self._new(x.shape)

@@ -275,6 +275,21 @@ class Protocol(ABC):
     def prepare(self, condition: Bits) -> None:  # noqa: B027 (most protocols gain nothing)
         """Take those rounds of a `select` that need only the condition. They serve every use."""
 
+    def shuffle(self, x: Share) -> Share | None:
+        """x, of shape (lines, count, width), in an order along its second axis that nobody knows.
+
+        Each line has a uniform permutation of its own. It is None, at no cost, if the protocol has
+        no shuffle, and the layers above then sort by random keys.
+        """
+        return None
+
+    def open_bits(self, x: Bits) -> Words:
+        """The planes, at every party. Only a protocol that has a `shuffle` needs it.
+
+        The bits that fill the last word of a row are opened too.
+        """
+        raise NotImplementedError
+
     def copies_agree(self, x: Share) -> bool:
         """Whether the holders of each part of x have the same. All parties get one answer.
 

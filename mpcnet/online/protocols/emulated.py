@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from mpcnet.crypto.permutations import permutations, permuted
 from mpcnet.crypto.streams import Stream, new_seed
 from mpcnet.kernels import bits
 from mpcnet.kernels.bilinear import MATMUL, Bilinear, Shape
@@ -89,3 +90,10 @@ class Emulated(Protocol):
 
     def select(self, condition: Bits, x: Share) -> Share:
         return Share(np.asarray(np.multiply(self.b2a(condition).parts[0][0], x.parts[0])))
+
+    def shuffle(self, x: Share) -> Share:
+        self._serial += 1
+        return Share(permuted(x.parts[0], permutations(self._stream, self._serial, *x.shape[:2])))
+
+    def open_bits(self, x: Bits) -> Words:
+        return x.parts[0]

@@ -20,7 +20,7 @@ from mpcnet.kernels import bits, shares
 from mpcnet.kernels.bilinear import MATMUL, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
-from mpcnet.online.protocols import circuits, tradeoffs
+from mpcnet.online.protocols import circuits, shuffling, tradeoffs
 from mpcnet.online.protocols.base import NO_OFFSET, Bits, Early, Protocol, Share, zeros
 from mpcnet.online.protocols.expansions import Expansion
 from mpcnet.online.protocols.planned.base import Held, Planned, products
@@ -69,6 +69,7 @@ class Masking(Protocol):
 
     def __init__(self, channel: Channel, holders: Sequence[int]) -> None:
         super().__init__(channel)
+        self._holders = tuple(holders)
         self._holds = channel.id in holders
         self._first = channel.id == holders[0]
         self._others = [party for party in holders if party != channel.id] if self._holds else []
@@ -124,6 +125,10 @@ class Masking(Protocol):
         for buffers in received.values():
             opened = list(map(Part.add, parts, map(Part.unpack, parts, buffers), opened))
         return opened
+
+    def open_bits(self, x: Bits) -> Words:
+        serial = self._next_serial()
+        return shuffling.open_planes(self.channel, self._holders, self._streams, serial, *x.parts)
 
     def invert(self, x: Bits) -> Bits:
         return x.map(np.invert if self._first else np.asarray)  # never x, which has an opening
@@ -292,6 +297,11 @@ class PlannedMasking(Planned, Masking):
             self._swap([part])
         del held
         return blank((offsets.size, words))
+
+    def open_bits(self, x: Bits) -> Words:
+        ways = (way for way in permutations(self.channel.group, 2) if way[0] in self._holders)
+        self.channel.record_round(dict.fromkeys(ways, 8 * x.parts[0].size))
+        return blank(x.parts[0].shape)
 
     def _conjunction(self, planes: Words, kind: Conjunction) -> Words:
         self._use(kind, kind.masks())

@@ -22,12 +22,14 @@ from typing import Any
 
 import numpy as np
 
+from mpcnet.crypto.permutations import permutations, permuted
 from mpcnet.crypto.streams import SEED_BYTES, Stream, new_seed
 from mpcnet.kernels import bits, shares, wide
 from mpcnet.kernels.bilinear import MULTIPLY, Bilinear, Shape
 from mpcnet.kernels.jit import Words
 from mpcnet.net import Channel
 from mpcnet.net.round_scheduler import Arrived
+from mpcnet.online.protocols import shuffling
 from mpcnet.online.protocols.base import NO_OFFSET, TRUNCATED, Bits, Early, Share, zeros
 from mpcnet.online.protocols.dealing import HELPER, Dealing, heads
 from mpcnet.online.protocols.expansions import Expansion
@@ -428,6 +430,17 @@ class Replicated(Masking):
             total += np.multiply(split, expansion.slope, out=phases)
         return self._truncate(self._open_summands(total), shift, x.shape)
 
+    def shuffle(self, x: Share) -> Share:
+        """After its two permutations the helper shares its summand, and the pair permute."""
+        *serials, last = (self._next_serial() for _ in range(3))
+        split = self._split(x).reshape(x.shape)
+        own = shuffling.with_helper(self.channel, self._streams, serials, split)
+        dealt = self._deal([Part(x.shape)], () if self._holds else [own])
+        if self._holds:
+            places = permutations(self._streams[1 - self._id], last, *x.shape[:2])
+            own = permuted(own + dealt[0], places)
+        return self._share(own)
+
     def select(self, condition: Bits, x: Share) -> Share:
         return self._share(self._selected(condition, x))
 
@@ -573,6 +586,12 @@ class PlannedReplicated(PlannedMasking):
             self.wait(x)
         self._use(kind, kind.masks())
         return self._truncate(x.shape, shift)
+
+    def shuffle(self, x: Share) -> Share:
+        self._work(8 * math.prod(x.shape))
+        self.channel.record_round({(0, 1): 8 * math.prod(x.shape)})
+        self._deal([Part(x.shape)])
+        return self._reshare(x.shape)
 
     def prepare(self, condition: Bits) -> None:
         if condition.opening is None:

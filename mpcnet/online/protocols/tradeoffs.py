@@ -14,6 +14,10 @@ ROUND = 1 << 21
 # two rounds grow quickly, so many values at once may take a third.
 _NARROW, _MANY = 42, 1 << 14
 
+# From this many values in order, a shuffle saves both rounds and bytes over a sorting network,
+# though the guard must be settled for it.
+SHUFFLED_SORT = 1 << 10
+
 
 def comparison_cost(size: int, planes: int, thresholds: int = 1) -> tuple[int, int]:
     """The least cost in bits of comparing so many values with a dealer's help, and its rounds."""

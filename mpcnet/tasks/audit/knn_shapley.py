@@ -24,7 +24,7 @@ from mpcnet.models.clear_model import open_scaled
 from mpcnet.models.registry import kind_named
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import CAPACITY, Fixed
-from mpcnet.online.functions import order, squares
+from mpcnet.online.functions import networks, squares
 from mpcnet.online.protocols.base import Bits
 from mpcnet.online.tensor import INT
 from mpcnet.tasks.audit.case import Answer, Answering, Case
@@ -197,7 +197,7 @@ def row_values(
     first, *rest = blocks
     line = first.linear(lambda *parts: np.concatenate(parts), *rest)
     count, swaps = line.shape[0], list[Bits]()
-    for layer in order.batcher(count):
+    for layer in networks.batcher(count):
         gap = line[layer[1]].gap(line[layer[0]])
         swaps.append(gap.below((-1,)))  # equal distances leave a gap of -1 to 1
         line = _swapped(line, layer, gap.select(swaps[-1]))
@@ -213,7 +213,7 @@ def row_values(
     # The weights fall, so no value is further from 0 than the first.
     line = same.fixed.rearrange(recursion)
     line = Fixed(line.engine, line.share, SCALE, int(weights[0, 0]))
-    for layer in order.batcher(count, backward=True):
+    for layer in networks.batcher(count, backward=True):
         gap = line[layer[1]].gap(line[layer[0]])
         line = _swapped(line, layer, gap.select(swaps.pop()))
         tick()
@@ -226,5 +226,5 @@ def total(some: Fixed) -> Fixed:
     return Fixed(added.engine, added.share, SCALE, 64 << SCALE)
 
 
-def _swapped(line: Fixed, layer: order.Layer, step: Fixed) -> Fixed:
-    return line[None].linear(partial(order.moved, layer), step[None])[0].assume(line.bound)
+def _swapped(line: Fixed, layer: networks.Layer, step: Fixed) -> Fixed:
+    return line[None].linear(partial(networks.moved, layer), step[None])[0].assume(line.bound)

@@ -9,6 +9,7 @@ import torch.nn.functional as T
 from support.gradcheck import check, normal
 from support.marks import slow
 
+import mpcnet
 from mpcnet import linalg
 from mpcnet.ml.functions import activation_gradients
 from mpcnet.ml.functions import activations as F
@@ -360,6 +361,27 @@ CASES = {
         lambda x: x.quantile(0.5, 0) + x.quantile(0.5, 1).sum(),
         A,
     ),
+    "quantiles": (
+        lambda x: np.quantile(x, [0.1, 0.5], 0) * np.percentile(x, 80, method="lower"),
+        lambda x: x.quantile(t([0.1, 0.5]).double(), 0) * x.quantile(0.8, interpolation="lower"),
+        A,
+    ),
+    "average": (
+        lambda x, w: np.average(x, 1, w) * np.average(x, 1, [1, 2, 3, 4]),
+        lambda x, w: x @ w / w.sum() * (x @ t([0.1, 0.2, 0.3, 0.4]).double()),
+        A,
+        POSITIVE[0],
+    ),
+    "corrcoef": (np.corrcoef, lambda x, y: torch.vstack([x, y]).corrcoef(), A, ROW),
+    "cumprod": (*same(lambda x: x.cumprod(1)), np.hstack([TIES[:, :3], A])),
+    "shuffle": (lambda x: (mpcnet.shuffle(x) ** 2).sum(0), lambda x: (x**2).sum(0), A),
+    "weighted counts": (
+        lambda w: (
+            np.bincount([2, 0, 2, 1], w) * np.histogram([2, 0, 2, 1], 3, (0, 3), weights=w)[0]
+        ),
+        lambda w: torch.stack([w[1], w[3], w[0] + w[2]]) ** 2,
+        ROW,
+    ),
     "solve": (np.linalg.solve, torch.linalg.solve, np.stack([SQUARE, SQUARE.T]), ROW[:3]),
     "solve, public matrix": (
         lambda b: np.linalg.solve(SQUARE, b),
@@ -413,12 +435,12 @@ CASES = {
     ),
 }
 
-# Their results are not floats.
+# Their results are not floats, but for the sums of groups.
 NOT_DIFFERENTIABLE = {
     *("less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "all", "any"),
     *("logical_and", "logical_or", "logical_xor", "logical_not", "count_nonzero", "one_hot"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "argmax", "argmin", "argsort"),
-    *("shape", "ndim", "size", "backward"),
+    *("shape", "ndim", "size", "backward", "searchsorted", "digitize", "group_by"),
 }
 
 

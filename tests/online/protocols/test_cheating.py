@@ -214,6 +214,22 @@ def test_so_does_a_changed_last_bit_in_every_other_step(cheat):
         assert not found, attack
 
 
+def shuffling(p):
+    """A shuffle that begins with new salts, and the signs of its result."""
+    x = secret(p, [INPUTS], 3)
+    p.channel.note("add", operands=["1"])
+    return p.open_bits(p.sign(p.shuffle(x), 2)).tolist()
+
+
+@pytest.mark.parametrize("cheat", PARTIES)
+def test_so_does_a_changed_message_of_a_shuffle(cheat):
+    clean = play(body=shuffling)
+    assert len(clean.results) == 4
+    for attack in attacks(clean, cheat):
+        if len(clean.sent[cheat][attack.index].content) != sharing.SALT_BYTES:
+            assert not faults(clean, attack, shuffling), attack
+
+
 def test_the_test_fails_when_a_hash_covers_only_the_first_buffer(monkeypatch):
     monkeypatch.setattr(sharing, "digest", lambda *given: checks.digest(*given[:3]))
     assert any("unnoticed" in found for _, found in at_the_ends(play(body=other_steps), 1))

@@ -56,6 +56,7 @@ STEPS = {
     "`b2a`": lambda p: p.b2a(flag(p)),
     "`select`": lambda p: p.select(flag(p), number(p)),
     "`prepare`": lambda p: p.prepare(flag(p)),
+    "`open_bits`": lambda p: p.open_bits(flag(p)),
     "`series`, 3 harmonics of 58 bits, shift 30": lambda p: p.series(number(p), fourier(), 30),
     "`series`, exponential, shift 30": lambda p: p.series(number(p), exponential(), 30),
 }
@@ -157,6 +158,16 @@ def test_a_condition_is_opened_once():
             p.select(condition, number(p))
 
     assert cost("replicated", step) == (1 + 3, SIZE * (66 + 3 * 192), 0)
+
+
+@secure_setups
+def test_a_shuffle_with_a_dealer_takes_a_turn_for_each_party(setup):
+    name, count = SETUPS[setup]
+    rounds, words, dealt = {"replicated": (2, 4, 0), "fantastic4": (4, 12, 0)}.get(
+        name, (count, 1, count)
+    )
+    found = cost(setup, lambda p: p.shuffle(number(p, 2, SIZE // 4, 2)))
+    assert found == (rounds, 64 * SIZE * words, 64 * SIZE * dealt)
 
 
 @secure_setups

@@ -72,6 +72,10 @@ STEPS = {
     "choose": lambda p: p.choose(p.stacked(flags(p, 4)), p.random((2, 4, 3, 70))),
     "reused condition": reused_condition,
     "dealt in halves": lambda p: p.select(p.sign(x := p.random((40_001,)), 9), x),
+    "shuffle": lambda p: p.channel.together(
+        *(lambda x=x: p.shuffle(p.random(x)) for x in [(2, 5, 3), (2, 5, 3), (1, 40_001, 1)])
+    ),
+    "open_bits": lambda p: p.open_bits(flags(p, 2)),
     "series": lambda p: [
         p.series(p.random(shape), each, 30)
         for shape in ((), (0,), (3, 5))

@@ -27,6 +27,7 @@ import numpy as np
 import pytest
 from cryptography.exceptions import AlreadyFinalized
 from greenlet import getcurrent
+from scipy import stats
 from support import runs
 from support.checks import without_checks
 from support.dealt import exponential, force_depth, fourier
@@ -358,6 +359,53 @@ def test_a_view_of_what_is_dealt_in_halves_is_uniform_and_needs_its_masks(stream
     assert not hidden(1, SECRETS[1])
 
 
+def shuffled(p, x):
+    p.shuffle(bare(p, x, (1, LANES, 1)))
+
+
+def inbox(streams, setup, coalition, step):
+    """All words that any member gets from outside. In a shuffle, each gets its own."""
+
+    def program(p):
+        streams.fix(p.channel, coalition)
+        step(p)
+
+    outcome = without_checks(run_protocol, setup, program)
+    entries = (x for member in coalition for x in after_setup(outcome, member, setup))
+    return [buffer for sender, buffer in entries if sender not in coalition]
+
+
+def hides_a_shuffle(streams, setup, x):
+    views = (inbox(streams, setup, each, partial(shuffled, x=x)) for each in coalitions(setup))
+    return all(is_uniform(planes(streams, buffers)) for buffers in views)
+
+
+@setups(SECURE, slow=["additive5"])
+def test_every_view_of_a_shuffle_is_uniform(streams, setup):
+    assert all(hides_a_shuffle(streams, setup, x) for x in SECRETS)
+
+
+@setups(SECURE, slow=["additive5"])
+def test_the_order_of_a_shuffle_is_uniform_given_all_that_a_coalition_holds(streams, setup):
+    def program(p, coalition):
+        streams.fix(p.channel, coalition)
+        x = p.constant(np.tile(np.arange(3, dtype=np.uint64)[:, None], (1200, 1, 1)))
+        return p.open(p.shuffle(x), [0])
+
+    for coalition in coalitions(setup):
+        orders = run_protocol(setup, partial(program, coalition=coalition)).results[0]
+        _, counts = np.unique(orders, axis=0, return_counts=True)
+        assert len(counts) == 6
+        assert stats.chisquare(counts).pvalue > 1e-12
+
+
+@pytest.mark.parametrize(("setup", "coalition"), [("replicated", (2,)), ("additive3", (2,))])
+def test_opened_bits_show_no_partys_share(streams, setup, coalition):
+    first, second = inbox(streams, setup, coalition, lambda p: p.open_bits(flags(p, 1, 64)))
+    assert is_uniform(np.frombuffer(first, np.uint64).reshape(64, -1))
+    assert is_uniform(np.frombuffer(second, np.uint64).reshape(64, -1))
+
+
 def test_up_to_four_of_five_see_nothing_of_a_chain_of_steps(streams):
     assert hides(streams, "additive5", chain, SECRETS[1])
 
@@ -594,6 +642,7 @@ def long_program(p):
         p.channel.together(
             lambda: p.channel.together(*[partial(workout, p, [1, 2, 3])] * 2),
             lambda: [secret(p, [1], owner) for owner in p.channel.group],
+            lambda: p.shuffle(p.random((2, 3, 1))) and p.open_bits(p.sign(p.random((64,)), 3)),
             lambda: p.open(p.random((4,)), p.channel.group),
         )
 

@@ -15,9 +15,18 @@ from support.transfers import quick_base_transfers
 from mpcnet.errors import ConfigError, DisagreementError
 from mpcnet.ml import functional as F
 from mpcnet.online import Party
+from mpcnet.online.functions import order
 from mpcnet.online.protocols.additive import Additive
 from mpcnet.plan import find_needs
-from mpcnet.preproc.kinds import Comparison, Conjunction, DaBits, Harmonics, Powers, TruncationPair
+from mpcnet.preproc.kinds import (
+    Comparison,
+    Conjunction,
+    DaBits,
+    Harmonics,
+    Permutation,
+    Powers,
+    TruncationPair,
+)
 from mpcnet.preproc.store import drawing
 from mpcnet.tasks.settings import Settings
 
@@ -277,3 +286,29 @@ def test_a_program_does_without_the_dealt_kinds_that_its_store_lacks(stores, lac
     for result, facts in results:
         assert np.all(np.abs(result - expected).max(1) < [5e-6, 3e-4, 1e-5, 5e-6])
         assert (facts["made_on_the_fly"] > 0) == bool(lacking)
+
+
+@pytest.mark.parametrize("stocked", [2, 1, 0])
+def test_a_sort_shuffles_from_its_store_or_else_uses_the_network(stores, monkeypatch, stocked):
+    monkeypatch.setattr(order, "SHUFFLED_SORT", 4)
+    x = np.array([3, -1, 3, 0, 7], np.int8)
+    inputs, settings = [{"x": x}, {}], Settings("additive", "dealer", 2, 20, "probabilistic", True)
+
+    def task(party):
+        return np.argsort(party.input("x", 0)).reveal()
+
+    def plan(channel):
+        return find_needs(channel, settings, lambda party, _: task(party), inputs[channel.id])
+
+    def program(source, channel):
+        party = Party(channel, Additive(channel, source), inputs[channel.id])
+        result = task(party).tolist()
+        party.finish()
+        shuffled = order.OPENED in [entry["what"] for entry in party.revealed]
+        return result, shuffled, source.facts()["made_on_the_fly"] == 0
+
+    kinds = run_in_memory([plan, plan]).results[0].kinds()
+    stores.fill([k for k in kinds if not isinstance(k, Permutation) or k.owner < stocked])
+    with quick_base_transfers():
+        results = stores.run(lambda _: None, program)
+    assert results == [([1, 3, 0, 2, 4], stocked == 2, stocked == 2)] * 2

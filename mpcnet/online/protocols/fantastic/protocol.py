@@ -35,8 +35,8 @@ from mpcnet.online.protocols.fantastic.sharing import (
     SHIFTED,
     Parts,
     Ring,
-    Sharing,
 )
+from mpcnet.online.protocols.fantastic.shuffling import Shuffling, transfers
 from mpcnet.online.protocols.planned.base import Held, Planned, products
 from mpcnet.online.protocols.planned.blanks import blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
@@ -104,7 +104,7 @@ class Fantastic(Protocol):
 
     def __init__(self, channel: Channel) -> None:
         super().__init__(channel)
-        self._sharing = Sharing(channel)
+        self._sharing = Shuffling(channel)
         self._even = channel.id % 2 == 0
         self._public = 3 - channel.id  # the place of x₀, which takes constants; party 0 has none
 
@@ -135,6 +135,14 @@ class Fantastic(Protocol):
         for part in x.parts:
             values += part.ravel()
         return values.reshape(x.shape)
+
+    def open_bits(self, x: Bits) -> Words:
+        planes = self._sharing.missing(x.parts, PARTIES)
+        assert planes is not None
+        return planes.reshape(x.parts[0].shape) ^ x.parts[0] ^ x.parts[1] ^ x.parts[2]
+
+    def shuffle(self, x: Share) -> Share:
+        return Share(*self._sharing.shuffle(x.parts))
 
     def _total(self, ring: Ring, terms: list[Words], half: Words) -> Parts:
         first, second = self._sharing.share(ring, terms, [half])
@@ -301,10 +309,13 @@ class PlannedFantastic(Planned, Fantastic):
             messages.update(_joint(party, party - 1, terms or 0))
         for sender, words in zip(ring.senders, halves, strict=False):
             messages.update(_joint(sender, sender + 2, words))
+        self._send(messages, 5 * (terms or 0) + 3 * max(halves, default=0))
+
+    def _send(self, messages: Counter[Way], words: int) -> None:
+        """A round of joint messages, with new salts if they are due. It holds so many words."""
         if (operands := self.channel.operands).status.unchecked:
             operands.status = operands.status._replace(unchecked=False)
             messages.update(dict.fromkeys(permutations(PARTIES, 2), SALT_BYTES))
-        words = 5 * (terms or 0) + 3 * max(halves, default=0)
         self.channel.trace.work(self.channel.group, _SHARING_STEPS, 3 * words // 2, 0)
         buffers = Held(self, 8 * words)
         self.channel.record_round(messages)
@@ -321,6 +332,19 @@ class PlannedFantastic(Planned, Fantastic):
         self._among_all(CONFIRMATION.nbytes)
         self.channel.record_round({w: n for p in to for w, n in _joint(p - 1, p - 2, size).items()})
         self._among_all(CONFIRMATION.nbytes)
+
+    def open_bits(self, x: Bits) -> Words:
+        self._open(x.parts[0].size, PARTIES)
+        return blank(x.parts[0].shape)
+
+    def shuffle(self, x: Share) -> Share:
+        size = math.prod(x.shape)
+        for outsider in PARTIES:
+            messages: Counter[Way] = Counter()
+            for each in transfers(outsider):
+                messages.update(_joint(each.sender, each.hasher, size))
+            self._send(messages, 9 * size)
+        return self._new(x.shape)
 
     def bilinear(self, operation: Bilinear, x: Share, y: Share, shift: int = 0) -> Share:
         return self._finish(self._multiply(operation, x, y), shift)
