@@ -107,6 +107,9 @@ def _stretch(x: Words, batch: tuple[int, ...]) -> Words:
 
 def _share_out(a: Words, b: Words, out: Words) -> None:
     """Split a product over the threads, along an axis that is long enough for them."""
+    if get_threads() == 1:
+        _run_batch(a, b, out)
+        return
     *batch, m, n = out.shape
     k = a.shape[-1]
 
@@ -122,9 +125,7 @@ def _share_out(a: Words, b: Words, out: Words) -> None:
         _run_batch(a[..., start:stop], b[..., start:stop, :], part)
         return part
 
-    if get_threads() == 1:
-        _run_batch(a, b, out)
-    elif batch and max(batch) >= min(4 * get_threads(), max(m, n)):
+    if batch and max(batch) >= min(4 * get_threads(), max(m, n)):
         along(max(batch), matrices)
     elif k > 16 * max(m, n):
         for part in along(k, partial_sum)[1:]:

@@ -153,6 +153,9 @@ class _TaskGroup:
 
     def _merge(self, requests: dict[int, tuple[Send, Receive]]) -> dict[int, Any]:
         self.owner.round = self.outer
+        if len(requests) == 1:
+            ((index, request),) = requests.items()
+            return {index: self.outer(*request)}
         return dict(zip(requests, merged(requests.values(), self.outer), strict=True))
 
     def end(self) -> None:

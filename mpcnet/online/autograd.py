@@ -88,13 +88,21 @@ def _summed_to(gradient: Tensor, shape: Shape) -> Tensor:
 
 def _pull(recipe: Pulls, flow: Flow) -> list[Flow]:
     given = recipe.prepare(flow.tensor) if recipe.prepare else flow.tensor
+    tasks = [partial(_pull_one, given, flow.factor, *pull) for pull in recipe.pulls]
+    return flow.tensor.engine.together(*tasks)
 
-    def one(shape: Shape, pull: Callable[[Any], Any]) -> Flow:
-        result = pull(given)
-        tensor, factor = result if isinstance(result, tuple) else (result, 1.0)
-        return Flow(_summed_to(tensor, shape), factor * flow.factor)
 
-    return flow.tensor.engine.together(*(partial(one, *pull) for pull in recipe.pulls))
+def _pull_one(given: Any, factor: float, shape: Shape, pull: Callable[[Any], Any]) -> Flow:
+    result = pull(given)
+    tensor, own = result if isinstance(result, tuple) else (result, 1.0)
+    return Flow(_summed_to(tensor, shape), own * factor)
+
+
+def _written(view: Callable[[Any], Any], shape: Shape, part: Any) -> Any:
+    """An array of this shape, with `part` in a view of it, and zeros elsewhere."""
+    whole = np.empty if part.size == math.prod(shape) else np.zeros
+    view(out := whole(shape, np.uint64))[...] = part
+    return out
 
 
 def _scatter(recipe: Gather, flow: Flow) -> list[Flow]:
@@ -102,15 +110,10 @@ def _scatter(recipe: Gather, flow: Flow) -> list[Flow]:
     function, shapes, tracked = recipe
     if len(shapes) == 1:
         probe = np.empty(shapes[0], np.uint64)
-        view, size = function(probe), probe.size  # a worker's `write` must not hold the probe
+        view = function(probe)
         if np.may_share_memory(view, probe) and view.flags.writeable:  # so no place comes twice
-
-            def write(part: Any) -> Any:
-                whole = np.empty if part.size == size else np.zeros
-                function(out := whole(shapes[0], np.uint64))[...] = part
-                return out
-
-            if view.size == size:
+            write = partial(_written, function, shapes[0])
+            if view.size == probe.size:
                 return [Flow(unfinished.permuted(flow.tensor, write), flow.factor)]
             return [Flow(Tensor(flow.tensor.fixed.rearrange(write)), flow.factor)]
     x = flow.tensor.fixed

@@ -6,7 +6,8 @@ array of integers, so that one selection moves both.
 """
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -38,16 +39,21 @@ def _pairs(rows: Fixed, bound: int, kept: slice) -> Fixed:
     return best.linear(lambda *x: np.concatenate(x, 1), rows[kept, -1:]) if count % 2 else best
 
 
+@cache
+def _matches(ways: int) -> tuple[Any, Any, Any]:
+    """The two values of each pair in a group, and the rows in which a value beats its rivals."""
+    earlier, later = np.triu_indices(ways, 1)
+    beats = np.empty((ways, ways), np.intp)
+    beats[earlier, later], beats[later, earlier] = np.arange(2 * len(earlier)).reshape(2, -1)
+    return earlier, later, beats[~np.eye(ways, dtype=bool)].reshape(ways, -1)[:-1].T
+
+
 def _winners(values: Fixed, bound: int) -> Bits:
     """For each value of a group but the last, whether it is the first of the largest."""
-    protocol, ways = values.engine.protocol, values.shape[0]
-    earlier, later = np.triu_indices(ways, 1)
+    protocol, (earlier, later, rivals) = values.engine.protocol, _matches(values.shape[0])
     beaten = values[earlier].gap(values[later]).assume(2 * bound).negative()
     beaten = protocol.regroup(beaten, len(earlier), values.shape[1:])
-    beats = np.empty((ways, ways), np.intp)  # the row that says whether one value beats another
-    beats[earlier, later], beats[later, earlier] = np.arange(2 * len(earlier)).reshape(2, -1)
-    rivals = beats[~np.eye(ways, dtype=bool)].reshape(ways, -1)[:-1]
-    return protocol.stacked(protocol.conjunction(protocol.invert(beaten).above(beaten)[rivals.T]))
+    return protocol.stacked(protocol.conjunction(protocol.invert(beaten).above(beaten)[rivals]))
 
 
 def _groups(rows: Fixed, bound: int, kept: slice, ways: int) -> Fixed:

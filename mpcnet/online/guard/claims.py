@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 from typing import Protocol as Interface
 
@@ -12,6 +13,10 @@ from mpcnet.online.guard.intervals import Interval, Test, joined
 from mpcnet.online.protocols.base import CAPACITY, Bits, Protocol, Share
 
 OVERHEAD = 256  # words that a claim counts for, besides its shares
+
+
+def elements(shares: Sequence[Share]) -> int:
+    return sum(map(math.prod, map(attrgetter("shape"), shares)))
 
 
 class Check(Interface):
@@ -41,7 +46,7 @@ class Claim(NamedTuple):
         if self.check is None and self.failed is None:
             return 0
         bits = 0 if self.failed is None else self.failed.parts[0].size
-        return OVERHEAD + bits + sum(math.prod(x.shape) for x in self.shares)
+        return OVERHEAD + bits + elements(self.shares)
 
 
 class Bound(NamedTuple):

@@ -23,7 +23,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.guard import intervals
-from mpcnet.online.guard.claims import OVERHEAD, Bound, Check, Claim, Sum
+from mpcnet.online.guard.claims import OVERHEAD, Bound, Check, Claim, Sum, elements
 from mpcnet.online.guard.coins import Coins
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.guard.products import Operands
@@ -277,7 +277,7 @@ class Guard(RequiredChecks):
             self._ranges = True
             self._narrow |= operands.check.outcome.reach == PRODUCT
 
-        size = OVERHEAD + math.prod(z.shape) + sum(math.prod(x.shape) for x in operands.shares)
+        size = OVERHEAD + math.prod(z.shape) + elements(operands.shares)
         if isinstance(z.earliest, Share) or self._words + size > BATCH:
             claim()
             self._spill()

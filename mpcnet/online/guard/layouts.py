@@ -7,6 +7,7 @@ alone, and likewise each column. Only a convolution has a further axis, of its p
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -112,6 +113,8 @@ def layout(operation: Bilinear, left: Shape, right: Shape) -> Layout:
 def _stacked(operation: Bilinear, left: Shape, right: Shape) -> tuple[View, ...]:
     """Views as stacks of matrices. Operands broadcast along summed axes, so no view grows."""
     shapes = [left, right]
+    if operation == MATMUL and len(left) == len(right) == 2:
+        return itemgetter(None), lambda part: part.T[None], itemgetter(None)
     if operation.name == "multiply" and operation.arguments:
         full = np.broadcast_shapes(left, right)
         summed = tuple(size if at in operation.arguments else 1 for at, size in enumerate(full))

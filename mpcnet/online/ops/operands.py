@@ -217,6 +217,8 @@ def unify(
     dtype = dtype_of(*operands)
     scale = scale_of(engine, dtype)
     values = [x.precise for x in operands if isinstance(x, Tensor)]
+    if [x.scale for x in values] == [scale] * len(operands):
+        return values, dtype
     beside = max((x.bound << scale >> x.scale for x in values), default=0)
     if beside.bit_length() > _BESIDE and any(map(_masks, operands)):
         operands, beside = _beside_masks(operands, growth > 1)

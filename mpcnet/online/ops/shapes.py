@@ -6,6 +6,7 @@ pure rearrangement, whatever the strides.
 
 import math
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,6 @@ def _register(apply: Callable[[Function, Any], Tensor], functions: dict[Function
 _register(
     lambda function, a: a.view_through(function),
     {
-        np.transpose: "a axes",
         np.matrix_transpose: "x",
         np.swapaxes: "a axis1 axis2",
         np.moveaxis: "a source destination",
@@ -87,6 +87,11 @@ _register(
         np.column_stack: "tup",
     },
 )
+
+
+@implements(np.transpose)
+def transpose(a: Tensor, axes: Any = None) -> Tensor:
+    return a.view_through(methodcaller("transpose", axes))
 
 
 @implements(np.append)
