@@ -565,7 +565,7 @@ def test_circuits_on_every_pattern_of_bits(setup, rows):
 
     def program(p):
         bits = secret_bits(p, x)
-        same(opened_bits(p, circuits.every(p, bits)), [numbers == (1 << rows) - 1])
+        same(opened_bits(p, p.conjunction(bits[:, None])), [numbers == (1 << rows) - 1])
         same(opened_bits(p, circuits.highest(p, bits)), bits_of(leading, 0, rows))
         same(opened_bits(p, circuits.scan(p, bits[None])[0]), np.cumprod(x, 0))
         if rows < 8:
