@@ -337,20 +337,20 @@ def test_the_view_of_a_wide_product_needs_each_of_its_masks(streams):
 
 
 def halved_selection(p, x):
-    p.select(flags(p, x, 1), bare(p, x, (10, LANES)))
+    p.select(flags(p, x, 1), bare(p, x, (10, SAMPLES)))
 
 
 def halved_wide_product(p, x):
-    p.multiply_wide(*[bare(p, x, (10 * LANES,))] * 2, 32)
+    p.multiply_wide(*[bare(p, x, (10 * SAMPLES,))] * 2, 32)
 
 
 @pytest.mark.parametrize("step", [halved_selection, halved_wide_product])
 def test_a_view_of_what_is_dealt_in_halves_is_uniform_and_needs_its_masks(streams, step):
     def hidden(party, x):
         buffers = view(streams, "replicated", (party,), partial(step, x=x))
-        halves = [np.frombuffer(z, np.uint64) for z in buffers if len(z) >= 8 * 5 * LANES]
-        assert 5 * LANES in map(len, halves)
-        return is_uniform(planes_of(np.concatenate([z[: 5 * LANES] for z in halves])))
+        halves = [np.frombuffer(z, np.uint64) for z in buffers if len(z) >= 8 * 5 * SAMPLES]
+        assert 5 * SAMPLES in map(len, halves)
+        return is_uniform(planes_of(np.concatenate([z[: 5 * SAMPLES] for z in halves])))
 
     assert all(hidden(party, x) for party in (0, 1) for x in SECRETS)
     assert not repeated_draws(streams)
