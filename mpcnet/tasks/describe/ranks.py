@@ -18,7 +18,7 @@ from mpcnet.ml import scaling
 from mpcnet.ml.scaling import Floats
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed, Integers
-from mpcnet.online.functions import exact, order
+from mpcnet.online.functions import exact, networks
 from mpcnet.online.tensor import INT
 from mpcnet.tasks.describe.catalogue import Column
 from mpcnet.tasks.describe.joint import CELLS, Field, Joint
@@ -104,7 +104,7 @@ def _merged(first: Fixed, second: Fixed) -> Fixed:
     places = np.arange(count := line.shape[1])
     for bit in reversed(range((count - 1).bit_length())):
         low = places[(places >> bit & 1 == 0) & (places + (1 << bit) < count)]
-        line = order.swapped(line, (low, low + (1 << bit)), Fixed.negative)
+        line = networks.swapped(line, (low, low + (1 << bit)), Fixed.negative)
     return line
 
 
