@@ -23,7 +23,7 @@ from mpcnet.kernels.jit import Words
 from mpcnet.online.engine import Engine
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.guard import intervals
-from mpcnet.online.guard.claims import OVERHEAD, Bound, Check, Claim, Sum
+from mpcnet.online.guard.claims import OVERHEAD, Bound, Check, Claim, Sum, elements
 from mpcnet.online.guard.coins import Coins
 from mpcnet.online.guard.intervals import Interval
 from mpcnet.online.guard.products import Operands
@@ -50,7 +50,6 @@ class RequiredChecks(Monitor):
         self._phases: dict[str | None, None] = {}
         self._complaints: dict[str, None] = {}
         self._ranges = self._narrow = False  # which kinds of claims the verdict is about
-        self._barred = False
         self._failure: RangeError | None = None
         self.coins = Coins.tossed(self._protocol)
 
@@ -122,7 +121,7 @@ class RequiredChecks(Monitor):
     def settle(self) -> None:
         if self._failure is not None:
             raise self._failure
-        if self._barred:
+        if self.barred:
             raise AssertionError(
                 "a worker may reveal only once the main engine's guard has settled"
             )
@@ -190,7 +189,7 @@ class RequiredChecks(Monitor):
 
     def follow(self, context: MonitorContext) -> None:
         super().follow(context)
-        self._barred = context.unsettled
+        self.barred = context.unsettled
         if context.seed != self.coins.seed:
             self.coins = Coins(self._protocol, context.seed)
 
@@ -277,7 +276,7 @@ class Guard(RequiredChecks):
             self._ranges = True
             self._narrow |= operands.check.outcome.reach == PRODUCT
 
-        size = OVERHEAD + math.prod(z.shape) + sum(math.prod(x.shape) for x in operands.shares)
+        size = OVERHEAD + math.prod(z.shape) + elements(operands.shares)
         if isinstance(z.earliest, Share) or self._words + size > BATCH:
             claim()
             self._spill()
