@@ -29,6 +29,8 @@ DATA = {"owners": [0, 1], "split": "columns", "id": "patient"}
 TRAINING = {"task": "train", "data": DATA | {"label": "ill"}, "reveal": {"model": [0]}}
 PREDICTING = {"task": "predict", "data": DATA, "model": {"kind": "trained"}}
 PREDICTING["reveal"] = {"predictions": [0]}
+DESCRIBING = {"task": "describe", "data": DATA, "reveal": {"statistics": [0]}}
+DESCRIBING["statistics"] = [{"kaplan_meier": {"time": "days", "event": "died"}}]
 SPENT = {"seconds": 150.0, "cpu_seconds": 1.5, "bytes_sent": 2_340_000, "rounds": 1200}
 REPORT = {"version": "0.2.0", "party": 0, "network": None, "phases": {}, "revealed": [], **SPENT}
 ESTIMATES = "owner,column,category,estimate,std_error,ci_low,ci_high,p_value,note"
@@ -215,7 +217,10 @@ def statistics(name):
         "cross.csv": table([name, name, "count"], (name, 12, 0)),
         "values.csv": table("owner,column,information_value", (0, name, 0.1), (0, "b", 0.3)),
         "evidence.csv": table(
-            "owner,column,bin,count,events,weight_of_evidence", ("", name, name, 90, 30, -0.5)
+            "owner,column,bin,count,events,weight_of_evidence",
+            (0, name, name, 90, 30, -0.5),
+            (0, name, "(-inf, -2.5]", 40, 10, 0),
+            (0, "b", "(1e-06, 1234567.5]", 20, 10, 1),
         ),
         "curves.csv": table(
             "group,time,at_risk,survival,ci_low,ci_high",
@@ -239,14 +244,18 @@ def statistics(name):
 
 def test_statistics_show_their_numbers_and_explain_empty_cells(render):
     files, tables = statistics("a")
-    page = render(files, tables=tables)
+    page = render(files, DESCRIBING, tables=tables)
     assert [page.rows(n)[1:] for n in range(8)] == [
         [["a lab", "1,990", "10", "1,234,568", "1.200 × 10⁻⁵", "−3", "0.5000", "–"]],
         [["a", "1.00", "−0.46"], ["b", "−0.46", "–"]],
         [["01234", "50", "−2"], ["a", "–", "–"]],
         [["a", "12", "0"]],
         [["b clinic", "0.3000"], ["a clinic", "0.1000"]],
-        [["a", "a", "90", "30", "−0.5000"]],
+        [
+            ["b clinic", "over 10⁻⁶, up to 1,234,567.5", "20", "10", "1.00"],
+            ["a clinic", "a", "90", "30", "−0.50"],
+            ["up to −2.5", "40", "10", "0.00"],
+        ],
         [["a", "75.0% 80", "50.0% 20"], ["b", "25.0% 40", "–"]],
         [["5.20", "1", "0.023"]],
     ]
@@ -254,6 +263,7 @@ def test_statistics_show_their_numbers_and_explain_empty_cells(render):
     explained = ["fewer than 10 rows" in section.text for section in page.all("section")[:8]]
     assert explained == [True, True, True, False, False, False, True, False]
     curves = [x.attributes["points"] for x in page.all("figure")[0].all("polyline")[:2]]
+    assert "days" in page.of("text")
     assert curves == ["0,0 400,65 640,130", "0,0 400,195"]
 
 
@@ -264,7 +274,7 @@ def test_large_statistics_are_cut_and_keep_their_strongest_correlations(render):
     curves = [(name, t, 10, 0.5, 0.4, 0.6) for name in names[:8] for t in range(1, 501)]
     files = {"a.csv": square, "b.csv": square}
     files["c.csv"] = table("group,time,at_risk,survival,ci_low,ci_high", *curves)
-    page = render(files, tables=listed(a="correlation", b="crosstab", c="kaplan_meier"))
+    page = render(files, DESCRIBING, tables=listed(a="correlation", b="crosstab", c="kaplan_meier"))
     assert page.rows(1)[1] == ["x70", "x90", "−0.80"]
     assert re.findall(r"Of (.*?), this shows (.*?)\.", page.text) == [
         ("100 columns", "the first 14"),
@@ -276,26 +286,27 @@ def test_large_statistics_are_cut_and_keep_their_strongest_correlations(render):
     assert page.size < 80_000
 
 
-def test_names_stay_text_and_nothing_can_run_or_load(render):
-    def page(name):
-        files, tables = statistics(name)
-        files["coefficients.csv"] = table(
-            f"class,{ESTIMATES}", (name, *estimate(name, 1, 0.1, name))
-        )
-        files["importances.csv"] = table("owner,column,category,importance", (0, name, name, 1))
-        return render(
-            files,
-            TRAINING | {"data": DATA | {"label": name}},
-            (name, "lab", "helper"),
-            classes=["no", name],
-            tables=[x | {"title": name} for x in tables],
-            phases={name: SPENT},
-            revealed=[{"what": name, "to": [0]}],
-        )
+def trained(render, name):
+    files = {
+        "coefficients.csv": table(f"class,{ESTIMATES}", (name, *estimate(name, 1, 0.1, name))),
+        "importances.csv": table("owner,column,category,importance", (0, name, name, 1)),
+    }
+    job, opened = TRAINING | {"data": DATA | {"label": name}}, [{"what": name, "to": [0]}]
+    entries = {"classes": ["no", name], "phases": {name: SPENT}, "revealed": opened}
+    return render(files, job, (name, "lab", "helper"), **entries)
 
-    hostile, harmless = page(HOSTILE), page("harmless")
+
+def described(render, name):
+    files, tables = statistics(name)
+    job = DESCRIBING | {"statistics": [{"kaplan_meier": {"time": name, "event": "died"}}]}
+    return render(files, job, tables=[x | {"title": name} for x in tables])
+
+
+@pytest.mark.parametrize("page", [trained, described])
+def test_names_stay_text_and_nothing_can_run_or_load(render, page):
+    hostile, harmless = page(render, HOSTILE), page(render, "harmless")
     assert hostile.text == harmless.text.replace("harmless", HOSTILE)
-    assert hostile.text.count(HOSTILE) > 30
+    assert hostile.text.count(HOSTILE) > 15
     shapes = [[(x.tag, x.attributes) for x in each.all()] for each in (hostile, harmless)]
     assert shapes[0] == shapes[1]
     keys = {key for x in hostile.all() for key in x.attributes}

@@ -148,7 +148,9 @@ def _opened(view: View, names: list[str]) -> list[str]:
     scores = [x for x in names if x in METRICS and view.job.trains]
     words = [x if len(x) < 300 else short(x) for x in names if x not in scores]
     if view.job.program is None:  # the backticks are mpcnet's own
-        words = [x.replace("`train`", "training").replace("`", "") for x in words]
+        words = [
+            x.replace("`train` ", "training " * view.job.trains).replace("`", "") for x in words
+        ]
     if scores:
         words.append(f"the model's metrics ({', '.join(METRICS[x][0] for x in scores)})")
     more = [f"and {len(words) - MOST_OPENED:,} more, which report.json lists"]

@@ -36,9 +36,9 @@ def number(value: float | None, digits: int = 3) -> str:
     return f"−{text}" if value < 0 else text
 
 
-def plain(value: float) -> str:
+def plain(value: float, digits: int = 6) -> str:
     """A round number, such as an axis has, with no zeros after its last digit."""
-    text = number(value, 6)
+    text = number(value, digits)
     mantissa, times, power = text.partition(" × ")
     mantissa = mantissa.rstrip("0").rstrip(".") if "." in mantissa else mantissa
     return power if times and mantissa == "1" else mantissa + times + power
