@@ -108,8 +108,10 @@ def of_imported(job: Job, report: Mapping[str, Any]) -> list[str]:
     """What every computing party learns of imported trees, or of a pipeline."""
     model = report.get("imported", {})
     facts = [
-        f"that the model has {x['trees']:,} trees of depth up to {x['depth']}, and its outputs and "
-        "link function, but no tree's shape, features, thresholds or leaves"
+        f"that the model has {x['trees']:,} trees of "
+        + (f"depth up to {x['depth']}" if "depth" in x else f"up to {x['leaves']:,} leaves")
+        + ", which of two paddings costs less, and its outputs and link function, but no tree's "
+        "shape, features, thresholds or leaves"
         for x in model.get("forests", ())
     ]
     if model.get("named_columns"):

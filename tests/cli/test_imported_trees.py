@@ -61,7 +61,7 @@ def test_a_model_predicts_as_it_does_at_home_and_as_planned(study, make):
     plan = json.loads(finish(study.start("plan", "--json")).out)
     sent = sum(study.report(party)["bytes_sent"] for party in range(3))
     assert plan["bytes_sent"] == pytest.approx(sent, rel=0.01)
-    told = {boosted: "10 trees of depth up to 6", light: "30 trees of depth up to"}
+    told = {boosted: "10 trees of up to 32 leaves", light: "30 trees of up to 16 leaves"}
     assert (told.get(make, "trees") in " ".join(plan["learnt"]["public"])) == (make in told)
 
 

@@ -177,7 +177,7 @@ class _Model(Drafted):
         self._learner, self._link, self._on_keys = learner, _LINKS[objective], on_keys
         self._trees = trees = _trees(learner, _base(learner, self._link))
         width, names = learner.learner_model_param.num_feature, tuple(learner.feature_names)
-        nodes, leaf = trees.padded(width)
+        layout, leaf = trees.padded(width)
         self._signs = [-1, 1] if (objective, len(trees.base)) == ("binary:logistic", 1) else [1]
         leaf, labels = leaf * self._signs, None
         if self._link == "Softmax" or len(self._signs) == 2:
@@ -186,7 +186,7 @@ class _Model(Drafted):
                 raise ValueError("it names another number of classes than it has")
         draft = Draft({}, [], ["y"])
         draft.ranks = {"x": 2}
-        draft.steps.append(ensembles.forest(draft, trees, leaf, nodes, ("x", "sum"), on_keys))
+        draft.steps.append(ensembles.forest(draft, trees, leaf, layout, ("x", "sum"), on_keys))
         draft.steps.append(Step(self._link, ("sum",), ("y",)))
         table = Table(
             name="x",

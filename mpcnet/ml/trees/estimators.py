@@ -66,8 +66,7 @@ class _Boosted(Estimator):
 
     def _outputs(self, X: Operand) -> Tensor:
         x = _integers(as_table(X, self.n_features_in_))
-        size = forest.rows_at_once(self._forest.trees, self._forest.depth)
-        return training.predict(self._forest, x, batch_size=size)
+        return training.predict(self._forest, x, batch_size=self._forest.rows_at_once)
 
 
 class GradientBoostingClassifier(_Boosted, Classifier):

@@ -1,8 +1,10 @@
 """A sum of secret decision trees, which predicts in the same rounds however many there are.
 
-Every tree is complete. Its nodes are numbered level by level, so node i has the children 2i + 1 and
-2i + 2. All nodes are tested at once, and a row reaches the leaf whose whole path it agrees with.
+All nodes are tested at once, and a row reaches the leaf whose whole path it agrees with. The paths
+of a `Forest` are those of a complete tree. Those of a `PathForest` are secret.
 """
+
+from operator import methodcaller
 
 import numpy as np
 
@@ -19,10 +21,12 @@ NO_SPLIT = -1  # the feature of a node that sends all rows right. Its threshold 
 _TESTS_AT_ONCE = 1 << 22  # rows times nodes, which take about 400 MB
 _ROWS_AT_ONCE = 1024
 
+_swapped = methodcaller("swapaxes", 0, 1)
 
-def rows_at_once(trees: int, depth: int) -> int:
+
+def rows_at_once(trees: int, leaves: int) -> int:
     """A batch size that bounds the memory. It is the same for all but very large forests."""
-    return min(max(_TESTS_AT_ONCE // (trees << depth), 1), _ROWS_AT_ONCE)
+    return min(max(_TESTS_AT_ONCE // (trees * leaves), 1), _ROWS_AT_ONCE)
 
 
 def both_ways(values: Fixed, gaps: Fixed, missing: int) -> Fixed:
@@ -41,7 +45,7 @@ def _paths(depth: int) -> Integers:
     return ((leaves + nodes + 1 >> above) - 1) + nodes * (leaves >> above - 1 & 1)
 
 
-class Forest(Module):
+class BaseForest(Module):
     """A row goes left at a node if its `feature` is below the `threshold`, and else right.
 
     It takes integers, such as `keys`. The value `missing`, which is above all others, goes left
@@ -55,12 +59,13 @@ class Forest(Module):
     _runs_alone = True
 
     def __init__(
-        self, in_features: int, trees: int, depth: int, outputs: int, missing: int | None
+        self, in_features: int, trees: int, leaves: int, outputs: int, missing: int | None
     ) -> None:
-        self.in_features, self.trees, self.depth, self.missing = in_features, trees, depth, missing
+        self.in_features, self.trees, self.missing = in_features, trees, missing
+        self.rows_at_once = rows_at_once(trees, leaves)
         for name in ("feature", "threshold", "missing_left"):
-            self.register_buffer(name, np.zeros((trees, (1 << depth) - 1), np.int64))
-        self.register_buffer("leaf", np.zeros((trees, 1 << depth, outputs)))
+            self.register_buffer(name, np.zeros((trees, leaves - 1), np.int64))
+        self.register_buffer("leaf", np.zeros((trees, leaves, outputs)))
         self._selector: tuple[tuple[Fixed, Fixed], Fixed] | None = None
 
     def selector(self) -> Fixed:
@@ -85,6 +90,25 @@ class Forest(Module):
         limits = self.threshold.fixed.rearrange(lambda part: part.T[..., None])
         return tested.reshape((-1, self.trees, x.shape[0])).gap(limits)
 
+    def _sum(self, reached: conditions.Condition, most: int) -> Tensor:
+        """`reached` is by leaf, tree and example, and holds for at `most` so many of a tree."""
+        leaf = self.leaf.fixed
+        values = leaf.rearrange(lambda part: part.swapaxes(0, 1).reshape(-1, leaf.shape[2]))
+        hot = Fixed.from_bits(leaf.engine, reached).rearrange(
+            lambda part: part.reshape(values.shape[0], -1).T
+        )
+        return Tensor(hot.product(values, None, MATMUL, bound=leaf.bound * self.trees * most))
+
+
+class Forest(BaseForest):
+    """Complete trees. Nodes are numbered level by level, so i has children 2i + 1 and 2i + 2."""
+
+    def __init__(
+        self, in_features: int, trees: int, depth: int, outputs: int, missing: int | None
+    ) -> None:
+        super().__init__(in_features, trees, 1 << depth, outputs, missing)
+        self.depth = depth
+
     def reachable(self) -> conditions.Condition:
         """For each leaf and tree, whether its path goes left only at nodes that split."""
         nodes, paths = (1 << self.depth) - 1, _paths(self.depth)
@@ -94,10 +118,30 @@ class Forest(Module):
         return conditions.patterns(tests, np.minimum(paths, nodes))
 
     def forward(self, x: Tensor) -> Tensor:
-        leaf = self.leaf.fixed
-        paths = conditions.patterns(self._tests(x.fixed), _paths(self.depth))
-        reached = Fixed.from_bits(x.engine, paths).rearrange(
-            lambda part: part.reshape(-1, len(x)).T
-        )
-        values = leaf.rearrange(lambda part: part.swapaxes(0, 1).reshape(-1, leaf.shape[2]))
-        return Tensor(reached.product(values, None, MATMUL, bound=leaf.bound * self.trees))
+        return self._sum(conditions.patterns(self._tests(x.fixed), _paths(self.depth)), 1)
+
+
+class PathForest(BaseForest):
+    """Trees of any shape. By tree, leaf and node, `paths` is 1 where the leaf's path goes left, -1
+    where it goes right, and else 0. `turns` counts each leaf's left turns.
+
+    A leaf's product with the tests' bits comes up to its `turns` only for the rows that reach it.
+    Nothing is assumed of the two: false ones may let a row reach every leaf.
+    """
+
+    paths: Tensor
+    turns: Tensor
+
+    def __init__(
+        self, in_features: int, paths: Tensor, turns: Tensor, outputs: int, missing: int | None
+    ) -> None:
+        trees, leaves = turns.shape
+        super().__init__(in_features, trees, leaves, outputs, missing)
+        self.register_buffer("paths", paths)
+        self.register_buffer("turns", Tensor(turns.fixed.within(leaves), INT))
+
+    def forward(self, x: Tensor) -> Tensor:
+        left = Fixed.from_bits(x.engine, self._tests(x.fixed).negative())[0].rearrange(_swapped)
+        agreed = self.paths.fixed.product(left, None, MATMUL)
+        gaps = self.turns.fixed.plus(-1)[..., None].gap(agreed).rearrange(_swapped)
+        return self._sum(gaps.negative(), gaps.shape[0])

@@ -19,7 +19,6 @@ from mpcnet.ml.importers.hub.families import Pretrained
 from mpcnet.ml.importers.hub.pictures import ImageSettings, read_settings
 from mpcnet.ml.importers.hub.text import Tokenizer, read_tokenizer
 from mpcnet.ml.importers.onnx.graph import Graph, Table
-from mpcnet.ml.trees import forest
 from mpcnet.models.context import RunContext
 from mpcnet.online import Party
 
@@ -77,8 +76,7 @@ class Imported(Accessories):
         return _table(self.blueprint)
 
     @property
-    def forests(self) -> list[tuple[int, int]]:
-        """The number of trees and the depth of each."""
+    def forests(self) -> list[dict[str, int]]:
         return self.blueprint.forests() if isinstance(self.blueprint, Graph) else []
 
     @property
@@ -127,7 +125,8 @@ class Imported(Accessories):
         """A batch size for running the model, which bounds its memory."""
         if self.tokenizer is not None:
             return max(_TOKENS_AT_ONCE // self.shape[-1], 1)
-        most = min([_ROWS_AT_ONCE, *(forest.rows_at_once(*sizes) for sizes in self.forests)])
+        graph = self.blueprint
+        most = graph.rows_at_once(_ROWS_AT_ONCE) if isinstance(graph, Graph) else _ROWS_AT_ONCE
         return min(max(_VALUES_AT_ONCE // math.prod(self.shape), 1), most)
 
 

@@ -53,8 +53,7 @@ def start(
     module = ImportedModule(inner, model.tokenizer is not None, order).requires_grad_(False).eval()
     report = running.compare(party, model, module, clear, features)
     if model.table is not None:
-        forests = [{"trees": trees, "depth": depth} for trees, depth in model.forests]
-        report["imported"] = {"forests": forests, "named_columns": bool(model.table.columns)}
+        report["imported"] = {"forests": model.forests, "named_columns": bool(model.table.columns)}
     return _predictor(party, job, model, module, source.own, features, report)
 
 

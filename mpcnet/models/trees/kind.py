@@ -53,7 +53,7 @@ class TreesDescription(Description):
 
     @property
     def rows_at_once(self) -> int:
-        return forest.rows_at_once(self.rounds * self.outputs, self.depth)
+        return forest.rows_at_once(self.rounds * self.outputs, 1 << self.depth)
 
     def ends(self, job: Job) -> tuple[dict[str, slice], str | None]:
         """Trees take raw features as they are."""

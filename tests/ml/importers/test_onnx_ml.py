@@ -37,6 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 
 X, Y = table()
 GAPS = table(gaps=0.1)[0]
+ONE_WHOLE = np.where(np.arange(5) == 1, X, GAPS)  # the column that `by_columns` does not impute
 PLAIN = table(sizes=np.array([0.1, 1, 1e5, 30, 1]))[0]  # sizes that fixed point holds
 SMALL = {"n_estimators": 4, "max_depth": 3, "random_state": 0}
 LIGHT = SMALL | {"verbose": -1, "n_jobs": 1}
@@ -73,7 +74,8 @@ FORESTS = {
 @pytest.mark.parametrize("name", FORESTS)
 def test_classifiers_of_trees_agree_on_every_row(name, count):
     model = exported(FORESTS[name]().fit(GAPS, classes(Y, count)), X)
-    assert error(on_keys(model, GAPS), by_onnxruntime(model, GAPS)) < 2e-5
+    x = ONE_WHOLE if name == "by columns" else GAPS
+    assert error(on_keys(model, x), by_onnxruntime(model, x)) < 2e-5
     fitted = FORESTS[name]().fit(PLAIN, classes(Y, count))
     model = exported(fitted, X)
     assert error(on_floats(model, PLAIN), by_onnxruntime(model, PLAIN)) < 2e-5
@@ -97,6 +99,16 @@ def test_regressors_of_trees(model, options):
     model.fit(GAPS, abs(Y) * 1000)
     found = on_keys(exported(model, X, **options), GAPS, "replicated")
     assert error(found, by_onnxruntime(exported(model, X, **options), GAPS)) < 2e-5
+
+
+@setups(["emulated", "replicated"], slow=[])
+def test_a_random_forest_takes_missing_values_only_in_the_columns_that_are_imputed(setup):
+    fitted = FORESTS["by columns"]().fit(GAPS, Y > 0)
+    model = exported(fitted, X)
+    assert error(by_onnxruntime(model, GAPS), fitted.predict_proba(GAPS)) > 0.01
+    assert error(on_keys(model, ONE_WHOLE, setup), fitted.predict_proba(ONE_WHOLE)) < 2e-5
+    with pytest.raises(RangeError, match="a value is missing in a column"):
+        on_keys(model, GAPS, setup)
 
 
 def test_zero_is_on_its_side_of_the_tiny_thresholds_of_lightgbm():

@@ -31,6 +31,7 @@ def dense(weight=X.T):
 def test_the_documentation_lists_every_operator():
     own = {
         "Carried",
+        "Complete",
         "Dequantize",
         "EndLoop",
         "ExactAtTies",
@@ -38,6 +39,7 @@ def test_the_documentation_lists_every_operator():
         "FromKeys",
         "Joined",
         "OverRoot",
+        "PathForest",
         "RootMeanSquare",
         "RootOfSum",
         "RootSumSquare",

@@ -258,18 +258,78 @@ def chain(path, depth):
     edit(path, TREE[:-1], lists | zeros | {"tree_param": {}})
 
 
-def test_a_deep_forest_is_refused_with_its_cost_at_every_party(tmp_path):
-    chain(path := saved(XGBRegressor(**SMALL).fit(X, Y), tmp_path), 19)
-    told = "4 trees of depth 19: .* 2,097,152 leaves.* about 168 MB for each row.* max_depth=18 or"
-    with pytest.raises(UnsupportedModelError, match=told):
+def test_a_large_forest_is_refused_with_its_cost_at_every_party(tmp_path):
+    chain(path := saved(XGBRegressor(**SMALL).fit(X, Y), tmp_path), 4096)
+    told = "4 trees of up to 8,192 leaves: .* 2,147 MB once and 4 MB for each row.* max_depth=18 "
+    with pytest.raises(UnsupportedModelError, match=told + "or less, or with at most 4,096 leaves"):
         with_model(path, None)
     chain(path, 50_000)
-    with pytest.raises(UnsupportedModelError, match="depth 64 or more"):
+    with pytest.raises(UnsupportedModelError, match="a tree of over 8,192 levels"):
         loading.read(path)
 
 
-def test_the_stated_cost_is_near_the_real_one(tmp_path):
-    model = XGBRegressor(n_estimators=20, max_depth=6, n_jobs=1).fit(X, Y)
+@pytest.mark.parametrize(
+    ("sizes", "told"),
+    [
+        ((1000, 11, 2048, 5), "of depth 11: .* 164 MB for each row.* max_depth=10 .* 256 leaves"),
+        ((3000, 1, 2, 32_000), "Train fewer trees"),
+    ],
+)
+def test_a_refusal_gives_the_cost_of_the_cheaper_form(sizes, told):
+    with pytest.raises(UnsupportedModelError, match=told):
+        ensembles._choose(*sizes)
+
+
+def uneven(leaves=8, **options):
+    """Trees that are deeper than complete ones with as many leaves."""
+    shape = {"max_depth": 0, "max_leaves": leaves, "grow_policy": "lossguide"}
+    return XGBRegressor(**SMALL | shape | options)
+
+
+@setups(["emulated", "replicated", "additive2", "fantastic4", "ot2"], slow=["ot2"])
+def test_uneven_trees_have_secret_paths(tmp_path, setup):
+    x = table(sizes=PLAIN)[0]
+    for rows, run in ((X, on_keys), (x, on_floats)):
+        path = saved(model := uneven(7).fit(rows, Y), tmp_path)
+        assert loading.read(path).blueprint.forests() == [{"trees": 4, "leaves": 8}]
+        assert error(run(path, rows, setup)[:, 0], model.predict(rows)) < 2e-5
+
+
+def test_paths_hold_pruned_trees_single_leaves_and_any_depth(tmp_path):
+    options = {"n_estimators": 12, "max_depth": 9, "tree_method": "exact", "gamma": 6}
+    model = XGBRegressor(**SMALL | options, learning_rate=0.8).fit(X, Y)
+    assert min(tree.count("leaf") for tree in model.get_booster().get_dump()) == 1
+    path = saved(model, tmp_path)
+    assert "leaves" in loading.read(path).blueprint.forests()[0]
+    assert error(on_keys(path, X)[:, 0], model.predict(X)) < 2e-5
+    chain(path, 100)
+    edit(path, TREE + "split_conditions", np.linspace(-2, 2, 201).tolist())
+    edit(path, TREE + "split_indices", [1] * 201)
+    clear = loading.read(path)
+    assert clear.blueprint.forests() == [{"trees": 12, "leaves": 128}]
+    assert error(on_keys(path, X), clear.reference(X)[""]) < 2e-5
+
+
+def test_a_peer_cannot_ask_for_paths_beyond_the_limits(tmp_path):
+    clear = loading.read(saved(uneven().fit(X, Y), tmp_path)).on_keys()
+    text = loading.encode(clear.blueprint)
+    with pytest.raises(InputError, match="no PathForest with leaves=1"):
+        loading.decode(text.replace('"leaves":8', '"leaves":1'))
+    clear.blueprint = loading.decode(text.replace('"leaves":8', '"leaves":65536'))
+    with pytest.raises(ShapeError, match="paths is not secret integers of shape"):
+        on_floats(clear, keys.of(X))
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "stated"),
+    [
+        (XGBRegressor(n_estimators=20, n_jobs=1), {"depth": 6}, 64 * ensembles._BYTES_A_LEAF),
+        (uneven(31, n_estimators=20), {"leaves": 32}, 32 * ensembles._BYTES_WITH_PATHS),
+    ],
+)
+def test_the_stated_cost_is_near_the_real_one(tmp_path, model, size, stated):
+    clear = loading.read(saved(model.fit(X, Y), tmp_path)).on_keys()
+    assert clear.blueprint.forests() == [{"trees": 20, **size}]
 
     def program(party):
         module, rows = ml.load(party, "model", owner=1), party.input("x", 0)
@@ -278,9 +338,6 @@ def test_the_stated_cost_is_near_the_real_one(tmp_path):
             module(rows).reveal()
         return party.phases["rows"]["bytes_sent"]
 
-    inputs = [
-        {"x": np.int32(keys.of(X))},
-        {"model": loading.read(saved(model, tmp_path)).on_keys()},
-    ]
+    inputs = [{"x": np.int32(keys.of(X))}, {"model": clear}]
     sent = sum(run_program("replicated", program, inputs).results)
-    assert sent / len(X) / (20 << 6) == pytest.approx(ensembles._BYTES_A_LEAF, rel=0.2)
+    assert sent / len(X) / 20 == pytest.approx(stated, rel=0.2)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from support.runs import cost, evaluate, setups
+from support.runs import cost, evaluate, run_program, setups
 
-from mpcnet.ml.trees.forest import NO_SPLIT, Forest
+from mpcnet.ml.trees.forest import NO_SPLIT, Forest, PathForest
 
 MISSING = 100
 NAMES = ("feature", "threshold", "missing_left", "leaf")
@@ -56,3 +56,38 @@ def test_the_rounds_do_not_grow_with_the_trees():
     """Only a comparison of few values takes one round where it otherwise takes two."""
     rounds = [cost("replicated", predict, *random_forest(x, 4))[0] for x in (2, 20, 500)]
     assert 15 <= min(rounds) <= max(rounds) <= 20
+
+
+def by_paths(x, feature, threshold, missing_left, leaf, paths, turns):
+    forest = PathForest(x.shape[1], paths, turns, leaf.shape[2], MISSING)
+    forest.feature, forest.threshold = feature, threshold
+    forest.missing_left, forest.leaf = missing_left, leaf
+    return forest(x)
+
+
+def chains(trees):
+    """The paths of trees with 4 leaves, in which each left child is a leaf."""
+    paths = np.tile(np.eye(4, 3, dtype=int) - np.tri(4, 3, -1, int), (trees, 1, 1))
+    return paths, (paths > 0).sum(2)
+
+
+def test_the_rounds_of_secret_paths_do_not_grow_with_the_trees():
+    forests = ((*random_forest(x, 2), *chains(x)) for x in (2, 20, 500))
+    rounds = [cost("replicated", by_paths, *arrays)[0] for arrays in forests]
+    assert 15 <= min(rounds) <= max(rounds) <= 23
+
+
+@pytest.mark.parametrize("entry", [0, 127])
+def test_false_paths_that_reach_every_leaf_stay_within_the_bound(entry):
+    x, feature, threshold, missing_left, _ = random_forest(3, 2)
+    leaf, paths = np.full((3, 4, 1), 127, np.int8), np.full((3, 4, 3), entry, np.int8)
+    arrays = x, feature, threshold, missing_left, leaf, paths, np.zeros((3, 4), np.int16)
+
+    def program(party):
+        total = by_paths(*(party.input(str(at), 0) for at in range(len(arrays))))
+        return total.reveal(), total.fixed.bound
+
+    inputs = [{str(at): array for at, array in enumerate(arrays)}]
+    total, bound = run_program("fantastic4", program, inputs).results[0]
+    assert (total == 3 * 4 * 127).all()
+    assert total.max() <= bound

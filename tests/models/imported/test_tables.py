@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 from lightgbm import LGBMClassifier
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.datasets import load_breast_cancer
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -16,6 +17,7 @@ from support.runs import error
 from support.workers import workers
 from xgboost import XGBClassifier, XGBRegressor
 
+from mpcnet import ml
 from mpcnet.errors import ConfigError, InputError
 
 X, Y = table(60, gaps=0.1)
@@ -174,6 +176,35 @@ def test_two_forests_of_one_size_give_messages_of_the_same_sizes(tmp_path, expor
         run = watch_predicting(tmp_path, "replicated", path, columns(X))
         sizes.append([[(who, len(x)) for who, x in log] for log in (*run.received, *run.heard)])
     assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(
+    "model", [LGBMClassifier(verbose=-1, n_jobs=1), RandomForestClassifier(random_state=0)]
+)
+def test_a_model_with_default_settings_predicts_as_it_does_at_home(tmp_path, model):
+    x, y = load_breast_cancer(return_X_y=True)
+    held = np.arange(len(x)) % 5 == 0
+    path = saved(exported(model.fit(x[~held], y[~held]), np.float32(x)), tmp_path)
+    np.save(tmp_path / "x.npy", x[held])
+    run = watch_predicting(tmp_path, "replicated", path, tmp_path / "x.npy")
+    assert error(numbers(predictions(run.results[0]), "p_"), model.predict_proba(x[held])) < 2e-5
+    assert run.results[0].report["imported"]["forests"] == [{"trees": 100, "leaves": 32}]
+
+
+def test_forests_of_one_number_of_leaves_look_alike_at_any_depth(tmp_path):
+    sizes, told, depths = [], [], []
+    for y, leaves in ((Y, 9), (3.0 ** np.argsort(np.argsort(WHOLE[:, 0])) / 3**59, 16)):
+        model = RandomForestRegressor(3, max_leaf_nodes=leaves, random_state=0).fit(WHOLE, y)
+        path = saved(exported(model, X), tmp_path)
+        run = watch_predicting(tmp_path, "replicated", path, columns(WHOLE))
+        sizes.append([[(who, len(x)) for who, x in log] for log in (*run.received, *run.heard)])
+        told.append(ml.disclosure(path))
+        depths.append(max(tree.get_depth() for tree in model))
+    assert depths[0] != depths[1]
+    assert sizes[0] == sizes[1]
+    assert told[0] == told[1]
+    assert "leaves: 16" in told[0]
+    assert "depth" not in told[0]
 
 
 def test_training_is_refused(tmp_path):

@@ -6,6 +6,7 @@ Values are numbered in this order: inputs, public constants, secret weights, the
 import math
 from collections import Counter
 from collections.abc import Mapping
+from itertools import starmap
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -14,7 +15,9 @@ from pydantic import Field, model_validator
 from mpcnet.ml.importers.blueprint import MAX_LABELS, Array, Blueprint, Public, Use, Weight
 from mpcnet.ml.importers.onnx.operators import OPERATORS
 from mpcnet.ml.importers.onnx.operators.table import Integers, Known, Shaped
+from mpcnet.ml.importers.onnx.operators.tables import FORESTS
 from mpcnet.ml.layers.module import Module
+from mpcnet.ml.trees import forest
 from mpcnet.online import Tensor
 from mpcnet.online.party import MAX_AXES, MAX_ELEMENTS
 
@@ -172,10 +175,14 @@ class Graph(Blueprint):
     def table(self) -> Table | None:
         return self.inputs[0] if isinstance(self.inputs[0], Table) else None
 
-    def forests(self) -> list[tuple[int, int]]:
-        """The number of trees and the depth of each."""
-        sizes: list[Any] = [node.attributes for node in self.nodes if node.op == "Forest"]
-        return [(x["trees"], x["depth"]) for x in sizes]
+    def forests(self) -> list[dict[str, Any]]:
+        """Of each, the number of `trees`, and their `depth` or else their number of `leaves`."""
+        return [dict(node.attributes) for node in self.nodes if node.op in FORESTS]
+
+    def rows_at_once(self, most: int) -> int:
+        """A batch size up to `most` that bounds the memory of the forests."""
+        sizes = ((x["trees"], x.get("leaves") or 1 << x["depth"]) for x in self.forests())
+        return min([most, *starmap(forest.rows_at_once, sizes)])
 
     def takes_text(self) -> bool:
         return {x.name for x in self.inputs} - set(OPTIONAL) == {TEXT[0]}

@@ -67,8 +67,13 @@ class Pipeline:
             self._places[x.name] = slice(start, self._width)
             double = kinds[x.name] == _DOUBLE
             self._columns[x.name] = Columns.raw(np.arange(start, self._width), double)
+        self._needed = np.zeros(self._width, bool)  # columns that a forest needs to be complete
         draft.rewrite(lambda _, step: list(self._lower(step)))
         draft.steps += [step for name in draft.outputs for step in self._compute(name)]
+        if on_keys and self._takes_missing and self._needed.any():
+            checked, self._name = self._name, draft.fresh()
+            given = self._name, draft.add(self._needed)
+            draft.steps.insert(0, Step("Complete", given, (checked,)))
         self.gives = "scores" if self.labels and self._has_probabilities else "unknown"
         self.table = Table(
             name=inputs[0].name if len(inputs) == 1 else "features",
@@ -260,7 +265,7 @@ class Pipeline:
         if columns is not None and columns.double:
             raise refusal(step, "on float64 features (export the model for float32 ones)")
         trees, classes = trees_of(step, columns), classes_of(step)
-        nodes, leaf = trees.padded(None if columns is None else self._width)
+        layout, leaf = trees.padded(None if columns is None else self._width)
         transform, shares = given.get("post_transform", "NONE"), trees.weights[2].min() >= 0
         if len(classes) == 2 and leaf.shape[2] == 1:
             leaf = leaf * [-1, 1]
@@ -271,9 +276,12 @@ class Pipeline:
         if columns is not None:
             # skl2onnx drops the directions that a random forest has for missing values.
             directed = any(given.get("nodes_missing_value_tracks_true", ()))
-            self._takes_missing |= directed or self._producer != "skl2onnx"
+            if directed or self._producer != "skl2onnx":
+                self._takes_missing = True
+            else:
+                self._needed[columns.sources[np.isnan(columns.affine()[2])]] = True
             x = self._name
             self.landmarks.append(trees.splits())
         on_keys, scores = self._on_keys and columns is not None, draft.fresh()
-        yield ensembles.forest(draft, trees, leaf, nodes, (x, scores), on_keys)
+        yield ensembles.forest(draft, trees, leaf, layout, (x, scores), on_keys)
         yield from self._plain(_link(step, scores, leaf.shape[2]))

@@ -14,6 +14,7 @@ from mpcnet.ml.importers.limits import MAX_HELD, allowed
 from mpcnet.ml.importers.onnx import calls
 from mpcnet.ml.importers.onnx.graph import Graph, Node
 from mpcnet.ml.importers.onnx.operators import OPERATORS
+from mpcnet.ml.importers.onnx.operators.tables import FORESTS
 from mpcnet.ml.layers.module import Module, Parameter, secret
 from mpcnet.online import Tensor
 
@@ -50,7 +51,7 @@ class Operation(Module):
 
     def __init__(self, name: str, node: Node) -> None:
         self._name, self._node, self._function = name, node, OPERATORS[node.op].for_node()
-        self._runs_alone = node.op == "Forest"
+        self._runs_alone = node.op in FORESTS
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._node.attributes.items())

@@ -19,7 +19,6 @@ from mpcnet.ml.importers.onnx.columns import LARGEST_KEY
 from mpcnet.ml.importers.onnx.graph import Constant, Graph, Input, Node, Secret
 from mpcnet.ml.importers.onnx.operators import OPERATORS
 from mpcnet.ml.trees import keys
-from mpcnet.ml.trees.forest import rows_at_once
 from mpcnet.online.engine import Engine
 
 if TYPE_CHECKING:
@@ -168,7 +167,7 @@ class Drafted(Clear):
             return None
         columns, marks = map(np.concatenate, zip(*self._landmarks, strict=True))
         counts = np.bincount(columns, minlength=table.width)
-        rows = min([_CHECKED_ROWS, *(rows_at_once(*x) for x in self.blueprint.forests())])
+        rows = self.blueprint.rows_at_once(_CHECKED_ROWS)
         drawn = counts.cumsum() - counts + random.integers(0, counts.clip(1), (rows, table.width))
         found = np.append(marks[columns.argsort()], 0)[drawn] * (counts > 0)
         below = random.integers(0, 2, found.shape)
@@ -176,7 +175,7 @@ class Drafted(Clear):
             steps = np.floor(np.ldexp(keys.values(found).astype(float).clip(-1e6, 1e6), 10))
             return np.asarray(np.ldexp(steps + 1.5 - 2 * below, -10))
         gaps = random.random(found.shape) < 0.1
-        gaps &= all(node.op != "FromKeys" for node in self.blueprint.nodes)
+        gaps &= all(node.op not in ("Complete", "FromKeys") for node in self.blueprint.nodes)
         return np.where(gaps, keys.MISSING, (found - below).clip(-LARGEST_KEY, LARGEST_KEY))
 
 

@@ -4,6 +4,7 @@ Each stands beside the function with which the owner encodes its weights. No enc
 run's precision, and no shape or bound on the size of a weight.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from mpcnet.ml.importers.blueprint import Array
 from mpcnet.ml.importers.limits import allowed
 from mpcnet.ml.importers.onnx.operators.table import Count, Value, operator
 from mpcnet.ml.trees import keys
-from mpcnet.ml.trees.forest import Forest, rows_at_once
+from mpcnet.ml.trees.forest import BaseForest, Forest, PathForest
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call, operation
 from mpcnet.online.fixed import Fixed
@@ -23,14 +24,16 @@ from mpcnet.online.functions import exact, wide
 from mpcnet.online.tensor import FLOAT, INT
 
 MAX_LEAVES = 1 << 20  # of all trees, once they are padded
-MAX_CELLS = 1 << 26  # those leaves times the features, or times the outputs
+MAX_CELLS = 1 << 26  # those leaves times the features, the outputs, or a path matrix's rows
 LARGEST = 1e12  # of a number in `limbs`
+FORESTS = "Forest", "PathForest"
 
 _LIMB_SCALES = -10, 20, 50
 _FINEST = 40  # fractional bits of a feature that a forest reads
 _SHORT = 4  # significant digits
 _MANTISSA = 23  # bits of a float32, after its leading 1
 _LOWEST, _STEP, _STEPS = -24, 8, 8  # a key becomes a float from 2⁻²⁴ to below 2⁴⁰
+_UNFILLED = "a value is missing in a column that the model does not impute"
 
 
 def limbs(values: Array) -> Array:
@@ -88,24 +91,65 @@ def _thresholds(boundary: Tensor, ties_left: Tensor, scale: int, bound: int) -> 
 
 
 @operation("forest")
-def _predict(x: Tensor, forest: Forest) -> Tensor:
-    size = rows_at_once(forest.trees, forest.depth)
+def _predict(x: Tensor, forest: BaseForest) -> Tensor:
+    size = forest.rows_at_once
     first, *rest = (forest(x[at : at + size]).precise for at in range(0, len(x) or 1, size))
     sums = first.linear(lambda *parts: np.concatenate(parts), *rest)
     return Tensor(_joined(sums.reshape((len(x), sums.shape[1] // 3, 3))))
 
 
-@operator("Forest")
-class PaddedForest:
+def fits(trees: int, leaves: int, breadth: int) -> bool:
+    """Whether a padded forest is within the limits, with `breadth` cells for each leaf."""
+    return trees * leaves <= min(MAX_LEAVES, MAX_CELLS // max(breadth, 1))
+
+
+class _Padded:
     """A forest on keys, or with `ties_left` one on floats, whose thresholds are `boundaries`.
 
     The leaves are `limbs`. It keeps what it has derived from the weights for the next call.
     """
 
     def __init__(self) -> None:
-        self._forest: Forest | None = None
+        self._forest: BaseForest | None = None
         self._made_for: Any = None
 
+    def _run(self, x: Any, given: Sequence[Any], trees: int, leaves: int, *paths: Any) -> Any:
+        feature, leaf, threshold, missing_left, ties_left = given
+        on_keys, (_, width), outputs = ties_left is None, x.shape, leaf.shape[2]
+        if not fits(trees, leaves, max(width, outputs, leaves * bool(paths))):
+            raise ShapeError("the forest is over the limits on its size")
+        nodes, sides = (trees, leaves - 1), missing_left if on_keys else ties_left
+        _require_whole(nodes, feature=feature, side=sides)
+        _require_whole(nodes if on_keys else (*nodes, 3), threshold=threshold)
+        _require_whole((trees, leaves, outputs, 3), leaf=leaf)
+        allowed([len(x), outputs])
+        if on_keys:
+            _require_whole(x.shape, input=x)
+            value = x.fixed.within(keys.MISSING)
+        else:
+            value = x.precise.rescale(min(max(x.precise.scale, 0), _FINEST)).within(1 << 60)
+        weights = [each.fixed for each in (feature, leaf, threshold, sides, *paths)]
+        made_for = width, value.scale, value.bound, weights
+        if self._forest is None or self._made_for != made_for:
+            missing = keys.MISSING if on_keys else None
+            forest = (
+                PathForest(width, paths[0], paths[1], 0, missing)
+                if paths
+                else Forest(width, trees, leaves.bit_length() - 1, 0, missing)
+            )
+            forest.feature = feature
+            forest.leaf = Tensor(leaf.fixed.reshape((trees, leaves, 3 * outputs)), INT)
+            if on_keys:
+                forest.threshold, forest.missing_left = threshold, missing_left
+            else:
+                least = _thresholds(threshold, ties_left, value.scale, value.bound)
+                forest.threshold = Tensor(least, INT)
+            self._forest, self._made_for = forest, made_for
+        return _predict(Tensor(exact.units(value), INT), self._forest)
+
+
+@operator("Forest")
+class CompleteTrees(_Padded):
     def __call__(
         self,
         x: Value,
@@ -118,32 +162,40 @@ class PaddedForest:
         trees: Count,
         depth: Annotated[int, Field(ge=1, le=20)],
     ) -> Any:
-        on_keys, (_, width), outputs = ties_left is None, x.shape, leaf.shape[2]
-        if trees << depth > MAX_LEAVES or (trees << depth) * max(width, outputs) > MAX_CELLS:
-            raise ShapeError("the forest is over the limits on its size")
-        nodes, sides = (trees, (1 << depth) - 1), missing_left if on_keys else ties_left
-        _require_whole(nodes, feature=feature, side=sides)
-        _require_whole(nodes if on_keys else (*nodes, 3), threshold=threshold)
-        _require_whole((trees, 1 << depth, outputs, 3), leaf=leaf)
-        allowed([len(x), outputs])
-        if on_keys:
-            _require_whole(x.shape, input=x)
-            value = x.fixed.within(keys.MISSING)
-        else:
-            value = x.precise.rescale(min(max(x.precise.scale, 0), _FINEST)).within(1 << 60)
-        weights = [each.fixed for each in (feature, leaf, threshold, sides)]
-        made_for = width, value.scale, value.bound, weights
-        if self._forest is None or self._made_for != made_for:
-            forest = Forest(width, trees, depth, 0, keys.MISSING if on_keys else None)
-            forest.feature = feature
-            forest.leaf = Tensor(leaf.fixed.reshape((trees, 1 << depth, 3 * outputs)), INT)
-            if on_keys:
-                forest.threshold, forest.missing_left = threshold, missing_left
-            else:
-                least = _thresholds(threshold, ties_left, value.scale, value.bound)
-                forest.threshold = Tensor(least, INT)
-            self._forest, self._made_for = forest, made_for
-        return _predict(Tensor(exact.units(value), INT), self._forest)
+        return self._run(x, (feature, leaf, threshold, missing_left, ties_left), trees, 1 << depth)
+
+
+@operator("PathForest")
+class TreesWithPaths(_Padded):
+    def __call__(
+        self,
+        x: Value,
+        paths: Value,
+        turns: Value,
+        feature: Value,
+        leaf: Value,
+        threshold: Value,
+        missing_left: Value = None,
+        ties_left: Value = None,
+        *,
+        trees: Count,
+        leaves: Annotated[Count, Field(ge=2)],
+    ) -> Any:
+        _require_whole((trees, leaves, leaves - 1), paths=paths)
+        _require_whole((trees, leaves), turns=turns)
+        given = feature, leaf, threshold, missing_left, ties_left
+        return self._run(x, given, trees, leaves, paths, turns)
+
+
+@operator("Complete")
+@operation("check for missing values")
+def complete(x: Value, needed: Value) -> Any:
+    """The keys themselves. The run stops if one is missing in a column that is `needed`."""
+    _require_whole(x.shape[-1:], needed=needed)
+    _require_whole(x.shape, input=x)
+    gaps = (-exact.count_below(x.fixed, [keys.MISSING])).plus(1).assume(1)
+    wide.require(gaps.product(needed.fixed), _UNFILLED)
+    return Tensor(x.fixed, INT)
 
 
 def affine(factor: Array, shift: Array, fill: Array) -> list[Array]:
@@ -191,7 +243,7 @@ def _from_keys(
         partial(gaps.product, unfilled.fixed),
     )
     wide.require(beyond, "a feature is over 10¹² once the model has scaled it")
-    wide.require(faults, "a value is missing in a column that the model does not impute")
+    wide.require(faults, _UNFILLED)
     return Tensor(value + (shift + step))
 
 
