@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class View:
         self.names = [
             short(x.name if x.name and given.count(x.name) == 1 else str(x)) for x in members
         ]
+        self._members = members
         self.party: int = report["party"]
         self.name = self.names[self.party]
         self.deals = self.party == job.dealer
@@ -42,6 +44,13 @@ class View:
 
     def named(self, parties: Iterable[int]) -> str:
         return listed([self.names[party] for party in parties])
+
+    def by_name(self, sentence: str) -> str:
+        """One of mpcnet's own sentences, with names for the parties' numbers."""
+        names = {str(x): self.names[x.id] for x in self._members}
+        names |= {f"party {x.id}": self.names[x.id] for x in self._members}
+        pattern = rf"(?<![\w'])({'|'.join(map(re.escape, names))})(?!\d)"
+        return re.sub(pattern, lambda found: names[found[0]], sentence)
 
     def owner(self, cell: str) -> str:
         """The party in a file's column `owner`, which is empty where all have the column."""
