@@ -147,6 +147,7 @@ class CheckedSource(DataSource):
             len(about.shape) == 1 if about.form == "table" else not worded,
             not worded if about.features == "raw" else about.form not in ("text", "images"),
             not about.weights or (job.trains and self.data.weight),
+            about.times == bool(job.trains and self.data.time and about.labels),
             not about.keys or (about.form == "table" and not (about.gaps or about.imported)),
             not job.trains or self.data.split == "columns" or about.labels,
             not job.trains or not about.gaps or self.data.missing == "mean",

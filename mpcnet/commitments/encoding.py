@@ -13,6 +13,7 @@ arrays, each with a row for each row of the owner:
 - `features`: pixels as they are, or another array in fixed point.
 - `labels`: hashes of classes, or measurements in the form of `numbers`.
 - `weights`: the rows' weights, in the form of standardized `numbers`.
+- `times`: the follow-up times with the events, as `data.survival` encodes them.
 - `ids`: two hashes of each id, if rows are matched. The rows are then in an order that is keyed by
   the commitment's salt, so a row's place tells nothing of its id.
 
@@ -33,7 +34,7 @@ from mpcnet.config import class_names, column_names
 from mpcnet.config.data_section import Missing
 from mpcnet.config.job_file import Job
 from mpcnet.config.model_kinds import Features
-from mpcnet.data import arrays, coding
+from mpcnet.data import arrays, coding, survival
 from mpcnet.data.labels import Labels
 from mpcnet.data.own_data import Count, Form, OwnExamples, Rows, places
 from mpcnet.ml.scaling import REACH, Floats
@@ -65,6 +66,7 @@ class About(Strict):
     imported: bool
     keys: bool = False
     weights: bool = False
+    times: bool = False
 
     def stored(self) -> dict[str, Any]:
         """The fields without later ones at their defaults, so that older digests stay the same."""
@@ -116,6 +118,7 @@ class About(Strict):
         elif self.labels:
             numbers("labels", 1, REACH + 1)
         numbers("weights", int(self.weights), REACH + 1)
+        add("times", (rows * self.times,), 0, survival.TOP)
         add("ids", (rows, 2 * self.ids), 0, _ID_TOP)
         return tuple(found)
 
@@ -136,6 +139,7 @@ def describe(job: Job, own: OwnExamples, features: Features) -> About:
         imported=features == "raw",
         keys=features == "keys",
         weights=layout.weighted,
+        times=bool(job.trains and job.data_section.time and layout.labelled),
     )
 
 
@@ -196,6 +200,9 @@ def encode(job: Job, own: OwnExamples, salt: bytes, features: Features) -> Plain
     if own.weights is not None:
         numbers("weights", own.weights[:, None])
         cells["weights"] = _digest_of_numbers(own.weights)
+    if own.times is not None:
+        integers["times"] = own.times[order]
+        cells["times"] = _digest_of_numbers(own.times)
     if own.ids:
         cells["ids"] = _digest_of_each([*own.ids, own.listed])
     if about.ids:

@@ -76,6 +76,15 @@ class Committed(CheckedSource):
         part = self.parts[owner]
         return OwnerWeights(part.rows("weights", rows)[:, 0], part.arrays["weights.exponents"][0])
 
+    def _times(self) -> dict[int, OwnerValues]:
+        return self._label_sources([self.parts[owner].rows("times") for owner in self.labelled])
+
+    def _references(self) -> Fixed | None:
+        """They follow from the commitments, so no owner's word is taken."""
+        firsts = [x != y for x, y in zip(self.origins, [None, *self.origins], strict=False)]
+        flags = np.logical_and(firsts, self._indicators())
+        return Fixed.public(self.engine, flags, 0) if self.origins else None
+
     def _label_sources(self, values: Sequence[Fixed]) -> dict[int, OwnerValues]:
         return {
             owner: OwnerValues(x.shape[1:], x.scale, REACH + 1, None, x.__getitem__)
@@ -87,6 +96,8 @@ class Committed(CheckedSource):
         made = [features.table(self, owner, training[owner]) for owner in joint.sources]
         tables, gaps = [x.columns for x in made], [x.gaps for x in made if x.gaps is not None]
         rows, picks = [training[owner] for owner in joint.sources], dict[int, Pick]()
+        whose = joint.sources if joint.starts is None else [None]
+        self.origins = [(x, at) for x, one in zip(whose, made, strict=False) for at in one.origins]
         if by_columns := joint.starts is None:
             tables, rows = [Columns(*map(joined, zip(*tables, strict=True)))], rows[:1]
         values, means, scaling = standardizing.fit(tables, rows, gaps)

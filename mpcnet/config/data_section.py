@@ -68,6 +68,8 @@ class Data(Section):
     """The column to predict. Training on tables requires it."""
     weight: ColumnName | None = None
     """The column of row weights for training. It is no feature, and metrics are not weighted."""
+    time: ColumnName | None = None
+    """The column of follow-up times for `cox`. The owner of the label has it. It is no feature."""
     text: TextColumns | None = None
     """The column of texts for a language model, or two columns for pairs of texts."""
     max_tokens: int = Field(default=USUAL_TOKENS, ge=1, le=MAX_TOKENS)
@@ -116,9 +118,9 @@ class Data(Section):
     def terms(self, features: Features) -> dict[str, Any]:
         """The section's meaning as plain data. The letter case of a column's name has none."""
         ids = list(map(canonical, self.id_columns))
-        weight = {"weight": canonical(self.weight)} if self.weight else {}
-        return self.model_dump(mode="json", exclude={"weight"}) | {
-            **weight,
+        optional = {"weight": self.weight, "time": self.time}
+        return self.model_dump(mode="json", exclude={*optional}) | {
+            **{key: canonical(name) for key, name in optional.items() if name},
             "missing": self.missing_in(features),
             "label": self.label and canonical(self.label),
             "id": ids[0] if len(ids) == 1 else ids or None,
@@ -139,6 +141,7 @@ class Data(Section):
             *(("id", name) for name in self.id_columns),
             ("label", self.label),
             ("weight", self.weight),
+            ("time", self.time),
             *(("text", name) for name in self.text or ()),
         ]
         seen: dict[str, str] = {}

@@ -143,6 +143,12 @@ class Job(Document):
         return self.train.optimizer or ("newton" if solvable else "adam")
 
     @property
+    def penalty(self) -> str:
+        """The penalty that Newton's method adds."""
+        usual = self.model.spec.penalized and not self.reveal.inference
+        return self.model.penalty or ("l2" if usual else "none")
+
+    @property
     def automatic(self) -> bool:
         """Whether a new model is trained on minibatches with settings that mpcnet chooses."""
         anew = self.trains and self.model.owner is None
@@ -234,6 +240,8 @@ class Job(Document):
             if self.data.weight and self.model.spec.trainable and not self.model.spec.weighted:
                 problem = f"has no use with `kind: {self.model.kind}`; remove it"
                 raise Fault(("data", "weight"), f"{problem}, and `ignore` the column")
+            if self.data.time and self.model.spec.trainable and not self.model.spec.timed:
+                raise Fault(("data", "time"), "needs `model: {kind: cox}`; set that or remove this")
             if task.check:
                 task.check(self, self.data)
             self._check_pins(self.data)
@@ -263,10 +271,8 @@ class Job(Document):
             if (followed := self.model.spec.train_keys) is not None:
                 terms["train"] = {key: terms["train"][key] for key in (*followed, "seed")}
             if self.optimizer == "newton":
-                penalty = "l2", self.model.C or 1.0
-                terms["model"]["penalty"], terms["model"]["C"] = (
-                    penalty if self.model.penalized else ("none", None)
-                )
+                strength = None if self.penalty == "none" else self.model.C or 1.0
+                terms["model"] |= {"penalty": self.penalty, "C": strength}
             terms["audit"] = self.audit and self.audit.terms(self.data.owners[0])
         return terms
 

@@ -24,6 +24,9 @@ class KindSpec:
     convex: bool = False  # whether Newton's method can solve it
     penalized: bool = False  # whether Newton's method adds the L2 penalty by default
     weighted: bool = False  # whether it follows `data.weight`
+    timed: bool = False  # whether it needs `data.time`
+    counts: bool = False  # whether no label may be negative
+    metrics: tuple[str, ...] | None = None  # if it has its own, which are then the default too
     features: Features = "standardized"
     brings: Literal["weights", "model"] = "weights"  # the input of `model.owner`
     text: bool = False  # whether its models may read and write text
@@ -38,10 +41,28 @@ class KindSpec:
 
 
 _LINEAR = "mpcnet.models.linear:Linear"
+_NEWTON = ("checkpoint_every", "max_iter", "optimizer")
 
 MODEL_KINDS = {
     "logistic": KindSpec(_LINEAR, "classes", convex=True, penalized=True, weighted=True),
     "linear": KindSpec(_LINEAR, "measurements", convex=True, weighted=True),
+    "poisson": KindSpec(
+        "mpcnet.models.log_linear:Poisson",
+        "measurements",
+        train_keys=_NEWTON,
+        convex=True,
+        weighted=True,
+        counts=True,
+        metrics=("rmse", "loss"),
+    ),
+    "cox": KindSpec(
+        "mpcnet.models.log_linear:Cox",
+        "measurements",
+        train_keys=_NEWTON,
+        convex=True,
+        timed=True,
+        metrics=("concordance",),
+    ),
     "network": KindSpec("mpcnet.models.network:Network", keys=("layers",)),
     "boosted_trees": KindSpec(
         "mpcnet.models.trees.kind:BoostedTrees",

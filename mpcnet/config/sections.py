@@ -28,10 +28,10 @@ Kind = Annotated[str, one_of(MODEL_KINDS), choices_in(MODEL_KINDS)]
 Head = Literal["keep", "new"]
 Output = Literal["probabilities", "multi_label", "logits", "embedding"]
 Optimizer = Literal["newton", "adam", "sgd"]
-Penalty = Literal["l2", "none"]
+Penalty = Literal["l2", "l1", "none"]
 Loss = Literal["cross_entropy", "mse", "l1", "smooth_l1"]
 Decay = Literal["step", "exponential", "cosine"]
-Metric = Literal["accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse"]
+Metric = Literal["accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse", "concordance"]
 
 
 def _as_set(items: tuple[Any, ...], problem: str = "has an entry twice") -> tuple[Any, ...]:
@@ -85,7 +85,7 @@ class Model(Networks):
     freeze: Prefixes = ()
     """What is not trained in an imported model: `trunk`, or prefixes of parameters' names."""
     penalty: Annotated[Penalty, one_of(Penalty)] | None = None
-    """The penalty under `newton`. By default it is `l2` for `logistic`, and else `none`."""
+    """The penalty under `newton`. By default `l2` for `logistic` with no inference, else `none`."""
     C: float | None = Field(default=None, ge=1e-6, le=1e12)
     """The inverse of the penalty's strength, by default 1."""
     n_estimators: int = Field(default=50, ge=1, le=10_000)
@@ -105,11 +105,6 @@ class Model(Networks):
     def spec(self) -> KindSpec:
         return MODEL_KINDS[self.kind]
 
-    @property
-    def penalized(self) -> bool:
-        """Whether Newton's method would add the penalty."""
-        return self.penalty == "l2" or (self.penalty is None and self.spec.penalized)
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for name, other in MODEL_KINDS.items():
@@ -126,8 +121,8 @@ class Model(Networks):
         for key in ("penalty", "C"):
             if not self.spec.convex and getattr(self, key) is not None:
                 raise Fault((key,), "needs `kind: logistic` or `linear`; use train.weight_decay")
-        if self.C is not None and not self.penalized:
-            raise Fault(("C",), "needs `penalty: l2`; set that or remove this key")
+        if self.C is not None and self.penalty in ("none", *[None] * (not self.spec.penalized)):
+            raise Fault(("C",), "needs `penalty: l2` or `l1`; set one or remove this key")
         if len(walk(self.layers or ())) > MAX_LAYERS:
             raise Fault(("layers",), f"passes the limit of {MAX_LAYERS:,} layers")
         return self
@@ -250,6 +245,8 @@ class Reveal(Section):
     """The parties that learn its metrics."""
     importances: PartyIds = ()
     """The parties that get `importances.csv`, for boosted trees."""
+    inference: PartyIds = ()
+    """The parties that get `coefficients.csv`, with estimates and their standard errors."""
     learning_rate: PartyIds = ()
     """The parties that learn which rate of a sweep was kept."""
     stopping: bool = False

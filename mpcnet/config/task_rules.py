@@ -30,7 +30,12 @@ def check_training(job: "Job", data: "Data") -> None:
         raise Fault(("data", "classes"), f"has no use with {labels}")
     if job.measured and train.balanced:
         raise Fault(("train", "balanced"), f"has no use with {labels}")
-    if wrong := metrics - {"loss", "rmse"} if job.measured else metrics & {"rmse"}:
+    if kind.timed and not data.time:
+        raise Fault(("data", "time"), f"is missing; {name} needs the column of follow-up times")
+    if wrong := metrics - {*kind.metrics} if kind.metrics else metrics & {"concordance"}:
+        raise Fault(("metrics",), f"{min(wrong)} does not apply to {name}; remove it")
+    metrics_of_labels = metrics - {*(kind.metrics or ())}
+    if wrong := metrics_of_labels - {"loss", "rmse"} if job.measured else metrics & {"rmse"}:
         raise Fault(("metrics",), f"{min(wrong)} does not apply to {labels}; remove it")
     if metrics and not reveal.metrics:
         raise Fault(("metrics",), "needs reveal.metrics; name who gets them")
@@ -48,7 +53,10 @@ def check_training(job: "Job", data: "Data") -> None:
     if reveal.learning_rate and not train.sweeps:
         problem = "has no use unless train.learning_rate is a list; remove it"
         raise Fault(("reveal", "learning_rate"), problem)
+    if reveal.inference:
+        _check_inference(job)
     for_newton = {
+        ("reveal", "inference"): reveal.inference,
         ("train", "optimizer"): train.optimizer == "newton",
         ("train", "max_iter"): train.max_iter,
         ("model", "penalty"): job.model.penalty,
@@ -58,6 +66,21 @@ def check_training(job: "Job", data: "Data") -> None:
     if (other := job.minibatch_key) and (given := next(filter(for_newton.get, for_newton), None)):
         problem = f"is for Newton's method, and {'.'.join(map(str, other))} asks for minibatches"
         raise Fault(given, f"{problem}; keep one of the two")
+
+
+def _check_inference(job: "Job") -> None:
+    if not job.model.spec.convex:
+        problem = "needs `kind: logistic`, `linear`, `poisson` or `cox`; set one or remove this key"
+        raise Fault(("reveal", "inference"), problem)
+    clashes = {
+        ("model", "penalty"): (job.penalty != "none", "a penalty biases the estimates"),
+        ("model", "C"): (job.model.C, "a penalty biases the estimates"),
+        ("train", "balanced"): (job.train.balanced, "the standard errors would be wrong"),
+        ("precision",): (job.precision < 20, "under 20 bits, rounding hides collinear columns"),
+    }
+    for key, (present, reason) in clashes.items():
+        if present:
+            raise Fault(key, f"clashes with reveal.inference, as {reason}; remove one of the two")
 
 
 def check_predicting(job: "Job", data: "Data") -> None:

@@ -20,6 +20,7 @@ MODEL_FILES = (
     "model.json",
     "features.json",
     "importances.csv",
+    "coefficients.csv",
 )
 
 
@@ -50,7 +51,7 @@ TASKS = {
             *(f"data.{key}" for key in ("classes", "holdout")),
             *(f"model.{key}" for key in ("head", "freeze", "penalty", "C")),
             *(f"reveal.{key}" for key in ("model", "metrics", "learning_rate", "labels")),
-            *("reveal.importances", "reveal.stopping"),
+            *("reveal.importances", "reveal.inference", "reveal.stopping"),
         ),
         result="revealed model",
         reveals="model ",

@@ -101,6 +101,11 @@ class Coding(BaseModel):
         """For each feature, whether it is that of a category."""
         return [category is not None for _, category in self.features()]
 
+    def references(self) -> list[bool]:
+        """For each feature, whether it is that of its column's first category."""
+        counts = [None if x.categories is None else len(x.categories) for x in self.columns]
+        return [at == 0 for count in counts for at in ([1] if count is None else range(count))]
+
     def categories(self) -> dict[str, list[str]]:
         return {x.name: x.categories for x in self.columns if x.categories is not None}
 

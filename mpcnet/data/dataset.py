@@ -34,6 +34,8 @@ class Dataset:
     withholds_names: bool = False  # whether an owner must not send its categories' names
     weights: JointRows | None = None  # over their mean in the training rows; 0 for held-out rows
     inverse_mean_weight: Unit | None = None  # which takes the weights as given to `weights`
+    times: JointRows | None = None  # with the events, as `survival.encoded` has them
+    references: Fixed | None = None  # for inference: 1 for the feature of a reference level
     # For keys alone, an entry for each feature: whether it is the 0 or 1 of a category
     indicators: npt.NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, bool))
 

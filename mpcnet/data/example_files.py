@@ -37,13 +37,14 @@ class ExampleReader:
         job: Job,
         label: str | None,
         weight: str | None,
+        time: str | None,
         features: Features,
         coding: Coding | None,
         faults: Faults,
     ) -> None:
         self._job, self._data, self._label = job, job.data_section, label
         self._raw, self._faults = features == "raw", faults
-        self._weight = weight
+        self._weight, self._time = weight, time
         self._flat = features == "keys"  # any array is a table, with a column for each value
         self._categories = "raw" not in (features, job.model.spec.features)
         self._gaps = _rule(job, features, coding) != "refuse"
@@ -90,6 +91,8 @@ class ExampleReader:
             measured=self._job.measured,
             weight=self._weight,
             weighs=name == "train",
+            time=self._time,
+            timed=self._job.trains,
             reading=reading,
             kinds=self._kinds if self._categories else None,
             gaps=gaps,

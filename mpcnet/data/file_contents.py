@@ -32,6 +32,7 @@ class File:
     dates: list[str] = field(default_factory=list)  # the columns that held dates
     notices: list[str] = field(default_factory=list)  # what the owner should know of the reading
     weights: np.ndarray | None = None  # of the rows
+    times: np.ndarray | None = None  # of the rows' follow-up
 
     def __repr__(self) -> str:
         return f"<File {self.path}: {len(self.features)} rows, {len(self.columns)} features>"

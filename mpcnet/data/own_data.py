@@ -16,7 +16,7 @@ from mpcnet.config.data_section import Data
 from mpcnet.config.job_file import Job
 from mpcnet.config.model_kinds import Features
 from mpcnet.config.party_file import PartyFile
-from mpcnet.data import images
+from mpcnet.data import images, survival
 from mpcnet.data.coding import Coding
 from mpcnet.data.example_files import LARGEST, ExampleReader, check_range
 from mpcnet.data.faults import Faults
@@ -80,6 +80,7 @@ class OwnExamples:
     notices: tuple[str, ...] = ()  # what the owner should know of how its files were read
     dates: list[str] = field(default_factory=list)  # the first file's columns of dates
     weights: Floats | None = None  # of the rows, which are 0 for those of `test`
+    times: npt.NDArray[np.int64] | None = None  # with the events, as `survival.encoded` has them
     # For a model that was not known at the reading: what reads the examples again for keys, and
     # the reason if they can serve as nothing else.
     as_keys: "Callable[[], OwnExamples] | None" = None
@@ -101,17 +102,18 @@ def read(
     features: Features = "standardized",
     coding: Coding | None = None,
     weight: str | None = None,
+    time: str | None = None,
 ) -> OwnExamples:
     """The inputs that the task reads. To predict, a column `label` is left out unread.
 
     "Raw" `features` are texts, images' paths, or numbers within the range of
     fixed point, and labels are yet to be checked against the model's. A table must have the
-    columns of a trained model's `coding`, and may have the column `weight` of its training.
+    columns of a trained model's `coding`, and may have the `weight` and `time` of its training.
     """
     names = ("train", "test") if job.trains else ("predict",)
-    weight = job.data_section.weight or weight
+    weight, time = job.data_section.weight or weight, job.data_section.time or time
     with Faults() as faults:
-        reader, files = ExampleReader(job, label, weight, features, coding, faults), []
+        reader, files = ExampleReader(job, label, weight, time, features, coding, faults), []
         for name in filter(party_file.inputs.__contains__, names):
             if not faults:  # a `test` table is read like `train`, so only if that has no fault
                 files.append(reader.read(party_file, name))
@@ -146,6 +148,11 @@ def _joined(
         _check_columns(first, coding.names)
     for file in files if job.trains else ():
         _check_labelled(first, file, data)
+        if data.time and (file.times is None) != (file.labels is None):
+            lacking = data.time if file.times is None else data.label
+            raise InputError(
+                f"{file.path} has no column {lacking!r}; one table has both data.time and data.label"
+            )
     if job.trains and data.weight and data.split == "rows" and first.weights is None:
         raise InputError(f"{first.path} has no column {data.weight!r}, which is data.weight")
     orders = [
@@ -183,6 +190,9 @@ def _joined(
     own = replace(own, spellings=spellings, dates=first.dates, notices=notices)
     if first.weights is not None:
         own = replace(own, weights=np.pad(first.weights, (0, layout.test_rows))[order])
+    if first.times is not None and isinstance(labels, np.ndarray):
+        times = np.concatenate([file.times for file in files if file.times is not None])
+        own = replace(own, times=survival.encoded(times[order], labels[:, 0]))
     return replace(own, coding=coding, listed=first.ids)
 
 
@@ -291,4 +301,8 @@ def _labels(files: list[File], order: Rows, job: Job, raw: bool, faulty: bool) -
             raise InputError(f"{place}: the label is text, and the job predicts a number")
     values: Floats = np.concatenate(columns).astype(np.float64)[:, None]
     check_range(np.nan_to_num(values) if faulty else values, REACH if raw else LARGEST, where)
+    if job.model.spec.timed:
+        survival.check_events(values, where)
+    if job.model.spec.counts and (values < 0).any():
+        raise InputError(f"{where(int((values < 0).argmax()))}: a count is negative; correct it")
     return values[order]

@@ -3,7 +3,7 @@
 All that is fitted or told later starts from the result, so it owes nothing to any other row.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -33,6 +33,7 @@ def cut(own: OwnExamples, train: Rows, test: Rows) -> OwnExamples:
         features=own.features[rows],
         labels=labels.take(kept) if isinstance(labels, Labels) else _rows(labels, rows),
         weights=_rows(own.weights, rows),
+        times=_rows(own.times, rows),
         ids=ids and [[x[row] for row in some] for x, some in zip(ids, (train, test), strict=False)],
         order=own.order[train],
         place=lambda row: own.place(kept[row]),
@@ -56,6 +57,17 @@ def categories(own: OwnExamples, training: Rows | slice) -> dict[str, list[str]]
 def empty(own: OwnExamples, rows: Rows | slice) -> list[str]:
     """The columns that have no value in these rows."""
     return [x for at, x in enumerate(own.columns) if np.isnan(own.features[rows, at]).all()]
+
+
+def require_categories(own: OwnExamples, categorical: Iterable[str], training: Rows) -> None:
+    """A row with none of a column's categories would pass for one of the reference level."""
+    for at in places(list(categorical), own.columns):
+        if (gaps := np.isnan(own.features[training, at])).any():
+            raise InputError(
+                f"{own.place(training[gaps.argmax()])}, column {own.columns[at]!r}: the category "
+                "is missing, and reveal.inference needs one in every row; write one there, such as "
+                "`unknown`"
+            )
 
 
 def check_kinds(own: OwnExamples, categorical: list[str]) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.model_kinds import Features
-from mpcnet.data import alignment, own_rows, vocabulary, weights
-from mpcnet.data.batches import JointRows, OwnerValues
+from mpcnet.data import alignment, own_rows, survival, vocabulary, weights
+from mpcnet.data.batches import JointRows, OwnerValues, joined
 from mpcnet.data.coding import Coding
 from mpcnet.data.dataset import FILLS, Dataset
 from mpcnet.data.labels import Labels
@@ -170,6 +170,8 @@ class DataSource(ABC):
         joint_means = alignment.fits_joint_means(job)
         wanted = Coding.of(columns, categories, data.missing_in(self.features), joint_means, dates)
         used = own.coding or own_rows.fitted(own, wanted, training)
+        if job.reveal.inference:
+            own_rows.require_categories(own, categories, training)
         for remark in own_rows.remarks(own, used, training):
             self.observer.notice(remark)
         offload = self.engine.channel.offload
@@ -301,6 +303,8 @@ class DataSource(ABC):
             withholds_names=self.withholds_names,
             weights=weighted,
             inverse_mean_weight=unit,
+            times=replace(blank, sources=self._times()) if self.data.time else None,
+            references=self._references() if self.job.reveal.inference else None,
             indicators=np.array(self._indicators() if self.features == "keys" else [], bool),
         )
 
@@ -322,6 +326,27 @@ class DataSource(ABC):
             held = values[start : start + self.layouts[owner].rows].__getitem__
             sources[owner] = OwnerValues((), values.scale, count + spare, None, held)
         return replace(blank, sources=sources), found[1]
+
+    def _times(self) -> dict[int, OwnerValues]:
+        times = self.own.times if self.own else None
+        take = None if times is None else times.__getitem__
+        return dict.fromkeys(self.labelled, OwnerValues((), 0, survival.TOP, take))
+
+    def _references(self) -> Fixed | None:
+        """1 for the feature of each column's first category. By columns, only its owner knows."""
+        engine, layout = self.engine, self.layouts[self.data.owners[0]]
+        if self.form != "table" or (self.data.split == "rows" and not layout.columns):
+            return None
+        if self.data.split == "rows":
+            public = Coding.of(layout.columns, layout.categories, "keep")
+            return Fixed.public(engine, public.references(), 0)
+        mine = self.own.coding.references() if self.own and self.own.coding else None
+        tasks = (
+            partial(Fixed.input, engine, owner, (x.width,), mine or np.zeros(x.width, int), 0, 1)
+            for owner, x in self.layouts.items()
+            if x.width
+        )
+        return joined(engine.together(*tasks))
 
     def _indicators(self) -> list[bool]:
         """For each joint feature, whether it is that of a category. All parties learn that."""

@@ -71,6 +71,11 @@ def _ratio(part: Tensor, whole: Operand) -> Tensor:
     return Tensor(found)
 
 
+def share(part: Tensor, whole: Tensor) -> Tensor:
+    """part / whole for two counts. It is undefined if `whole` is 0."""
+    return _Partial(_ratio(part, whole), whole)
+
+
 def _macro(ratios: Tensor, present: Tensor) -> Tensor:
     """The mean over the classes that are present. The others' ratios are 0."""
     total, count = Tensor(exact.units(ratios.sum().fixed), INT), present.sum()

@@ -335,6 +335,11 @@ def _floating(x: Fixed) -> tuple[Fixed, Fixed, Fixed]:
     return (offset + present.times(1.5, INNER)).negate_where(negative), exponent, present
 
 
+def unit_of(x: Fixed) -> Unit:
+    """A positive number as a unit."""
+    return Unit(*_floating(x)[:2])
+
+
 def scaled(x: Fixed, unit: Unit) -> tuple[Fixed, Fixed]:
     """x, dithered unless it is 0, times a unit, as a mantissa and an exponent.
 

@@ -24,6 +24,7 @@ class Description(Section):
 
     CLASSES: ClassVar[str] = "classes"  # the field that has the classes' names
     FLOATS: ClassVar[str] = "float64"  # the dtype of a revealed model's weights
+    SCALED_LABEL: ClassVar[bool] = True  # whether a measurement comes out standardized
 
     kind: str
     form: Form

@@ -24,7 +24,8 @@ def problem_of(classes: list[str] | None) -> str:
 
 
 def metric_names(job: Job, classes: list[str] | None) -> tuple[str, ...]:
-    names, count = job.metrics or _USUAL_METRICS[problem_of(classes)], len(classes or ())
+    usual = job.model.spec.metrics or _USUAL_METRICS[problem_of(classes)]
+    names, count = job.metrics or usual, len(classes or ())
     if "top_k_accuracy" in names and count <= max(job.top_k, 2):
         problem = f"needs more than two classes and more than top_k, and there are {count}"
         raise Fault(("metrics",), f"top_k_accuracy {problem}; remove it, or lower top_k")

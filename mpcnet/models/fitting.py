@@ -1,12 +1,13 @@
 """Training on minibatches as the job's `train` section says: its optimizer, schedule and sweep."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from mpcnet.config.job_file import Job
 from mpcnet.config.sections import Train
 from mpcnet.data.dataset import Dataset
+from mpcnet.data.own_data import OwnExamples, Rows
 from mpcnet.kernels.bilinear import Bilinear
 from mpcnet.ml import functional as F
 from mpcnet.ml import metrics, nn, no_grad, optim, schedules, training
@@ -25,6 +26,9 @@ from mpcnet.online.fixed import CAPACITY, Fixed
 _ADAM_REACH = 500
 _SANE = 1 << 14  # a model with a larger output or loss has diverged
 
+# From the outputs for some rows, it opens the metrics that are named to their recipients.
+Measure = Callable[[Tensor, Rows, Sequence[str]], dict[str, Any]]
+
 
 class Fitted(NamedTuple):
     """The report's entries. Training on minibatches also gives what `underfitting` needs."""
@@ -33,6 +37,8 @@ class Fitted(NamedTuple):
     minibatches: bool = False
     snapshot: Mapping[str, Tensor] | None = None  # of the module, three quarters of the way
     importances: Callable[[], Fixed] | None = None  # computes each feature's, if the kind has them
+    measure: Measure | None = None  # if the kind has metrics of its own
+    inference: Callable[[OwnExamples | None], dict[str, bytes]] | None = None  # gives its files
 
 
 def epochs_of(job: Job, rows: int) -> training.Epochs:

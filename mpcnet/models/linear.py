@@ -3,21 +3,26 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from mpcnet.config import layer_kinds
 from mpcnet.config.job_file import Job
+from mpcnet.config.yaml_file import Fault
+from mpcnet.data.batches import JointRows, joined
 from mpcnet.data.dataset import Dataset, padded_rows
+from mpcnet.data.own_data import OwnExamples
 from mpcnet.errors import ConvergenceError
 from mpcnet.ml import estimating, functional, glm, nn, scaling
+from mpcnet.ml.glm.terms import Terms, padded
 from mpcnet.ml.resuming import State
+from mpcnet.models import inference
 from mpcnet.models.architecture import Architecture, sequence
 from mpcnet.models.checkpoints.checkpointer import Checkpointer
 from mpcnet.models.context import RunContext
 from mpcnet.models.description import outputs_for
-from mpcnet.models.fitting import Fitted
+from mpcnet.models.fitting import Fitted, Measure
 from mpcnet.models.kind import ModelKind
 from mpcnet.models.parallel.work import SolverWorkers
 from mpcnet.models.saved_model import Trained
@@ -42,77 +47,131 @@ class LinearArchitecture(Architecture):
         return ""
 
 
-class Linear(ModelKind):
-    description = LinearArchitecture
+class Family(NamedTuple):
+    """What the solver needs for a kind of labels, and what takes its result to their own units."""
 
-    def describe(self, job: Job, data: Dataset) -> Architecture:
+    name: Literal["poisson", "cox"] | None
+    terms: Terms
+    targets: JointRows
+    units: inference.Units
+    measure: Measure | None = None
+    hopeless: Fixed | None = None  # 1 if the labels rule an optimum out
+
+
+class Linear(ModelKind):
+    description: ClassVar[type[LinearArchitecture]] = LinearArchitecture
+
+    def describe(self, job: Job, data: Dataset) -> LinearArchitecture:
         layer = layer_kinds.Linear(kind="Linear", out_features=outputs_for(data.classes))
         shape = (math.prod(data.features.shape),)
-        return LinearArchitecture.of(job, data.form, shape, data.classes, (layer,))
+        _check(job, data, shape[0])
+        return self.description.of(job, data.form, shape, data.classes, (layer,))
+
+    def family(self, job: Job, data: Dataset) -> Family:
+        units, label = inference.Units(), data.label_scaling
+        if job.reveal.inference and label is not None:
+            units = inference.Units(label.center, scaling.label_unit(label))
+        return Family(None, Terms(), data.labels, units)
 
     def fit(
         self, party: Party, job: Job, model: Trained, data: Dataset, context: RunContext
     ) -> Fitted:
         if job.optimizer != "newton":
             return super().fit(party, job, model, data, context)
-        return Fitted(_solve(party, job, model.module, data, context))
+        with party.phase("train"):
+            family = self.family(job, data)
+            if (mean := data.inverse_mean_weight) is not None:
+                given = family.units.dispersion
+                units = family.units._replace(dispersion=given.times(mean) if given else mean)
+                family = family._replace(units=units)
+            optimum, iterations = _solve(job, model.module, data, family, context)
+
+        def infer(own: OwnExamples | None) -> dict[str, bytes]:
+            context.observer.stage("computing the standard errors")
+            with party.phase("inference"):
+                return inference.files(party, job, data, optimum, family.units, own)
+
+        layers = {"0": {"type": "Linear", **party.phases["train"]}}
+        report = {"optimizer": "newton", "steps": iterations, "stopped": None, "layers": layers}
+        return Fitted(report, measure=family.measure, inference=infer if job.reveal.inference else None)
+
+
+def _check(job: Job, data: Dataset, features: int) -> None:
+    key = ("reveal", "inference") if job.reveal.inference else ("model", "kind")
+    if job.reveal.inference and len(data.classes or ()) > 2:
+        problem = f"takes two classes, and there are {len(data.classes or ())}"
+        raise Fault(key, f"{problem}; recode the label as one class against the others")
+    if job.reveal.inference or job.model.spec.train_keys is not None:
+        if data.form != "table":
+            raise Fault(key, "needs tables, and the owners bring arrays of another shape")
+        if features >= glm.MAX_COEFFICIENTS:
+            problem = f"takes up to {glm.MAX_COEFFICIENTS - 1} features, and there are {features:,}"
+            raise Fault(key, f"{problem}; group some categories, or `ignore` some columns")
 
 
 def _solve(
-    party: Party, job: Job, module: nn.Module, data: Dataset, context: RunContext
-) -> dict[str, Any]:
-    """Give the linear layer its optimal weights, and return the entries for the report."""
-    engine = party.engine
+    job: Job, module: nn.Module, data: Dataset, family: Family, context: RunContext
+) -> tuple[glm.Optimum, int]:
+    """Give the linear layer its optimal weights. Also returns the number of iterations."""
+    engine, whole = data.features.engine, family.name == "cox"
     problem = glm.Problem(
         rows=padded_rows(job, data),
         features=math.prod(data.features.shape),
         classes=len(data.classes) if data.classes else None,
-        C=(job.model.C or 1.0) if job.model.penalized else math.inf,
+        intercept=family.name != "cox",
+        C=math.inf if job.penalty == "none" else job.model.C or 1.0,
         standardized=data.form != "values" and data.weights is None,
+        family=family.name,
     )
     iterations = job.train.max_iter or problem.iterations
-    with party.phase("train"):
-        tables: list[Any] = [data.features.part(data.training), data.labels.part(data.training)]
-        balanced, penalty = job.train.balanced, None
-        if data.weights is not None:
-            weights = data.weights.part(data.training)
-            tables.append(_balanced(data, problem.rows) if balanced else weights)
-            if job.model.penalized:
-                penalty, problem = _penalty(problem, data), replace(problem, C=math.inf)
-        solver = glm.Solver(
-            problem,
-            tables,
-            balanced=balanced and data.weights is None,
-            penalty=penalty,
-            workers=SolverWorkers(context.workers) if context.workers else None,
-        )
-        pace = Checkpointer(
-            engine, context.checkpoints, problem.rows * problem.size, job.train.checkpoint_every
-        )
-        coefficients, failed = solver.solve(iterations, _Migrating(pace), context.observer.progress)
-        if failed.reveal(engine.channel.group, CONVERGED):
-            engine.fail_together(ConvergenceError(_advice(job, iterations)))
-        found = Tensor(coefficients.rescale(engine.precision))
-        module.load_state_dict({"weight": found[:, :-1], "bias": found[:, -1]})
-    layers = {"0": {"type": "Linear", **party.phases["train"]}}
-    return {"optimizer": "newton", "steps": iterations, "stopped": None, "layers": layers}
+    tables: list[Any] = [data.features.part(data.training), family.targets.part(data.training)]
+    balanced, penalty, kept = job.train.balanced, None, None
+    if data.weights is not None:
+        weights = data.weights.part(data.training)
+        tables.append(_balanced(data, problem.rows) if balanced else weights)
+    if job.penalty != "none" and (unit := family.units.dispersion) is not None:
+        penalty, problem = _penalty(problem, unit), replace(problem, C=math.inf, standardized=False)
+    if data.references is not None:
+        kept = (-padded(data.references, problem.shape[1])).plus(1).assume(1)
+    solver = glm.Solver(
+        problem,
+        tables,
+        balanced=balanced and data.weights is None,
+        penalty=penalty,
+        terms=family.terms,
+        kept=kept,
+        workers=SolverWorkers(context.workers) if context.workers and not whole else None,
+    )
+    pace = Checkpointer(
+        engine, context.checkpoints, problem.rows * problem.size, job.train.checkpoint_every
+    )
+    coefficients, failed = solver.solve(iterations, _Migrating(pace), context.observer.progress)
+    if family.hopeless is not None:
+        failed = failed + family.hopeless - failed.product(family.hopeless)
+    if failed.reveal(engine.channel.group, CONVERGED):
+        engine.fail_together(ConvergenceError(_advice(job, iterations)))
+    weight, bias = coefficients[:, : problem.features], coefficients[:, -1].times(problem.intercept)
+    if family.name and family.units.shift is not None:
+        bias += family.units.shift
+    both = joined([weight, bias[:, None]]).rescale(engine.precision)
+    module.load_state_dict({"weight": Tensor(both[:, :-1]), "bias": Tensor(both[:, -1])})
+    assert solver.optimum is not None
+    return solver.optimum, iterations
 
 
-def _penalty(problem: glm.Problem, data: Dataset) -> Fixed:
-    """Each coefficient's penalty, divided by the mean weight as the rows' losses are."""
-    unit = data.inverse_mean_weight
-    assert unit is not None
+def _penalty(problem: glm.Problem, unit: scaling.Unit) -> Fixed:
+    """Each coefficient's penalty, times the unit by which the rows' losses are multiplied."""
     table = (lambda e: min(math.ldexp(problem.penalty, e), _STRONGEST)), glm.PENALTY
     (power,) = scaling.look_up(unit.exponent, _OCTAVES, table)
     penalized = np.arange(problem.shape[1]) < problem.features
     return power.wide_product(unit.mantissa, glm.PENALTY).times(penalized)
 
 
-def _balanced(data: Dataset, padded: int) -> Tensor:
+def _balanced(data: Dataset, size: int) -> Tensor:
     """Training weights with the same sum, of which every class that has any gets an equal part."""
     assert data.weights is not None
-    rows, count = np.resize(data.training, padded), len(data.training)
-    weights = data.weights[rows] * (np.arange(padded) < count)
+    rows, count = np.resize(data.training, size), len(data.training)
+    weights = data.weights[rows] * (np.arange(size) < count)
     members = functional.one_hot(data.labels[rows], len(data.classes or ()))
     each = weights * (members @ estimating.balanced(members, weights))
     return Tensor(each.fixed.assume(weights.fixed.bound))[:count]
@@ -120,12 +179,16 @@ def _balanced(data: Dataset, padded: int) -> Tensor:
 
 def _advice(job: Job, iterations: int) -> str:
     advice = f"raise train.max_iter, say to {2 * iterations:,}"
-    if job.model.penalized:
+    remedy = "set `model.penalty: l2`" + " and remove reveal.inference" * bool(job.reveal.inference)
+    if job.penalty != "none":
         advice += ", or lower model.C"
+    elif job.model.spec.train_keys is not None:
+        cause = "all counts are 0, or " * job.model.spec.counts + "a column has extreme outliers"
+        advice += f"; check whether {cause}; if the features fix the outcome, {remedy}"
     elif job.measured:
-        advice += "; if a column nearly follows from others, ignore it or set `model.penalty: l2`"
+        advice += f"; if a column nearly follows from others, ignore it or {remedy}"
     else:
-        advice += "; if the features tell the classes apart, set `model.penalty: l2`"
+        advice += f"; if the features tell the classes apart, {remedy}"
     count = f"{iterations:,} iteration{'s' * (iterations != 1)}"
     return f"the fit has not converged after {count}, so no model is saved or revealed: {advice}"
 

@@ -41,7 +41,7 @@ from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.protocols.base import Share
 
-_PRIVATE = ("party", "own_columns", "coding", "label", "weight", "commitment")
+_PRIVATE = ("party", "own_columns", "coding", "label", "weight", "time", "commitment")
 _NAMES = ("classes", "labels")  # the key of the classes, in a job's own model and an imported one
 _CODING, _OPENING = "coding/", "commitment/"
 
@@ -102,6 +102,7 @@ class Header(BaseHeader):
     tensors: dict[str, Entry]
     coding: Coding | None = None  # of this party's table, or with `split: rows` of any
     weight: str | None = None  # the column of the training's row weights
+    time: str | None = None  # and that of its follow-up times
     commitment: Commitment | None = None
     # The parties whose files have the names of classes and categories, unless all have them
     named: Annotated[list[int], Field(min_length=1)] | None = None
@@ -184,6 +185,7 @@ def encode(
         split=job.data.split,
         label=job.data.label,
         weight=job.data.weight,
+        time=job.data.time,
         owners=[
             Owner(id=owner, shape=layout.shape, columns=layout.columns)
             for owner, layout in data.layouts.items()
@@ -194,9 +196,8 @@ def encode(
         tensors={name: Entry(scale=x.scale, bound=x.bound) for name, x in values.items()},
         named=named if len(named) < len(channel.group) else None,
     )
-    spelt = header.model_dump(
-        mode="json", exclude={"commitment", *["weight"] * (not header.weight)}
-    )
+    unset = (key for key in ("weight", "time") if not getattr(header, key))
+    spelt = header.model_dump(mode="json", exclude={"commitment", *unset})
     if book := ledger.of(party):
         book.model = values, _digest(spelt)
     if not context.outputs:
@@ -372,5 +373,6 @@ def restore(party: Party, saved: Saved, architecture: Description) -> Trained:
 
     scaled = architecture.form == "table" and saved.header.features == "standardized"
     of_features = scaling("", architecture.shape) if scaled else None
-    of_label = scaling("label.", (1,)) if architecture.classes is None else None
+    measured = architecture.classes is None and architecture.SCALED_LABEL
+    of_label = scaling("label.", (1,)) if measured else None
     return Trained(architecture, module, of_features, of_label, shares.coding)

@@ -80,6 +80,7 @@ def public(job: Job) -> list[str]:
         whole = job.optimizer == "newton" or job.model.spec.train_keys is not None
         parts = "are held out" if whole else "form each batch"
         held = "the labels and the weights" if data.weight else "the labels"
+        held += " and the times" * bool(data.time)
         facts.append(f"who has {held}, and which rows by number {parts}")
         if not job.measured and data.classes is None:
             kept = " (unless the model keeps its own)" * ("head" in job.model.spec.keys)

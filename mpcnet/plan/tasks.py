@@ -235,11 +235,11 @@ def _read(job: Job, file: PartyFile, label: str | None, header: Header | None) -
     features = header.features if header else job.model.spec.features
     if job.predicts and not job.pretrained:
         return own_data.read_for_new_model(job, file)
-    weight = header.weight if header else None
+    unread = (header.weight, header.time) if header else ()
     if header is not None and header.split == "columns":
         header = _saved(job, file).header if is_here(file, "model") else None
     coding = header.own_coding() if header else None
-    return encoded(own_data.read(job, file, label, features, coding, weight))
+    return encoded(own_data.read(job, file, label, features, coding, *unread))
 
 
 def _saved(job: Job, file: PartyFile) -> Saved:

@@ -50,7 +50,8 @@ def load(job: Job, party_file: PartyFile) -> Inputs:
 def _read(job: Job, party_file: PartyFile, header: Header) -> OwnExamples:
     """An owner's examples for a trained model."""
     label = job.data_section.label or header.label
-    own = own_data.read(job, party_file, label, header.features, header.own_coding(), header.weight)
+    coding, unread = header.own_coding(), (header.weight, header.time)
+    own = own_data.read(job, party_file, label, header.features, coding, *unread)
     kind_named(header.model.kind).check_examples(own, header)
     return own
 

@@ -59,8 +59,9 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
         context.observer.stage("evaluating")
         with party.phase("evaluate"):
             report |= _evaluate(job, model, data, names, fitted, context)
+    files = fitted.inference(own) if fitted.inference else {}
     with party.phase("save"):
-        files = kind.save(party, job, model, data, own, context)
+        files |= kind.save(party, job, model, data, own, context)
         if job.reveal.importances and fitted.importances:
             files |= _importances(party, job, data, own, fitted.importances())
     return Outcome(files, report)
@@ -95,7 +96,10 @@ def _evaluate(
     targets, features = data.labels[rows], data.features.part(rows)
     size = model.architecture.rows_at_once
     outputs = predicting.outputs(model.module, features, size, context.workers)
-    values = reported(_scores(job, model, outputs, targets, names, problem_of(data.classes)))
+    if fitted.measure:
+        values = reported(fitted.measure(outputs, rows, names))
+    else:
+        values = reported(_scores(job, model, outputs, targets, names, problem_of(data.classes)))
     report = {"metrics": values, "metrics_on": source} if values else {}
     if not fitted.minibatches:
         return report

@@ -44,6 +44,8 @@ def read_table(
     measured: bool = False,
     weight: str | None = None,
     weighs: bool = True,
+    time: str | None = None,
+    timed: bool = True,
     reading: Reading | None = None,
     kinds: Kinds | None = None,
     gaps: bool = False,
@@ -52,9 +54,10 @@ def read_table(
     unread: Collection[str] = (),
     faults: Faults | None = None,
 ) -> File:
-    """It must have the columns of the id, if one is named; it may lack `label` and `weight`.
+    """It must have the columns of the id, if one is named; it may lack the other named ones.
 
-    The column `weight` is left out unread, unless the caller `weighs` the rows.
+    The column `weight` is left out unread, unless the caller `weighs` the rows. So is `time`,
+    unless they are `timed`.
 
     Labels are texts, unless they are `measured`. A column that is not among `kinds` is as `reading`
     states or as it looks. Without `kinds` none holds categories. With `gaps`, a feature may be
@@ -65,12 +68,12 @@ def read_table(
     those instead, as long as the table can be read to its end.
     """
     names = [id_column] if isinstance(id_column, str) else list(id_column or ())
-    expected = [*names, *filter(None, (label, weight))]
+    expected = [*names, *filter(None, (label, weight, time))]
     sheet = replace(find_table(TableFile(path, reading, expected), expected), empty_rows=empty_rows)
     skipped, own = set(map(canonical, unread)), sheet.file.reading.renamed(sheet.names)
     sheet = replace(sheet, unread=[at for at, x in enumerate(own) if canonical(x) in skipped])
     reader = partial(_Reader, id_names=names, label=label, measured=measured, kinds=kinds)
-    reader = partial(reader, gaps=gaps, weight=weight, weighs=weighs)
+    reader = partial(reader, gaps=gaps, weight=weight, weighs=weighs, time=time, timed=timed)
     with sheet.faults as found:
         table, total = reader(sheet).result(unmatched)
         if total is not None:  # it has had a say in the faults, the categories and the decimal mark
@@ -96,6 +99,8 @@ class _Reader:
         gaps: bool,
         weight: str | None,
         weighs: bool,
+        time: str | None,
+        timed: bool,
     ) -> None:
         self._sheet, self._unnamed, reading = sheet, Unnamed(sheet), sheet.file.reading
         self._names, self._label = reading.renamed(sheet.names), label
@@ -104,13 +109,15 @@ class _Reader:
         label_at = None if label is None else places.pop(canonical(label), None)
         weight_at = None if weight is None else places.pop(canonical(weight), None)
         self._weighed = [weight_at] if weighs and weight_at is not None else []
+        time_at = None if time is None else places.pop(canonical(time), None)
+        self._timed = [time_at] if timed and time_at is not None else []
         self._ignored = apply_reading(sheet, places, kinds is not None)
         self._places = list(places.values())
         blocks = sheet.blocks()
         self._first = self._last = next(blocks)
         self._choose(places, kinds, gaps)
         self._measured = [label_at] if measured and label_at is not None else []
-        numeric = [*self._numeric, *self._weighed, *self._measured]
+        numeric = [*self._numeric, *self._weighed, *self._timed, *self._measured]
         self._numbers = Numbers(sheet, numeric, len(self._numeric), gaps)
         self._ids: dict[int, list[pl.Series]] = {at: [] for at in id_at}
         self._label_at = None if measured else label_at
@@ -175,6 +182,9 @@ class _Reader:
         if weights is not None:
             problem = "the weight is negative; correct it, or give 0 to a row that must not count"
             sheet.note(lines[weights < 0], self._weighed[0], problem)
+        times = matrix[:, len(self._numeric) + len(self._weighed)].copy() if self._timed else None
+        if times is not None:
+            sheet.note(lines[times < 0], self._timed[0], "the time is negative; correct it")
         table = File(
             path=sheet.path,
             form="table",
@@ -187,6 +197,7 @@ class _Reader:
             labels=matrix[:, -1] if self._measured else labels,
             lines=lines,
             weights=weights,
+            times=times,
             notices=self._notices(ids, [at for at, (x, _) in categorical.items() if "NA" in x]),
         )
         return table, self._check_ends(

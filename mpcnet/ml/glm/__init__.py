@@ -1,8 +1,8 @@
-"""Linear and logistic models, solved to their optimum on rows that come a chunk at a time."""
+"""Generalized linear models and Cox's model, solved to their optimum a chunk of rows at a time."""
 
-from mpcnet.ml.glm.problem import Problem
+from mpcnet.ml.glm.problem import MAX_COEFFICIENTS, Problem
 from mpcnet.ml.glm.rows import Workers
 from mpcnet.ml.glm.scales import PENALTY
-from mpcnet.ml.glm.solver import Solution, Solver
+from mpcnet.ml.glm.solver import Optimum, Solution, Solver
 
-__all__ = ["PENALTY", "Problem", "Solution", "Solver", "Workers"]
+__all__ = ["MAX_COEFFICIENTS", "PENALTY", "Optimum", "Problem", "Solution", "Solver", "Workers"]

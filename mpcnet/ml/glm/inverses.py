@@ -15,13 +15,16 @@ import numpy as np
 from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml.glm.scales import COEFFICIENT
 from mpcnet.online.fixed import Fixed, sum_together
+from mpcnet.online.functions import wide
 
 ROOT = 18  # the scale of an inverse root
+RIDGE = 31  # bits: what `inverse` adds to the diagonal
 
 _MATRIX = 29  # the scale of the matrix during the steps
 _LARGEST = 1.75  # of its eigenvalues, so that no product overflows
 _COARSE, _EXACT = 20, 44  # the scales of a vector's two halves
 _SPREAD = 7  # a step aims at eigenvalues within this ratio, so that it lowers none by much
+_FULL = 56  # the scale of the matrix in `inverse`
 _CLOSE = 1 - 2**-7  # the ratio of the eigenvalues at which the steps end
 _TRACES = range(-30, 12)  # the exponents that a trace may have
 
@@ -37,13 +40,13 @@ class _Step(NamedTuple):
 
 
 @cache
-def _schedule(low: float, power: int) -> tuple[list[_Step], float]:
+def _schedule(low: float, power: int, close: float = _CLOSE) -> tuple[list[_Step], float]:
     """Steps x → x · factor^power that bring the eigenvalues from `low` up together, and where.
 
     They use only operations that every host rounds alike.
     """
     steps, high = [], _LARGEST
-    while low < _CLOSE * high:
+    while low < close * high:
         aim = max(low, high / _SPREAD)
         a = aim + high + (math.sqrt(aim * high) if power == 2 else 0)
         low = min(math.prod([x, *[a - x] * power]) for x in (low, high))
@@ -112,6 +115,26 @@ def solve(matrix: Fixed, factor: Fixed, vector: Fixed, least: float) -> Fixed:
     rest = halves[:, 1].shifted(-_EXACT).assume(4 << _EXACT - _COARSE)
     terms = (partial(x.times, 1 / level, COEFFICIENT) for x in (coarse, rest))
     return sum_together(engine, terms).reshape((size,))
+
+
+def inverse(matrix: Fixed, largest: float) -> Fixed:
+    """(matrix + 2^-`RIDGE`)⁻¹ to five digits, given the largest eigenvalue."""
+    engine, identity = matrix.engine, np.eye(matrix.shape[0])
+    exponent = math.frexp(1.01 * largest / _LARGEST)[1]
+    ridge = math.ldexp(1, -RIDGE - exponent)
+    scaled = matrix.shifted(-exponent).rescale(_FULL).plus(ridge * identity).assume(2 << _FULL)
+    steps, level = _schedule(ridge / 2, 1, 1 - 2**-18)
+    reach = 1 / math.ldexp(level, exponent)  # bounds the norm of the inverse so far
+    result = Fixed.public(engine, reach * identity, _FULL - math.frexp(reach)[1])
+    for step in steps:
+        factor = step.factor(scaled)
+        reach = min(reach * math.ldexp(step.offset, -step.halvings), 1 << RIDGE + 3)
+        result, scaled = engine.together(
+            partial(wide.product, result, factor, 60 - math.frexp(reach)[1], reach, MATMUL),
+            partial(wide.product, scaled, factor, _FULL, 2, MATMUL),
+        )
+        scaled = _symmetric(scaled)
+    return result
 
 
 def inverse_root(matrix: Fixed, largest: float) -> Fixed:

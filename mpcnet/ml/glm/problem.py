@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
+
+MAX_COEFFICIENTS = 512  # of a model that cannot do without its Hessian
 
 _MOST_DENSE = 512  # features × outputs, up to which a logistic model has a Hessian
 _MOST_WHITENED = 1024  # features, up to which they are decorrelated
@@ -16,7 +19,8 @@ class Problem:
     """The objective is C times the sum of the rows' losses, plus half the squared coefficients.
 
     A loss is the cross-entropy over the `classes`, or without those half the squared error of each
-    of the `targets`. The intercept is free. `rows` may be more than the tables have.
+    of the `targets`, unless a `family` has its own. The intercept is free. `rows` may be more than
+    the tables have.
     """
 
     rows: int
@@ -26,6 +30,7 @@ class Problem:
     targets: int = 1
     C: float = math.inf
     standardized: bool = True  # whether each feature's weighted mean square is at most 1
+    family: Literal["poisson", "cox"] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,7 +59,11 @@ class Problem:
     @property
     def dense(self) -> bool:
         """Whether each iteration computes the Hessian."""
-        return self.classes is not None and self.size <= _MOST_DENSE
+        return bool(self.family) or (self.classes is not None and self.size <= _MOST_DENSE)
+
+    @property
+    def least_squares(self) -> bool:
+        return self.classes is None and self.family is None
 
     @property
     def whitened(self) -> bool:
@@ -68,7 +77,7 @@ class Problem:
         Its first term is 1/32 of a standard error, and its second is above the rounding errors.
         Least squares on many correlated features is held to less, as its errors may all but vanish.
         """
-        bits = 18 if self.classes is None and not self.whitened else 10
+        bits = 18 if self.least_squares and not (self.dense or self.whitened) else 10
         return max(math.ldexp(1, -bits - self.halvings), math.ldexp(self.size, -35))
 
     @property
@@ -88,13 +97,15 @@ class Problem:
         felt = min(self.C, _WEAKEST) if self.standardized else _WEAKEST  # large features feel none
         weakness = int(self.rows * felt).bit_length()
         if self.dense:
-            return 6 + max(7 * weakness // 10, 4)
+            return 6 + max(7 * weakness // 10, 4) + 4 * (self.family == "poisson")
         if self.classes is None and self.whitened:
             return 16  # two would do, but for features that all but follow from others
         return 20 + (8 << min(weakness // 4, 5)) + math.isqrt(self.size * max(weakness, 8) // 2)
 
     @property
     def rows_at_once(self) -> int:
+        if self.family == "cox":
+            return self.rows
         outputs, width = self.shape
         words = 4 * width + _WORDS_OF_AN_OUTPUT * outputs + 4 * self.size * self.dense
         return max(_WORDS_AT_ONCE // words, 1)

@@ -39,6 +39,7 @@ _LONGEST = 256  # Newton's step is damped so that it is no longer
 _NOISE = 1 / 256  # the part of the tolerance below which a slope may be rounding
 _EXTENSION = 3 / 8  # of Newton's step, after one that kept over an eighth of its slope
 _USUAL_VARIANCE = 1 / 32  # of a row's label near the optimum, as the whitening assumes it
+_TRACE = 1 << 11  # bounds the trace of a Hessian of numeric targets, and the squared gradient
 _SHRINKINGS = range(13)  # a feature is divided by 2 to one of these powers
 
 
@@ -47,13 +48,23 @@ class Solution(NamedTuple):
     failed: Fixed  # 1 unless they have converged
 
 
+class Optimum(NamedTuple):
+    """Where a fit has ended. The coefficients are those of the features times `terms.factors`."""
+
+    problem: Problem
+    terms: Terms
+    rows: Rows[Any]
+    coefficients: Fixed
+
+
 class Solver:
     """Fits a problem to tables of features, of targets, and perhaps of the rows' weights.
 
     A table is a tensor, or anything with a length that gives one for an array of row numbers.
     Weights have a mean of 1, and `balanced` sets them so that all classes count alike. A secret
     `penalty` for each coefficient replaces the problem's, which must then be none. It is at most 1
-    if the problem is `standardized`.
+    if the problem is `standardized`. The problem's family comes with its `terms`. A coefficient is
+    held at 0 where `kept` is 0.
     """
 
     def __init__(
@@ -63,14 +74,18 @@ class Solver:
         *,
         balanced: bool = False,
         penalty: Fixed | None = None,
+        terms: Terms | None = None,
+        kept: Fixed | None = None,
         workers: Workers | None = None,
     ) -> None:
+        self._family, self._kept = terms or Terms(), kept
         self._engine, self._problem = Engine.current(), problem
         self._tables, self._workers = tables, workers
         self._balanced, self._penalty = balanced, penalty
         self._penalized = np.arange(problem.shape[1]) < problem.features
         self._state: dict[str, Fixed] = {}  # all that an iteration takes over from the last
         self._done = 0
+        self.optimum: Optimum | None = None  # once it is solved
 
     def solve(
         self,
@@ -95,7 +110,7 @@ class Solver:
                 if progress:
                     progress(self._done, iterations)
             result, met = self._engine.together(
-                self._result, partial(self._converged, self._problem.tolerance)
+                partial(self._result, rows, terms), partial(self._converged, self._problem.tolerance)
             )
             if self._problem.classes is None:
                 met = met.product(_resolved(result))
@@ -126,8 +141,14 @@ class Solver:
 
     def _terms(self) -> Terms:
         problem, state = self._problem, self._state
-        plain = Terms(problem.classes, problem.intercept, problem.halvings)
-        return replace(plain, class_weights=state.get("weights"), factors=state.get("factors"))
+        return replace(
+            self._family,
+            classes=problem.classes,
+            intercept=problem.intercept,
+            halvings=problem.halvings,
+            class_weights=state.get("weights"),
+            factors=state.get("factors"),
+        )
 
     def _rows(self, tables: Sequence[Any], prepare: Callable[..., Any]) -> Rows[Any]:
         problem = self._problem
@@ -164,6 +185,8 @@ class Solver:
                 state["penalty"] = self._penalty.wide_product(squared, PENALTY).within(2 << PENALTY)
             if "origin" in state:
                 state["origin"] = state["origin"].product(inverse)
+        if (kept := self._kept) is not None:
+            state["factors"] = state["factors"].product(kept) if "factors" in state else kept
 
     def _start(self, rows: Rows[Any], terms: Terms) -> None:
         engine, problem, state = self._engine, self._problem, self._state
@@ -187,7 +210,8 @@ class Solver:
         """Add the diagonal, and enough to make up for what rounding can take from an eigenvalue."""
         size = matrix.shape[0]
         noise = math.ldexp(2 * math.sqrt(math.ldexp(size, -terms.halvings)), -terms.coarse)
-        return matrix.within(4 << CURVATURE) + diagonal.plus(noise).rearrange(np.diag)
+        largest = _TRACE if self._problem.family else 4
+        return matrix.within(largest << CURVATURE) + diagonal.plus(noise).rearrange(np.diag)
 
     # An iteration
 
@@ -210,7 +234,11 @@ class Solver:
         trial = (state["point"] + step).within(_REACH)
         coefficients = self._coefficients(trial)
         sums = terms.gradient_and_hessian if problem.dense else terms.gradient
+        sums = terms.first if problem.dense and not self._done else sums
         gradient, *hessian = rows.total(sums, coefficients)
+        usable = None
+        if hessian[1:]:
+            gradient, hessian[0], usable = _in_range(gradient, *hessian)
         gradient, pull = engine.together(
             partial(self._centred, gradient.within(1 << GRADIENT + 8)),
             partial(state["penalty"].wide_product, coefficients, GRADIENT),
@@ -221,7 +249,7 @@ class Solver:
         gradient = gradient.rescale(state["gradient"].scale).reshape((-1,))
         propose = partial(self._newton, hessian[0], terms) if hessian else self._quasi_newton
         proposal, (moves, whole, retry) = engine.together(
-            partial(propose, gradient), partial(self._decide, gradient)
+            partial(propose, gradient), partial(self._decide, gradient, usable)
         )
         choices = {
             "point": (state["point"], trial),
@@ -252,17 +280,18 @@ class Solver:
         small = Fixed.from_bits(self._engine, below[:1] ^ below[1:])[0]
         return small.product(self._state["whole"])
 
-    def _decide(self, gradient: Fixed) -> tuple[Fixed, Fixed, Fixed]:
+    def _decide(self, gradient: Fixed, usable: Fixed | None) -> tuple[Fixed, Fixed, Fixed]:
         """Whether to take the step, whether the next is whole, and the retry if it is refused.
 
-        It is refused if the objective rises faster at its end than it fell at its start. L-BFGS
-        may miss the length by more than Newton's method does.
+        It is refused if the objective rises faster at its end than it fell at its start, or if
+        the sums there are not `usable`. L-BFGS may miss the length by more than Newton's method.
         """
         engine, step, noise = self._engine, self._state["step"], _NOISE * self._problem.tolerance
 
         def acceptable() -> Fixed:
             slope = self._slope(gradient + self._state["gradient"])
-            return Fixed.from_bits(engine, slope.below([noise]))[0]
+            falls = Fixed.from_bits(engine, slope.below([noise]))[0]
+            return falls if usable is None else falls.product(usable)
 
         fine, done, shorter = engine.together(
             acceptable,
@@ -294,7 +323,7 @@ class Solver:
         (matrix, factor), extended = self._engine.together(
             damped, partial(self._extended, gradient)
         )
-        known = self._penalty is None and "factors" not in self._state
+        known = self._penalty is None and "factors" not in self._state and not self._problem.family
         return inverses.solve(matrix, factor, extended, self._problem.flattest * known)
 
     def _extended(self, gradient: Fixed) -> Fixed:
@@ -316,10 +345,27 @@ class Solver:
 
     # The end
 
-    def _result(self) -> Fixed:
+    def _result(self, rows: Rows[Any], terms: Terms) -> Fixed:
         state = self._state
         result = self._centred(self._coefficients(state["point"] + state["step"]))
+        self.optimum = Optimum(self._problem, terms, rows, result)
         return result.product(state["factors"], COEFFICIENT) if "factors" in state else result
+
+
+def _in_range(gradient: Fixed, hessian: Fixed, beyond: Fixed) -> tuple[Fixed, Fixed, Fixed]:
+    """The sums and 1, or else three zeros if a step has gone so far that they are too large."""
+    engine, rough = gradient.engine, gradient.rescale(8)
+    sizes = rough.wide_product(rough, 8).sum().stack(hessian.rearrange(np.diagonal).rescale(8).sum())
+    small, within = engine.together(partial(sizes.below, [_TRACE - 1]), partial(beyond.below, [1]))
+    flags = engine.together(*(partial(Fixed.from_bits, engine, x) for x in (small, within)))
+    faults = (-flags[0].sum() - flags[1].sum()).plus(2 + beyond.shape[0]).reshape((1,))
+    fine = faults.below([1])
+    gradient, hessian, usable = engine.together(
+        lambda: gradient[..., None].select(fine)[..., 0].rescale(GRADIENT),
+        lambda: hessian[..., None].select(fine)[..., 0],
+        lambda: Fixed.from_bits(engine, fine)[0, 0],
+    )
+    return gradient.assume(64 << GRADIENT), hessian, usable
 
 
 def _resolved(coefficients: Fixed) -> Fixed:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL
-from mpcnet.ml.glm.scales import CURVATURE, FEATURE, GRADIENT
+from mpcnet.ml.glm.scales import CURVATURE, FEATURE, GRADIENT, VARIANCE
+from mpcnet.ml.glm.ties import Ties
 from mpcnet.online import Tensor
 from mpcnet.online.dispatch import call
 from mpcnet.online.fixed import Fixed, sum_together
@@ -31,9 +32,18 @@ class Chunk(NamedTuple):
     columns: Fixed  # (features, rows)
     targets: Fixed  # (outputs, rows)
     weights: Fixed | None  # (1, rows)
+    ties: tuple[Ties, Fixed] | None = None  # of survival times, and each row's part of its group
 
 
-def _padded(x: Fixed, size: int) -> Fixed:
+class Derivatives(NamedTuple):
+    """The sums of a model with one output, at the scale `CURVATURE`."""
+
+    gradient: Fixed  # one row
+    hessian: Fixed
+    beyond: Fixed  # counts, of which one is positive if the outputs are too large for the sums
+
+
+def padded(x: Fixed, size: int) -> Fixed:
     spare = size - x.shape[0]
     widths = [(0, spare), *((0, 0) for _ in x.shape[1:])]
     return x.rearrange(lambda part: np.pad(part, widths)) if spare else x
@@ -45,11 +55,15 @@ def _weighted(chunk: Chunk, x: Fixed, scale: int) -> Fixed:
 
 @dataclass(frozen=True, repr=False)
 class Terms:
-    """The sums over a chunk. `classes` is None for numeric targets. Two classes have one output."""
+    """The sums over a chunk. `classes` is None for numeric targets. Two classes have one output.
 
-    classes: int | None
-    intercept: bool
-    halvings: int
+    These are the terms of least squares and of logistic models. Another family is a subclass with
+    its own `derivatives`.
+    """
+
+    classes: int | None = None
+    intercept: bool = True
+    halvings: int = 0
     class_weights: Fixed | None = None  # (1, classes)
     factors: Fixed | None = None  # by which the features are multiplied
 
@@ -71,29 +85,29 @@ class Terms:
 
     def prepare(self, size: int, x: Tensor, y: Tensor, weights: Tensor | None = None) -> Chunk:
         """The chunk of these rows. `y` has class numbers, or else a column for each output."""
-        rows, engine = x.fixed.reshape((len(x), -1)), x.engine
-        if self.intercept:
-            ones = Fixed.public(engine, np.ones((len(x), 1)), rows.scale)
-            rows = rows.linear(lambda *parts: np.concatenate(parts, 1), ones)
-        rows = _padded(rows, size)
-        rows, targets = engine.together(
-            partial(rows.rescale, FEATURE)
-            if self.factors is None
-            else partial(rows.product, self.factors, FEATURE),
-            partial(self._targets, y, size),
+        rows, targets = x.engine.together(
+            partial(self._features, size, x), partial(self._targets, y, size)
         )
         each = (
             None
             if weights is None
-            else _padded(weights.fixed, size)[None].rescale(self.weight_scale)
+            else padded(weights.fixed, size)[None].rescale(self.weight_scale)
         )
         if self.class_weights is not None:
             each = self.class_weights.product(targets, None, MATMUL, bound=self.class_weights.bound)
         targets = targets[1:] if self.classes == 2 else targets
         return Chunk(rows, transposed(rows), targets.rescale(FEATURE), each)
 
+    def _features(self, size: int, x: Tensor) -> Fixed:
+        rows = x.fixed.reshape((len(x), -1))
+        if self.intercept:
+            ones = Fixed.public(x.engine, np.ones((len(x), 1)), rows.scale)
+            rows = rows.linear(lambda *parts: np.concatenate(parts, 1), ones)
+        rows = padded(rows, size)
+        return rows.rescale(FEATURE) if self.factors is None else rows.product(self.factors, FEATURE)
+
     def _targets(self, y: Tensor, size: int) -> Fixed:
-        targets = _padded(y.fixed, size)
+        targets = padded(y.fixed, size)
         if y.ndim == 1 and self.classes == 2:
             targets = (-targets).plus(1).assume(1).stack(targets)
         elif y.ndim == 1:
@@ -122,18 +136,58 @@ class Terms:
         return [self._gradient(chunk, self._predicted(chunk, coefficients))]
 
     def gradient_and_hessian(self, chunk: Chunk, coefficients: Fixed) -> list[Fixed]:
-        """The two sums of a logistic model. A multiclass Hessian then needs `arranged`."""
+        """The two sums. A multiclass Hessian then needs `arranged`.
+
+        For numeric targets they have no bound, and are followed by `Derivatives.beyond`.
+        """
+        if self.classes is None:
+            return list(self.derivatives(chunk, self.outputs(chunk, coefficients)))
         chances = self._predicted(chunk, coefficients)
         curvature = self._of_two_classes if self.classes == 2 else self._of_pairs
         return chances.engine.together(
             partial(self._gradient, chunk, chances), partial(curvature, chunk, chances)
         )
 
+    def first(self, chunk: Chunk, coefficients: Fixed) -> list[Fixed]:
+        """What stands for `gradient_and_hessian` in the first iteration."""
+        return self.gradient_and_hessian(chunk, coefficients)
+
+    def outputs(self, chunk: Chunk, coefficients: Fixed) -> Fixed:
+        return coefficients.product(chunk.columns, FEATURE, MATMUL)
+
+    def derivatives(self, chunk: Chunk, outputs: Fixed, definite: bool = True) -> Derivatives:
+        """The sums at these outputs, in which even a row with a tiny variance is right.
+
+        A family may add a margin that keeps a `definite` Hessian so in spite of rounding.
+        """
+        engine = outputs.engine
+        if self.classes is None:
+            ones = Fixed.public(engine, np.ones(outputs.shape, int), 0)
+            return self._sums(chunk, outputs - chunk.targets, ones)
+        negative = outputs.negative()
+        odds = exponentials.power(-outputs.negate_where(negative), 0, VARIANCE)
+        likelier = exponentials.shares(Fixed.public(engine, [[1]], 30), odds.plus(1), 30)
+        rarer = odds.wide_product(likelier, VARIANCE).assume(1 << VARIANCE)
+        variances, flipped = engine.together(
+            partial(rarer.wide_product, likelier, VARIANCE),
+            partial(rarer.times(2).plus(-1).select, negative),
+        )
+        return self._sums(chunk, (flipped - rarer - chunk.targets).plus(1), variances)
+
+    def _sums(self, chunk: Chunk, errors: Fixed, variances: Fixed) -> Derivatives:
+        engine, both = errors.engine, errors.stack(variances)[:, 0]
+        if chunk.weights is not None:
+            both = both.wide_product(chunk.weights, VARIANCE)
+        weighted = chunk.columns.wide_product(both[1:], min(both.scale + FEATURE, VARIANCE))
+        left = both[:1].linear(lambda *parts: np.concatenate(parts), weighted)
+        sums = left.shifted(-self.halvings).wide_product(chunk.rows, CURVATURE, MATMUL)
+        return Derivatives(sums[:1], sums[1:], Fixed.public(engine, [0], 0))
+
     def _mean(self, left: Fixed, right: Fixed, scale: int) -> Fixed:
         return left.shifted(-self.halvings).product(right, scale, MATMUL)
 
     def _predicted(self, chunk: Chunk, coefficients: Fixed) -> Fixed:
-        outputs, finer = coefficients.product(chunk.columns, FEATURE, MATMUL), self.fine - FEATURE
+        outputs, finer = self.outputs(chunk, coefficients), self.fine - FEATURE
         if self.classes is None:
             return outputs
         if self.classes == 2:

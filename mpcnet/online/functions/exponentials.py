@@ -119,6 +119,17 @@ def exp(x: Fixed, name: str = "exp") -> Fixed:
     return enlarged(engine, lambda: factor, partial(_near, rest, name), 8, bound)
 
 
+def power(x: Fixed, high: int, scale: int) -> Fixed:
+    """e^x for x up to `high`, at any scale. It is never negative, and errs by a part of itself."""
+    finer = 58 - math.ceil(high / powers.LN2)
+    centres = _centres("exp", scale, high)
+    table = [_power("exp", centre) for centre in centres], finer
+    segments = _short_segments if size_of(x) > _LONG else _segments
+    rest, factor, _ = segments(x, centres, [centres[0] - 2], table)
+    bound = 2 << math.ceil(high / powers.LN2) + scale
+    return factor.wide_product(_near(rest, "exp"), scale, bound=bound)
+
+
 def weights(x: Fixed, count: int) -> Fixed:
     """e^x for x ≤ 0, with enough bits that a sum of `count` of them is right at the scale of x.
 

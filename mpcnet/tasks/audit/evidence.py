@@ -32,7 +32,7 @@ class _Terms(BaseModel):
     data: dict[str, Any]
     kind: Kind = Field(validation_alias=AliasPath("model", "kind"))
     seed: int = Field(validation_alias=AliasPath("train", "seed"))
-    loss: Loss = Field(validation_alias=AliasPath("train", "loss"))
+    loss: Loss | None = Field(None, validation_alias=AliasPath("train", "loss"))
     recipients: PartyIds = Field(validation_alias=AliasPath("reveal", "predictions"))
 
     @classmethod
