@@ -31,7 +31,9 @@ Optimizer = Literal["newton", "adam", "sgd"]
 Penalty = Literal["l2", "l1", "none"]
 Loss = Literal["cross_entropy", "mse", "l1", "smooth_l1"]
 Decay = Literal["step", "exponential", "cosine"]
-Metric = Literal["accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse", "concordance"]
+Metric = Literal[
+    "accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse", "concordance"
+]
 
 
 def _as_set(items: tuple[Any, ...], problem: str = "has an entry twice") -> tuple[Any, ...]:

@@ -150,9 +150,8 @@ def _joined(
         _check_labelled(first, file, data)
         if data.time and (file.times is None) != (file.labels is None):
             lacking = data.time if file.times is None else data.label
-            raise InputError(
-                f"{file.path} has no column {lacking!r}; one table has both data.time and data.label"
-            )
+            advice = "the table with data.label must have data.time, and no other may"
+            raise InputError(f"{file.path} has no column {lacking!r}; {advice}")
     if job.trains and data.weight and data.split == "rows" and first.weights is None:
         raise InputError(f"{first.path} has no column {data.weight!r}, which is data.weight")
     orders = [

@@ -17,7 +17,7 @@ TOP = 2 * keys.MISSING + 1
 
 
 def encoded(times: Floats, events: Floats) -> Integers:
-    return 2 * keys.of(times) + (events == 0)
+    return np.asarray(2 * keys.of(times) + (events == 0))
 
 
 def check_events(labels: Floats, place: Callable[[int], str]) -> None:

@@ -70,14 +70,14 @@ def files(
     if estimates is None or variances is None or marks is None:
         return {}
     notes = ["" if mark else "not identified" for mark in marks]
-    for at in np.flatnonzero(references(features)):
+    for at in np.flatnonzero(_references(features)):
         notes[at] = "reference"
     features += [Feature(None, "intercept", None)] * intercept
     degrees = math.inf if freedom is None else max(int(freedom[0]), 1)
     return {"coefficients.csv": _table(features, estimates, variances, notes, degrees)}
 
 
-def references(features: Sequence[Feature]) -> list[bool]:
+def _references(features: Sequence[Feature]) -> list[bool]:
     """For each feature, whether it is that of its column's first category."""
     before = [None, *(x[:2] for x in features)]
     return [x.category is not None and x[:2] != y for x, y in zip(features, before, strict=False)]
@@ -97,7 +97,7 @@ def _table(
             error = math.sqrt(max(variance, 0))
             chance = distributions.two_sided(estimate / error, freedom) if error else 1
             numbers = estimate, error, estimate - reach * error, estimate + reach * error
-            row = [*(f"{x:.9g}" for x in numbers), f"{chance:.4g}"]
+            row = [*(f"{x:.10g}" for x in numbers), f"{chance:.4g}"]
         rows.append(row)
     columns = [
         *feature_names.columns(features),

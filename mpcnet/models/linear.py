@@ -93,20 +93,24 @@ class Linear(ModelKind):
 
         layers = {"0": {"type": "Linear", **party.phases["train"]}}
         report = {"optimizer": "newton", "steps": iterations, "stopped": None, "layers": layers}
-        return Fitted(report, measure=family.measure, inference=infer if job.reveal.inference else None)
+        return Fitted(
+            report, measure=family.measure, inference=infer if job.reveal.inference else None
+        )
 
 
 def _check(job: Job, data: Dataset, features: int) -> None:
-    key = ("reveal", "inference") if job.reveal.inference else ("model", "kind")
+    key = ("model", "penalty" if job.penalty == "l1" else "kind")
+    key = ("reveal", "inference") if job.reveal.inference else key
     if job.reveal.inference and len(data.classes or ()) > 2:
         problem = f"takes two classes, and there are {len(data.classes or ())}"
         raise Fault(key, f"{problem}; recode the label as one class against the others")
-    if job.reveal.inference or job.model.spec.train_keys is not None:
-        if data.form != "table":
-            raise Fault(key, "needs tables, and the owners bring arrays of another shape")
-        if features >= glm.MAX_COEFFICIENTS:
-            problem = f"takes up to {glm.MAX_COEFFICIENTS - 1} features, and there are {features:,}"
-            raise Fault(key, f"{problem}; group some categories, or `ignore` some columns")
+    tabular = job.reveal.inference or job.model.spec.train_keys is not None
+    if tabular and data.form != "table":
+        raise Fault(key, "needs tables, and the owners bring arrays of another shape")
+    count = (features + (not job.model.spec.timed)) * outputs_for(data.classes)
+    if (tabular or job.penalty == "l1") and count > glm.MAX_COEFFICIENTS:
+        problem = f"takes up to {glm.MAX_COEFFICIENTS} coefficients, and the model has {count:,}"
+        raise Fault(key, f"{problem}; group some categories, or `ignore` some columns")
 
 
 def _solve(
@@ -122,6 +126,7 @@ def _solve(
         C=math.inf if job.penalty == "none" else job.model.C or 1.0,
         standardized=data.form != "values" and data.weights is None,
         family=family.name,
+        lasso=job.penalty == "l1",
     )
     iterations = job.train.max_iter or problem.iterations
     tables: list[Any] = [data.features.part(data.training), family.targets.part(data.training)]
@@ -129,8 +134,10 @@ def _solve(
     if data.weights is not None:
         weights = data.weights.part(data.training)
         tables.append(_balanced(data, problem.rows) if balanced else weights)
-    if job.penalty != "none" and (unit := family.units.dispersion) is not None:
-        penalty, problem = _penalty(problem, unit), replace(problem, C=math.inf, standardized=False)
+    if job.penalty != "none" and (unit := _unit(job, data, family)) is not None:
+        penalty = _penalty(problem, unit)
+        plain = problem.standardized and problem.lasso
+        problem = replace(problem, C=math.inf, standardized=plain)
     if data.references is not None:
         kept = (-padded(data.references, problem.shape[1])).plus(1).assume(1)
     solver = glm.Solver(
@@ -157,6 +164,20 @@ def _solve(
     module.load_state_dict({"weight": Tensor(both[:, :-1]), "bias": Tensor(both[:, -1])})
     assert solver.optimum is not None
     return solver.optimum, iterations
+
+
+def _unit(job: Job, data: Dataset, family: Family) -> scaling.Unit | None:
+    """The secret factor by which the solver's objective differs from the job's, if there is one.
+
+    Unlike the L2 penalty, the L1 penalty does not grow with the label as squared errors do.
+    """
+    unit = family.units.dispersion
+    if job.penalty != "l1":
+        return unit
+    own = scaling.Unit(*(Fixed.public(data.features.engine, [x], 0) for x in (1, 0)))
+    if family.name is None and data.label_scaling is not None:
+        own = scaling.Unit(data.label_scaling.mantissa, data.label_scaling.exponent)
+    return own if unit is None else own.times(unit)
 
 
 def _penalty(problem: glm.Problem, unit: scaling.Unit) -> Fixed:

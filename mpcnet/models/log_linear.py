@@ -23,6 +23,7 @@ from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import exact, exponentials, powers
 
+MAX_COX_ROWS = 1_000_000
 MAX_COX_VALUES = 20_000_000  # rows × features, which are all held as shares
 
 _LOG = 28  # the scale of the mean count's logarithm
@@ -68,8 +69,8 @@ class Poisson(_LogLinear):
         assert data.label_scaling is not None
         center, mantissa, exponent = data.label_scaling
         logs = partial(powers.log, scale=_LOG)
-        inverse, above, below, ratio, empty = center.engine.together(
-            partial(powers.reciprocal, center, 40),
+        counts, above, below, ratio, empty = center.engine.together(
+            partial(poisson.Counts.of, data.label_scaling),
             partial(logs, center),
             partial(logs, mantissa),
             partial(scaling.unit_of, center),
@@ -77,25 +78,26 @@ class Poisson(_LogLinear):
         )
         shift = above - below - exponent.times(round(math.ldexp(powers.LN2, 40))).shifted(-40)
         shift = shift.rescale(_LOG)
-        dispersion = scaling.unit_of(inverse).times(Unit(mantissa, exponent))
+        dispersion = scaling.unit_of(counts.inverse).times(Unit(mantissa, exponent))
         mean = ratio.times(scaling.label_unit(data.label_scaling))
 
         def measure(outputs: Tensor, rows: Rows, names: Sequence[str]) -> dict[str, Any]:
-            counts = poisson.relative(data.labels[rows].fixed, center, inverse)
-            deviance, error = scores.poisson(outputs.fixed - shift, counts)
+            observed = counts.relative(data.labels[rows].fixed)
+            deviance, error = scores.poisson(outputs.fixed - shift, observed)
             found, to = {"loss": deviance, "rmse": error}, job.reveal.metrics
             return {name: clear_model.open_scaled(found[name], mean, to, name) for name in names}
 
-        terms = poisson.PoissonTerms(mean=(center, inverse))
+        terms = poisson.PoissonTerms(scaling=counts)
         units = inference.Units(shift, None, dispersion)
         return Family("poisson", terms, data.labels, units, measure, empty)
 
 
 class Cox(_LogLinear):
     def describe(self, job: Job, data: Dataset) -> LinearArchitecture:
-        if len(data.training) * math.prod(data.features.shape) > MAX_COX_VALUES:
-            problem = f"cox takes at most {MAX_COX_VALUES:,} rows times features; use fewer"
-            raise Fault(("model", "kind"), problem)
+        rows = len(data.training)
+        if rows > MAX_COX_ROWS or rows * math.prod(data.features.shape) > MAX_COX_VALUES:
+            limits = f"{MAX_COX_ROWS:,} rows, and {MAX_COX_VALUES:,} rows times features"
+            raise Fault(("model", "kind"), f"cox takes at most {limits}; use fewer")
         return super().describe(job, data)
 
     def family(self, job: Job, data: Dataset) -> Family:

@@ -49,7 +49,9 @@ def keys_of(frame, split):
 def fitted(folder, kind, frame, setup="emulated", split="columns", data=(), model=(), **job):
     """Each party's outcome."""
     job = {"reveal": {"inference": [0]}, "model": {"kind": kind, **dict(model)}, **job}
-    return run_training(folder, setup, owners(frame, split), keys_of(frame, split) | dict(data), **job)
+    return run_training(
+        folder, setup, owners(frame, split), keys_of(frame, split) | dict(data), **job
+    )
 
 
 def table(content):
@@ -94,4 +96,6 @@ def deviations(found, plain):
     """The largest of the estimates' in standard errors, and that of the standard errors."""
     found = found.loc[plain.index]
     off = (found.estimate - plain.estimate) / plain.std_error
-    return np.abs(off.to_numpy()).max(), np.abs((found.std_error / plain.std_error - 1).to_numpy()).max()
+    return np.abs(off.to_numpy()).max(), np.abs(
+        (found.std_error / plain.std_error - 1).to_numpy()
+    ).max()

@@ -83,7 +83,11 @@ def people(seed, split, measured=False, colours=("red", "blue"), classes=("ill",
 
 def lifecycle(folder, seed, split, model, commit=False, setup="replicated", audit=None, **names):
     """Train, predict, and perhaps audit."""
-    tables = people(seed, split, model["kind"] == "linear", **names)
+    kind = model["kind"]
+    tables = people(seed, split, kind in ("linear", "poisson", "cox"), **names)
+    for table in (x for x in tables if "y" in x and kind in ("poisson", "cox")):
+        counts = np.abs(table["y"]).round()
+        table |= {"y": counts} if kind == "poisson" else {"t": counts, "y": 1 * (counts % 5 != 4)}
     data = {
         "owners": [0, 1],
         "split": split,
@@ -92,9 +96,15 @@ def lifecycle(folder, seed, split, model, commit=False, setup="replicated", audi
     }
     data |= {"id": "id"} if split == "columns" else {}
     job = {"data": data | {"label": "y", "holdout": 0.25}, "model": model, "commit": commit}
-    job |= {"train": SHORT} if model not in (LOGISTIC, TREES) else {}
+    job["data"] |= {"time": "t"} if kind == "cox" else {}
+    solved = kind in ("poisson", "cox") or model is LASSO
+    job |= {"train": SHORT} if model not in (LOGISTIC, TREES) and not solved else {}
     inputs = [{"train": table} for table in tables]
-    reveal = {"model": [0], "metrics": [1]}
+    reveal = {
+        "model": [0],
+        "metrics": [1],
+        **({"inference": [2]} if kind in ("poisson", "cox") else {}),
+    }
     run = run_committed(folder, setup, inputs, task="train", reveal=reveal, **job)
     inputs = [{"model": x.files["model.shares"]} for x in run.results if x]
     for own, table in zip(inputs, tables, strict=False):
@@ -161,9 +171,13 @@ def slow(job):
 
 TREES = {"kind": "boosted_trees", "n_estimators": 1, "max_depth": 2, "max_bins": 4}
 LOGISTIC, SHAP = {"kind": "logistic"}, {"kind": "kernel_shap", "rows": 8, "background": 1}
+LASSO = {"kind": "logistic", "penalty": "l1"}
 JOBS = {
     "logistic by columns": of("columns", LOGISTIC),
     "linear by rows": of("rows", {"kind": "linear"}),
+    "cox by columns": of("columns", {"kind": "cox"}),
+    "poisson by rows": slow(of("rows", {"kind": "poisson"})),
+    "lasso": slow(of("columns", LASSO)),
     "network by rows": of("rows", NETWORK),
     "trees by columns": of("columns", TREES),
     "trees by rows": of("rows", TREES),

@@ -113,7 +113,7 @@ def _banded(ties: Ties, outputs: Fixed) -> tuple[Fixed, Fixed, Fixed]:
         whole = np.pad(part, ((0, 0), (1, 1)))
         return whole[:, :-1] - whole[:, 1:]
 
-    bands = reached.rearrange(falls).plus(_TOPS == _TOPS[0]).assume(1)
+    bands = reached.rearrange(falls).plus(np.arange(len(_TOPS)) == 0).assume(1)
     tops = reached.sum((1,)).times(_WIDTH, FEATURE).plus(_TOPS[0])
     below_top = (kept.assume(128 << FEATURE) + ends - tops).assume(128 << FEATURE)
     return bands, below_top, over[-3].stack(bands[:, 0]).sum((1,)).plus(-1)

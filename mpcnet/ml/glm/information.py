@@ -148,7 +148,9 @@ def _disturbed(directions: Fixed, hessian: Fixed, later: Fixed, gram: Fixed) -> 
         return pushed.wide_product(directions, FEATURE, _ACROSS)[:, 0]
 
     mean = hessian.rearrange(np.diagonal).sum((0,), True).times(1 / hessian.shape[0])
-    moved, spread = directions.engine.together(partial(along, later - hessian), partial(along, gram))
+    moved, spread = directions.engine.together(
+        partial(along, later - hessian), partial(along, gram)
+    )
     least = spread.shifted(-_LEAST_VARIANCE).wide_product(mean, FEATURE)
     total: Fixed = moved.negate_where(moved.negative()) + least
     return total

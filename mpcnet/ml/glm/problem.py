@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from mpcnet.ml.glm.lasso import STAGES
+
 MAX_COEFFICIENTS = 512  # of a model that cannot do without its Hessian
 
 _MOST_DENSE = 512  # features × outputs, up to which a logistic model has a Hessian
@@ -31,6 +33,7 @@ class Problem:
     C: float = math.inf
     standardized: bool = True  # whether each feature's weighted mean square is at most 1
     family: Literal["poisson", "cox"] | None = None
+    lasso: bool = False  # whether the solver gets the strengths of an L1 penalty
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -59,7 +62,8 @@ class Problem:
     @property
     def dense(self) -> bool:
         """Whether each iteration computes the Hessian."""
-        return bool(self.family) or (self.classes is not None and self.size <= _MOST_DENSE)
+        logistic = self.classes is not None and self.size <= _MOST_DENSE
+        return logistic or self.lasso or self.family is not None
 
     @property
     def least_squares(self) -> bool:
@@ -96,6 +100,8 @@ class Problem:
         """
         felt = min(self.C, _WEAKEST) if self.standardized else _WEAKEST  # large features feel none
         weakness = int(self.rows * felt).bit_length()
+        if self.lasso:
+            return STAGES + 2 + weakness + 4 * (self.family == "poisson")
         if self.dense:
             return 6 + max(7 * weakness // 10, 4) + 4 * (self.family == "poisson")
         if self.classes is None and self.whitened:

@@ -17,7 +17,7 @@ import numpy as np
 
 from mpcnet.kernels.bilinear import MATMUL
 from mpcnet.ml import resuming
-from mpcnet.ml.glm import inverses, lbfgs
+from mpcnet.ml.glm import inverses, lasso, lbfgs
 from mpcnet.ml.glm.problem import Problem
 from mpcnet.ml.glm.rows import Rows, Workers
 from mpcnet.ml.glm.scales import (
@@ -63,8 +63,8 @@ class Solver:
     A table is a tensor, or anything with a length that gives one for an array of row numbers.
     Weights have a mean of 1, and `balanced` sets them so that all classes count alike. A secret
     `penalty` for each coefficient replaces the problem's, which must then be none. It is at most 1
-    if the problem is `standardized`. The problem's family comes with its `terms`. A coefficient is
-    held at 0 where `kept` is 0.
+    if the problem is `standardized`. For a `lasso` it multiplies the coefficient's size instead.
+    The problem's family comes with its `terms`. A coefficient is held at 0 where `kept` is 0.
     """
 
     def __init__(
@@ -81,7 +81,8 @@ class Solver:
         self._family, self._kept = terms or Terms(), kept
         self._engine, self._problem = Engine.current(), problem
         self._tables, self._workers = tables, workers
-        self._balanced, self._penalty = balanced, penalty
+        self._balanced, self._penalty = balanced, None if problem.lasso else penalty
+        self._strengths = penalty if problem.lasso else None
         self._penalized = np.arange(problem.shape[1]) < problem.features
         self._state: dict[str, Fixed] = {}  # all that an iteration takes over from the last
         self._done = 0
@@ -110,7 +111,8 @@ class Solver:
                 if progress:
                     progress(self._done, iterations)
             result, met = self._engine.together(
-                partial(self._result, rows, terms), partial(self._converged, self._problem.tolerance)
+                partial(self._result, rows, terms),
+                partial(self._converged, self._problem.tolerance),
             )
             if self._problem.classes is None:
                 met = met.product(_resolved(result))
@@ -187,13 +189,22 @@ class Solver:
                 state["origin"] = state["origin"].product(inverse)
         if (kept := self._kept) is not None:
             state["factors"] = state["factors"].product(kept) if "factors" in state else kept
+        if (strengths := self._strengths) is not None:
+            if "factors" in state:
+                strengths = strengths.wide_product(state["factors"], PENALTY)
+            strengths -= strengths.plus(-lasso.STRONGEST).relu()
+            each = strengths.rearrange(lambda part: np.tile(part, problem.shape[0]))
+            state["strengths"] = each.assume(lasso.STRONGEST << PENALTY)
 
     def _start(self, rows: Rows[Any], terms: Terms) -> None:
         engine, problem, state = self._engine, self._problem, self._state
         zeros, width = np.zeros(problem.size), problem.shape[1]
-        state["point"] = state["step"] = Fixed.public(engine, zeros, COEFFICIENT)
+        scale = lasso.POINT if problem.lasso else COEFFICIENT
+        state["point"] = state["step"] = Fixed.public(engine, zeros, scale)
         state["gradient"] = Fixed.public(engine, zeros, GRADIENT if problem.dense else lbfgs.VECTOR)
         state["whole"] = Fixed.public(engine, [0], 0)  # 1 unless the step has been shortened
+        if problem.lasso:
+            state |= lasso.start(engine, problem.size)
         if problem.dense:
             return
         length = {None: 1, 2: 4}.get(problem.classes, problem.classes or 1)
@@ -216,7 +227,7 @@ class Solver:
     # An iteration
 
     def _coefficients(self, point: Fixed) -> Fixed:
-        point = point.reshape(self._problem.shape)
+        point = point.reshape(self._problem.shape).rescale(COEFFICIENT)
         if (whitening := self._state.get("whitening")) is not None:
             point = point.product(whitening.rearrange(np.transpose), COEFFICIENT, MATMUL)
         if "origin" in self._state:
@@ -231,7 +242,8 @@ class Solver:
     def _iterate(self, rows: Rows[Any], terms: Terms) -> None:
         engine, problem, state = self._engine, self._problem, self._state
         step = state["step"]
-        trial = (state["point"] + step).within(_REACH)
+        reach = _REACH << step.scale - COEFFICIENT
+        trial = (state["point"] + step).within(reach)
         coefficients = self._coefficients(trial)
         sums = terms.gradient_and_hessian if problem.dense else terms.gradient
         sums = terms.first if problem.dense and not self._done else sums
@@ -239,23 +251,30 @@ class Solver:
         usable = None
         if hessian[1:]:
             gradient, hessian[0], usable = _in_range(gradient, *hessian)
-        gradient, pull = engine.together(
+        gradient, pull, smoothed = engine.together(
             partial(self._centred, gradient.within(1 << GRADIENT + 8)),
             partial(state["penalty"].wide_product, coefficients, GRADIENT),
+            lambda: lasso.smoothed(state, trial) if problem.lasso else None,
         )
         gradient += pull
         if "whitening" in state:
             gradient = gradient.product(state["whitening"], lbfgs.VECTOR, MATMUL)
         gradient = gradient.rescale(state["gradient"].scale).reshape((-1,))
-        propose = partial(self._newton, hessian[0], terms) if hessian else self._quasi_newton
+        propose, at_end = self._quasi_newton, gradient
+        if hessian:
+            propose = partial(self._newton, hessian[0], terms, smoothed)
+        if smoothed:
+            at_end, gradient = gradient + smoothed.predicted, gradient + smoothed.pull
         proposal, (moves, whole, retry) = engine.together(
-            partial(propose, gradient), partial(self._decide, gradient, usable)
+            partial(propose, gradient), partial(self._decide, at_end, usable)
         )
         choices = {
             "point": (state["point"], trial),
             "gradient": (state["gradient"], gradient),
-            "step": (retry, -proposal.within(_REACH)),
+            "step": (retry, -proposal.within(reach)),
         }
+        if smoothed:
+            choices |= {name: (state[name], x) for name, x in smoothed.state.items()}
         chosen = engine.together(*(partial(_choose, moves, *pair) for pair in choices.values()))
         state |= dict(zip(choices, chosen, strict=True), whole=whole)
 
@@ -276,9 +295,15 @@ class Solver:
         """
         gradient, problem = self._state["gradient"], self._problem
         plain = not (problem.dense or problem.whitened)
-        below = self._slope(gradient, plain).below([-tolerance, tolerance])
-        small = Fixed.from_bits(self._engine, below[:1] ^ below[1:])[0]
-        return small.product(self._state["whole"])
+
+        def small() -> Fixed:
+            below = self._slope(gradient, plain).below([-tolerance, tolerance])
+            inside = Fixed.from_bits(self._engine, below[:1] ^ below[1:])[0]
+            return inside.product(self._state["whole"])
+
+        if not problem.lasso:
+            return small()
+        return Fixed.product(*self._engine.together(small, partial(lasso.settled, self._state)))
 
     def _decide(self, gradient: Fixed, usable: Fixed | None) -> tuple[Fixed, Fixed, Fixed]:
         """Whether to take the step, whether the next is whole, and the retry if it is refused.
@@ -296,20 +321,22 @@ class Solver:
         fine, done, shorter = engine.together(
             acceptable,
             partial(self._converged, self._problem.negligible),
-            lambda: step.shifted(-1 if self._problem.dense else -2).rescale(COEFFICIENT),
+            lambda: step.shifted(-1 if self._problem.dense else -2).rescale(step.scale),
         )
         moves, retry = engine.together(
             partial(fine.product, (-done).plus(1).assume(1)), partial(_choose, done, shorter, step)
         )
         return moves, (moves + done).assume(1), retry
 
-    def _newton(self, hessian: Fixed, terms: Terms, gradient: Fixed) -> Fixed:
+    def _newton(
+        self, hessian: Fixed, terms: Terms, smoothed: lasso.Smoothed | None, gradient: Fixed
+    ) -> Fixed:
         """Newton's step. Damping by the gradient's size bounds it, and vanishes at the optimum."""
         outputs = self._problem.shape[0]
         if outputs > 1:
             hessian = arranged(hessian.within(2 << CURVATURE), outputs)
 
-        def damped() -> tuple[Fixed, Fixed]:
+        def damped() -> Fixed:
             negative, short, penalty = self._engine.together(
                 gradient.negative,
                 partial(gradient.shifted(1 - _LONGEST.bit_length()).rescale, CURVATURE),
@@ -317,11 +344,12 @@ class Solver:
             )
             size = short.negate_where(negative).sum((0,), True).within(1 << CURVATURE + 2)
             diagonal = penalty.rearrange(lambda part: np.tile(part, outputs)) + size
-            matrix = self._with_diagonal(hessian, diagonal, terms)
-            return matrix, inverses.shrinking(matrix)
+            return self._with_diagonal(hessian, diagonal, terms)
 
+        if smoothed:
+            return lasso.solve(damped(), smoothed.stiffness, gradient)
         (matrix, factor), extended = self._engine.together(
-            damped, partial(self._extended, gradient)
+            lambda: (x := damped(), inverses.shrinking(x)), partial(self._extended, gradient)
         )
         known = self._penalty is None and "factors" not in self._state and not self._problem.family
         return inverses.solve(matrix, factor, extended, self._problem.flattest * known)
@@ -347,7 +375,9 @@ class Solver:
 
     def _result(self, rows: Rows[Any], terms: Terms) -> Fixed:
         state = self._state
-        result = self._centred(self._coefficients(state["point"] + state["step"]))
+        result = self._coefficients(state["point"] + state["step"])
+        sparse = self._problem.lasso
+        result = lasso.sparse(state, result, self._penalized) if sparse else self._centred(result)
         self.optimum = Optimum(self._problem, terms, rows, result)
         return result.product(state["factors"], COEFFICIENT) if "factors" in state else result
 
@@ -355,7 +385,9 @@ class Solver:
 def _in_range(gradient: Fixed, hessian: Fixed, beyond: Fixed) -> tuple[Fixed, Fixed, Fixed]:
     """The sums and 1, or else three zeros if a step has gone so far that they are too large."""
     engine, rough = gradient.engine, gradient.rescale(8)
-    sizes = rough.wide_product(rough, 8).sum().stack(hessian.rearrange(np.diagonal).rescale(8).sum())
+    sizes = (
+        rough.wide_product(rough, 8).sum().stack(hessian.rearrange(np.diagonal).rescale(8).sum())
+    )
     small, within = engine.together(partial(sizes.below, [_TRACE - 1]), partial(beyond.below, [1]))
     flags = engine.together(*(partial(Fixed.from_bits, engine, x) for x in (small, within)))
     faults = (-flags[0].sum() - flags[1].sum()).plus(2 + beyond.shape[0]).reshape((1,))

@@ -104,7 +104,9 @@ class Terms:
             ones = Fixed.public(x.engine, np.ones((len(x), 1)), rows.scale)
             rows = rows.linear(lambda *parts: np.concatenate(parts, 1), ones)
         rows = padded(rows, size)
-        return rows.rescale(FEATURE) if self.factors is None else rows.product(self.factors, FEATURE)
+        return (
+            rows.rescale(FEATURE) if self.factors is None else rows.product(self.factors, FEATURE)
+        )
 
     def _targets(self, y: Tensor, size: int) -> Fixed:
         targets = padded(y.fixed, size)

@@ -65,7 +65,7 @@ class Ties:
         rises = Fixed.from_bits(engine, keys.gap(earlier).positive())[0]
         both = rises.rearrange(lambda part: np.stack([part, np.roll(part[::-1], 1)], 1))
         numbers = cumulative(both).plus(1).rearrange(np.transpose)
-        tasks, reach = [], 1
+        tasks, reach = list[partial[_Level]](), 1
         while not tasks or numbers.shape[1] > 1:
             numbers, reach = numbers.rearrange(partial(_blocks, mode="edge")), reach * _BLOCK
             tasks.append(partial(_level, numbers, min(reach, count)))
@@ -73,7 +73,7 @@ class Ties:
         self._levels: list[_Level] = engine.together(*tasks)
 
     def sums(self, x: Fixed) -> tuple[Fixed, Fixed]:
-        """For each row of a matrix, the sum of the rows before its group, and of those through it."""
+        """For each row of a matrix, the sums of the rows before its group and through it."""
         through = cumulative(x)
         both = self._spread(through.gap(x).assume(through.bound).stack(through[::-1]), 0)
         return both[0], both[1, ::-1]
