@@ -136,6 +136,17 @@ def test_the_first_study_with_trees(tmp_path):
         assert {"model.json", "importances.csv"} <= {x.name for x in study.output(0).iterdir()}
 
 
+def test_the_cox_study(tmp_path):
+    page = DOCS / "how-to/inference.md"
+    with Study(tmp_path) as study, contextlib.chdir(tmp_path):
+        exec(*blocks(page, "python"), {})
+        study.edit("job.yaml", **yaml.safe_load(*blocks(page, "yaml")))
+        local_on_threads(tmp_path)
+        _, *rows = csv.reader((study.output(0) / "coefficients.csv").read_text().splitlines())
+    shown = [[*row[:3], *(x and f"{float(x):.2g}" for x in row[3:8]), row[8]] for row in rows]
+    assert "\n".join(f"| {' | '.join(row)} |" for row in shown) in page.read_text()
+
+
 def test_each_protocol_to_choose_from_gives_a_study(tmp_path):
     (block,) = blocks(DOCS / "how-to/choosing-a-protocol.md", "sh")
     with contextlib.chdir(tmp_path):

@@ -32,8 +32,23 @@ Penalty = Literal["l2", "l1", "none"]
 Loss = Literal["cross_entropy", "mse", "l1", "smooth_l1"]
 Decay = Literal["step", "exponential", "cosine"]
 Metric = Literal[
-    "accuracy", "top_k_accuracy", "precision", "recall", "auc", "loss", "rmse", "concordance"
+    "accuracy",
+    "top_k_accuracy",
+    "precision",
+    "recall",
+    "auc",
+    "ks",
+    "average_precision",
+    "brier",
+    "roc",
+    "calibration",
+    "loss",
+    "rmse",
+    "mae",
+    "r2",
+    "concordance",
 ]
+OF_NUMBERS = {"rmse", "mae", "r2"}  # the metrics of labels that are measurements, beside `loss`
 
 
 def _as_set(items: tuple[Any, ...], problem: str = "has an entry twice") -> tuple[Any, ...]:
@@ -166,7 +181,7 @@ class Train(Section):
     loss: Annotated[Loss, one_of(Loss)] | None = None
     """By default `cross_entropy`, or `mse` for `linear`. The others predict a number."""
     optimizer: Annotated[Optimizer, one_of(Optimizer)] | None = None
-    """By default `newton` for `logistic` and `linear` with no minibatch key, else `adam`."""
+    """By default `newton` for the kinds of regression with no minibatch key, else `adam`."""
     max_iter: int | None = Field(default=None, ge=1, le=100_000)
     """The iterations of `newton`. By default their number follows from the sizes."""
     learning_rate: Rates = (0.01,)

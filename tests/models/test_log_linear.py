@@ -17,6 +17,7 @@ from support.workers import workers
 
 from mpcnet.errors import ConfigError, ConvergenceError, InputError
 from mpcnet.ml.glm import problem, scores
+from mpcnet.ml.training import shuffled
 
 RESULTS = {"model": [0], "metrics": [0]}
 
@@ -83,6 +84,24 @@ def test_the_concordance_counts_ties_as_lifelines_does(rows, within):
         "emulated", lambda x, y: scores.concordance(x.fixed, y.fixed), outputs, 2 * times + ~events
     )
     assert found == pytest.approx(concordance_index(times, -outputs, events), abs=within)
+
+
+@pytest.mark.parametrize("kind", ["poisson", pytest.param("cox", marks=pytest.mark.slow)])
+def test_cross_validation_beside_inference(tmp_path, kind):
+    frame, reveal = numbers(kind, 120), {"inference": [0], "metrics": [0]}
+    first, _ = fitted(tmp_path, kind, frame, data={"folds": 2}, reveal=reveal)
+    assert max(deviations(table(first.files["coefficients.csv"]), expected(kind, frame))) < 1e-3
+    order, wanted = shuffled(120, 0, "folds", 0), []
+    for at in (0, 1):
+        test, plain = frame.iloc[order[at::2]], expected(kind, frame.iloc[order[1 - at :: 2]])
+        logs = test.assign(intercept=1)[plain.index] @ plain.estimate
+        wanted.append(
+            concordance_index(test.t, -logs, test.y)
+            if kind == "cox"
+            else metrics.mean_poisson_deviance(test.y, np.exp(logs))
+        )
+    found = first.report["fold_metrics"]["concordance" if kind == "cox" else "loss"]
+    assert found == pytest.approx(wanted, abs=1e-3)
 
 
 def test_the_l2_penalty(tmp_path):
