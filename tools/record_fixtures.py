@@ -20,7 +20,18 @@ import yaml
 from torch import nn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import committed, describing, formats, hub, imported, jobs, memory, processes, split
+from support import (
+    committed,
+    describing,
+    formats,
+    hub,
+    imported,
+    jobs,
+    memory,
+    processes,
+    regressions,
+    split,
+)
 
 from mpcnet.ml.importers import loading
 from mpcnet.observer import Observer
@@ -131,6 +142,18 @@ def measurements(protocol, out, work):
     features = np.c_[X[:12, 0], [0.5, *X[1:12, 1]], np.eye(3)[[0, 1, 2] * 4]]
     expected = jobs.applied(jobs.revealed_into(twin, outcomes[0]), features)
     keep(out, protocol, models, tables, data, expected)
+
+
+def cox(out, work):
+    """A Cox model with its coefficients. The expected values are those of lifelines."""
+    frame, data = regressions.cohort("cox", 60), {"owners": [0, 1], "split": "rows"}
+    outcomes = regressions.fitted(work, "cox", frame, "replicated", "rows")
+    (out / "coefficients.csv").write_bytes(outcomes[0].files["coefficients.csv"])
+    plain, x = regressions.expected("cox", frame), regressions.design(frame)
+    dump(out / "coefficients.json", plain.to_dict("index"))
+    hazards = np.exp((x - x.mean()) @ plain.estimate).to_numpy()[:, None]
+    tables = [own["train"] for own in regressions.owners(frame, "rows")]
+    keep(out, "replicated", [x.files["model.shares"] for x in outcomes], tables, data, hazards[:20])
 
 
 def fantastic4(out, work):
@@ -284,7 +307,7 @@ CASES = {
     "described": described,
     "additive": partial(measurements, "additive"),
     "emulated": partial(measurements, "emulated"),
-    **{case.__name__: case for case in (fantastic4, paillier, onnx, bert, blueprints, wire)},
+    **{case.__name__: case for case in (cox, fantastic4, paillier, onnx, bert, blueprints, wire)},
 }
 
 if __name__ == "__main__":

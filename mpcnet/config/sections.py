@@ -28,7 +28,7 @@ Kind = Annotated[str, one_of(MODEL_KINDS), choices_in(MODEL_KINDS)]
 Head = Literal["keep", "new"]
 Output = Literal["probabilities", "multi_label", "logits", "embedding"]
 Optimizer = Literal["newton", "adam", "sgd"]
-Penalty = Literal["l2", "none"]
+Penalty = Literal["l2", "l1", "none"]
 Loss = Literal["cross_entropy", "mse", "l1", "smooth_l1"]
 Decay = Literal["step", "exponential", "cosine"]
 Metric = Literal[
@@ -46,6 +46,7 @@ Metric = Literal[
     "rmse",
     "mae",
     "r2",
+    "concordance",
 ]
 OF_NUMBERS = {"rmse", "mae", "r2"}  # the metrics of labels that are measurements, beside `loss`
 
@@ -101,7 +102,7 @@ class Model(Networks):
     freeze: Prefixes = ()
     """What is not trained in an imported model: `trunk`, or prefixes of parameters' names."""
     penalty: Annotated[Penalty, one_of(Penalty)] | None = None
-    """The penalty under `newton`. By default it is `l2` for `logistic`, and else `none`."""
+    """The penalty under `newton`. By default `l2` for `logistic` with no inference, else `none`."""
     C: float | None = Field(default=None, ge=1e-6, le=1e12)
     """The inverse of the penalty's strength, by default 1."""
     n_estimators: int = Field(default=50, ge=1, le=10_000)
@@ -121,11 +122,6 @@ class Model(Networks):
     def spec(self) -> KindSpec:
         return MODEL_KINDS[self.kind]
 
-    @property
-    def penalized(self) -> bool:
-        """Whether Newton's method would add the penalty."""
-        return self.penalty == "l2" or (self.penalty is None and self.spec.penalized)
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for name, other in MODEL_KINDS.items():
@@ -142,8 +138,8 @@ class Model(Networks):
         for key in ("penalty", "C"):
             if not self.spec.convex and getattr(self, key) is not None:
                 raise Fault((key,), "needs `kind: logistic` or `linear`; use train.weight_decay")
-        if self.C is not None and not self.penalized:
-            raise Fault(("C",), "needs `penalty: l2`; set that or remove this key")
+        if self.C is not None and self.penalty in ("none", *[None] * (not self.spec.penalized)):
+            raise Fault(("C",), "needs `penalty: l2` or `l1`; set one or remove this key")
         if len(walk(self.layers or ())) > MAX_LAYERS:
             raise Fault(("layers",), f"passes the limit of {MAX_LAYERS:,} layers")
         return self
@@ -185,7 +181,7 @@ class Train(Section):
     loss: Annotated[Loss, one_of(Loss)] | None = None
     """By default `cross_entropy`, or `mse` for `linear`. The others predict a number."""
     optimizer: Annotated[Optimizer, one_of(Optimizer)] | None = None
-    """By default `newton` for `logistic` and `linear` with no minibatch key, else `adam`."""
+    """By default `newton` for the kinds of regression with no minibatch key, else `adam`."""
     max_iter: int | None = Field(default=None, ge=1, le=100_000)
     """The iterations of `newton`. By default their number follows from the sizes."""
     learning_rate: Rates = (0.01,)
@@ -266,6 +262,8 @@ class Reveal(Section):
     """The parties that learn its metrics."""
     importances: PartyIds = ()
     """The parties that get `importances.csv`, for boosted trees."""
+    inference: PartyIds = ()
+    """The parties that get `coefficients.csv`, with estimates and their standard errors."""
     learning_rate: PartyIds = ()
     """The parties that learn which rate of a sweep was kept."""
     stopping: bool = False

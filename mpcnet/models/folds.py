@@ -10,6 +10,7 @@ from mpcnet.config.job_file import Job
 from mpcnet.data.dataset import Dataset
 from mpcnet.ml.training import shuffled
 from mpcnet.models.context import RunContext
+from mpcnet.models.fitting import Fitted
 from mpcnet.models.kind import ModelKind
 from mpcnet.models.saved_model import Trained
 from mpcnet.observer import Observer
@@ -42,11 +43,13 @@ class _Progress(Observer):
         self._observer.progress(done, total, "cross-validating")
 
 
-def fit(party: Party, job: Job, kind: ModelKind, folds: list[Fold], context: RunContext) -> None:
+def fit(
+    party: Party, job: Job, kind: ModelKind, folds: list[Fold], context: RunContext
+) -> list[Fitted]:
     """Train the folds' models in this process, with no checkpoints. The last shows its progress."""
     contexts = [RunContext() for _ in folds[1:]] + [RunContext(_Progress(context.observer))]
     phases = dict(party.phases)  # to which each fold would add all that is done beside it
-    party.engine.together(
+    fits: list[Fitted] = party.engine.together(
         *(
             partial(kind.fit, party, job, *fold, own)
             for fold, own in zip(folds, contexts, strict=True)
@@ -54,3 +57,4 @@ def fit(party: Party, job: Job, kind: ModelKind, folds: list[Fold], context: Run
     )
     party.phases.clear()
     party.phases.update(phases)
+    return fits

@@ -70,12 +70,13 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     files, measured = Outcome({}, {})
     if untrained:
         with party.phase("cross-validate"):
-            folds.fit(party, job, kind, untrained, context)
-            files, measured = _cross_validated(job, untrained, names)
+            each = folds.fit(party, job, kind, untrained, context)
+            files, measured = _cross_validated(job, untrained, each, names)
     elif job.reveal.metrics:
         context.observer.stage("evaluating")
         with party.phase("evaluate"):
             files, measured = _evaluate(job, model, data, names, fitted, context)
+    files |= fitted.inference(own) if fitted.inference else {}
     with party.phase("save"):
         files |= kind.save(party, job, model, data, own, context)
         if job.reveal.importances and fitted.importances:
@@ -116,7 +117,8 @@ def _evaluate(
     if len(data.held_out):
         rows, source = data.held_out, "test" if job.data_section.holdout is None else "holdout"
     outputs, targets = _outputs(model, data, rows, context.workers)
-    values = reported(_scores(job, model, outputs, targets, names, problem_of(data.classes)))
+    own = fitted.measure and fitted.measure(outputs, rows, names)
+    values = reported(own or _scores(job, model, outputs, targets, names, problem_of(data.classes)))
     report = {"metrics": values, "metrics_on": source} if values else {}
     files = curves.files(job, names, outputs, targets)
     if not fitted.minibatches:
@@ -133,16 +135,22 @@ def _evaluate(
     return Outcome(files, report)
 
 
-def _cross_validated(job: Job, trained: list[folds.Fold], names: tuple[str, ...]) -> Outcome:
+def _cross_validated(
+    job: Job, trained: list[folds.Fold], fits: list[fitting.Fitted], names: tuple[str, ...]
+) -> Outcome:
     """Each fold's metrics and their means. The curves are those of all folds' rows together."""
 
-    def measure(model: Trained, data: Dataset) -> tuple[Tensor, Tensor, dict[str, float | None]]:
+    def measure(
+        model: Trained, data: Dataset, fitted: fitting.Fitted
+    ) -> tuple[Tensor, Tensor, dict[str, float | None]]:
         outputs, targets = _outputs(model, data, data.held_out, None)
-        scores = _scores(job, model, outputs, targets, names, problem_of(data.classes))
+        own = fitted.measure and fitted.measure(outputs, data.held_out, names)
+        scores = own or _scores(job, model, outputs, targets, names, problem_of(data.classes))
         return outputs, targets, reported(scores)
 
     together = trained[0][1].features.engine.together
-    *pooled, values = zip(*together(*(partial(measure, *fold) for fold in trained)), strict=True)
+    tasks = (partial(measure, *fold, fitted) for fold, fitted in zip(trained, fits, strict=True))
+    *pooled, values = zip(*together(*tasks), strict=True)
     files = curves.files(job, names, *(call(np.concatenate, parts) for parts in pooled))
     by_fold = {name: [each[name] for each in values] for name in values[0]}
     means = {name: None if None in x else statistics.fmean(x) for name, x in by_fold.items()}

@@ -109,6 +109,19 @@ def test_the_stored_curves_are_of_the_same_bins():
     np.testing.assert_allclose(rates, positives / positives[-1], atol=1e-5)
 
 
+def test_stored_coefficients_are_those_of_lifelines():
+    columns = table(FIXTURES / "cox/coefficients.csv")
+    assert (
+        " ".join(columns) == "owner column category estimate std_error ci_low ci_high p_value note"
+    )
+    assert columns["note"] == ["", "", "reference", "", ""]
+    plain = stored("cox/coefficients.json")
+    for at, name in zip((0, 1, 3, 4), ("age", "dose", "arm_b", "arm_c"), strict=True):
+        assert f"{columns['column'][at]}_{columns['category'][at]}".rstrip("_") == name
+        found = {key: float(columns[key][at]) for key in plain[name]}
+        assert found == pytest.approx(plain[name], rel=1e-3)
+
+
 def opened(case):
     """A model's tensors, by the page's description alone."""
     paths = sorted((FIXTURES / case).glob("model?.shares"))
