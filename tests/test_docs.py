@@ -15,6 +15,7 @@ import yaml
 from sklearn.datasets import load_breast_cancer
 from sklearn.neighbors import NearestCentroid
 from support.manual import local_on_threads
+from support.pages import Page
 from support.processes import Study, mpcnet, run
 from support.receipts import command
 
@@ -146,6 +147,10 @@ def test_the_first_study_is_described_and_given_to_a_program(tmp_path):
     out = tmp_path / "out/party0"
     found = np.loadtxt(out / "group_by_malignant.csv", delimiter=",", skiprows=1)
     np.testing.assert_allclose(found, np.c_[[0, 1], [357, 212], means["worst radius"]])
+    assert ["1", "212", f"{means['worst radius'][1]:.2f}"] in Page(
+        (out / "report.html").read_bytes()
+    ).rows(2)
+    assert b"Not shown" not in (out / "report.html").read_bytes()
     (tmp_path / "job.yaml").write_text(*blocks(page, "yaml"))
     (tmp_path / "gap.py").write_text(next(x for x in blocks(page, "python") if "def gap" in x))
     local_on_threads(tmp_path)
@@ -164,6 +169,8 @@ def test_the_cox_study(tmp_path):
         _, *rows = csv.reader((study.output(0) / "coefficients.csv").read_text().splitlines())
     shown = [[*row[:3], *(x and f"{float(x):.2g}" for x in row[3:8]), row[8]] for row in rows]
     assert "\n".join(f"| {' | '.join(row)} |" for row in shown) in page.read_text()
+    head, *body = Page((study.output(0) / "report.html").read_bytes()).rows()
+    assert (head[1], len(body)) == ("Hazard ratio 95% interval", len(rows))
 
 
 def test_each_protocol_to_choose_from_gives_a_study(tmp_path):

@@ -79,7 +79,7 @@ def test_odds_ratios_are_statsmodels_and_fit_one_chart_whatever_their_units(rend
 
     head, *body = page.rows()
     assert head[1] == "Odds ratio 95% interval"
-    assert "the odds of ill = yes" in page.text
+    assert "the odds of “ill = yes”" in page.text
     assert [row[0] for row in body] == [
         "age per 10 more · clinic",
         "income per 10,000 more · clinic",
@@ -123,6 +123,18 @@ def test_references_and_unidentified_coefficients_get_no_ratio(render):
     assert (len(forest.all("circle")), len(forest.all("path"))) == (2, 1)  # one is off the axis
 
 
+@pytest.mark.parametrize(
+    ("kind", "keys", "title"), [("poisson", {}, "Rate"), ("cox", {"time": "days"}, "Hazard")]
+)
+def test_each_kind_names_its_ratio(render, kind, keys, title):
+    job = TRAINING | {"model": {"kind": kind}, "data": TRAINING["data"] | keys}
+    rows = [estimate("smoker", math.log(1.5), 0.1)]
+    estimated = render({"coefficients.csv": table(ESTIMATES, *rows)}, job).rows()
+    assert [row[1] for row in estimated] == [f"{title} ratio 95% interval", "1.50 1.23 to 1.82"]
+    revealed = render(model_files([[math.log(1.5)]], [(0, "smoker", None)]), job).rows()
+    assert [row[2] for row in revealed] == [f"{title} ratio", "1.50"]
+
+
 def test_a_linear_model_has_changes_and_no_ratios(render):
     rows = estimate("area", 2500, 40), estimate("garage", 9000, 2200)
     job = TRAINING | {"model": {"kind": "linear"}}
@@ -146,8 +158,8 @@ def model_files(weight, features):
 
 def test_a_revealed_models_categories_are_compared_with_the_first(render):
     features = [(0, "income", None), (1, "town", "Bath"), (1, "town", "York")]
-    assert render(model_files([[-2e-5, -0.5, 0.5]], features)).rows()[1:] == [
-        ["income clinic", "per 10,000 more", f"{math.exp(-0.2):.2f}", "lower", "−2.00 × 10⁻⁵"],
+    assert render(model_files([[-8e-6, -0.5, 0.5]], features)).rows()[1:] == [
+        ["income clinic", "per 10,000 more", f"{math.exp(-0.08):.2f}", "lower", "−8.00 × 10⁻⁶"],
         ["town = Bath lab", "reference", "−0.500"],
         ["town = York lab", "against Bath", f"{math.e:.2f}", "higher", "0.500"],
     ]
@@ -169,13 +181,12 @@ def test_many_features_and_classes_give_a_small_page_that_says_what_it_leaves_ou
     assert "Of 20,000 features, this shows the 20 most important." in page.text
 
     classes = [f"class {n}" for n in range(1000)]
-    rows = [(name, *estimate("age", 0.1, 0.01)) for name in classes]
     weights = model_files(np.ones((1000, 50)), [(0, f"x{n}", None) for n in range(50)])
-    for files in ({"coefficients.csv": table(f"class,{ESTIMATES}", *rows)}, weights):
-        each = render(files, classes=classes)
-        assert "Of 1,000 classes, this shows the first 4." in each.text
-        assert "class 9 and 990 more" in each.text
-        assert each.size < page.size < 50_000
+    wide = render(weights, classes=classes)
+    assert wide.rows()[0] == ["Column", *classes[:4]]
+    assert "Of 1,000 classes, this shows the first 4." in wide.text
+    assert "class 9 and 990 more" in wide.text
+    assert max(wide.size, page.size) < 50_000
 
 
 def test_metrics_and_curves(render):
@@ -288,7 +299,7 @@ def test_large_statistics_are_cut_and_keep_their_strongest_correlations(render):
 
 def trained(render, name):
     files = {
-        "coefficients.csv": table(f"class,{ESTIMATES}", (name, *estimate(name, 1, 0.1, name))),
+        "coefficients.csv": table(ESTIMATES, estimate(name, 1, 0.1, name)),
         "importances.csv": table("owner,column,category,importance", (0, name, name, 1)),
     }
     job, opened = TRAINING | {"data": DATA | {"label": name}}, [{"what": name, "to": [0]}]
@@ -306,7 +317,7 @@ def described(render, name):
 def test_names_stay_text_and_nothing_can_run_or_load(render, page):
     hostile, harmless = page(render, HOSTILE), page(render, "harmless")
     assert hostile.text == harmless.text.replace("harmless", HOSTILE)
-    assert hostile.text.count(HOSTILE) > 15
+    assert hostile.text.count(HOSTILE) > 10
     shapes = [[(x.tag, x.attributes) for x in each.all()] for each in (hostile, harmless)]
     assert shapes[0] == shapes[1]
     keys = {key for x in hostile.all() for key in x.attributes}
@@ -401,6 +412,15 @@ def test_a_dealer_does_not_claim_that_nothing_was_opened(render):
     assert "The dealer, notary, learns the job" in page.text
     assert "No result was opened" in render({}, job).text
     assert "No result was opened" not in page.text
+
+
+def test_parties_go_by_their_names(render):
+    opened = [{"what": "party 1's part of the activations", "to": [0]}]
+    page = render({}, revealed=opened, learnt=["The guest, party 0 (clinic), learnt of party 1."])
+    assert page.of("li")[:2] == [
+        "lab's part of the activations",
+        "The guest, clinic, learnt of lab.",
+    ]
 
 
 def test_a_trial_on_one_machine_says_so(render):

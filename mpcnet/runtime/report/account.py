@@ -33,6 +33,7 @@ _PHASES = {
     "train": "Training",
     "cross-validate": "Cross-validating",
     "evaluate": "Measuring the model",
+    "inference": "Computing the standard errors",
     "save": "Saving and opening results",
     "predict": "Predicting",
     "match": "Matching the rows",
@@ -43,7 +44,9 @@ _PHASES = {
     "information_value": "Information values",
     "kaplan_meier": "Survival curves",
     "audit": "Auditing",
-    "commit": "Checking commitments",
+    "load and check": "Checking the inputs' commitments",
+    "compute": "Computing on them",
+    "commit": "Committing to the results",
     "keys": "Making keys",
 }
 _RESULTS = {
@@ -59,7 +62,7 @@ _RESULTS = {
     "activations": "the hosts' activations",
 }
 _FILES = {
-    "model.shares": "This party's part of the model. It is of no use alone, and stays secret.",
+    "model.shares": "This party's part of the model, which it keeps to itself.",
     "model.safetensors": "The trained model.",
     "model.json": "The trained trees.",
     "features.json": "The names of the model's features.",
@@ -132,7 +135,7 @@ def learnt(view: View) -> Iterator[Section]:
     else:
         blocks.append(Text("No result was opened to anybody."))
     if view.report.get("learnt"):
-        blocks.append(Bullets(view.report["learnt"]))
+        blocks.append(Bullets([*map(view.by_name, view.report["learnt"])]))
     public = [*disclosure.public(job), *disclosure.of_imported(job, view.report)]
     blocks += [Heading("What every computing party learnt"), Bullets(public)]
     blocks.append(Heading("Who had to be trusted"))
@@ -147,10 +150,9 @@ def learnt(view: View) -> Iterator[Section]:
 def _opened(view: View, names: list[str]) -> list[str]:
     scores = [x for x in names if x in METRICS and view.job.trains]
     words = [x if len(x) < 300 else short(x) for x in names if x not in scores]
-    if view.job.program is None:  # the backticks are mpcnet's own
-        words = [
-            x.replace("`train` ", "training " * view.job.trains).replace("`", "") for x in words
-        ]
+    if view.job.program is None:  # the words are mpcnet's own
+        table = "training " * view.job.trains
+        words = [view.by_name(x.replace("`train` ", table).replace("`", "")) for x in words]
     if scores:
         words.append(f"the model's metrics ({', '.join(METRICS[x][0] for x in scores)})")
     more = [f"and {len(words) - MOST_OPENED:,} more, which report.json lists"]
@@ -193,6 +195,8 @@ def _facts(view: View) -> Iterator[tuple[str, str | None]]:
         yield "Data", columns if data.split == "columns" else "The owners have different rows."
     if data is not None and data.holdout:
         yield "Held out", f"{wording.plain(100 * data.holdout)}% of the rows"
+    if data is not None and data.time:
+        yield "Follow-up time", short(data.time)
     if data is not None and data.weight:
         yield "Row weights", short(data.weight)
     if view.classes:
@@ -241,6 +245,8 @@ def cost(view: View) -> Iterator[Section]:
     ]
     head = [Cell(x, style="number") for x in ("Time", "CPU time", "Sent", "Rounds")]
     note = f"These figures are those of {view.name}. A round is one exchange of messages."
+    if sum(spent["rounds"] for _, spent in phases) > report["rounds"]:
+        note += " Some phases are parts of others."
     if report.get("resumed_from"):
         note += f" The run resumed from step {report['resumed_from']:,}, and they count from there."
     table = Table(

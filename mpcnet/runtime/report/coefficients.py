@@ -13,7 +13,7 @@ from typing import NamedTuple
 import safetensors.numpy
 
 from mpcnet.runtime.report import wording
-from mpcnet.runtime.report.blocks import Block, Cell, Heading, Section, Table, Text
+from mpcnet.runtime.report.blocks import Block, Cell, Section, Table, Text
 from mpcnet.runtime.report.charts import Forest
 from mpcnet.runtime.report.view import Row, View, feature, text, value
 from mpcnet.runtime.report.wording import counted, left_out, number, plain, short
@@ -43,10 +43,10 @@ class _Term(NamedTuple):
 class _Scale:
     """How one model's effects are worded: as ratios, or as changes of the label."""
 
-    def __init__(self, view: View, target: str | None = None) -> None:
+    def __init__(self, view: View) -> None:
         self.measure = _MEASURES.get(view.job.model.kind)
         self.title = f"{self.measure} ratio" if self.measure else f"change in {view.label}"
-        self.of = target or (view.event if self.measure == "odds" else view.label)
+        self.of = f"“{view.event if self.measure == 'odds' else view.label}”"
         self.show = wording.ratio if self.measure else number
 
     def meaning(self) -> str:
@@ -63,29 +63,19 @@ class _Scale:
 def estimates(view: View) -> Iterator[Section]:
     if _FILE not in view.files:
         return
-    by_class: dict[str | None, list[Row]] = {}
-    for row in view.rows(_FILE):
-        by_class.setdefault(row.get("class"), []).append(row)
-    blocks: list[Block] = []
-    for name, rows in list(by_class.items())[:MOST_CLASSES]:
-        target = None
-        if name is not None:
-            blocks.append(Heading(f"{view.label} = {text(name)}"))
-            target = f"{view.label} = {text(name)} against the reference class"
-        blocks += _with_intervals(view, rows, _Scale(view, target))
-    blocks += left_out(MOST_CLASSES, len(by_class), "the first {}", "classes", _FILE)
+    blocks = _with_intervals(view, view.rows(_FILE), _Scale(view))
     note = (
-        "A line is a 95% confidence interval, and an arrow means that it goes on. Its dot is "
-        "filled if it leaves out “no effect”, which happens by chance to one in twenty columns "
-        "that have none. The coefficient is for one unit of its column. An association need not "
-        "be a cause."
+        "A line is a 95% confidence interval, and an arrow means that it goes on. A filled dot "
+        "marks a significant estimate, whose interval leaves out “no effect”. Chance alone makes "
+        "one in twenty significant, and an association need not be a cause. The coefficient is "
+        "for one unit of its column."
     )
     yield Section(f"What goes with “{view.label}”", [*blocks, Text(note, "note")])
 
 
 def _with_intervals(view: View, rows: Sequence[Row], scale: _Scale) -> Iterator[Block]:
     constant = None
-    if view.job.model.kind != "cox":  # a feature may be called so too, but is not the last
+    if not view.job.model.spec.timed:  # a feature may be called so too, but is not the last
         named = [
             x for x in rows if (x["owner"], x["column"], x["category"]) == ("", "intercept", "")
         ]
@@ -184,6 +174,13 @@ def _steps(view: View, terms: dict[int, _Term], ratios: bool) -> dict[int, float
     return {at: step(at) for at in terms}
 
 
+def _step(weight: float) -> float:
+    """A power of ten that makes the ratio readable, for a weight with no standard error."""
+    if not weight or 0.005 < abs(weight) < 3:
+        return 1
+    return float(10.0 ** -(math.ceil(math.log10(abs(weight))) + (abs(weight) < 1)))
+
+
 def weights(view: View) -> Iterator[Section]:
     """The coefficients of a revealed regression, at a party that has no better ones."""
     files = view.files
@@ -216,8 +213,7 @@ def weights(view: View) -> Iterator[Section]:
                 step = "reference" if first == row["category"] else f"against {short(first)}"
                 effect = weight - base
             else:
-                keeps = not scale.measure or not weight or 0.005 < abs(weight) < 3
-                times = 1 if keeps else 10.0 ** -math.ceil(math.log10(abs(weight)))
+                times = _step(weight) if scale.measure else 1
                 step, effect = f"per {plain(times)} more", weight * times
             way = "higher" if effect > 0 else "lower" if effect < 0 else ""
             shown = "" if step == "reference" else scale.show(effect)
@@ -226,7 +222,7 @@ def weights(view: View) -> Iterator[Section]:
         title = Cell(wording.sentence(scale.title), style="number")
         head = [Cell("Column"), Cell("Step"), title, Cell(), Cell("Coefficient", style="number")]
         blocks = [Text(scale.meaning()), Table(head, body)]
-        if "bias" in tensors:
+        if not view.job.model.spec.timed:  # a Cox model has only a shift of its scores
             blocks.append(Text(f"The intercept is {number(float(tensors['bias'][0]))}.", "note"))
     blocks += left_out(MOST_TERMS, len(features), "the first {}", "coefficients", _MODEL)
     note = (
