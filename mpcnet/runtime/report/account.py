@@ -33,7 +33,7 @@ _PHASES = {
     "train": "Training",
     "cross-validate": "Cross-validating",
     "evaluate": "Measuring the model",
-    "inference": "Computing the standard errors",
+    "inference": "Standard errors",
     "save": "Saving and opening results",
     "predict": "Predicting",
     "match": "Matching the rows",
