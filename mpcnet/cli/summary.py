@@ -58,6 +58,8 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
         yield f"{'mean' if each else scored['metrics_on']} {name}: {text}"
     yield from scored.get("warnings", ())
     yield from first.get("learnt", ())
+    if any("tables" in report for report in reports):
+        yield "An empty cell in the tables is undefined, or is suppressed to hide a few rows."
     audits = (report.get("audit", {}) for report in reports)
     yield from next((audit["summary"] for audit in audits if "summary" in audit), ())
     if first.get("new_weights"):

@@ -39,6 +39,8 @@ def commit_party(
         raise job.error(("protocol",), f"{job.protocol} has no shares to check a commitment on")
     if job.audits:
         raise job.error(("task",), "an audit uses the commitments of its training and prediction")
+    if job.data is not None and job.task_spec.columns:
+        raise job.error(("task",), f"the tables of task {job.task} cannot be committed to")
     job.check(file)
     observer.stage("reading the inputs")
     makers = {} if party == job.dealer else task_of(job).makers(job, file)

@@ -42,7 +42,10 @@ def tables(joint: Joint, statistic: Statistic) -> list[Table]:
     sides = Block(target, 2, 1, lambda rows: outcome[rows] == np.arange(2)[:, None])
     found: dict[Column, tuple[float, list[tuple[str, float, float, float]]]] = {}
     if numeric:
-        counts, cuts = _of_numbers(joint, numeric, outcome, sides)
+        field = Field((BINS - 1,), 0, ranks.MISSING)
+        (cuts,) = ranks.of_lines(joint, numeric, partial(_cuts, joint.least), field)
+        count = partial(_by_rows, cuts=cuts) if joint.by_rows else _by_columns
+        counts = count(joint, numeric, sides)
         value, shown, opened = _evidence(joint, counts)
         edges = _edges(joint, cuts, shown)
         for at, column in enumerate(numeric):
@@ -86,62 +89,56 @@ def _cuts(least: int, line: Any, count: Any) -> list[Any]:
     ]
 
 
-def _of_numbers(
-    joint: Joint, wanted: Sequence[Column], outcome: Floats, sides: Block
-) -> tuple[Tensor, Tensor]:
-    """The rows without and with an event, by bin and column; and each column's cuts."""
-    find = partial(_cuts, joint.least)
-    (cuts,) = ranks.of_lines(joint, wanted, find, Field((BINS - 1,), 0, ranks.MISSING))
-    if not joint.by_rows:
+def _by_columns(joint: Joint, wanted: Sequence[Column], sides: Block) -> Tensor:
+    """The rows without and with an event, by bin and column. Each owner bins its own columns."""
 
-        def indicators(column: Column) -> Block:
-            codes = np.zeros(0, np.int8)
-            if joint.holds(column):
-                keys = ranks.keys(joint.cells(column))
-                (own,) = find(np.sort(keys)[None], (keys < ranks.MISSING).sum().reshape(1, 1))
-                codes = np.searchsorted([*own[0], ranks.MISSING - 1], keys).astype(np.int8)
-            return names.Groups(column, BINS + 1, [], codes).indicators()
+    def indicators(column: Column) -> Block:
+        codes = np.zeros(0, np.int8)
+        if joint.holds(column):
+            keys = ranks.keys(joint.cells(column))
+            (cuts,) = _cuts(joint.least, *ranks.in_order(keys))
+            codes = np.searchsorted([*cuts[0], ranks.MISSING - 1], keys).astype(np.int8)
+        return names.Groups(column, BINS + 1, [], codes).indicators()
 
-        counts = joint.counts(joint.products(list(map(indicators, wanted)), [sides]))
-        return counts.reshape(len(wanted), BINS + 1, 2).transpose(1, 2, 0), cuts
+    counts = joint.counts(joint.products(list(map(indicators, wanted)), [sides]))
+    return counts.reshape(len(wanted), BINS + 1, 2).transpose(1, 2, 0)
+
+
+def _by_rows(joint: Joint, wanted: Sequence[Column], sides: Block, cuts: Tensor) -> Tensor:
+    """The same counts, from the ranks of the secret cuts among each owner's rows of each kind."""
     top = Fixed.public(joint.engine, np.full((len(wanted), 1), ranks.MISSING - 1), 0)
-    limits, sums = Tensor(joined([cuts.fixed, top]), INT), []
-    for side in (0, 1):
+    limits = Tensor(joined([cuts.fixed, top]), INT)
 
-        def cells(column: Column, side: int = side) -> Floats:
-            return np.where(outcome == side, joint.cells(column), np.nan)
+    def cells(side: int, column: Column) -> Floats:
+        return np.where(sides.take(slice(None))[side], joint.cells(column), np.nan)
 
-        batches = []
-        for some in ranks.batches(joint, wanted):
-            rows = limits[wanted.index(some[0]) :][: len(some)]
-            tasks = (
-                partial(ranks.rank, Tensor(x, INT), rows) for x in ranks.lines(joint, some, cells)
-            )
-            batches.append(sum(joint.engine.together(*tasks)))
-        sums.append(np.concatenate(batches))
-    ones = joint.ones(sides.column)
-    totals = joint.counts(joint.products([sides], [ones]))[:, None].repeat(len(wanted), 1)
+    def ranked(side: int, some: Sequence[Column]) -> Any:
+        ends = limits[wanted.index(some[0]) :][: len(some)]
+        lines = ranks.lines(joint, some, partial(cells, side))
+        return sum(
+            joint.engine.together(*(partial(ranks.rank, Tensor(x, INT), ends) for x in lines))
+        )
+
+    sums = [
+        np.concatenate([ranked(x, some) for some in ranks.batches(joint, wanted)]) for x in (0, 1)
+    ]
+    totals = joint.counts(joint.products([sides], [joint.ones(sides.column)]))
+    totals = totals[:, None].repeat(len(wanted), 1)
     below: Any = np.concatenate([0 * totals, np.stack(sums), totals], 2)
     counts = (below[..., 1:] - below[..., :-1]).transpose(2, 0, 1)
-    return Tensor(counts.fixed.assume(joint.size), INT), cuts
+    return Tensor(counts.fixed.assume(joint.size), INT)
 
 
 def _of_categories(joint: Joint, groups: Sequence[names.Groups], sides: Block) -> Tensor:
     """The same counts, in as many bins for each column. The last but one pools the rare ones."""
     every = joint.ones(sides.column)
     table: Any = joint.counts(joint.products([x.indicators(2) for x in groups], [sides, every]))
-    # A row of zeros at the end fills up the columns that have fewer categories.
-    table, most, start, places = (
-        np.concatenate([table, 0 * table[:1]]),
-        max(x.size for x in groups),
-        0,
-        [],
-    )
-    for size in (x.size for x in groups):
-        places.append(
-            [*range(start, start + size), *[-1] * (most - size), start + size, start + size + 1]
-        )
-        start += size + 2
+    table = np.concatenate([table, 0 * table[:1]])  # zeros, for a column with fewer categories
+    most, start, places = max(x.size for x in groups), 0, []
+    for each in groups:
+        end = start + each.size
+        places.append([*range(start, end), *[-1] * (most - each.size), end, end + 1])
+        start = end + 2
     table = table[np.array(places)].transpose(1, 2, 0)
     rare = table[:-2, :2] * (table[:-2, 2:] < joint.least)
     pooled = table[-2, :2] + rare.sum(0)

@@ -26,8 +26,11 @@ ONE = (1 << SCALE) + (1 << SCALE - 8)  # their bound, with room for rounding
 _LOWEST = -1100  # the exponent of a column that has nothing but zeros and missing values
 
 
-def quotient(sums: Fixed, counts: Fixed) -> Fixed:
-    """sums / counts within a few units, for whole counts, and 0 where a count is 0."""
+def quotient(sums: Fixed, counts: Fixed, finest: bool = False) -> Fixed:
+    """sums / counts within a few units, for whole counts, and 0 where a count is 0.
+
+    It has the scale of the sums. A quotient that is within ±1 can have the `finest` scale.
+    """
     inverse = powers.reciprocal(counts, SCALE).assume(ONE)
     bound, rest, total = 2 * sums.bound + 8, sums, None
     for _ in range(3):  # each pass makes up for the error of the one before
@@ -35,7 +38,10 @@ def quotient(sums: Fixed, counts: Fixed) -> Fixed:
         total = step if total is None else (total + step).assume(bound)
         rest = (sums - total.product(counts, bound=bound + 4 * counts.bound)).assume(bound)
     assert total is not None
-    return total
+    if not finest:
+        return total
+    last = rest.wide_product(inverse, SCALE, bound=ONE)
+    return (total.assume(ONE >> SCALE - total.scale) + last).assume(ONE)
 
 
 class Moments:
@@ -135,7 +141,7 @@ class Moments:
 
     def means(self, sums: Fixed, counts: Tensor) -> Fixed:
         """The means of x in units of 2^exponent, from the sums of z. Mere rounding gives 0."""
-        offsets = quotient(sums, counts.fixed).wide_product(self._spread, self.fine - 4)
+        offsets = quotient(sums, counts.fixed, True).wide_product(self._spread, self.fine - 4)
         means = self._centre.rescale(self.fine - 4) + offsets
         noise = 1 << self._root + 2
         within = means.below([math.ldexp(x, -means.scale) for x in (-noise, noise)])

@@ -72,6 +72,13 @@ def groups(joint: Joint, wanted: Sequence[Column]) -> list[Groups]:
     spelt = {x: columns.spelt(*joint.own(x)) for x in wanted if joint.holds(x)}
     counts = {column: columns.counted(*each) for column, each in spelt.items()}
     named = {x: [name for name, rows in counts[x].items() if rows >= least] for x in counts}
+    for column in (x for x in counts if joint.parts == 1 and len(named[x]) < len(counts[x])):
+        own, at = joint.own(column)
+        joint.source.observer.notice(
+            f"{own.path}, column {own.columns[at][:60]!r}: categories with fewer than {least:,} "
+            f"rows: {len(counts[column]) - len(named[column]):,}. They are suppressed, and may "
+            "take other cells with them, so check their spelling"
+        )
     if joint.by_rows and wanted:
         keyed = {str(column.place): names for column, names in named.items()}
         keyed = vocabulary.unite_categories(party, joint.job, list(keyed), keyed)

@@ -39,6 +39,12 @@ def values(keys: Integers) -> Floats:
     return np.copysign(np.ldexp(np.abs(keys).view(np.float64), _LOWERED), keys)
 
 
+def in_order(keys: Integers) -> tuple[Integers, Integers]:
+    """The line of one column in the clear, and its count of values."""
+    line = np.sort(keys)[None]
+    return line, (line < MISSING).sum(1, keepdims=True)
+
+
 def between(ends: Fixed, quarters: Fixed) -> tuple[Fixed, Fixed]:
     """The value so many quarters of the way from one key to another, as digits and an exponent."""
     negative = ends.negative()
@@ -136,8 +142,7 @@ def of_lines(
     """The integers that `find` gives for the columns' line, and a column of their counts."""
 
     def in_the_clear(column: Column) -> list[Any]:
-        line = np.sort(keys(joint.cells(column)))[None]
-        return [x[0] for x in find(line, (line < MISSING).sum(1, keepdims=True))]
+        return [x[0] for x in find(*in_order(keys(joint.cells(column))))]
 
     if not joint.by_rows:
         return [Tensor(x[0], INT) for x in joint.share(wanted, in_the_clear, *fields)]

@@ -12,9 +12,11 @@ from support.processes import mpcnet
 from mpcnet.config.job_file import load_job
 from mpcnet.errors import ConfigError
 from mpcnet.net import Link
+from mpcnet.observer import Observer
 from mpcnet.plan.sizes import Sizes
 from mpcnet.plan.study import plan_study
 from mpcnet.runtime.outputs import write_outputs
+from mpcnet.tasks.committing import commit_party
 
 FRAME = patients(120)
 ALL = [
@@ -82,6 +84,12 @@ def test_jobs_agree_by_their_meaning(tmp_path):
 def test_a_column_that_does_not_fit(tmp_path, split, statistic, message):
     with pytest.raises(ConfigError, match=rf"statistics\[1\]: .*{message}"):
         describe(tmp_path, FRAME, split, "summary", statistic)
+
+
+def test_an_owner_cannot_commit_to_its_table(tmp_path):
+    study_of(tmp_path, tables_of(FRAME, "rows"), data=data_of("rows"), **JOB)
+    with pytest.raises(ConfigError, match="task describe cannot be committed"):
+        commit_party(0, tmp_path / "party0.yaml", tmp_path / "job.yaml", Observer())
 
 
 def test_too_few_rows(tmp_path):
