@@ -106,6 +106,7 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "stopping": False,
             "predictions": [],
             "audit": [],
+            "statistics": [],
         },
     }
     assert msgpack.unpackb(msgpack.packb(terms)) == terms
