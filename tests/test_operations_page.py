@@ -38,6 +38,8 @@ CLASSES = _rng.randint(0, 16, COUNT)
 ROWS = encoded(_rng.uniform(-1, 1, (COUNT // ROW, ROW)) * np.geomspace(1e-3, 1e3, 32)[:, None])
 WIDE_ROWS = encoded(ROWS * 100)
 SQUARE = encoded(ROOT.reshape(64, 64) / 8)
+NEAR_ONE = encoded(1 - _rng.rand(*ROWS.shape) / 50)
+EDGES = np.arange(-8, 8)
 
 ANY, RANGE, CLAIM = "any", "result up to 10¹²", "overflow"
 
@@ -172,12 +174,31 @@ OPERATIONS = dict(
             domain="-16 ≤ i < 16",
             outside="refused",
         ),
+        row("`searchsorted`, `digitize`; 16 edges", lambda x: np.searchsorted(EDGES, x), X),
+        row("`histogram`; 16 edges", lambda x: np.histogram(x, EDGES)[0], X),
+        row(
+            "`bincount`; 16 classes",
+            lambda i: np.bincount(i, minlength=16),
+            CLASSES,
+            domain="0 ≤ i < `minlength`",
+            outside="refused",
+        ),
         row("`sum`, `cumsum`, `trace`", lambda x: x.cumsum(1), WIDE_ROWS),
         row("`mean`", lambda x: x[:, 1:].mean(1), WIDE_ROWS),
         row("`any`, `all`", lambda x: x.all(1), np.abs(ROWS) > 1e-3),
         product("`var`", lambda x: x.var(1), ROWS),
         row("`std`", lambda x: x.std(1), WIDE_ROWS),
         product("`cov`", np.cov, ROWS),
+        row("`corrcoef`", np.corrcoef, WIDE_ROWS, domain="no constant row", outside="0"),
+        row(
+            "`average` with weights",
+            lambda x, w: np.average(x, 1, w),
+            WIDE_ROWS,
+            POSITIVE.reshape(-1, ROW),
+            domain="Σw ≠ 0",
+            outside="0",
+        ),
+        product("`cumprod`, of factors near 1", lambda x: x.cumprod(1), NEAR_ONE),
         row("`linalg.norm`, `F.pairwise_distance`", lambda x: np.linalg.norm(x, axis=1), WIDE_ROWS),
         row(
             "`F.normalize`",
@@ -206,6 +227,8 @@ OPERATIONS = dict(
         row("`argmax`, `argmin`", lambda x: x.argmax(1), ROWS),
         row("`sort`, `median`", np.sort, ROWS),
         row("`argsort`", lambda x: np.argsort(x, stable=True), ROWS),
+        row("`quantile`, `percentile`", lambda x: np.quantile(x, [0.1, 0.75], 1), WIDE_ROWS),
+        row("`sort`, `argsort`; one row of 4,096", np.sort, X),
         row("`x.topk(5)`", lambda x: x.topk(5)[0], ROWS, truth=lambda x: -np.sort(-x)[:, :5]),
         row("`F.softmax`", F.softmax, ROWS, truth=lambda x: special.softmax(x, 1)),
         row("`F.log_softmax`", F.log_softmax, ROWS, truth=lambda x: special.log_softmax(x, 1)),

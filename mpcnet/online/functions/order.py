@@ -63,9 +63,10 @@ def _less(keys: Fixed, bound: int, count: int, *places: Integers) -> npt.NDArray
 
 
 def _by_shuffle(rows: Fixed, bound: int) -> Fixed | None:
-    """The rows in the order of the values and positions in the first two, if that is cheap."""
+    """The rows in the order of the values and positions in the first two, if a shuffle can help."""
     engine, count = rows.engine, rows.shape[1]
-    if engine.monitor.barred or (table := _shuffled_table(rows)) is None:
+    unchecked = engine.protocol.malicious and not engine.monitor.distrusts  # inputs may overflow
+    if unchecked or engine.monitor.barred or (table := _shuffled_table(rows)) is None:
         return None
     engine.monitor.settle()  # comparisons of values that have overflowed would tell about them
     engine.revealed[OPENED, rows.shape[1:], engine.channel.group] += 1

@@ -41,7 +41,7 @@ def _clamped(values: Any, edge: Any) -> Any:
     return np.asarray(np.maximum(np.minimum(values, edge), -edge))
 
 
-def _neighbours(x: Tensor, operand: Operand) -> tuple[Integers, Integers]:
+def neighbours(x: Tensor, operand: Operand) -> tuple[Integers, Integers]:
     """The integers of x's scale just below and above public numbers, cut back to just outside x."""
     scale, edge = x.precise.scale, x.precise.bound + 1
     if type(operand) is int:
@@ -84,11 +84,11 @@ def _difference(x: Tensor, y: Tensor) -> Fixed:
 def less(x: Operand, y: Operand) -> Tensor:
     if not isinstance(x, Tensor):
         assert isinstance(y, Tensor)
-        difference = -_beyond(y, _neighbours(y, x)[0])
+        difference = -_beyond(y, neighbours(y, x)[0])
     elif isinstance(y, Tensor):
         difference = _difference(x, y)
     else:
-        difference = _beyond(x, _neighbours(x, y)[1])
+        difference = _beyond(x, neighbours(x, y)[1])
     return _boolean(difference, difference.negative())
 
 
@@ -118,7 +118,7 @@ def equal(x: Operand, y: Operand) -> Tensor:
     if isinstance(y, Tensor):
         difference = _difference(x, y)
     else:
-        floor, ceiling = _neighbours(x, y)
+        floor, ceiling = neighbours(x, y)
         difference = _beyond(x, np.where(floor == ceiling, floor, x.precise.bound + 1))
     below = difference.below([0, 1])
     return _boolean(difference, below[:1] ^ below[1:])

@@ -7,8 +7,9 @@ import numpy as np
 
 from mpcnet.errors import ShapeError, UnsupportedError
 from mpcnet.online.dispatch import implements
-from mpcnet.online.fixed import Fixed
+from mpcnet.online.fixed import CAPACITY, Fixed
 from mpcnet.online.functions import order
+from mpcnet.online.ops.comparisons import neighbours
 from mpcnet.online.ops.operands import (
     Operand,
     as_array,
@@ -43,17 +44,27 @@ def _below(values: Any, limits: Any, ties: bool, weights: Any = None) -> Any:
     return total
 
 
+def _keys(values: Any, limits: Any, ties: bool) -> list[Fixed]:
+    """Both at one scale. Public ones are rounded in the direction that keeps each comparison."""
+    if isinstance(values, Tensor) and isinstance(limits, Tensor):
+        return unify(values, limits)[0]
+    turned = isinstance(limits, Tensor)
+    secret, known = (limits, values) if turned else (values, limits)
+    x = secret.precise.within(CAPACITY - 1)  # so that a public number can lie beyond all of them
+    integers = neighbours(Tensor(x, secret.dtype), known)[ties == turned]
+    other = Fixed.public(x.engine, integers, 0).shifted(-x.scale)
+    return [other, x] if turned else [x, other]
+
+
 def _by_sorting(values: Any, limits: Any, ties: bool, weights: Any) -> Tensor:
     """The sort is stable, so what is put first comes first among equals."""
     engine, count, size = engine_of(values, limits), len(values), len(limits)
     turn = slice(None, None, 1 if ties else -1)
-    amounts = np.ones(count, int) if weights is None else weights
-    (keys, _), (column, dtype) = (
-        unify(np.concatenate(parts[turn]), engine=engine)
-        for parts in ([values, limits], [amounts, np.zeros(size, int)])
-    )
+    first, second = _keys(values, limits, ties)[turn]
+    amounts = [np.ones(count, int) if weights is None else weights, np.zeros(size, int)]
+    (column,), dtype = unify(np.concatenate(amounts[turn]), engine=engine)
     positions = Fixed.public(engine, np.arange(count + size), 0)
-    _, positions, ordered = order.sort_by(*keys, positions, *column)
+    _, positions, ordered = order.sort_by(first.linear(np.append, second), positions, column)
     (totals,) = order.move_to(positions, Tensor(ordered, dtype).cumsum().precise)
     totals = totals[count:] if ties else totals[:size]
     return Tensor(totals.assume(count) if weights is None else totals, dtype)

@@ -123,6 +123,17 @@ def test_a_worker_that_may_not_settle_the_guard_uses_the_network():
 
 
 @pytest.mark.usefixtures("short")
+@pytest.mark.parametrize("guard", [True, False])
+def test_nothing_is_opened_of_inputs_that_a_malicious_party_could_have_put_out_of_range(guard):
+    def program(party):
+        np.sort(party.input("x", owner=0), 0)
+        return [what for what, _, _ in opened(party)]
+
+    found = run_program("fantastic4", program, [{"x": TIED[:9]}], guard=guard).results[0]
+    assert found == [GUARD, order.OPENED] * guard
+
+
+@pytest.mark.usefixtures("short")
 @pytest.mark.parametrize("line", [[0, 0, 0, 0], [1, 2, 3, 4], [5, 0, 5, 0]])
 def test_the_open_order_is_uniform_whatever_the_values(monkeypatch, line):
     """Equal lines get independent orders too. It fails by chance once in 10¹⁰ runs."""
@@ -149,10 +160,10 @@ def test_a_sort_is_planned_exactly(setup):
     ("setup", "by_network"),
     [
         ("replicated", 5_414_087_774),
-        pytest.param("additive2", 1, marks=pytest.mark.slow),
-        pytest.param("fantastic4", 1, marks=pytest.mark.slow),
+        pytest.param("additive2", 6_434_688_740, marks=pytest.mark.slow),
+        pytest.param("fantastic4", 12_670_350_525, marks=pytest.mark.slow),
     ],
 )
-def test_a_million_values_take_a_third_of_the_networks_bytes(setup, by_network):
+def test_a_million_values_take_a_fifth_of_the_networks_bytes(setup, by_network):
     plan = planned(setup, lambda party: np.sort(party.input("x", 0)), [{"x": np.zeros(10**6)}])
-    assert sum(plan.sent) <= by_network / 3
+    assert sum(plan.sent) <= by_network / 5

@@ -31,6 +31,17 @@ def test_a_search_for_one_value_and_among_infinite_edges():
     agree("emulated", cases)
 
 
+def test_a_search_by_sorting_compares_integers_exactly_with_public_floats():
+    near = np.sort(np.r_[np.add.outer(np.arange(99), [-1e-9, 0, 1e-9]).ravel(), -np.inf, 1e30])
+    whole = np.sort(np.r_[rng.integers(0, 99, 300), 2**61])
+
+    def run(x):
+        pairs = (near, x), (x, near)
+        return [np.searchsorted(*pair, side) for pair in pairs for side in ("left", "right")]
+
+    agree("emulated", [(run, whole)])
+
+
 @both
 @pytest.mark.parametrize(("count", "bins"), [(0, 2), (40, 1), (40, 5), (1100, 64)])
 def test_histograms(setup, count, bins):

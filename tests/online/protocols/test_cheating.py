@@ -403,3 +403,13 @@ def test_every_honest_process_exits_with_4_and_names_the_three(tmp_path):
                 4, "party 1 (lab) sent to party 2 (helper2)", "the hash from party 0 (clinic)"
             )
         assert not study.written()
+
+
+def test_public_operands_that_differ_stop_a_shuffle_in_its_first_round():
+    def party(channel):
+        p = start(channel, "fantastic4")
+        channel.note("add", operands=[str(channel.id == 2)])
+        p.shuffle(p.random((1, 4, 1)))
+
+    with pytest.raises(DisagreementError, match="public operands differ"):
+        run_in_memory([party] * 4)
