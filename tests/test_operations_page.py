@@ -227,7 +227,7 @@ OPERATIONS = dict(
         row("`argmax`, `argmin`", lambda x: x.argmax(1), ROWS),
         row("`sort`, `median`", np.sort, ROWS),
         row("`argsort`", lambda x: np.argsort(x, stable=True), ROWS),
-        row("`quantile`, `percentile`", lambda x: np.quantile(x, [0.1, 0.75], 1), WIDE_ROWS),
+        row("`quantile`, `percentile`", lambda x: np.quantile(x, [0.1, 0.75], 1), ROWS),
         row("`sort`, `argsort`; one row of 4,096", np.sort, X),
         row("`x.topk(5)`", lambda x: x.topk(5)[0], ROWS, truth=lambda x: -np.sort(-x)[:, :5]),
         row("`F.softmax`", F.softmax, ROWS, truth=lambda x: special.softmax(x, 1)),

@@ -14,8 +14,8 @@ ROUND = 1 << 21
 # two rounds grow quickly, so many values at once may take a third.
 _NARROW, _MANY = 42, 1 << 14
 
-# From this many values in order, a shuffle saves both rounds and bytes over a sorting network,
-# though the guard must be settled for it.
+# From this many values in order, a shuffle saves most of a sorting network's rounds, though the
+# guard must be settled for it. From several thousand it saves bytes too.
 SHUFFLED_SORT = 1 << 10
 
 

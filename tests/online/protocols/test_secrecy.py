@@ -362,7 +362,7 @@ def test_a_view_of_what_is_dealt_in_halves_is_uniform_and_needs_its_masks(stream
 
 
 def shuffled(p, x):
-    p.shuffle(bare(p, x, (1, LANES, 1)))
+    p.shuffle(bare(p, x, (1, SAMPLES, 1)))
 
 
 def inbox(streams, setup, coalition, step):
