@@ -115,6 +115,19 @@ def test_a_plan_says_that_its_reveals_may_be_incomplete(tmp_path):
     assert "What is revealed\n- This list may be incomplete" in text
 
 
+def test_the_order_that_a_sort_opens_is_listed_and_steers_nothing(tmp_path):
+    study = Study(tmp_path / "study", "replicated", 3, None)
+    study.use_program("""
+        import numpy as np
+
+        def main(party):
+            return np.median(party.random.uniform(size=2000)).reveal()
+    """)
+    plan = json.loads(CliRunner().invoke(app, ["plan", str(study.folder), "--json"]).stdout)
+    assert (plan["complete"], plan["caveats"]) == (True, [])
+    assert "the order of shuffled values" in json.dumps(plan)
+
+
 @pytest.mark.slow
 def test_offline_says_that_its_store_is_for_one_course(tmp_path, monkeypatch):
     study, notices = Study(tmp_path / "study", "additive", 2, "dealer"), []
