@@ -66,6 +66,7 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
     classes = {"classes": data.classes if known else None, "class_count": len(data.classes or ())}
     untrained = folds.of(job, model, data) if job.data_section.folds else []
     fitted = kind.fit(party, job, model, data, context)
+    inferred = fitted.inference(own) if fitted.inference else {}  # before the workers move on
     report = {"rows": len(data.features), **classes, **entries, **fitted.report}
     files, measured = Outcome({}, {})
     if untrained:
@@ -76,12 +77,11 @@ def run(party: Party, job: Job, inputs: Inputs, context: RunContext) -> Outcome:
         context.observer.stage("evaluating")
         with party.phase("evaluate"):
             files, measured = _evaluate(job, model, data, names, fitted, context)
-    files |= fitted.inference(own) if fitted.inference else {}
     with party.phase("save"):
         files |= kind.save(party, job, model, data, own, context)
         if job.reveal.importances and fitted.importances:
             files |= _importances(party, job, data, own, fitted.importances())
-    return Outcome(files, report | measured)
+    return Outcome(files | inferred, report | measured)
 
 
 def _importances(

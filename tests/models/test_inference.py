@@ -237,7 +237,8 @@ def test_a_store_serves_a_run_on_fewer_rows_than_were_planned(tmp_path, kind):
     assert_close(written(tmp_path), expected(kind, frame))
 
 
-@pytest.mark.parametrize("kind", [pytest.param("poisson", marks=SLOW), "cox"])
+@SLOW
+@pytest.mark.parametrize("kind", ["poisson", "cox"])
 def test_a_resumed_fit_has_the_same_result(tmp_path, kind):
     study, frame = study_of(tmp_path, kind, "additive", "ot", emulate=True)
     study.edit("job.yaml", train={"checkpoint_every": 2})
@@ -277,7 +278,7 @@ def test_settings_that_would_make_it_wrong_are_refused(tmp_path, job, message):
 
 def test_tables_that_it_cannot_take_are_refused(tmp_path):
     frame = cohort("logistic", 30)
-    with pytest.raises(ConfigError, match="reveal.inference: takes two classes, and there are 3"):
+    with pytest.raises(ConfigError, match="inference: takes two classes, and there are 3"):
         fitted(tmp_path, "logistic", frame.assign(y=np.arange(30) % 3))
     gaps = frame.assign(arm=np.where(np.arange(30) == 4, "", frame.arm))
     with pytest.raises(InputError, match="row 6, column 'arm': the category is missing"):

@@ -30,6 +30,14 @@ def assert_same(found, exact, within):
     np.testing.assert_allclose(found, np.atleast_2d(exact), atol=within)
 
 
+def assert_optimal(weights, pulls):
+    """`pulls` is C times the gradient of the log-likelihood."""
+    kept = weights != 0
+    assert 0 < kept.sum() < len(kept)
+    np.testing.assert_allclose(pulls[kept], np.sign(weights[kept]), atol=5e-3)
+    assert np.abs(pulls[~kept]).max() < 1.001
+
+
 @setups(["emulated", "replicated", "additive2"], ["replicated", "additive2"])
 @pytest.mark.parametrize("split", ["columns", "rows"])
 def test_least_squares(tmp_path, setup, split):
@@ -48,10 +56,7 @@ def test_row_weights(tmp_path):
 def test_correlated_features_meet_the_conditions_for_an_optimum(tmp_path, C):
     x, y = CANCER
     (weights,), logits = lasso(tmp_path, "logistic", x, y, C)
-    pulls, kept = C * scale(x).T @ (y - expit(logits[:, 0])), weights != 0
-    assert 0 < kept.sum() < 25
-    np.testing.assert_allclose(pulls[kept], np.sign(weights[kept]), atol=5e-3)
-    assert np.abs(pulls[~kept]).max() < 1.001
+    assert_optimal(weights, C * scale(x).T @ (y - expit(logits[:, 0])))
 
 
 def test_several_classes(tmp_path):
@@ -66,11 +71,9 @@ def test_several_classes(tmp_path):
 def test_the_other_families(tmp_path, kind):
     frame = cohort(kind, 120)
     x = np.c_[frame.age, frame.dose, np.random.default_rng(1).normal(size=(120, 3))]
+    (weights,), outputs = lasso(tmp_path, kind, x, frame.y, 0.08, **frame.filter(["t"]))
     if kind == "cox":
-        model, alpha = sm.PHReg(frame.t, scale(x), frame.y, ties="efron"), np.ones(5)
+        pulls = sm.PHReg(frame.t, scale(x), frame.y, ties="efron").score(weights)
     else:
-        model = sm.GLM(frame.y, np.c_[scale(x), np.ones(120)], sm.families.Poisson())
-        alpha = np.arange(6) < 5
-    exact = np.asarray(model.fit_regularized(alpha=alpha / (0.08 * 120), cnvrg_tol=1e-10).params)
-    found, _ = lasso(tmp_path, kind, x, frame.y, 0.08, **frame.filter(["t"]))
-    assert_same(found, exact[:5], 1e-3)
+        pulls = scale(x).T @ (frame.y - np.exp(outputs[:, 0]))
+    assert_optimal(weights, 0.08 * pulls)

@@ -23,7 +23,8 @@ RESULTS = {"model": [0], "metrics": [0]}
 
 
 def numbers(kind, rows=200):
-    return cohort(kind, rows).drop(columns="arm")
+    frame = cohort(kind, rows).drop(columns="arm")
+    return frame.assign(dose=1000 * frame.dose)
 
 
 def revealed(outcome, frame):
@@ -36,9 +37,9 @@ def predicted(folder, setup, outcomes, frame, split):
     for own, given in zip(inputs, owners(frame, split), strict=False):
         own["predict"] = given["train"]
     data = {"owners": [0, 1], **keys_of(frame[[]], split)}
-    job = {"data": data, "model": {"kind": "trained"}, "reveal": {"predictions": [0]}}
-    outcome = run_job(folder, setup, inputs, task="predict", **job)[0]
-    return np.array(predictions(outcome)["prediction"], float)
+    job = {"data": data, "model": {"kind": "trained"}, "reveal": {"predictions": [0, 1]}}
+    outcomes = run_job(folder, setup, inputs, task="predict", **job)[: 1 + (split == "rows")]
+    return np.concatenate([predictions(x)["prediction"] for x in outcomes]).astype(float)
 
 
 @pytest.mark.parametrize(("split", "size"), [("columns", 1), ("rows", 1e6), ("rows", 1e-4)])
@@ -138,14 +139,15 @@ def test_receipts_cover_the_model_and_the_predictions_and_lead_to_an_audit(tmp_p
     data = keys | keys_of(frame, "columns") | {"label": "y"}
 
     def verified(run, name, flag):
+        (out := tmp_path / "out0").mkdir(exist_ok=True)
         for each in (name, "receipt.json"):
-            (tmp_path / each).write_bytes(run.results[0].files[each])
-        arguments = tmp_path / "receipt.json", flag, tmp_path / name
-        return command("verify", *arguments, "--config", tmp_path / "party0.yaml").status == 0
+            (out / each).write_bytes(run.results[0].files[each])
+        ended = command("verify", out / "receipt.json", flag, out / name)
+        return (ended.status, ended.err)
 
     job = {"model": {"kind": kind}, "reveal": {"model": [0], "inference": [0]}}
     run = run_committed(tmp_path, "replicated", tables, task="train", data=data, **job)
-    assert verified(run, "model.safetensors", "--model")
+    assert verified(run, "model.safetensors", "--model") == (0, "")
     inputs = [{"model": x.files["model.shares"]} for x in run.results]
     for own, given in zip(inputs, tables, strict=False):
         own["predict"] = given["train"]
@@ -153,7 +155,7 @@ def test_receipts_cover_the_model_and_the_predictions_and_lead_to_an_audit(tmp_p
     run = run_committed(
         tmp_path, "replicated", inputs, task="predict", reveal={"predictions": [0]}, **job
     )
-    assert verified(run, "predictions.csv", "--predictions")
+    assert verified(run, "predictions.csv", "--predictions") == (0, "")
     for own, result, given in zip(inputs, run.results, [*tables, {}], strict=True):
         own |= {"receipt": result.files["receipt.json"], **given}
     job |= {"audit": {"kind": "kernel_shap", "rows": 3, "background": 1}, "reveal": {"audit": [0]}}
