@@ -94,6 +94,36 @@ def test_the_first_study(tmp_path, threads):
     assert np.mean(np.array(truth) == np.array(predicted)) > 0.95
 
 
+def test_from_two_tables_to_a_report(tmp_path):
+    """The page's figures are those of pandas and statsmodels."""
+    page = DOCS / "getting-started/from-tables-to-a-report.md"
+    *inputs, describing, fitting = blocks(page, "yaml")
+    groups, coefficients = (
+        [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+        for table in re.findall(r"(?:^\|.*\n)+", prose(page), re.MULTILINE)
+    )
+
+    def check(job, name, shown, keys):
+        (tmp_path / "job.yaml").write_text(job)
+        local_on_threads(tmp_path)
+        rows = csv.DictReader((study.output(0) / name).read_text().splitlines())
+        found = {tuple(map(row.get, shown[0][:keys])): row for row in rows}
+        for cells in shown[2:]:
+            values = [float(found[tuple(cells[:keys])][column]) for column in shown[0][keys:]]
+            assert values == pytest.approx(list(map(float, cells[keys:])), rel=1e-2)
+
+    with Study(tmp_path) as study, contextlib.chdir(tmp_path):
+        exec(*blocks(page, "python"), {})
+        for party, block in enumerate(inputs):
+            study.edit(f"party{party}.yaml", **yaml.safe_load(block))
+        check(describing, "group_by_defaulted.csv", groups, 1)
+        check(fitting, "coefficients.csv", coefficients, 2)
+    report = (study.output(0) / "report.html").read_text()
+    assert all(word in report for word in ("Odds ratio", "ROC curve", "Calibration", "late_bills"))
+    assert "mean_income" in (study.output(0) / "earlier/1/group_by_defaulted.csv").read_text()
+    assert (study.output(0) / "earlier/1/report.html").exists()
+
+
 def test_the_first_program_as_a_job(tmp_path):
     page = DOCS / "getting-started/first-program.md"
     job, inputs = blocks(page, "yaml")
