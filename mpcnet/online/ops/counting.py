@@ -7,7 +7,7 @@ import numpy as np
 
 from mpcnet.errors import ShapeError, UnsupportedError
 from mpcnet.online.dispatch import implements
-from mpcnet.online.fixed import CAPACITY, Fixed
+from mpcnet.online.fixed import CAPACITY, Fixed, encode
 from mpcnet.online.functions import order
 from mpcnet.online.ops.comparisons import neighbours
 from mpcnet.online.ops.operands import (
@@ -18,6 +18,7 @@ from mpcnet.online.ops.operands import (
     engine_of,
     public,
     refuse,
+    summand_scale,
     unify,
 )
 from mpcnet.online.ops.scatter import scattered
@@ -82,6 +83,13 @@ def _weights(weights: Operand | None, values: Any) -> Any:
     return None if weights is None else as_array(weights).ravel()
 
 
+def _in_units(weights: Any, values: Tensor, limits: int) -> tuple[Any, int]:
+    """Public floats as integers, and their scale. Other weights stay as they are."""
+    terms = len(values) + limits
+    scale = None if weights is None else summand_scale(values.engine, weights, terms)
+    return (encode(weights, scale)[0], scale) if scale else (weights, 0)
+
+
 @implements(np.searchsorted)
 def searchsorted(a: Operand, v: Operand, side: str = "left", sorter: None = None) -> Tensor:
     """Secret integers. Either operand may be secret, and `a` need not be in order."""
@@ -122,16 +130,18 @@ def bincount(x: Operand, /, weights: Operand | None = None, minlength: int = 0) 
         return scattered(amounts, labels.astype(int), np.bincount(labels, None, size).shape)
     if size < 1:
         raise ShapeError("bincount needs minlength, since the largest value is secret")
-    numbers = cast(labels, INT)
+    numbers, (amounts, scale) = cast(labels, INT), _in_units(amounts, labels, size + 1)
     totals = _below(numbers, np.arange(size + 1), False, amounts)
     ends = totals if amounts is None else _below(numbers, np.array([0, size]), False)
     outside = len(labels) - (ends[-1] - ends[0])
     labels.engine.monitor.require(outside.precise, f"bincount got a value outside 0 to {size - 1}")
-    return _steps(totals, len(labels) if amounts is None else None)
+    return _steps(totals, len(labels) if amounts is None else None, scale)
 
 
-def _steps(totals: Any, most: int | None) -> Tensor:
+def _steps(totals: Any, most: int | None, scale: int) -> Tensor:
     steps: Tensor = totals[1:] - totals[:-1]
+    if scale:
+        return Tensor(steps.precise.shifted(-scale))
     return steps if most is None else Tensor(steps.precise.assume(most), INT)
 
 
@@ -157,15 +167,19 @@ def histogram(
     if len(edges) < 2:
         raise ShapeError("histogram needs at least two edges")
     if isinstance(values, Tensor):
+        amounts, scale = _in_units(amounts, values, len(edges))
         parts = values.engine.together(
             lambda: _below(values, edges[:-1], False, amounts),
             lambda: _below(values, edges[-1:], True, amounts),
         )
-        counts = _steps(np.concatenate(parts), len(values) if amounts is None else None)
+        counts = _steps(np.concatenate(parts), len(values) if amounts is None else None, scale)
     else:
         inside = np.flatnonzero((values >= edges[0]) & (values <= edges[-1]))
         places = np.searchsorted(edges[:-1], values[inside], "right") - 1
         counts = scattered(amounts[inside], places, (len(edges) - 1,))
     if density:
-        counts = counts / np.diff(edges) / counts.sum()
+        # No step may round what a later one enlarges, so a power of two makes every bin wide.
+        widths = np.diff(edges)
+        gains = np.ldexp(1.0, np.maximum(1 - np.frexp(widths)[1], 0))
+        counts = counts * gains / counts.sum() / (widths * gains)
     return counts, edges

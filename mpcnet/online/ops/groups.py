@@ -10,7 +10,7 @@ from mpcnet.kernels.bilinear import MULTIPLY
 from mpcnet.online.dispatch import operation
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import order
-from mpcnet.online.ops.operands import Operand, as_array, dtype_of, unify
+from mpcnet.online.ops.operands import Operand, as_array, dtype_of, public, summand_scale, unify
 from mpcnet.online.tensor import BOOL, INT, Tensor
 
 
@@ -60,6 +60,8 @@ def group_by(keys: Tensor, values: Operand) -> Groups:
     if keys.ndim != 1 or not len(keys):
         raise ShapeError(f"group_by takes one key for each row, not keys of shape {keys.shape}")
     engine, count, numbers = keys.engine, len(keys), tables(keys, values)[1]
+    if scale := summand_scale(engine, values, count):
+        numbers = Tensor(Fixed.public(engine, public(values), scale))
     key, ordered = order.sort_by(keys.precise, numbers.precise)
     rises = Fixed.from_bits(engine, key[:-1].gap(key[1:]).negative())[0]
     last = rises.linear(np.append, Fixed.public(engine, [1], 0))  # of its group

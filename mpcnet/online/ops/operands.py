@@ -162,6 +162,18 @@ def result_scale(
     return max(scale, precision)
 
 
+def summand_scale(engine: Engine, values: Operand, terms: int) -> int | None:
+    """For public floats, the finest scale with room for the difference of two sums of so many.
+
+    At the precision, the errors of equal values such as 1/n would add up. It is None for other
+    operands, and if there is no finer scale.
+    """
+    if isinstance(values, Tensor) or dtype_of(values) != FLOAT:
+        return None
+    scale = min(60 - math.frexp(bound_of(values))[1] - terms.bit_length(), FINEST)
+    return scale if scale > engine.precision else None
+
+
 def product_scale(x: Operand, y: Operand, terms: int = 1) -> int:
     """The scale of a product, or of a sum of so many."""
     if dtype_of(x, y) != FLOAT:

@@ -63,6 +63,27 @@ def test_histograms(setup, count, bins):
     agree(setup, [(lambda x: np.bincount(x, minlength=bins), labels)])
 
 
+@pytest.mark.parametrize("bins", [4, 64])  # the second is found by sorting
+@pytest.mark.parametrize("weight", [1 / 30_000, 1e-9, 1e5 / 3])
+def test_the_errors_of_public_weights_do_not_add_up(bins, weight):
+    labels, w = rng.integers(0, bins - 1, 1100), np.full(1100, weight)
+
+    def run(x):
+        ways = (np.histogram(x, bins, (0, bins), density, w)[0] for density in (False, True))
+        return np.bincount(x, w, bins), *ways
+
+    *sums, density = evaluate("emulated", run, labels)
+    np.testing.assert_allclose(sums, run(labels)[:2], 1e-9)
+    np.testing.assert_allclose(density, run(labels)[2], 0, 4e-6)
+
+
+def test_a_density_of_small_secret_weights_in_wide_bins():
+    def run(x, w):
+        return np.histogram(x, 4, (0, 400), True, w)[0]
+
+    agree("emulated", [(run, rng.integers(0, 400, 50), rng.integers(1, 9, 50) / 2**20)], 2e-6)
+
+
 def test_a_density_and_its_edges():
     def run(x):
         density, edges = np.histogram(x, 4, (0, 2**-6), density=True)

@@ -112,3 +112,9 @@ def test_refusals(action, kind, message):
             action(x)
 
     inspect(check, np.ones(3))
+
+
+def test_the_errors_of_public_values_do_not_add_up():
+    keys, values = np.arange(90) % 2, np.full(90, 1 / 300_000)
+    found = evaluate("emulated", lambda x: mpcnet.group_by(x, values).sums, keys)
+    np.testing.assert_allclose(np.sort(found)[-2:], values[::2].sum(), 1e-9)
