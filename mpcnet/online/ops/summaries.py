@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpcnet.errors import ShapeError, UnsupportedError
+from mpcnet.errors import RangeError, ShapeError, UnsupportedError
 from mpcnet.online.dispatch import implements, operation
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import exact, powers, squares
@@ -28,6 +28,7 @@ from mpcnet.online.tensor import FLOAT, Tensor
 
 _FRACTION = 53  # bits of a public float
 _WEIGHT = 54  # the scale of weights whose sum is near 1
+_SPREAD = 10  # the bits before the point of a public variable that is correlated
 _FINE = 26  # the scale of correlations until they are rounded
 
 
@@ -135,13 +136,24 @@ def average(
     return result, total.reshape(result.shape).copy()
 
 
+def _rescaled(rows: np.ndarray) -> np.ndarray:
+    """Public variables with the same correlations, and a spread that fixed point holds well."""
+    if not np.isfinite(rows).all():
+        raise RangeError("a public operand is NaN or infinite")
+    gaps = rows.astype(np.float64) - rows[:, :1]
+    exponents = np.frexp(np.abs(gaps).max(1, keepdims=True, initial=0))[1]
+    return np.asarray(np.ldexp(gaps, _SPREAD - exponents))
+
+
 def variables(x: Operand, y: Operand | None, rowvar: bool) -> Any:
     """A row for each variable, less its first value, so that a constant one is exactly zero."""
     tables = []
     for table in map(as_array, [x] if y is None else [x, y]):
         if table.ndim > 2:
             raise ShapeError(f"corrcoef takes one or two axes, not shape {table.shape}")
-        tables.append(np.atleast_2d(table if rowvar else table.T) * 1)
+        rows = np.atleast_2d(table if rowvar else table.T) * 1
+        known = not isinstance(rows, Tensor) and rows.dtype.kind == "f"
+        tables.append(_rescaled(rows) if known else rows)
     rows = np.concatenate(tables)
     if rows.shape[1] < 2:
         raise ShapeError(f"{rows.shape[1]} values have no correlation")

@@ -134,3 +134,11 @@ def test_refusals(action, kind, message):
             action(x)
 
     inspect(check, np.ones(3))
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e-7, 0), (1e-7, 5), (1e14, 0)])
+def test_a_correlation_with_a_public_variable_of_any_size(unit, offset):
+    x, noise = np.random.default_rng(1).integers(0, 64, (2, 30)) / 8
+    y = (x + noise) * unit + offset
+    found = evaluate("emulated", lambda x: np.corrcoef(x, y), x)
+    np.testing.assert_allclose(found, np.corrcoef(x, y), 0, 3e-6)
