@@ -198,7 +198,7 @@ OPERATIONS = dict(
             domain="Σw ≠ 0",
             outside="0",
         ),
-        product("`cumprod`, of factors near 1", lambda x: x.cumprod(1), NEAR_ONE),
+        product("`prod`, `cumprod`", lambda x: x.cumprod(1), NEAR_ONE),
         row("`linalg.norm`, `F.pairwise_distance`", lambda x: np.linalg.norm(x, axis=1), WIDE_ROWS),
         row(
             "`F.normalize`",

@@ -1,15 +1,18 @@
 """Sums and other reductions along axes. None takes `out`, `where` or `initial`."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from mpcnet.errors import ShapeError
+from mpcnet.online import graph
 from mpcnet.online.dispatch import implements
 from mpcnet.online.fixed import CAPACITY, EDGE
-from mpcnet.online.functions import squares
+from mpcnet.online.functions import floating, squares
 from mpcnet.online.ops.operands import as_dtype, cast, rearranged, refuse, result_scale, with_room
 from mpcnet.online.tensor import BOOL, FLOAT, INT, Tensor
 
@@ -71,19 +74,53 @@ def mean(
     return Tensor(x.sum(axes, keepdims).times(1 / count, scale))
 
 
+def _joined(first: Any, second: Any) -> Any:
+    """Two tensors, or two `Fixed`, one after the other."""
+    if isinstance(first, Tensor):
+        return np.concatenate([first, second])
+    return first.linear(lambda *both: np.concatenate(both), second)
+
+
+def _tree(line: Any, times: Callable[[Any, Any], Any]) -> Any:
+    while (count := line.shape[0]) > 1:
+        half = count // 2
+        product = times(line[:half], line[half : 2 * half])
+        line = _joined(product, line[-1:]) if count % 2 else product
+    return line
+
+
+def _prefixes(line: Any, times: Callable[[Any, Any], Any]) -> Any:
+    """Sklansky's network, which multiplies ever longer runs."""
+    count, span = line.shape[0], 1
+    while span < count:
+        places = np.arange(count)
+        upper = places[places & span != 0]
+        places[upper] = count + np.arange(len(upper))
+        line = _joined(line, times(line[upper], line[upper // span * span - 1]))[places]
+        span *= 2
+    return line
+
+
+def _multiplied(line: Tensor, combine: Callable[..., Any]) -> Tensor:
+    """More than two floats are multiplied in floating point. A gradient is that of fixed point."""
+    if line.dtype != FLOAT or len(line) <= 2 or not line.size:
+        plain: Tensor = combine(line, operator.mul)
+        return plain
+    value = Tensor(floating.product(line.detach().precise, combine))
+    if line.requires_grad and graph.is_grad_enabled():
+        plain = combine(line, operator.mul)
+        value = value + (plain - plain.detach())
+    return value
+
+
 @implements(np.prod)
 def prod(
     a: Tensor, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False
 ) -> Tensor:
-    """A tree of products. Each must be in range, and one of floats is rounded to the precision."""
     line: Any = axes_first(_numbers(a, dtype, out), axis, keepdims)
     if not len(line):
         return line.sum(0) + 1  # type: ignore[no-any-return]
-    while (count := len(line)) > 1:
-        half = count // 2
-        product = line[:half] * line[half : 2 * half]
-        line = np.concatenate([product, line[-1:]]) if count % 2 else product
-    return rearranged(lambda part: part[0], line)
+    return rearranged(lambda part: part[0], _multiplied(line, _tree))
 
 
 @implements(np.cumsum)
@@ -97,18 +134,10 @@ def cumsum(a: Tensor, axis: int | None = None, dtype: Any = None, out: None = No
 
 @implements(np.cumprod)
 def cumprod(a: Tensor, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
-    """Sklansky's prefix network: products of ever longer runs, which are as those of `prod`."""
     a = _numbers(a, dtype, out)
     whole = a if a.shape and axis is not None else a.ravel()
     index = normalize_axis_index(axis or 0, whole.ndim)
-    line: Any = whole.swapaxes(0, index)
-    count, span = len(line), 1
-    while span < count:
-        places = np.arange(count)
-        upper = places[places & span != 0]
-        places[upper] = count + np.arange(len(upper))
-        line = np.concatenate([line, line[upper] * line[upper // span * span - 1]])[places]
-        span *= 2
+    line = _multiplied(whole.swapaxes(0, index), _prefixes)
     return rearranged(lambda part: part.swapaxes(0, index), line)
 
 
