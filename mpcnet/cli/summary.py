@@ -59,7 +59,11 @@ def summarize(parties: dict[str, "Finished"]) -> Iterator[str]:
     yield from scored.get("warnings", ())
     yield from first.get("learnt", ())
     if any("tables" in report for report in reports):
-        yield "An empty cell in the tables is undefined, or is suppressed to hide a few rows."
+        yield (
+            "An empty cell in the tables is undefined, or is suppressed to hide a few rows. A "
+            "large cell is suppressed too if it would give a small one by subtraction, such as "
+            "that of a few missing values."
+        )
     audits = (report.get("audit", {}) for report in reports)
     yield from next((audit["summary"] for audit in audits if "summary" in audit), ())
     if first.get("new_weights"):

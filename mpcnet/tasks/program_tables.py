@@ -75,7 +75,7 @@ class ProgramTables:
         party.engine.channel.note(what, operands=[*map(canonical, names), repr(bound)])
         for name in names if own and owner == party.id else ():
             assert own is not None
-            if own_data.missing([name], own.columns):
+            if own_data.missing([name], own.columns) is not None:
                 kinds.append("numbers" if self._unknown else "absent")
             else:
                 kinds.append("categories" if self._title(name) in own.spellings else "numbers")

@@ -60,6 +60,7 @@ def test_by_rows_each_owner_gives_its_own_with_common_codes(tmp_path):
     ("tensor", "error", "message"),
     [
         ("party.table(0, 'calls')", ConfigError, r"line 4: party 0 .*has no column 'calls'"),
+        ("party.table(0, '')", ConfigError, "has no column ''"),
         ("party.table(0, 'id')", ConfigError, "is data.id"),
         ("party.table(2, 'days')", ConfigError, "not among data.owners"),
         ("party.table(0, [])", ConfigError, "takes a column's name"),

@@ -46,8 +46,9 @@ def _swapped(x: Fixed) -> Fixed:
 def _correlations(joint: Joint, moments: Moments, present: list[Any]) -> np.ndarray:
     """In all tables here, entry (i, j) is of column j, on the rows that have column i too."""
     size, cells = len(present), moments.blocks(_HALF)
-    table = joint.products([*present, *cells], [*present, *cells, *moments.blocks(_HALF, 2)])
-    counts, plain, squares = (table[:, :size, at * size : (at + 1) * size] for at in range(3))
+    right = [*present, *cells, *moments.blocks(_HALF, 2), *moments.at_median()]
+    table = joint.products([*present, *cells], right)
+    counts, plain, squares, alike = (table[:, :size, x * size : (x + 1) * size] for x in range(4))
     plain = joint.bounded(plain, _HALF, ONE >> moments.fine - _HALF).rescale(moments.fine)
     squares, products = (
         joint.bounded(x, SCALE, ONE) for x in (squares, table[:, size:, size : 2 * size])
@@ -63,6 +64,7 @@ def _correlations(joint: Joint, moments: Moments, present: list[Any]) -> np.ndar
     covariances = deviations(summed(products), _swapped(sums), means)
     noise = squares.shifted(-_CANCELLED).rescale(SCALE) + rows.fixed.times(_NOISE).shifted(-SCALE)
     varies = Tensor(Fixed.from_bits(joint.engine, (noise - variances).negative())[0], BOOL)
+    varies = varies & ~moments.few_differ(alike, rows)
     shown = varies & varies.T & (rows >= joint.least)
     inverse, upper = powers.rsqrt(variances, 30), np.triu_indices(size)
     partly = covariances.product(shown.fixed).wide_product(inverse, SCALE, bound=2 * ONE)

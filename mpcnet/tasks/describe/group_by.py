@@ -18,7 +18,8 @@ def tables(joint: Joint, statistic: Statistic) -> list[Table]:
     wanted = [joint.catalogue[x] for x in statistic.mean]
     moments = Moments(joint, wanted) if wanted else None
     ones = joint.ones(groups.column)
-    blocks = [ones, *map(joint.present, wanted), *(moments.blocks(moments.fine) if moments else ())]
+    cells = [*moments.blocks(moments.fine), *moments.at_median()] if moments else []
+    blocks = [ones, *map(joint.present, wanted), *cells]
     table, size = joint.products([groups.indicators(2)], blocks), len(wanted) + 1
     counts: Any = joint.counts(table[..., :size])
     totals, counts = counts.sum(0), counts[:-2]
@@ -31,8 +32,10 @@ def tables(joint: Joint, statistic: Statistic) -> list[Table]:
         results.cells("count", results.fixed(joint, what, shown, counts[:, 0].fixed)[kept]),
     ]
     if moments is not None:
-        shown = suppression.of_parts(counts[:, 1:], shown[:, None], totals[1:], least)
-        plain = joint.bounded(table[:, :-2, size:], moments.fine, ONE)
+        alike = table[..., -len(wanted) :].linear(lambda part: part.sum(1, keepdims=True))
+        allowed = shown[:, None] & ~moments.few_differ(alike, totals[None, 1:])
+        shown = suppression.of_parts(counts[:, 1:], allowed, totals[1:], least)
+        plain = joint.bounded(table[:, :-2, size : -len(wanted)], moments.fine, ONE)
         means = moments.means(summed(moments.sums(plain, table[:, :-2, 1:size])), counts[:, 1:])
         found = results.floating(
             joint, f"the means by {name!r}", shown, means, moments.exponent, 48

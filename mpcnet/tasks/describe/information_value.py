@@ -46,13 +46,14 @@ def tables(joint: Joint, statistic: Statistic) -> list[Table]:
         (cuts,) = ranks.of_lines(joint, numeric, partial(_cuts, joint.least), field)
         count = partial(_by_rows, cuts=cuts) if joint.by_rows else _by_columns
         counts = count(joint, numeric, sides)
-        value, shown, opened = _evidence(joint, counts)
+        value, shown, opened = _evidence(joint, counts, np.arange(BINS + 1) == BINS)
         edges = _edges(joint, cuts, shown)
         for at, column in enumerate(numeric):
             ends = map(partial(_interval, edges[at]), range(BINS))
             found[column] = value[at], _rows([*ends, "(missing)"], opened[..., at])
     if groups:
-        value, _, opened = _evidence(joint, _of_categories(joint, groups, sides))
+        counts = _of_categories(joint, groups, sides)
+        value, _, opened = _evidence(joint, counts, np.ones(len(counts), bool))
         for at, each in enumerate(groups):
             unused = [""] * (len(opened) - 3 - each.size)
             labels = [*each.names, *unused, "(rare)", "(missing)"]
@@ -146,15 +147,21 @@ def _of_categories(joint: Joint, groups: Sequence[names.Groups], sides: Block) -
     return Tensor(counts.fixed.assume(joint.size), INT)
 
 
-def _evidence(joint: Joint, counts: Any) -> tuple[Floats, Tensor, Floats]:
-    """Opens each column's information value, the counts of its shown bins, and its totals."""
+def _evidence(joint: Joint, counts: Any, movable: np.ndarray) -> tuple[Floats, Tensor, Floats]:
+    """Opens each column's information value, the counts of its shown bins, and its totals.
+
+    The term of a bin with few rows would tell their outcomes. So such a bin joins another for the
+    information value, if it is `movable`: a decile is not, as all of them may be that small.
+    """
     least, totals, rows = joint.least, counts.sum(0), counts.sum(1)
     totals = Tensor(totals.fixed.assume(joint.size), INT)
     enough = (totals >= least).all(0)
     shown = (counts >= least).all(1)
     rest = totals - (counts * shown[:, None]).sum(0)
     shown = suppression.with_second(rows, shown, (rest < least).any(0) & (rest > 0).any(0))
-    halves = (2 * counts + ((counts == 0) & (rows > 0)[:, None])).fixed  # an empty cell counts half
+    cells: Any = suppression.merged(counts, (rows < least) & movable[:, None], shown)
+    cells = Tensor(cells.fixed.assume(joint.size), INT)
+    halves = (2 * cells + ((cells == 0) & (cells.sum(1) > 0)[:, None])).fixed  # 0 counts as half
     shares = quotient(halves.rescale(scale := 57 - halves.bits), (2 * totals).fixed)
     logs = powers.log(halves, 28) - powers.log((2 * totals).fixed, 28)
     terms = (shares[:, 0] - shares[:, 1]).wide_product(logs[:, 0] - logs[:, 1], min(scale, 40))

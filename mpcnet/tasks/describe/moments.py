@@ -8,6 +8,7 @@ owners, and whose squares add up to at most 1 as well. So no sum can overflow.
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from mpcnet.ml.scaling import Floats
 from mpcnet.online import Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import maxima, powers
+from mpcnet.online.tensor import INT
+from mpcnet.tasks.describe import ranks
 from mpcnet.tasks.describe.catalogue import Column
 from mpcnet.tasks.describe.joint import Block, Field, Joint, summed
 
@@ -116,6 +119,34 @@ class Moments:
             return integers[None] ** power
 
         return [Block(x, 1, 1 << scale * power, partial(take, x)) for x in self._wanted]
+
+    def at_median(self) -> list[Block]:
+        """For each column, 1 where a cell equals its holder's median."""
+
+        def block(column: Column) -> Block:
+            held = column in self._own
+            flags = self._joint.cells(column) == self._own[column][0] if held else np.zeros(0)
+            return Block(column, 1, 1, lambda rows: flags[None, rows])
+
+        return list(map(block, self._wanted))
+
+    def few_differ(self, alike: Fixed, rows: Tensor) -> Tensor:
+        """Whether all but a few of so many rows have one value, which is then a part's median.
+
+        `alike` has each part's sums of `at_median` over sets of rows, by set and column. A mean or
+        a correlation of such rows would tell of the few.
+        """
+        joint = self._joint
+        common: Any = Tensor(joint.bounded(alike, 0, max(joint.size, 2)), INT)
+        if joint.parts > 1:
+            (keys,) = joint.share(
+                self._wanted, lambda x: [ranks.keys(self._own[x][0])], Field((), 0, ranks.MISSING)
+            )
+            medians: Any = Tensor(keys, INT)
+            common = ((medians[:, None] == medians)[:, :, None] * common).sum(1)
+        others = rows - common
+        few: Tensor = ((common >= joint.least) & (others > 0) & (others < joint.least)).any(0)
+        return few
 
     def sums(self, sums: Fixed, counts: Fixed) -> Fixed:
         """Each part's sums of z, from those of u. The last axis is that of the columns."""

@@ -62,6 +62,22 @@ def heads(joint: Joint, rows: Sequence[tuple[Column, str]]) -> list[list[str]]:
     return [owners, predictions_file.texts("column", (name for _, name in rows))]
 
 
+def _warn(joint: Joint, column: Column, counts: list[int]) -> None:
+    """Tell the only holder of a column what in it may suppress large cells."""
+    (own, at), least, notice = joint.own(column), joint.least, joint.source.observer.notice
+    place = f"{own.path}, column {own.columns[at][:60]!r}"
+    if rare := sum(rows < least for rows in counts):
+        notice(
+            f"{place}: categories with fewer than {least:,} rows: {rare:,}. They are suppressed, "
+            "and may take other cells with them, so check their spelling"
+        )
+    if 0 < (missing := len(own.features) - sum(counts)) < least:
+        notice(
+            f"{place}: missing values: {missing:,}. So few may take a large cell with them, which "
+            "would give theirs by subtraction; fill them in, or remove their rows"
+        )
+
+
 def groups(joint: Joint, wanted: Sequence[Column]) -> list[Groups]:
     """The groups of each column. All parties learn how many there are.
 
@@ -72,13 +88,8 @@ def groups(joint: Joint, wanted: Sequence[Column]) -> list[Groups]:
     spelt = {x: columns.spelt(*joint.own(x)) for x in wanted if joint.holds(x)}
     counts = {column: columns.counted(*each) for column, each in spelt.items()}
     named = {x: [name for name, rows in counts[x].items() if rows >= least] for x in counts}
-    for column in (x for x in counts if joint.parts == 1 and len(named[x]) < len(counts[x])):
-        own, at = joint.own(column)
-        joint.source.observer.notice(
-            f"{own.path}, column {own.columns[at][:60]!r}: categories with fewer than {least:,} "
-            f"rows: {len(counts[column]) - len(named[column]):,}. They are suppressed, and may "
-            "take other cells with them, so check their spelling"
-        )
+    for column in counts if joint.parts == 1 else ():
+        _warn(joint, column, list(counts[column].values()))
     if joint.by_rows and wanted:
         keyed = {str(column.place): names for column, names in named.items()}
         keyed = vocabulary.unite_categories(party, joint.job, list(keyed), keyed)

@@ -15,6 +15,16 @@ def _smallest(counts: Any, among: Any) -> Any:
     return (keys == keys.min(0)) & among
 
 
+def _two_smallest(counts: Any, among: Any) -> Any:
+    first = _smallest(counts, among)
+    return first | _smallest(counts, among & ~first)
+
+
+def _filled_up(counts: Any, hidden: Any, among: Any, least: int) -> Any:
+    """`hidden` with one more of the marked cells in each column whose hidden rows are few."""
+    return hidden | _smallest(counts, among & ~hidden) & ((counts * hidden).sum(0) < least)
+
+
 def with_second(counts: Any, shown: Any, exposed: Any) -> Tensor:
     """`shown` without its smallest cell, if the cells that are not shown would be `exposed`."""
     kept: Tensor = shown & ~(_smallest(counts, shown) & exposed)
@@ -31,12 +41,25 @@ def of_parts(counts: Any, allowed: Any, total: Any, least: int) -> Tensor:
     return with_second(counts, shown, (rest > 0) & (rest < least))
 
 
+def merged(counts: Any, moved: Any, shown: Any) -> Tensor:
+    """Counts by bin, outcome and column, with the `moved` bins added to the smallest hidden one.
+
+    There is one more bin at the end, which takes them if no other is hidden.
+    """
+    rows, leaving = counts.sum(1), counts * moved[:, None]
+    target = _smallest(rows, ~shown & ~moved & (rows > 0))
+    arriving = np.concatenate([target, ~target.any(0)[None]])[:, None] * leaving.sum(0)
+    result: Tensor = np.concatenate([counts - leaving, 0 * counts[:1]]) + arriving
+    return result
+
+
 def of_cross_table(table: Any, total: Any, least: int) -> tuple[Tensor, list[Tensor]]:
     """Which cells are shown, and which rows and columns are large enough to be listed.
 
     The table's last two rows and columns count the categories with no name, and missing values.
-    An owner knows its own margins. So what is suppressed forms rectangles of at least two rows
-    and two columns, in which no cell is a sum or difference of margins and shown cells.
+    An owner knows its own margins. So each suppressed cell lies on a closed path of suppressed
+    cells along rows and columns, and is no sum or difference of margins and shown cells. Of the
+    rows and columns with a small count, the two smallest of each kind close those paths.
     """
     counts, margins = table[:-2, :-2], (table[:-2].sum(1), table[:, :-2].sum(0))
     listed = [margin >= least for margin in margins]
@@ -52,7 +75,12 @@ def of_cross_table(table: Any, total: Any, least: int) -> tuple[Tensor, list[Ten
 
     inside = listed[0][:, None] & listed[1]
     small = inside & (counts < least)
-    hidden = two_or_none(0, small.any(1))[:, None] & two_or_none(1, small.any(0))
+    hit = two_or_none(0, small.any(1)), two_or_none(1, small.any(0))
+    rows, columns = map(_two_smallest, margins, hit)
+    crossing = hit[0][:, None] & hit[1]
+    hidden = small | crossing & (rows[:, None] | columns)
+    hidden = _filled_up(counts, hidden, crossing, least)
+    hidden = _filled_up(counts.T, hidden.T, crossing.T, least).T
     hidden = hidden | beside_rare(0, table) | beside_rare(1, table.T).T
     flat, shown = counts.ravel(), (inside & ~hidden).ravel()
     rest = total - (flat * shown).sum()

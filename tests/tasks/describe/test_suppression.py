@@ -6,6 +6,7 @@ import pytest
 from support.describing import describe, patients, tables_of, watch
 
 from mpcnet.net import Channel, control
+from mpcnet.observer import Observer
 from mpcnet.online.fixed import Fixed
 
 both_splits = pytest.mark.parametrize("split", ["columns", "rows"])
@@ -66,6 +67,64 @@ def test_a_mean_rests_on_its_own_rows(tmp_path, split):
     frame["calls"] = frame["calls"].where(frame.index < 25)
     found = describe(tmp_path, frame, split, {"correlation": ["calls", "tiny"]})["correlation"]
     np.testing.assert_equal(found.iloc[:, 1:].to_numpy(), [[1, np.nan], [np.nan, 1]])
+
+
+@both_splits
+def test_no_correlation_rests_on_the_few_rows_that_differ(tmp_path, split):
+    row = np.arange(100)
+    frame = pd.DataFrame({"calls": np.random.default_rng(0).normal(size=100)})
+    frame["tiny"] = frame["calls"].where(row >= 9) ** 2
+    frame = frame.assign(one=(row == 7) + 0.1, nine=(row < 9) * 1, ten=(row < 10) * 1, odd=row % 2)
+    found = describe(tmp_path, frame, split, "correlation")["correlation"].set_index("column")
+    expected = frame.corr()
+    expected.loc[["one", "nine"]] = expected[["one", "nine"]] = np.nan
+    expected.loc["ten", "tiny"] = expected.loc["tiny", "ten"] = np.nan
+    np.testing.assert_allclose(found.loc[list(frame), list(frame)], expected, atol=1e-5)
+
+
+@both_splits
+def test_group_means_do_not_give_the_one_value_that_differs(tmp_path, split):
+    frame = pd.DataFrame({"region": of_counts(a=50, b=50), "calls": np.r_[np.zeros(99), 987.5]})
+    frame = frame.assign(ten=(frame.index % 10 == 0) * 1, same=3)
+    asked = {"group_by": "region", "mean": ["calls", "ten", "same"]}
+    found = describe(tmp_path, frame, split, asked)["group_by_region"]
+    np.testing.assert_allclose(found.iloc[:, 1:], [[50, np.nan, 0.1, 3]] * 2)
+
+
+def test_an_owner_hears_what_suppresses_large_cells(tmp_path, monkeypatch):
+    notices = []
+    monkeypatch.setattr(Observer, "notice", lambda _, text: notices.append(text))
+    frame = pd.DataFrame({"region": of_counts(a=40, b=30, rare=2, **{"": 3}), "calls": 1})
+    describe(tmp_path, frame, "columns", {"group_by": "region"})
+    assert sum("'region': categories with fewer than 10 rows: 1." in x for x in notices) == 1
+    assert sum("'region': missing values: 3." in x for x in notices) == 1
+
+
+@both_splits
+def test_an_information_value_does_not_tell_the_outcome_of_one_row(tmp_path, split):
+    frame = pd.DataFrame({"region": of_counts(a=61, b=40), "died": np.arange(101) % 3 // 2})
+    frame["x"] = (frame["region"] == "a") * 1.0
+    frame["ward"] = frame["region"].mask(frame.index == 100, "rare")
+    frame.loc[99:, "died"] = [0, 1]
+    shares = pd.crosstab(frame["region"], frame["died"], normalize="columns")
+    expected = ((shares[0] - shares[1]) * np.log(shares[0] / shares[1])).sum()
+    frame.loc[100, ["region", "x"]] = np.nan
+    for died in ([0, 1], [1, 0]):  # which leaves all that is shown as it is
+        frame.loc[99:, "died"] = died
+        found = describe(tmp_path, frame, split, {"information_value": "died"})
+        np.testing.assert_allclose(found["information_value"].iloc[:, 2], [expected] * 3, 1e-3)
+
+
+def test_a_small_row_and_column_leave_the_large_cells_of_a_cross_table(tmp_path):
+    counts = np.outer([20, 12, 8, 5, 1], [8, 6, 4, 2, 1])
+    counts[:, -1] = [9, 0, 5, 2, 1]
+    counts[0, -2:] = 3
+    cells = np.repeat(np.arange(25), counts.ravel())
+    frame = pd.DataFrame({"region": cells // 5, "level": cells % 5})
+    found = describe(tmp_path, frame, "columns", {"crosstab": list(frame)})
+    expected = np.pad(counts[:3, :3] * 1.0, (0, 2), constant_values=np.nan)
+    expected[0, 2] = np.nan  # or the row's margin would tell that 6 rows are in its other two
+    np.testing.assert_equal(found["crosstab_region_level"].to_numpy()[:, 1:], expected)
 
 
 @pytest.mark.parametrize("seed", range(6))
