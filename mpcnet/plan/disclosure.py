@@ -6,6 +6,7 @@ from typing import Any
 from mpcnet.config.job_file import Job
 from mpcnet.data.vocabulary import hides_column_kinds
 from mpcnet.ml import generation, stopping
+from mpcnet.models import inference
 from mpcnet.net import Member
 from mpcnet.online.functions import conjugate
 from mpcnet.plan import control_flow
@@ -143,6 +144,8 @@ def revealed(
             what = "the trained model"
             if job.data and job.data.split == "columns":
                 what += " (for a table, with the names of its columns and categories)"
+        if job.reveal.inference and what == inference.ESTIMATES:
+            what += " (with the names of the columns and categories)"
         if job.commit and what.startswith("whether ") and "committed" in what:
             what = "whether each check against the commitments holds"
         if what == generation.ENDED:

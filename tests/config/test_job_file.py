@@ -102,6 +102,7 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "model": [0],
             "metrics": [0, 1],
             "importances": [],
+            "inference": [],
             "learning_rate": [],
             "stopping": False,
             "predictions": [],
