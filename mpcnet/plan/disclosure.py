@@ -9,18 +9,18 @@ from mpcnet.ml import generation, stopping
 from mpcnet.models import inference
 from mpcnet.net import Member
 from mpcnet.online.functions import conjugate
-from mpcnet.plan import control_flow
+from mpcnet.plan import control_flow, tables
 from mpcnet.plan.taint import Place
 
 _RECEIPT = "the receipt: the job, the roster, and each commitment with its shapes, but no value"
 
 
-def trust(job: Job, members: Sequence[Member]) -> list[str]:
+def trust(job: Job, members: Sequence[Member | str]) -> list[str]:
     checked = ["An input or a saved model that differs from its commitment stops the run."]
     return [*_protocol(job, members), *(checked if job.commit else ())]
 
 
-def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
+def _protocol(job: Job, members: Sequence[Member | str]) -> list[str]:
     spec = job.protocol_spec
     if spec.malicious:
         lines = [
@@ -35,7 +35,8 @@ def _protocol(job: Job, members: Sequence[Member]) -> list[str]:
             )
         if (data := job.data) is not None and data.matches:
             lines.append("Rows are matched by a protocol that the owners are trusted to follow.")
-        if data is not None and job.trains and data.split == "rows" and data.owners[1:]:
+        unites = job.trains or job.task_spec.columns
+        if data is not None and unites and data.split == "rows" and data.owners[1:]:
             lines.append(
                 "Classes and categories are united by a protocol that the owners are trusted to "
                 "follow."
@@ -71,7 +72,9 @@ def public(job: Job) -> list[str]:
             *([_RECEIPT] if job.commit else ()),
         ]
     facts = ["the job file", "each owner's number of rows, and its number of columns or its shape"]
-    if data.split == "rows":
+    if job.task_spec.columns:
+        facts += _of_columns(job)
+    elif data.split == "rows":
         facts.append("the names of the columns, and their categories, but not who has which")
     elif job.trains and job.model.spec.features == "keys":
         facts.append("which of an owner's features stand for categories, but not their names")
@@ -106,6 +109,24 @@ def public(job: Job) -> list[str]:
     return facts
 
 
+def _of_columns(job: Job) -> list[str]:
+    """What a task that takes columns by their names makes public of them."""
+    facts = ["who has each column that is named, and which of those in use hold categories"]
+    if job.data_section.split == "rows":
+        which = "all" if job.program else "all but the rarest"
+        facts = [
+            "the names of the columns, and which hold categories; the owners learn "
+            f"{which} of the categories in use, but not who has which"
+        ]
+    if job.program:
+        return [
+            *facts,
+            "the program, and the shape and type of each input",
+            "the categories that `party.categories` is asked for",
+        ]
+    return [*facts, "the number of categories of each column that forms groups"]
+
+
 def of_imported(job: Job, report: Mapping[str, Any]) -> list[str]:
     """What every computing party learns of imported trees, or of a pipeline."""
     model = report.get("imported", {})
@@ -137,6 +158,14 @@ def revealed(
     job: Job, entries: Sequence[Mapping[str, Any]], members: Sequence[Member]
 ) -> list[str]:
     """A line for each group of parties that something is opened to."""
+    return [
+        f"To {', '.join(str(members[party]) for party in to)}: {'; '.join(names)}."
+        for to, names in opened(job, entries).items()
+    ]
+
+
+def opened(job: Job, entries: Sequence[Mapping[str, Any]]) -> dict[tuple[int, ...], list[str]]:
+    """What is opened to each group of parties."""
     groups: dict[tuple[int, ...], dict[str, None]] = {}
     for entry in entries:
         what = entry["what"].removesuffix(" (mantissas)").removesuffix(" (exponents)")
@@ -155,11 +184,12 @@ def revealed(
         if what.startswith("audit: "):
             what = what.removeprefix("audit: ") + _audit_tells(what)
         groups.setdefault(tuple(entry["to"]), {})[what] = None
-    return [
-        f"To {', '.join(str(members[party]) for party in to)}: {'; '.join(names)}."
-        for to, names in groups.items()
-        if to
-    ]
+    if job.statistics:
+        least = job.data_section.min_group
+        names = "the names of the columns and categories in these tables"
+        last = f"{names}. A cell that rests on fewer than {least:,} rows is suppressed"
+        groups.setdefault(job.reveal.statistics, {})[last] = None
+    return {to: list(names) for to, names in groups.items() if to}
 
 
 def _audit_tells(what: str) -> str:
@@ -169,7 +199,7 @@ def _audit_tells(what: str) -> str:
 
 
 def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, Any]]) -> list[str]:
-    lines, opened = [], {entry["what"] for entry in entries}
+    lines, names = [], {entry["what"] for entry in entries}
     if steered:
         lines.append(
             f"The figures are no upper bound: {control_flow.cause(steered)}, and it was shown "
@@ -183,15 +213,20 @@ def caveats(job: Job, steered: Sequence[Place], entries: Sequence[Mapping[str, A
         lines.append(
             "Features that are given as a size count as numbers. Those of categories cost less."
         )
+    if job.data is not None and job.task_spec.columns:
+        lines.append(
+            "A table that is given as a size counts as numbers. It stands for any column that no "
+            f"table here has, with {tables.GROUPS} values where that forms groups."
+        )
     if not job.protocol_spec.shares:
         lines.append(
             "The seconds are those of the encryption on one core of each party, and more `threads` "
             "shorten them. The time and memory of the parties' own layers are left out."
         )
-    if job.train.stops or opened & {stopping.DIVERGED, stopping.LOW}:
+    if job.train.stops or names & {stopping.DIVERGED, stopping.LOW}:
         lines.append("Training may stop early. The figures are for all its epochs.")
-    if generation.ENDED in opened:
+    if generation.ENDED in names:
         lines.append("Generation may stop early. The figures are for all of max_new_tokens.")
-    if conjugate.STOPPED in opened:
+    if conjugate.STOPPED in names:
         lines.append("`cg` may stop early. The figures are for all its iterations.")
     return lines
