@@ -178,7 +178,9 @@ def test_a_rare_category_with_a_thousand_times_the_rate(tmp_path):
     assert_close(coefficients(tmp_path, "poisson", frame), expected("poisson", frame))
 
 
-@pytest.mark.parametrize("case", ["three times", "few events", "large predictors"])
+@pytest.mark.parametrize(
+    "case", ["three times", pytest.param("few events", marks=SLOW), "large predictors"]
+)
 def test_hard_survival_data(tmp_path, case):
     frame, rng = cohort("cox"), np.random.default_rng(1)
     changes = {
@@ -190,7 +192,7 @@ def test_hard_survival_data(tmp_path, case):
     assert_close(coefficients(tmp_path, "cox", frame), expected("cox", frame))
 
 
-@pytest.mark.parametrize(("kind", "split"), cases(KINDS, [("cox", "columns"), ("poisson", "rows")]))
+@pytest.mark.parametrize(("kind", "split"), cases(KINDS, [("cox", "columns")]))
 def test_committed_tables(tmp_path, kind, split):
     frame = cohort(kind, 80)
     data = {"owners": [0, 1], "label": "y", **keys_of(frame, split)}
