@@ -1,7 +1,7 @@
 """A model in the clear, as safetensors: the starting weights of one owner, and a revealed model."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -159,9 +159,17 @@ def floats(opened: Opened, what: str) -> Floats:
 
 
 def reveal(
-    party: Party, job: Job, model: Trained, data: Dataset, own: OwnExamples | None
+    party: Party,
+    job: Job,
+    model: Trained,
+    data: Dataset,
+    own: OwnExamples | None,
+    withheld: Collection[str] = (),
 ) -> dict[str, bytes]:
-    """The files of those who get the model. It takes raw features, and gives raw measurements."""
+    """The files of those who get the model. It takes raw features, and gives raw measurements.
+
+    The tensors that are `withheld` are not opened, and are not in the file.
+    """
     state = model.module.state_dict()
     values = {name: tensor.fixed for name, tensor in state.items()}
     units: dict[str, Unit] = {}
@@ -177,6 +185,7 @@ def reveal(
         units[bias] = unit = scaling.label_unit(model.label_scaling)
         units[weight] = units[weight].times(unit) if weight in units else unit
         values[bias] += model.label_scaling.center
+    values = {name: x for name, x in values.items() if name not in withheld}
     dtypes = {
         name: description.FLOATS if x.scale else state[name].dtype.name
         for name, x in values.items()

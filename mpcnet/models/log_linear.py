@@ -19,6 +19,7 @@ from mpcnet.models.context import RunContext
 from mpcnet.models.kind import Built
 from mpcnet.models.linear import Family, Linear, LinearArchitecture
 from mpcnet.models.predictions import Predictor
+from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import exact, exponentials, powers
@@ -109,3 +110,9 @@ class Cox(_LogLinear):
             return {"concordance": found.reveal(job.reveal.metrics, name="concordance")}
 
         return Family("cox", CoxTerms(), times, inference.Units(), measure)
+
+    def reveal(
+        self, party: Party, job: Job, model: Trained, data: Dataset, own: OwnExamples | None
+    ) -> dict[str, bytes]:
+        """The bias would be minus the weights times the features' means, and so tell those."""
+        return clear_model.reveal(party, job, model, data, own, withheld=["bias"])

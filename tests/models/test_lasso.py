@@ -21,7 +21,7 @@ def lasso(folder, kind, x, y, C, setup="emulated", split="columns", **more):
     job = {"model": {"penalty": "l1", "C": C}, "reveal": {"model": [0]}}
     first, *_ = fitted(folder, kind, frame, setup, split, **job)
     model = safetensors.numpy.load(first.files["model.safetensors"])
-    return model["weight"] * x.std(0), x @ model["weight"].T + model["bias"]
+    return model["weight"] * x.std(0), x @ model["weight"].T + model.get("bias", 0)
 
 
 def assert_same(found, exact, within):

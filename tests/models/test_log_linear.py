@@ -17,7 +17,9 @@ from support.workers import workers
 
 from mpcnet.errors import ConfigError, ConvergenceError, InputError
 from mpcnet.ml.glm import problem, scores
+from mpcnet.ml.glm.cox import CoxTerms
 from mpcnet.ml.training import shuffled
+from mpcnet.online import Tensor
 
 RESULTS = {"model": [0], "metrics": [0]}
 
@@ -29,7 +31,7 @@ def numbers(kind, rows=200):
 
 def revealed(outcome, frame):
     model = safetensors.numpy.load(outcome.files["model.safetensors"])
-    return np.exp(frame[["age", "dose"]].to_numpy() @ model["weight"][0] + model["bias"])
+    return np.exp(frame[["age", "dose"]].to_numpy() @ model["weight"][0] + model.get("bias", 0))
 
 
 def predicted(folder, setup, outcomes, frame, split):
@@ -67,13 +69,36 @@ def test_relative_hazards_and_the_concordance_on_a_test_table(tmp_path, split):
     inputs = [{**own, "test": other["train"]} for own, other in pairs]
     job = {"model": {"kind": "cox"}, "reveal": RESULTS}
     outcomes = run_training(tmp_path, "emulated", inputs, keys_of(frame, split), **job)
-    hazards = CoxPHFitter().fit(train, "t", "y").predict_partial_hazard(test)
-    np.testing.assert_allclose(revealed(outcomes[0], test), hazards, rtol=1e-3)
+    plain = CoxPHFitter().fit(train, "t", "y")
+    hazards, at_zero = (plain.predict_partial_hazard(x) for x in (test, test * 0))
+    np.testing.assert_allclose(revealed(outcomes[0], test), hazards / at_zero, rtol=1e-3)
     for given in (test, test[["age", "dose"]]):
         found = predicted(tmp_path, "emulated", outcomes, given, split)
         np.testing.assert_allclose(found, hazards, rtol=1e-3)
     wanted = concordance_index(test.t, -hazards, test.y)
     assert outcomes[0].report["metrics"] == pytest.approx({"concordance": wanted}, abs=1e-3)
+
+
+def test_a_revealed_cox_model_has_no_bias_that_would_tell_the_means(tmp_path):
+    first, _ = fitted(tmp_path, "cox", numbers("cox", 30), reveal={"model": [0]})
+    assert list(safetensors.numpy.load(first.files["model.safetensors"])) == ["weight"]
+    opened = {x["what"].split(" (")[0] for x in first.revealed}
+    assert {x for x in opened if not x.startswith("whether")} == {"model weights"}
+
+
+def test_a_far_outlier_with_the_largest_hazard_in_a_long_table():
+    """The sums have the scales of 2¹⁸ rows, among which a feature may be 500 spreads out."""
+    x, outputs = np.array([[1.0], [-2.0], [480.0], [0.5]]), np.array([[-3.0, -1.0, -0.125, -2.0]])
+    terms = CoxTerms(intercept=False, halvings=18)
+
+    def gradient(x, times, outputs):
+        found = terms.derivatives(terms.prepare(4, x, times), outputs.fixed).gradient
+        return Tensor(found.shifted(18).rescale(20))
+
+    hazards = np.exp(outputs[0])
+    wanted = (np.cumsum(hazards * x[:, 0]) / np.cumsum(hazards) - x[:, 0]).sum()
+    found = evaluate("emulated", gradient, x, np.array([8, 6, 4, 2]), outputs)
+    assert found.item() == pytest.approx(wanted, rel=1e-4)
 
 
 @pytest.mark.parametrize(("rows", "within"), [(2, 1e-6), (40, 1e-6), (41, 1e-6), (3000, 4e-3)])
@@ -114,7 +139,7 @@ def test_the_l2_penalty(tmp_path):
     np.testing.assert_allclose(revealed(first, x), exact.fit(x, frame.y).predict(x), rtol=1e-4)
 
     frame = numbers("cox")
-    hazards = CoxPHFitter(penalizer=2.5 * 199 / 200).fit(frame, "t", "y").predict_partial_hazard(x)
+    hazards = np.exp(x @ CoxPHFitter(penalizer=2.5 * 199 / 200).fit(frame, "t", "y").params_)
     first, _ = fitted(tmp_path, "cox", frame, model=model, reveal=RESULTS)
     np.testing.assert_allclose(revealed(first, x), hazards, rtol=1e-3)
 

@@ -57,7 +57,7 @@ class CoxTerms(Terms):
         engine, (ties, parts), events = outputs.engine, chunk.ties, transposed(chunk.targets)
         bands, below_top, beyond = _banded(ties, outputs[0])
         hazards = exponentials.power(below_top, 0, min(52 - self.halvings, 34))[:, None]
-        weighted = hazards.product(chunk.rows, hazards.scale)
+        weighted = hazards.wide_product(chunk.rows, hazards.scale)
         terms = hazards.linear(lambda *each: np.concatenate(each, 1), weighted)
         (before, through), carried = engine.together(
             partial(ties.sums, terms), partial(_carried, bands, terms, _DECAY, _LATER)

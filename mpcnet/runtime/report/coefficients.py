@@ -222,7 +222,7 @@ def weights(view: View) -> Iterator[Section]:
         title = Cell(wording.sentence(scale.title), style="number")
         head = [Cell("Column"), Cell("Step"), title, Cell(), Cell("Coefficient", style="number")]
         blocks = [Text(scale.meaning()), Table(head, body)]
-        if not view.job.model.spec.timed:  # a Cox model has only a shift of its scores
+        if not view.job.model.spec.timed:  # a Cox model has no intercept
             blocks.append(Text(f"The intercept is {number(float(tensors['bias'][0]))}.", "note"))
     blocks += left_out(MOST_TERMS, len(features), "the first {}", "coefficients", _MODEL)
     note = (
