@@ -204,7 +204,8 @@ def _advice(job: Job, iterations: int) -> str:
     if job.penalty != "none":
         advice += ", or lower model.C"
     elif job.model.spec.train_keys is not None:
-        cause = "all counts are 0, or " * job.model.spec.counts + "a column has extreme outliers"
+        empty = "all counts are 0" if job.model.spec.counts else "no row has an event"
+        cause = f"{empty}, or a column has extreme outliers"
         advice += f"; check whether {cause}; if the features fix the outcome, {remedy}"
     elif job.measured:
         advice += f"; if a column nearly follows from others, ignore it or {remedy}"

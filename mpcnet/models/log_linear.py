@@ -6,13 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
-from mpcnet.data.dataset import Dataset
+from mpcnet.data.dataset import Dataset, padded_rows
 from mpcnet.data.own_data import OwnExamples, Rows
 from mpcnet.ml import scaling
 from mpcnet.ml.glm import poisson, scores
-from mpcnet.ml.glm.cox import CoxTerms
+from mpcnet.ml.glm.cox import CoxTerms, events_of
 from mpcnet.ml.scaling import Unit
 from mpcnet.models import clear_model, inference
 from mpcnet.models.context import RunContext
@@ -109,7 +111,9 @@ class Cox(_LogLinear):
             found = scores.concordance(outputs.fixed[:, 0], times[rows].fixed)
             return {"concordance": found.reveal(job.reveal.metrics, name="concordance")}
 
-        return Family("cox", CoxTerms(), times, inference.Units(), measure)
+        events = events_of(times[np.resize(data.training, padded_rows(job, data))].fixed).sum()
+        empty = Fixed.from_bits(events.engine, events.reshape((1,)).below([1]))[0, 0]
+        return Family("cox", CoxTerms(), times, inference.Units(), measure, empty)
 
     def reveal(
         self, party: Party, job: Job, model: Trained, data: Dataset, own: OwnExamples | None

@@ -198,6 +198,7 @@ def test_receipts_cover_the_model_and_the_predictions_and_lead_to_an_audit(tmp_p
         ("poisson", {"t": 1}, {}, ConfigError, "data.time: needs `model: {kind: cox}`"),
         ("poisson", {}, {"train": {"epochs": 1}}, ConfigError, "train.epochs: has no use"),
         ("poisson", {}, {"train": {"optimizer": "sgd"}}, ConfigError, "train.optimizer: has no"),
+        ("cox", {"y": 0}, {}, ConvergenceError, "no row has an event"),
         ("cox", {"y": 2}, {}, InputError, "is 1 for an event and 0 for a censored row"),
         ("cox", {"t": -1}, {}, InputError, "the time is negative"),
         ("cox", {"w": 1}, {}, ConfigError, "data.weight: has no use with `kind: cox`"),
