@@ -6,19 +6,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+
 from mpcnet.config.job_file import Job
 from mpcnet.config.yaml_file import Fault
-from mpcnet.data.dataset import Dataset
+from mpcnet.data.dataset import Dataset, padded_rows
 from mpcnet.data.own_data import OwnExamples, Rows
 from mpcnet.ml import scaling
 from mpcnet.ml.glm import poisson, scores
-from mpcnet.ml.glm.cox import CoxTerms
+from mpcnet.ml.glm.cox import CoxTerms, events_of
 from mpcnet.ml.scaling import Unit
 from mpcnet.models import clear_model, inference
 from mpcnet.models.context import RunContext
 from mpcnet.models.kind import Built
 from mpcnet.models.linear import Family, Linear, LinearArchitecture
 from mpcnet.models.predictions import Predictor
+from mpcnet.models.saved_model import Trained
 from mpcnet.online import Party, Tensor
 from mpcnet.online.fixed import Fixed
 from mpcnet.online.functions import exact, exponentials, powers
@@ -108,4 +111,12 @@ class Cox(_LogLinear):
             found = scores.concordance(outputs.fixed[:, 0], times[rows].fixed)
             return {"concordance": found.reveal(job.reveal.metrics, name="concordance")}
 
-        return Family("cox", CoxTerms(), times, inference.Units(), measure)
+        events = events_of(times[np.resize(data.training, padded_rows(job, data))].fixed).sum()
+        empty = Fixed.from_bits(events.engine, events.reshape((1,)).below([1]))[0, 0]
+        return Family("cox", CoxTerms(), times, inference.Units(), measure, empty)
+
+    def reveal(
+        self, party: Party, job: Job, model: Trained, data: Dataset, own: OwnExamples | None
+    ) -> dict[str, bytes]:
+        """The bias would be minus the weights times the features' means, and so tell those."""
+        return clear_model.reveal(party, job, model, data, own, withheld=["bias"])
