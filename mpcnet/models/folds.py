@@ -8,6 +8,7 @@ import numpy as np
 
 from mpcnet.config.job_file import Job
 from mpcnet.data.dataset import Dataset
+from mpcnet.errors import ConvergenceError
 from mpcnet.ml.training import shuffled
 from mpcnet.models.context import RunContext
 from mpcnet.models.fitting import Fitted
@@ -49,12 +50,12 @@ def fit(
     """Train the folds' models in this process, with no checkpoints. The last shows its progress."""
     contexts = [RunContext() for _ in folds[1:]] + [RunContext(_Progress(context.observer))]
     phases = dict(party.phases)  # to which each fold would add all that is done beside it
-    fits: list[Fitted] = party.engine.together(
-        *(
-            partial(kind.fit, party, job, *fold, own)
-            for fold, own in zip(folds, contexts, strict=True)
-        )
-    )
+    tasks = (partial(kind.fit, party, job, *x, own) for x, own in zip(folds, contexts, strict=True))
+    try:
+        fits: list[Fitted] = party.engine.together(*tasks)
+    except ConvergenceError as error:
+        cause = "the fit on all rows has converged, but that without one of data.folds has not"
+        raise ConvergenceError(f"{cause}; use more folds or none. In that fold, {error}") from None
     party.phases.clear()
     party.phases.update(phases)
     return fits

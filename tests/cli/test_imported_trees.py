@@ -47,7 +47,9 @@ def pipeline(x, y):
     return model, exported(model, x)
 
 
-@pytest.mark.parametrize("make", [boosted, light, pipeline])
+@pytest.mark.parametrize(
+    "make", [boosted, *(pytest.param(x, marks=pytest.mark.slow) for x in (light, pipeline))]
+)
 def test_a_model_predicts_as_it_does_at_home_and_as_planned(study, make):
     x, y = table(200, gaps=0.1 * (make is not pipeline))
     model, source = make(x, y)

@@ -13,7 +13,7 @@ from support.jobs import columns_of, run_training, standardized, write
 from support.resuming import Small
 from support.runs import setups
 
-from mpcnet.errors import ConfigError
+from mpcnet.errors import ConfigError, ConvergenceError
 from mpcnet.ml.training import shuffled
 from mpcnet.net import Link
 from mpcnet.plan.sizes import Sizes
@@ -127,6 +127,16 @@ def test_tied_scores_do_not_flatter_the_curve(tmp_path):
     assert not any("mean probability" in entry["what"] for entry in first.revealed)
 
 
+def test_a_fold_that_does_not_converge_is_named(tmp_path):
+    """Only one row keeps the classes from being separable."""
+    y = (X[:, 0] > 0).astype(int)
+    y[X[:, 0].argmax()] = 0
+    job = {"model": {"penalty": "none"}, "train": {"max_iter": 8}}
+    with pytest.raises(ConvergenceError, match=r"that without one of data\.folds has not"):
+        train(tmp_path, y, data={"folds": 2}, **job)
+
+
+@pytest.mark.slow
 def test_a_plan_and_a_store_cover_the_folds(tmp_path):
     study, ids = Small(tmp_path, "additive", "dealer"), np.arange(40)
     x = resuming.X

@@ -176,7 +176,7 @@ def test_row_weights_and_balanced_classes(tmp_path, classes, split, weighted, ba
     compare(tmp_path, classes, split, weights=weights, balanced=balanced)
 
 
-@pytest.mark.parametrize("split", ["columns", "rows"])
+@pytest.mark.parametrize("split", ["columns", pytest.param("rows", marks=pytest.mark.slow)])
 def test_committed_tables(tmp_path, split):
     compare(tmp_path, 2, split, commit=True)
 

@@ -223,7 +223,8 @@ def _training(view: View) -> str:
         text = f"{counted(report['steps'], 'iteration')} of Newton's method, with "
         text += penalty or "no penalty"
     else:
-        text = f"{counted(report['steps'], 'step')} of {job.optimizer}"
+        text = counted(report["steps"], "step")
+        text += f" of {report['optimizer']}" if report.get("optimizer") else ""
     if "learning_rate" in report:
         text += f", at the best learning rate, {report['learning_rate']:g}"
     return text + (f"; stopped early by {report['stopped']}" if report.get("stopped") else "")

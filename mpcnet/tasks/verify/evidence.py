@@ -259,7 +259,7 @@ def _repeated(job: Job) -> Job:
 def _brought(found: Found, party: int) -> list[Record]:
     """A party's commitments to files. A task makes others as it runs, such as `categories`."""
     task = found.statement.task
-    any_name = task in TASKS and TASKS[task].table is None  # a program names its own inputs
+    any_name = task in TASKS and "program" in TASKS[task].keys  # which names its own inputs
     own = (x.record for x in found.statement.inputs if x.record.holders == (party,))
     return [record for record in own if any_name or record.what in (task, "model")]
 

@@ -23,8 +23,11 @@ from mpcnet.ml.importers.onnx.operators import OPERATORS
 from mpcnet.ml.importers.onnx.operators.table import Known
 from mpcnet.ml.importers.onnx.reading import read
 
+# The suite has no cases of ONNX-ML, whose operators are compared with their exporters elsewhere.
 OPS = [
-    op for op in documented_operators() if "." not in op and "Sequence" not in op and op != "Loop"
+    op
+    for op in documented_operators()
+    if onnx.defs.has(op) and "Sequence" not in op and op != "Loop"
 ]
 MODULES = {
     module.name.replace("_", ""): module.name for module in pkgutil.iter_modules(suite.__path__)
