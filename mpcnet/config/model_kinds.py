@@ -32,6 +32,8 @@ class KindSpec:
     text: bool = False  # whether its models may read and write text
     discloses: tuple[str, ...] = ()  # what all parties learn of it beyond the job, for a plan
     importances: bool = False  # whether training tells how much each feature counts
+    title: str | None = None  # in report.html, where that is not just its name
+    ratio: str | None = None  # what a coefficient is the logarithm of a ratio of, such as "odds"
     split: bool = False  # whether each owner has layers of its own
     saved: bool = False  # whether a prediction may name this kind to run a saved model
 
@@ -44,8 +46,18 @@ _LINEAR = "mpcnet.models.linear:Linear"
 _NEWTON = ("checkpoint_every", "max_iter", "optimizer")
 
 MODEL_KINDS = {
-    "logistic": KindSpec(_LINEAR, "classes", convex=True, penalized=True, weighted=True),
-    "linear": KindSpec(_LINEAR, "measurements", convex=True, weighted=True),
+    "logistic": KindSpec(
+        _LINEAR,
+        "classes",
+        convex=True,
+        penalized=True,
+        weighted=True,
+        title="Logistic regression",
+        ratio="odds",
+    ),
+    "linear": KindSpec(
+        _LINEAR, "measurements", convex=True, weighted=True, title="Linear regression"
+    ),
     "poisson": KindSpec(
         "mpcnet.models.log_linear:Poisson",
         "measurements",
@@ -54,6 +66,8 @@ MODEL_KINDS = {
         weighted=True,
         counts=True,
         metrics=("rmse", "loss"),
+        title="Poisson regression",
+        ratio="rate",
     ),
     "cox": KindSpec(
         "mpcnet.models.log_linear:Cox",
@@ -62,8 +76,10 @@ MODEL_KINDS = {
         convex=True,
         timed=True,
         metrics=("concordance",),
+        title="Cox regression",
+        ratio="hazard",
     ),
-    "network": KindSpec("mpcnet.models.network:Network", keys=("layers",)),
+    "network": KindSpec("mpcnet.models.network:Network", keys=("layers",), title="Neural network"),
     "boosted_trees": KindSpec(
         "mpcnet.models.trees.kind:BoostedTrees",
         keys=(
@@ -81,6 +97,7 @@ MODEL_KINDS = {
         features="raw",
         brings="model",
         text=True,
+        title="Fine-tuned model",
         discloses=(
             "the model's architecture, labels, and tokenizer or image settings, but no weight",
         ),
@@ -89,6 +106,7 @@ MODEL_KINDS = {
     "split": KindSpec(
         "mpcnet.models.split.on_shares:SplitNetwork",
         keys=("bottom", "bottoms", "interactive", "top"),
+        title="Split neural network",
         split=True,
         saved=True,
     ),

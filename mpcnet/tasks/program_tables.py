@@ -1,5 +1,6 @@
 """What `party.table` and `party.categories` give to a program whose job has a `data` section."""
 
+from functools import partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -53,7 +54,8 @@ class ProgramTables:
         return share_array(engine, owner, shape, kind, values, None if coded else bound)
 
     def categories(self, owner: int, name: str) -> list[str]:
-        if self._kinds(owner, [name], None) != ["categories"] and not self._party.engine.dry_run:
+        kinds = self._kinds(owner, [name], None)
+        if self._party.engine.protocol.on_values(lambda: kinds != ["categories"], lambda: False):
             problem = (
                 f"the column {name!r} holds numbers; its owner can list it under `categorical`"
             )
@@ -121,8 +123,8 @@ class ProgramTables:
         return columns.codes(spellings, cells, names, -1, -1)
 
     def _refuse_gaps(self, name: str, cells: Floats) -> None:
-        gaps = np.isnan(cells)
-        if self._data.missing == "refuse" and gaps.any() and not self._party.engine.dry_run:
+        gaps = self._party.engine.protocol.on_values(lambda: np.isnan(cells), lambda: np.zeros(0))
+        if self._data.missing == "refuse" and gaps.any():
             assert self._own is not None
             raise InputError(
                 f"{self._own.place(int(gaps.argmax()))}, column {name!r}: the value is missing; "
@@ -130,15 +132,14 @@ class ProgramTables:
             )
 
     def _numbers(self, name: str, bound: float | None) -> Floats:
-        engine, own, rule, (_, cells) = (
-            self._party.engine,
-            self._own,
-            self._data.missing,
-            self._cells(name),
-        )
+        """A dry run checks nothing, since its rows are not those that match."""
+        _, cells = self._cells(name)
+        checked = partial(self._checked, name, cells, bound)
+        return self._party.engine.protocol.on_values(checked, lambda: cells)
+
+    def _checked(self, name: str, cells: Floats, bound: float | None) -> Floats:
+        engine, own, rule = self._party.engine, self._own, self._data.missing
         assert own is not None
-        if engine.dry_run:  # whose rows are not those that match
-            return cells
         self._refuse_gaps(name, cells)
         fill = column_means(cells[:, None])[0][0] if isinstance(rule, str) else rule
         cells = np.where(np.isnan(cells), fill, cells)

@@ -57,10 +57,13 @@ def _by_name(
     wanted, has = list(names), np.zeros(len(names), bool)
     alone = features.starts is not None or len(features.sources) == 1
     if own is not None and party.id in features.sources:
-        if party.engine.dry_run or images.holds_arrays(own.path):
+        places = None
+        if not images.holds_arrays(own.path):
+            named = partial(_places, own, wanted, alone)
+            places = party.engine.protocol.on_values(named, lambda: None)
+        if places is None:
             has[features.sides()[party.id]] = True
         else:
-            places = _places(own, wanted, alone)
             has[places], mine = True, features.sources[party.id]
             assert mine.take is not None
             mine = replace(mine, take=partial(_reordered, mine.take, places.argsort()))

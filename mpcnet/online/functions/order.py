@@ -71,11 +71,14 @@ def _by_shuffle(rows: Fixed, bound: int) -> Fixed | None:
     engine.monitor.settle()  # comparisons of values that have overflowed would tell about them
     engine.revealed[OPENED, rows.shape[1:], engine.channel.group] += 1
     lines, less = table.shape[0] // count, partial(_less, table[:, :2], bound, count)
-    if engine.dry_run:
+
+    def counted() -> Places:
         for size in insertion.batches(lines, count):
             less(*[np.zeros(size, np.int64)] * 2)
-        return _as_rows(table, rows.shape)
-    return _as_rows(table[insertion.sort(lines, count, less).ravel()], rows.shape)
+        return slice(None)
+
+    places = engine.protocol.on_values(lambda: insertion.sort(lines, count, less).ravel(), counted)
+    return _as_rows(table[places], rows.shape)
 
 
 def _sorted(rows: Fixed, bound: int) -> Fixed:

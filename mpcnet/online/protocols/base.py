@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter, itemgetter, methodcaller
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -28,6 +28,8 @@ from mpcnet.online.protocols.expansions import Expansion
 
 if TYPE_CHECKING:
     from mpcnet.online.protocols.planned import PlannedChannel
+
+T = TypeVar("T")
 
 WORD = 1 << 63  # the bound of any word
 CAPACITY = (1 << 62) - 1  # of a value that can be truncated
@@ -314,6 +316,10 @@ class Protocol(ABC):
     def require_memory(self, size: int, what: str) -> None:
         """Refuse a step that would allocate more bytes than the machine has free."""
         memory.require(size, what)
+
+    def on_values(self, compute: Callable[[], T], instead: Callable[[], T]) -> T:
+        """What needs the run's real values. A dry run, which has none, calls `instead`."""
+        return compute()
 
     def local_words(self, shape: Shape, compute: Callable[[], Words]) -> Words:
         """Words of this shape that this party computes alone. A dry run skips the computation."""

@@ -13,16 +13,6 @@ from mpcnet.runtime.report.wording import counted, listed, sentence, short
 
 MOST_GROUPS, MOST_OPENED, MOST_PHASES, MOST_CLASSES = 32, 30, 30, 10
 
-_KINDS = {
-    "logistic": "Logistic regression",
-    "linear": "Linear regression",
-    "poisson": "Poisson regression",
-    "cox": "Cox regression",
-    "boosted_trees": "Boosted trees",
-    "network": "Neural network",
-    "split": "Split neural network",
-    "imported": "Fine-tuned model",
-}
 _TASKS = {
     "predict": "Predictions of a model",
     "audit": "Audit of a model's predictions",
@@ -85,7 +75,7 @@ def title(view: View) -> str:
         return f"The program {short(job.program.function)}"
     if not job.trains:
         return _TASKS.get(job.task, sentence(job.task))
-    kind = _KINDS.get(job.model.kind, sentence(job.model.kind))
+    kind = job.model.spec.title or sentence(job.model.kind.replace("_", " "))
     return f"{kind} for “{view.label}”" if job.data_section.label else kind
 
 

@@ -21,7 +21,6 @@ from mpcnet.runtime.report.wording import counted, left_out, number, plain, shor
 MOST_TERMS, MOST_CLASSES = 40, 4
 
 _FILE, _MODEL = "coefficients.csv", "model.safetensors"
-_MEASURES = {"logistic": "odds", "poisson": "rate", "cox": "hazard"}
 _UNIDENTIFIED = (
     "“Not identified” means that the data cannot give this effect, as when a column is constant or "
     "follows from other columns."
@@ -44,7 +43,7 @@ class _Scale:
     """How one model's effects are worded: as ratios, or as changes of the label."""
 
     def __init__(self, view: View) -> None:
-        self.measure = _MEASURES.get(view.job.model.kind)
+        self.measure = view.job.model.spec.ratio
         self.title = f"{self.measure} ratio" if self.measure else f"change in {view.label}"
         self.of = f"“{view.event if self.measure == 'odds' else view.label}”"
         self.show = wording.ratio if self.measure else number

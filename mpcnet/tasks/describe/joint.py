@@ -87,9 +87,10 @@ class Joint:
 
     def compute(self, owner: int, make: Callable[..., Any], *arguments: Any) -> Any:
         """What the owner makes in the clear. It is None elsewhere, and in a dry run."""
-        if owner != self.party.id or self.engine.dry_run:
+        if owner != self.party.id:
             return None
-        return self.engine.channel.offload(make, *arguments)
+        made = partial(self.engine.channel.offload, make, *arguments)
+        return self.engine.protocol.on_values(made, lambda: None)
 
     def inputs(self, *each: tuple[int, Any, Field]) -> list[Fixed]:
         """Share the values of these owners, in one round."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from mpcnet.kernels.bilinear import Bilinear, Shape
 from mpcnet.kernels.jit import Words
-from mpcnet.online.protocols.base import Bits, Protocol, Share
+from mpcnet.online.protocols.base import Bits, Protocol, Share, T
 from mpcnet.online.protocols.planned.blanks import LARGE, blank
 from mpcnet.online.protocols.planned.channel import PlannedChannel
 from mpcnet.online.protocols.planned.trace import Parties
@@ -103,6 +103,9 @@ class Planned(Protocol):
 
     def require_memory(self, size: int, what: str) -> None:
         """A dry run allocates nothing."""
+
+    def on_values(self, compute: Callable[[], T], instead: Callable[[], T]) -> T:
+        return instead()
 
     def local_words(self, shape: Shape, compute: Callable[[], Words]) -> Words:
         return blank(shape)
