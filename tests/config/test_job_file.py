@@ -103,7 +103,6 @@ def test_terms_hold_the_defaults_as_plain_data(load):
             "metrics": [0, 1],
             "importances": [],
             "inference": [],
-            "inference": [],
             "learning_rate": [],
             "stopping": False,
             "predictions": [],
