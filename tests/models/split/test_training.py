@@ -59,26 +59,7 @@ def row_losses(problem, outputs, rows):
     return F.binary_cross_entropy_with_logits(outputs[:, 0], wanted, reduction="none")
 
 
-@pytest.mark.parametrize(
-    ("problem", "places", "guest", "emulate", "settings"),
-    [
-        ("binary", [(0, 1), (2, 3, 4, 5)], 0, False, {}),
-        ("classes", [(0, 1), (2, 3), (4, 5)], 1, False, {}),
-        ("number", [(0, 1, 2), (3, 4, 5), ()], 2, True, {"loss": "mse", "optimizer": "sgd"}),
-        ("binary", [(0, 1), (2, 3, 4, 5)], 0, True, {"selective": 0.5, "balanced": True}),
-    ],
-    ids=["one host", "two hosts", "a guest with labels alone", "selective and balanced"],
-)
-def test_twenty_steps_follow_pytorch(tmp_path, problem, places, guest, emulate, settings):
-    inputs, outputs = inputs_of(problem, places, guest), 3 if problem == "classes" else 1
-    settings = {"batch_size": 8, "schedule": {"kind": "exponential", "gamma": 0.8}, **settings}
-    options = {"emulate": emulate, "model": small(outputs, learning_rate=0.2)}
-    first = run_split(tmp_path, inputs, train={**settings, "max_steps": 1}, **options)
-    last = run_split(
-        tmp_path, with_models(inputs, first), train={**settings, "epochs": 4}, **options
-    )
-    assert [(x.report["steps"], x.report["stopped"]) for x in last] == [(20, None)] * len(places)
-    twin, start, end = (twin_of(x, places, guest, outputs) for x in (first, first, last))
+def train_twenty_steps(twin, problem, places, settings):
     local = torch.optim.SGD if "optimizer" in settings else torch.optim.Adam
     optimizers = [
         local([*twin.bottoms.parameters(), *twin.top.parameters()], 0.01),
@@ -96,6 +77,33 @@ def test_twenty_steps_follow_pytorch(tmp_path, problem, places, guest, emulate, 
                 optimizer.step()
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] *= 0.8
+
+
+@pytest.mark.parametrize(
+    ("problem", "places", "guest", "emulate", "settings"),
+    [
+        ("binary", [(0, 1), (2, 3, 4, 5)], 0, False, {}),
+        ("classes", [(0, 1), (2, 3), (4, 5)], 1, False, {}),
+        ("number", [(0, 1, 2), (3, 4, 5), ()], 2, True, {"loss": "mse", "optimizer": "sgd"}),
+        ("binary", [(0, 1), (2, 3, 4, 5)], 0, True, {"selective": 0.5, "balanced": True}),
+    ],
+    ids=["one host", "two hosts", "a guest with labels alone", "selective and balanced"],
+)
+def test_twenty_steps_follow_pytorch(tmp_path, problem, places, guest, emulate, settings):
+    inputs, outputs = inputs_of(problem, places, guest), 3 if problem == "classes" else 1
+    settings = {"batch_size": 8, "schedule": {"kind": "exponential", "gamma": 0.8}, **settings}
+    options = {"emulate": emulate, "model": small(outputs, learning_rate=0.2)}
+    for _ in range(5):  # the start is random, and from a rare one the weights hardly move
+        first = run_split(tmp_path, inputs, train={**settings, "max_steps": 1}, **options)
+        twin, start = (twin_of(first, places, guest, outputs) for _ in range(2))
+        train_twenty_steps(twin, problem, places, settings)
+        if (twin.weight - start.weight).abs().max() > 0.031:
+            break
+    last = run_split(
+        tmp_path, with_models(inputs, first), train={**settings, "epochs": 4}, **options
+    )
+    assert [(x.report["steps"], x.report["stopped"]) for x in last] == [(20, None)] * len(places)
+    end = twin_of(last, places, guest, outputs)
     assert end.distance(twin) < 1e-3
     assert (end.weight - start.weight).abs().max() > 0.03
 
