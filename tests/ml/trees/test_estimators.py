@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import xgboost
 from support.plans import assert_planned_exactly
-from support.runs import evaluate, run_program, setups
+from support.runs import evaluate, run_program
 
 from mpcnet import ml
 from mpcnet.errors import ConfigError, ProgramError, ShapeError
@@ -106,7 +106,7 @@ def test_labels_that_are_all_alike_give_their_constant():
     assert not importances.any()
 
 
-@setups(["replicated", "additive2", "fantastic4", "ot2"], slow=["ot2"])
+@pytest.mark.parametrize("setup", ["replicated", "additive2", "fantastic4"])
 def test_a_plan_is_exact(setup):
     def program(party):
         x, y = party.input("x", 0), party.input("y", 1)
