@@ -82,6 +82,12 @@ def being_written(folder, process, count):
             folders[:] = [name for name in folders if name != "earlier"]
 
 
+def reports(study):
+    """What tells the owners' reports from those of any other run."""
+    paths = (study.output(party) / "report.json" for party in (0, 1))
+    return {(path, path.stat().st_mtime_ns) for path in paths if path.exists()}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["replicated", "additive"])
 def test_kills_at_random_moments_each_end_in_the_model_of_an_unbroken_run(tmp_path, protocol):
@@ -99,6 +105,7 @@ def test_kills_at_random_moments_each_end_in_the_model_of_an_unbroken_run(tmp_pa
         weights, accuracy = result(study)
         worst = 0
         while seen["kills"] < 15:
+            before = reports(study)
             aimed, parties = seen["kills"] % 3 == 0, study.parties()
             victim = dice.randrange(2 if aimed and protocol == "additive" else 3)
             read_until(parties[0], "computing")
@@ -109,8 +116,9 @@ def test_kills_at_random_moments_each_end_in_the_model_of_an_unbroken_run(tmp_pa
             parties[victim].kill()
             statuses = [finish(party).status for party in parties]
             assert set(statuses) <= {0, 3, -9}
-            if 3 not in statuses:  # it came too late, perhaps before the victim had tidied up
-                shutil.rmtree(study.output(victim) / "checkpoints", ignore_errors=True)
+            if not before & reports(study):  # it came after the owners had written their results
+                for party in range(3):  # some may not have tidied up
+                    shutil.rmtree(study.output(party) / "checkpoints", ignore_errors=True)
                 continue
             seen["kills"] += 1
             seen["half written"] += any(study.output(victim).rglob(".partial-*"))
